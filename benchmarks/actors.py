@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 import psutil
 
 import kvactors as kv
-from kvactors.engine.base import Row
-from kvactors.engine.lineup import Lineup
+from kvactors.engine.queues import Lineup
+from kvactors.kvcache.base import Row
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Figures = Iterator[tuple[str, str]]

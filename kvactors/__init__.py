@@ -1,6 +1,6 @@
 """Many concurrent LLM conversations on OpenVINO, each an actor that owns its KV cache."""
 
-from kvactors import quiet  # noqa: F401  # isort: skip  # Before anything else imports OpenVINO.
+from kvactors import _no_telemetry  # noqa: F401  # isort: skip  # Before anything else imports OpenVINO.
 from kvactors import ort
 from kvactors.blocking import BlockingConversation, BlockingRuntime, BlockingTurn, start
 from kvactors.conversation import Conversation

@@ -5,8 +5,8 @@ from collections.abc import Callable, Coroutine
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from kvactors._threads import run_blocking
 from kvactors.actors.supervisor import Supervisor
-from kvactors.bridge import run_blocking
 from kvactors.conversation import Conversation, ConversationBase, Ids
 from kvactors.replies import Delta, Reply
 from kvactors.runtime import Runtime, RuntimeBase

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from kvactors import messages as mail
+from kvactors._threads import settle
+from kvactors._validation import refuse_unknown
 from kvactors.actors.mailbox import Letter
-from kvactors.actors.roster import Member
-from kvactors.bridge import settle
+from kvactors.actors.registry import Member
 from kvactors.display import Displayable
 from kvactors.dynamic import parse_dynamic_options
-from kvactors.engine.base import Logits
 from kvactors.events import ActorStats
+from kvactors.kvcache.base import Logits
 from kvactors.options import OptionPatch, Options
-from kvactors.plain import refuse_unknown
 from kvactors.replies import Reply, Span
 from kvactors.turn import Pending, Sent, Turn, outcome_of, refuse_inside_stream
 

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from kvactors.blocking import BlockingRuntime, start
-from kvactors.engine.checks import TOLERANCE
-from kvactors.engine.sampling import logprobs
+from kvactors.engine.self_check import TOLERANCE
 from kvactors.errors import KvActorsError
 from kvactors.replies import Reply
+from kvactors.sampling.sampler import logprobs
 from kvactors.settings import Device
 
 _PROBE: dict[str, Any] = {"max_tokens": 1, "temperature": 0, "logprobs": 5}

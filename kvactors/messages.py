@@ -4,9 +4,9 @@ from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
+from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
 from kvactors.options import OptionPatch
-from kvactors.plain import checked
 
 
 class Generate(OptionPatch, frozen=True, tag=True):

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
+from kvactors._validation import checked, refuse_unknown
 from kvactors.errors import InvalidRequest
-from kvactors.plain import checked, refuse_unknown
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-100, le=100)]

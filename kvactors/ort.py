@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from kvactors._threads import run_blocking
+from kvactors._validation import refuse_unknown
 from kvactors.actors.supervisor import model_for
 from kvactors.blocking import BlockingRuntime, start
-from kvactors.bridge import run_blocking
-from kvactors.engine.base import Logits
 from kvactors.errors import InvalidRequest
-from kvactors.plain import refuse_unknown
+from kvactors.kvcache.base import Logits
 from kvactors.runtime import Runtime
 from kvactors.settings import Settings
 

@@ -7,17 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvactors import archive
-from kvactors.actors.roster import Roster
+from kvactors._threads import off_loop
+from kvactors._validation import checked
+from kvactors.actors.registry import Roster
 from kvactors.actors.supervisor import Supervisor
-from kvactors.bridge import off_loop
 from kvactors.conversation import Conversation, Ids
 from kvactors.display import Displayable
 from kvactors.errors import InvalidRequest
 from kvactors.events import Event, Stats
-from kvactors.plain import checked
 from kvactors.replies import Reply
 from kvactors.settings import Settings
+from kvactors.store import archive
 from kvactors.text.composer import clean_messages
 
 Messages = Sequence[Mapping[str, Any]]

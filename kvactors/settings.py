@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from kvactors._validation import checked, refuse_unknown
 from kvactors.errors import InvalidRequest
 from kvactors.events import Event, Trace
-from kvactors.plain import checked, refuse_unknown
 
 EngineName = Literal["auto", "paged", "stateful"]
 Size = int | str

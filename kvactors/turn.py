@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
+from kvactors._threads import run_blocking, settle, wait
 from kvactors.actors.mailbox import Letter, Mailbox
-from kvactors.bridge import run_blocking, settle, wait
 from kvactors.errors import InvalidRequest
 from kvactors.replies import Delta, Reply
 

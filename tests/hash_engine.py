@@ -6,10 +6,10 @@ from collections import Counter
 
 import numpy as np
 
-from kvactors.engine.base import Traits
 from kvactors.engine.factory import EngineFactory
-from kvactors.engine.paged import PagedEngine
-from kvactors.engine.shelf import Shelf
+from kvactors.kvcache.base import Traits
+from kvactors.kvcache.offload import Shelf
+from kvactors.kvcache.paged import PagedEngine
 from kvactors.models import cache_dir
 
 PAGE_TOKENS = 4

@@ -4,7 +4,7 @@ import time
 import numpy as np
 
 import kvactors as kv
-from kvactors.engine.sampling import logprobs
+from kvactors.sampling.sampler import logprobs
 
 LONG = {"max_tokens": 100_000, "ignore_eos": True}
 """A reply that only ends when something ends it."""

@@ -15,9 +15,10 @@ import pytest
 import typer
 
 import kvactors as kv
-from kvactors import events, snapshot
+from kvactors import events
 from kvactors.cli import app
 from kvactors.settings import Settings
+from kvactors.store import snapshot
 
 PACKAGES = ["kvactors", *(f"kvactors.{name}" for name in ("cluster", "executor", "models", "sim", "ui"))]
 HANDLES = {

@@ -7,21 +7,22 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from kvactors import messages, snapshot
+from kvactors import messages
+from kvactors._threads import off_loop
+from kvactors.actors.binding import Residence
+from kvactors.actors.context import World
 from kvactors.actors.history import History
-from kvactors.actors.language import Language
+from kvactors.actors.input_processor import Language
 from kvactors.actors.mailbox import Letter, Mailbox
 from kvactors.actors.replying import Replying
-from kvactors.actors.residence import Residence
 from kvactors.actors.scoring import Scorer
-from kvactors.actors.world import World
-from kvactors.bridge import off_loop
-from kvactors.engine.base import Logits
-from kvactors.engine.jobs import Feeding
+from kvactors.engine.sequence import Feeding
 from kvactors.errors import Closed, ContextOverflow, InvalidRequest
 from kvactors.events import ActorChanged, ActorState, ActorStats, MessageFailed, Replied
+from kvactors.kvcache.base import Logits
 from kvactors.options import Options
 from kvactors.replies import Delta, Reply, Usage
+from kvactors.store import snapshot
 from kvactors.text.composer import clean_messages
 from kvactors.text.transcript import Transcript
 

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from kvactors.engine.drafts import MAX_MATCH, pack
 from kvactors.errors import InvalidRequest
+from kvactors.sampling.ngram import MAX_MATCH, pack
 from kvactors.text.tokenizer import Tokenizer
 from kvactors.text.transcript import Transcript
 

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
-from kvactors.actors.outlet import Outlet
-from kvactors.bridge import resolve
+from kvactors._threads import resolve
+from kvactors.actors.output_stream import Outlet
 from kvactors.errors import Closed, KvActorsError, Overloaded
 from kvactors.messages import Close, Generate, Message
 from kvactors.replies import FinishReason, Reply, Usage

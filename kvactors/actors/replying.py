@@ -7,18 +7,18 @@ from functools import partial
 
 import anyio
 
+from kvactors._threads import off_loop, wait
+from kvactors.actors.binding import Residence
+from kvactors.actors.context import World
 from kvactors.actors.mailbox import Letter
-from kvactors.actors.residence import Residence
-from kvactors.actors.world import World
-from kvactors.bridge import off_loop, wait
-from kvactors.engine.drafts import Drafter
-from kvactors.engine.grammar import Constraint
-from kvactors.engine.jobs import Generation
-from kvactors.engine.sampling import Sampler
+from kvactors.engine.sequence import Generation
 from kvactors.errors import ContextOverflow
 from kvactors.options import STRUCT_KEY, Options
 from kvactors.replies import FinishReason, Reply, Usage
-from kvactors.text.stream import DeltaStream
+from kvactors.sampling.grammar import Constraint
+from kvactors.sampling.ngram import Drafter
+from kvactors.sampling.sampler import Sampler
+from kvactors.text.detokenizer import DeltaStream
 from kvactors.text.transcript import Transcript
 
 

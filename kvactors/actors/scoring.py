@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import anyio
 import numpy as np
 
+from kvactors.actors.binding import Residence
+from kvactors.actors.context import World
 from kvactors.actors.mailbox import Letter
-from kvactors.actors.residence import Residence
-from kvactors.actors.world import World
-from kvactors.engine.jobs import Scoring
+from kvactors.engine.sequence import Scoring
 from kvactors.errors import Closed, ContextOverflow, InvalidRequest, KvActorsError
 from kvactors.options import Options
 from kvactors.replies import Reply, Usage

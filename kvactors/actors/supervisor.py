@@ -9,23 +9,23 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
+from kvactors._threads import run_blocking, wait
 from kvactors.actors.actor import Actor
+from kvactors.actors.binding import Fleet, Residence
+from kvactors.actors.context import World
 from kvactors.actors.history import History
-from kvactors.actors.language import Language
-from kvactors.actors.residence import Fleet, Residence
-from kvactors.actors.roster import Roster
-from kvactors.actors.worker import Worker
-from kvactors.actors.world import World
-from kvactors.bridge import run_blocking, wait
-from kvactors.engine.base import KvImage
-from kvactors.engine.devices import DevicePlan, plan_devices
+from kvactors.actors.input_processor import Language
+from kvactors.actors.registry import Roster
+from kvactors.backends.devices import DevicePlan, plan_devices
 from kvactors.engine.factory import EngineFactory
 from kvactors.errors import KvActorsError
 from kvactors.events import BlockChanged, DeviceStats, EventLog
+from kvactors.kvcache.base import KvImage
 from kvactors.models import Model, load_model
 from kvactors.options import Options
 from kvactors.settings import Settings
 from kvactors.text.transcript import Transcript
+from kvactors.workers.worker import Worker
 
 logger = logging.getLogger("kvactors")
 TICK = 0.1

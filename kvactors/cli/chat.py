@@ -11,9 +11,9 @@ import typer
 from rich.text import Text
 
 import kvactors as kv
+from kvactors._validation import refuse_unknown
 from kvactors.cli import common
 from kvactors.cli.common import complain, console, gauge, printable
-from kvactors.plain import refuse_unknown
 
 
 def chat(

@@ -7,11 +7,11 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
+from kvactors.backends.devices import plan_devices, present_devices
 from kvactors.cli import common
 from kvactors.cli.common import complain, console, printable
 from kvactors.doctor import CHECKS, examine
-from kvactors.engine.checks import TOLERANCE
-from kvactors.engine.devices import plan_devices, present_devices
+from kvactors.engine.self_check import TOLERANCE
 from kvactors.models import convert_model, load_model
 from kvactors.settings import Device, Settings
 

@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-from kvactors.bridge import off_loop
+from kvactors._threads import off_loop
+from kvactors._validation import checked
 from kvactors.cluster.coordinator import Coordinator, Layout
 from kvactors.cluster.node import WorkerInfo
-from kvactors.plain import checked
 from kvactors.runtime import Runtime
 from kvactors.settings import Settings
 

@@ -12,11 +12,11 @@ import psutil
 from msgspec import Meta
 from msgspec.structs import replace
 
+from kvactors._threads import settle, wait
 from kvactors.actors.history import History
-from kvactors.actors.language import Language
+from kvactors.actors.input_processor import Language
 from kvactors.actors.mailbox import Letter
-from kvactors.actors.roster import Roster
-from kvactors.bridge import settle, wait
+from kvactors.actors.registry import Roster
 from kvactors.cluster.host import Host
 from kvactors.cluster.launch import connection, import_ray
 from kvactors.cluster.node import Node
@@ -24,9 +24,9 @@ from kvactors.cluster.placement import Place, Placement
 from kvactors.cluster.proxy import Proxy
 from kvactors.cluster.seat import NOTHING, Seat
 from kvactors.cluster.wire import Greeting
-from kvactors.engine.base import KvImage
 from kvactors.errors import DeviceFailed, InvalidRequest, KvActorsError, ModelError
 from kvactors.events import DeviceStats, EventLog
+from kvactors.kvcache.base import KvImage
 from kvactors.options import Options
 from kvactors.settings import Settings
 from kvactors.text.transcript import Transcript

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from kvactors import messages
+from kvactors._threads import wait
 from kvactors.actors.actor import Actor
 from kvactors.actors.mailbox import Letter
 from kvactors.actors.supervisor import Supervisor
-from kvactors.bridge import wait
 from kvactors.cluster.wire import Greeting, Outcome, Progress, Pulse, Request, unpack
 from kvactors.errors import Closed, KvActorsError, ModelError
 from kvactors.events import Event

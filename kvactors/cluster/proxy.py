@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvactors import messages, snapshot
+from kvactors import messages
+from kvactors._threads import off_loop, resolve, wait
 from kvactors.actors.history import History
-from kvactors.actors.language import Language
+from kvactors.actors.input_processor import Language
 from kvactors.actors.mailbox import Letter, Mailbox
-from kvactors.bridge import off_loop, resolve, wait
 from kvactors.cluster.relay import Relay
 from kvactors.cluster.seat import Seat
 from kvactors.cluster.wire import Outcome
@@ -19,6 +19,7 @@ from kvactors.errors import Closed
 from kvactors.events import ActorState, ActorStats, KvUse
 from kvactors.options import Options
 from kvactors.replies import Reply, Usage
+from kvactors.store import snapshot
 from kvactors.text.transcript import Transcript
 
 if TYPE_CHECKING:

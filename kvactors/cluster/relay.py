@@ -4,9 +4,9 @@ import time
 
 from msgspec.structs import replace
 
-from kvactors.actors.language import Language
+from kvactors._threads import off_loop
+from kvactors.actors.input_processor import Language
 from kvactors.actors.mailbox import Letter
-from kvactors.bridge import off_loop
 from kvactors.cluster.wire import Progress
 from kvactors.messages import Generate
 from kvactors.options import Options

@@ -11,9 +11,9 @@ from kvactors.actors.mailbox import Letter
 from kvactors.cluster.node import Lost, Node
 from kvactors.cluster.placement import Place, Placement
 from kvactors.cluster.wire import Outcome, Progress, Request, pack
-from kvactors.engine.base import KvImage
 from kvactors.errors import DeviceFailed, KvActorsError
 from kvactors.events import ActorStats
+from kvactors.kvcache.base import KvImage
 from kvactors.options import Options
 from kvactors.text.transcript import Transcript
 

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvactors.engine.base import KvImage
 from kvactors.errors import InvalidRequest
 from kvactors.events import ActorStats, DeviceStats, Event
+from kvactors.kvcache.base import KvImage
 from kvactors.messages import Message
 from kvactors.models import Model
 from kvactors.options import Options

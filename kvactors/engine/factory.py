@@ -7,20 +7,20 @@ from typing import Any
 
 import openvino as ov
 
-from kvactors.engine import graphs
-from kvactors.engine.base import Engine, Fault, Traits
-from kvactors.engine.checks import probe, self_check
-from kvactors.engine.devices import DevicePlan
-from kvactors.engine.npu import NpuEngine
-from kvactors.engine.paged import PagedEngine
-from kvactors.engine.paged_kernel import OpenVinoPagedKernel
-from kvactors.engine.pair import PairEngine, PairLayout
-from kvactors.engine.properties import compile_properties, make_core
-from kvactors.engine.shelf import Shelf
-from kvactors.engine.state import StateLayout
-from kvactors.engine.stateful import REQUEST_BYTES, StatefulEngine
+from kvactors.backends import graphs
+from kvactors.backends.compile import compile_properties, make_core
+from kvactors.backends.devices import DevicePlan
+from kvactors.backends.encoder_decoder import PairEngine, PairLayout
+from kvactors.backends.npu import NpuEngine
+from kvactors.backends.paged import OpenVinoPagedKernel
+from kvactors.backends.state import StateLayout
+from kvactors.backends.stateful import REQUEST_BYTES, StatefulEngine
+from kvactors.engine.self_check import probe, self_check
 from kvactors.errors import InvalidRequest, KvActorsError, ModelError
 from kvactors.events import BlockChanged
+from kvactors.kvcache.base import Engine, Fault, Traits
+from kvactors.kvcache.offload import Shelf
+from kvactors.kvcache.paged import PagedEngine
 from kvactors.models import Model, cache_dir
 from kvactors.settings import Settings
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvactors.engine.base import Fault, Logits, Row, common_prefix
-from kvactors.engine.drafts import MAX_DRAFT
-from kvactors.engine.jobs import Job
-from kvactors.engine.lineup import Lineup, Ticket
-from kvactors.engine.pace import Pace
+from kvactors.engine.cost_model import Pace
+from kvactors.engine.queues import Lineup, Ticket
+from kvactors.engine.sequence import Job
 from kvactors.errors import KvActorsError
+from kvactors.kvcache.base import Fault, Logits, Row, common_prefix
+from kvactors.sampling.ngram import MAX_DRAFT
 
 EFFICIENT_SHARE = 8
 """While there is Default work, Efficient work takes part in one step of this many."""

@@ -12,18 +12,19 @@ from typing import Any, Self, overload
 import openvino as ov
 from msgspec.structs import replace
 
+from kvactors._validation import checked
 from kvactors.actors.supervisor import Supervisor
 from kvactors.blocking import BlockingConversation, BlockingRuntime
 from kvactors.conversation import ConversationBase
 from kvactors.errors import Closed, InvalidRequest, KvActorsError, Overloaded
 from kvactors.events import BlockChanged, Event, Stepped
 from kvactors.executor import buffers, sources
-from kvactors.executor.board import Board
 from kvactors.executor.buffers import Buffer
 from kvactors.executor.config import ExecutorConfig, validated
 from kvactors.executor.kv_events import KVCacheEventManager
-from kvactors.executor.orders import Order, prepare
+from kvactors.executor.prepared_request import Order, prepare
 from kvactors.executor.requests import Request, Response
+from kvactors.executor.response_queue import Board
 from kvactors.executor.stats import (
     DebugTensorsPerIteration,
     IterationStats,
@@ -33,7 +34,6 @@ from kvactors.executor.stats import (
 from kvactors.executor.waiting import Timeout
 from kvactors.messages import Close
 from kvactors.models import Model
-from kvactors.plain import checked
 from kvactors.replies import Reply
 from kvactors.turn import Pending
 

@@ -11,7 +11,7 @@ from kvactors.actors.supervisor import model_for
 from kvactors.errors import InvalidRequest
 from kvactors.models import Model, export_encoder_decoder, ir
 from kvactors.models.files import GRAPH, read_json
-from kvactors.models.source import find
+from kvactors.models.hub import find
 from kvactors.settings import Settings
 
 ENCODER_GRAPH, DECODER_GRAPH = "openvino_encoder_model.xml", "openvino_decoder_model.xml"

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 
+from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
-from kvactors.plain import checked
 
 Timeout = float | timedelta | None
 

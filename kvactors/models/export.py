@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kvactors.errors import ModelError
-from kvactors.models.source import Source
+from kvactors.models.hub import Source
 
 DECODER = "text-generation-with-past"
 ENCODER_DECODER = "text2text-generation-with-past"

@@ -14,12 +14,12 @@ import openvino.opset13 as ops
 from openvino.op.util import Variable, VariableInfo
 
 from kvactors.errors import ModelError
-from kvactors.models.architectures import Decoder
 from kvactors.models.checkpoint import Checkpoint
 from kvactors.models.files import GRAPH
 from kvactors.models.ir import BuiltFacts, record_facts
 from kvactors.models.model import ROWS_TENSOR
-from kvactors.models.weights import Compressor, Matrix
+from kvactors.models.quantize import Compressor, Matrix
+from kvactors.models.spec import Decoder
 
 # Finite even in f16: a padded row is masked entirely, and infinities would fill its K and V with NaN.
 _MASKED = -65504.0

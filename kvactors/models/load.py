@@ -10,13 +10,13 @@ import msgspec
 import openvino as ov
 
 from kvactors.errors import InvalidRequest, ModelError
-from kvactors.models import export, facts, ir
-from kvactors.models.architectures import ARCHITECTURES, read_decoder
+from kvactors.models import export, hf_config, ir
 from kvactors.models.cache import cached
+from kvactors.models.encoder_decoder import check_pair
 from kvactors.models.files import COMPANIONS, GRAPH, checkpoint_files, read_json, stamp
+from kvactors.models.hub import Source, find
 from kvactors.models.model import WEIGHT_FORMATS, Model
-from kvactors.models.pair import check_pair
-from kvactors.models.source import Source, find
+from kvactors.models.spec import ARCHITECTURES, read_decoder
 
 GRAPH_VERSION = 6
 """Raise this with any change to what the builder writes, so that cached graphs are rebuilt."""
@@ -73,8 +73,8 @@ def load_model(
     if built := ir.built_facts(graph):
         limit, windows = built.limit, built.windows
     else:
-        limit, windows = facts.context_limit(config), facts.declared_windows(config)
-    context = facts.choose_context(name, limit, max_context)
+        limit, windows = hf_config.context_limit(config), hf_config.declared_windows(config)
+    context = hf_config.choose_context(name, limit, max_context)
     # An exported window counts masked positions too, and with no config there may be one.
     exact_mask = built is not None or (bool(config) and not any(windows))
     return Model(
@@ -83,7 +83,7 @@ def load_model(
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         max_context=context,
-        eos_tokens=facts.eos_tokens(vocab_size, generation, config),
+        eos_tokens=hf_config.eos_tokens(vocab_size, generation, config),
         generation=generation,
         windows=windows if any(window and window < context for window in windows) else (),
         fingerprint=fingerprint,
@@ -165,7 +165,7 @@ def _convert(source: Source, weights: str, max_context: int | None) -> Path:
     if config.get("is_encoder_decoder"):
         raise ModelError(f"{source.name} is an encoder-decoder model. Conversations need a decoder-only one.")
     # Refused now rather than after minutes of conversion.
-    facts.choose_context(source.name, facts.trained_limit(config), max_context)
+    hf_config.choose_context(source.name, hf_config.trained_limit(config), max_context)
     if model_type in ARCHITECTURES:
         return _build(source, config, weights, max_context)
     return _export(source, config, export.DECODER, weights)

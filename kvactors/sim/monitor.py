@@ -6,8 +6,8 @@ import time
 import psutil
 
 from kvactors.runtime import Runtime
+from kvactors.sim.metrics import Tally
 from kvactors.sim.report import DeviceUse, Sample
-from kvactors.sim.tally import Tally
 
 MAX_SAMPLES = 400
 """A longer timeline is thinned. Peaks are taken from every sample."""

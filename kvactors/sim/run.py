@@ -8,14 +8,14 @@ from contextlib import AbstractAsyncContextManager
 import anyio
 from msgspec.structs import replace
 
+from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
-from kvactors.plain import checked
 from kvactors.runtime import Runtime
 from kvactors.sim.load import Load
+from kvactors.sim.metrics import Tally
 from kvactors.sim.monitor import Monitor
 from kvactors.sim.report import Percentiles, Report, Sample, Sweep
 from kvactors.sim.scripts import Script, builtin_scripts
-from kvactors.sim.tally import Tally
 from kvactors.sim.user import User
 from kvactors.text.composer import clean_messages
 

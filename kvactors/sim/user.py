@@ -10,8 +10,8 @@ from kvactors.errors import KvActorsError
 from kvactors.replies import Reply
 from kvactors.runtime import Runtime
 from kvactors.sim.load import Load
+from kvactors.sim.metrics import Tally
 from kvactors.sim.scripts import Said, Script
-from kvactors.sim.tally import Tally
 
 REPHRASING = "Let me ask that again. "
 SIDE_QUESTION = "What would be another way to answer that?"

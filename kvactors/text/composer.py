@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
-from kvactors.plain import checked
 from kvactors.text.template import ChatMessage, Template, unescape
 from kvactors.text.transcript import RAW, Entry, Transcript
 

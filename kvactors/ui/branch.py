@@ -6,8 +6,8 @@ from typing import Any
 
 from kvactors.blocking import BlockingConversation
 from kvactors.conversation import Conversation
-from kvactors.engine.base import common_prefix
 from kvactors.events import ActorStats
+from kvactors.kvcache.base import common_prefix
 from kvactors.replies import Span
 from kvactors.ui.timeline import Timeline
 from kvactors.ui.tokens import TokenCells

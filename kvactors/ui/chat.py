@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import traitlets
 from msgspec import Meta
 
+from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
-from kvactors.plain import checked
 from kvactors.ui import assets, commands
 from kvactors.ui.branch import Chat
 from kvactors.ui.live import LiveWidget, Picture

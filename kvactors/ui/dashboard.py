@@ -13,9 +13,9 @@ from kvactors.runtime import Runtime
 from kvactors.ui import assets, commands
 from kvactors.ui.branch import Chat
 from kvactors.ui.chat import checked_chat
+from kvactors.ui.dashboard_model import SURVEY_SECONDS, Survey
 from kvactors.ui.live import LiveWidget, Picture
 from kvactors.ui.pane import ChatPane
-from kvactors.ui.survey import SURVEY_SECONDS, Survey
 
 
 class Dashboard(LiveWidget):

@@ -9,11 +9,11 @@ from typing import Any
 import anywidget
 import traitlets
 
+from kvactors._validation import checked
 from kvactors.errors import KvActorsError
-from kvactors.plain import checked
 from kvactors.ui import assets, commands
+from kvactors.ui.loop import Pump
 from kvactors.ui.patch import diff
-from kvactors.ui.pump import Pump
 
 logger = logging.getLogger("kvactors")
 Picture = dict[str, Any]

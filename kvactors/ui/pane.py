@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from kvactors import messages
+from kvactors._threads import off_loop, wait
 from kvactors.blocking import BlockingConversation
-from kvactors.bridge import off_loop, wait
-from kvactors.engine.base import common_prefix
 from kvactors.errors import InvalidRequest, KvActorsError
+from kvactors.kvcache.base import common_prefix
 from kvactors.replies import Reply
 from kvactors.ui import commands
 from kvactors.ui.branch import Branch, Chat, is_busy

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from kvactors.conversation import ConversationBase
-from kvactors.engine.base import common_prefix
 from kvactors.errors import InvalidRequest
+from kvactors.kvcache.base import common_prefix
 from kvactors.replies import Span, TokenLogprob
 
 MAX_ALTERNATIVES = 9

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import kvactors as kv
-from kvactors import snapshot
 from kvactors.events import DeviceChanged
+from kvactors.store import snapshot
 from tests.cluster.conftest import kill, until, worker_of
 
 pytestmark = pytest.mark.cluster

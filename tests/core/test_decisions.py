@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kvactors as kv
-from kvactors.engine.sampling import logprobs
+from kvactors.sampling.sampler import logprobs
 from tests.helpers import computed, exactly
 
 

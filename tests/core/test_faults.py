@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import kvactors as kv
-from kvactors.actors import worker
-from kvactors.engine import inference
-from kvactors.engine.base import Fault
+from kvactors.backends import inference
+from kvactors.kvcache.base import Fault
+from kvactors.workers import worker
 from tests.hash_engine import assert_balanced
 from tests.helpers import exactly, ids, until
 

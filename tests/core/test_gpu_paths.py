@@ -6,10 +6,11 @@ import openvino as ov
 import pytest
 
 import kvactors as kv
+from kvactors.backends import paged, pages, state
+from kvactors.backends.stateful import StatefulEngine
 from kvactors.doctor import examine
-from kvactors.engine import checks, factory, paged_kernel, pages, state
-from kvactors.engine.paged import PagedEngine
-from kvactors.engine.stateful import StatefulEngine
+from kvactors.engine import factory, self_check
+from kvactors.kvcache.paged import PagedEngine
 from tests.helpers import exactly, ids
 
 
@@ -28,7 +29,7 @@ def test_remote_pages_grow_and_are_copied_through_regions(tiny, oracle, monkeypa
         return pages.RemotePages(device, request, budget, largest=200 * 4096)
 
     monkeypatch.setattr(ov, "RemoteTensor", ov.Tensor)
-    monkeypatch.setattr(paged_kernel, "HostPages", remote)
+    monkeypatch.setattr(paged, "HostPages", remote)
     with kv.start(tiny, engine="paged") as rt:
         early = rt.spawn()
         early.feed(ids(70))
@@ -44,7 +45,7 @@ def self_checked(monkeypatch):
     choose = factory.EngineFactory._choose
 
     def choose_and_check(self):
-        checks.self_check(engine := choose(self), self.model.vocab_size, "GPU")
+        self_check.self_check(engine := choose(self), self.model.vocab_size, "GPU")
         return engine
 
     monkeypatch.setattr(factory.EngineFactory, "_choose", choose_and_check)

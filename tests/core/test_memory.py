@@ -1,7 +1,7 @@
 import pytest
 
 import kvactors as kv
-from kvactors.engine.shelf import Shelf
+from kvactors.kvcache.offload import Shelf
 from tests.hash_engine import assert_balanced
 from tests.helpers import computed, exactly, ids
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import kvactors as kv
-from kvactors.engine.sampling import Sampler, describe
 from kvactors.options import OptionPatch, Options
+from kvactors.sampling.sampler import Sampler, describe
 from tests.helpers import exactly
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 1000).astype(np.float32)

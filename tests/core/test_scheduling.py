@@ -5,7 +5,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.engine.factory import EngineFactory
-from kvactors.engine.lineup import TIME_SLICE
+from kvactors.engine.queues import TIME_SLICE
 from tests.helpers import LONG, exactly, ids, until
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 import kvactors as kv
-from kvactors.engine.drafts import Drafter, pack
-from kvactors.engine.pace import Pace
+from kvactors.engine.cost_model import Pace
+from kvactors.sampling.ngram import Drafter, pack
 from tests.hash_engine import assert_balanced
 from tests.helpers import exactly, ids
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import kvactors as kv
-from kvactors.engine.sampling import Sampler
 from kvactors.models import load_model
+from kvactors.sampling.sampler import Sampler
 from tests.hash_engine import PAGE_BYTES, assert_balanced, fresh_logits
 
 which = st.integers(0, 99)

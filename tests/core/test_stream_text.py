@@ -5,7 +5,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from kvactors.models import load_model
-from kvactors.text.stream import DeltaStream
+from kvactors.text.detokenizer import DeltaStream
 from kvactors.text.tokenizer import Tokenizer
 from tests.conftest import SMOLLM
 

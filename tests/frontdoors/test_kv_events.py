@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvactors as kv
-from kvactors.engine.paged_kernel import OpenVinoPagedKernel
+from kvactors.backends.paged import OpenVinoPagedKernel
 from kvactors.executor import KVCacheCreatedData, KVCacheRemovedData, KVCacheStoredData, KVCacheUpdatedData
 from tests.frontdoors.support import PAGE, config, request, run
 from tests.helpers import ids, until

@@ -8,9 +8,9 @@ import openvino.opset13 as ops
 import pytest
 
 import kvactors as kv
-from kvactors.engine.pair import PairEngine
+from kvactors.backends.encoder_decoder import PairEngine
 from kvactors.models import export_encoder_decoder, load_model
-from kvactors.models.source import find
+from kvactors.models.hub import find
 from tests.frontdoors.support import config, output, request, results, run
 from tests.helpers import ids
 

@@ -10,7 +10,7 @@ import pytest
 
 from kvactors.errors import ModelError
 from kvactors.models import load_model
-from kvactors.models.source import choose_files
+from kvactors.models.hub import choose_files
 
 
 class FakeHub:

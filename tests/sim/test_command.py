@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import kvactors as kv
 from kvactors import sim
 from kvactors.cli.simulate import simulate
-from kvactors.sim import wording
+from kvactors.sim import format
 
 
 @pytest.fixture
@@ -88,8 +88,8 @@ def test_bad_arguments_name_the_cause(run, arguments, cause):
 
 
 def test_units():
-    assert [wording.seconds(value) for value in (0.0012, 0.25, 75)] == ["1.2 ms", "250 ms", "75.0 s"]
-    assert [wording.size(value) for value in (0, 2**19, 2**28, 2**31)] == [
+    assert [format.seconds(value) for value in (0.0012, 0.25, 75)] == ["1.2 ms", "250 ms", "75.0 s"]
+    assert [format.size(value) for value in (0, 2**19, 2**28, 2**31)] == [
         "0 MiB",
         "0.5 MiB",
         "256 MiB",

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 import kvactors as kv
 from kvactors import sim
 from kvactors.events import ActorChanged
-from kvactors.sim import monitor, wording
-from kvactors.sim.tally import Tally
+from kvactors.sim import format, monitor
+from kvactors.sim.metrics import Tally
 
 QUICK = sim.Load(think=0, max_tokens=6, goal=sim.Goal(ttft=3600, itl=3600))
 
@@ -92,7 +92,7 @@ async def test_a_sweep_holds_up_to_the_first_miss(opener):
         (30, True),
     ]
     assert (sweep.capacity, len(opened)) == (2, 4)
-    assert wording.verdict(sweep) == "Holds 2 users. With 3, 66.6% of requests met the goal."
+    assert format.verdict(sweep) == "Holds 2 users. With 3, 66.6% of requests met the goal."
 
 
 def test_latencies_and_the_goal():

@@ -4,7 +4,7 @@ import json
 import threading
 import time
 
-from kvactors.bridge import run_blocking
+from kvactors._threads import run_blocking
 
 
 def until(condition):

@@ -6,7 +6,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.ui import Dashboard
-from kvactors.ui.survey import SAMPLES, Survey
+from kvactors.ui.dashboard_model import SAMPLES, Survey
 from tests.ui.front import ui_threads, until
 
 

@@ -1,0 +1,19 @@
+"""What all of a runtime's actors share."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from kvactors.actors.binding import Fleet
+from kvactors.actors.input_processor import Language
+from kvactors.events import EventLog
+from kvactors.settings import Settings
+
+
+@dataclass(frozen=True)
+class World:
+    settings: Settings
+    language: Language
+    fleet: Fleet
+    events: EventLog
+    start_task: Callable[[Callable[[], Awaitable[None]]], None]
+    """Runs a task under the supervisor. Safe from any thread."""

@@ -1,0 +1,1 @@
+"""All that calls OpenVINO to run a model."""

@@ -1,0 +1,44 @@
+"""Calling a compiled model under a watchdog."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from kvactors.kvcache.base import Fault, Stuck
+
+CANCEL_GRACE = 5.0
+
+
+class Caller:
+    """Gives a model those inputs that it has, in the types that it wants."""
+
+    def __init__(self, compiled: ov.CompiledModel, watchdog: float) -> None:
+        self.ports = {name: port for port in compiled.inputs for name in port.get_names()}
+        self._types = {name: port.element_type.to_dtype() for name, port in self.ports.items()}
+        self._watchdog = watchdog
+
+    def __call__(self, request: ov.InferRequest, inputs: Mapping[str, Any]) -> Any:
+        """The first output: a view that the request's next inference overwrites."""
+        for name, value in inputs.items():
+            if name in self.ports:
+                request.set_tensor(self.ports[name], ov.Tensor(np.asarray(value, self._types[name])))
+        infer(request, self._watchdog)
+        return request.get_output_tensor(0).data
+
+
+def infer(request: ov.InferRequest, watchdog: float) -> None:
+    request.start_async()
+    if request.wait_for(max(1, int(watchdog * 1000))):
+        return
+    request.cancel()
+    try:
+        if not request.wait_for(int(CANCEL_GRACE * 1000)):
+            # Freeing a request waits for it to end, so this one must never be freed.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(request))
+            raise Stuck(f"an inference hung for {watchdog:g} s and could not be cancelled")
+    except RuntimeError:
+        pass  # This is how a request reports that it was cancelled.
+    raise Fault(f"an inference hung for {watchdog:g} s")

@@ -1,0 +1,108 @@
+"""The paged cache's tensors: in host memory for a CPU, and in device memory for a GPU."""
+
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from kvactors.kvcache.base import Bytes
+
+
+class _Pages:
+    """One tensor for each layer's keys and values. A page is the same index in all of them."""
+
+    def __init__(self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int) -> None:
+        self._request = request
+        self._ports = [p for p in compiled.inputs if p.any_name.startswith(("key_cache.", "value_cache."))]
+        self._shapes = [[dim.get_length() for dim in list(p.partial_shape)[1:]] for p in self._ports]
+        self._sizes = [
+            math.prod(s) * p.element_type.size for p, s in zip(self._ports, self._shapes, strict=True)
+        ]
+        # The plugins lay keys out differently, but values are [pages, heads, tokens, head size] on both.
+        values = next(i for i, port in enumerate(self._ports) if port.any_name.startswith("value_cache."))
+        self.page_tokens: int = self._shapes[values][1]
+        self.page_bytes: int = sum(self._sizes)
+        self.capacity = budget // self.page_bytes
+        self.layout = f"{self._ports[0].element_type.get_type_name()}{self._shapes[0]}x{len(self._ports)}"
+
+    def _parts(self, data: Bytes) -> Iterator[Bytes]:
+        at = 0
+        for size in self._sizes:
+            yield data[at : at + size]
+            at += size
+
+
+class HostPages(_Pages):
+    """Zeroed memory is only address space until it is written, so the whole budget is mapped at once."""
+
+    def __init__(self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int) -> None:
+        super().__init__(compiled, request, budget)
+        self._arrays = [_untouched(max(self.capacity, 1), size) for size in self._sizes]
+        for port, shape, array in zip(self._ports, self._shapes, self._arrays, strict=True):
+            request.set_tensor(port, ov.Tensor(array, ov.Shape([len(array), *shape]), port.element_type))
+
+    def prepare(self, page: int) -> None:
+        """The operating system does it."""
+
+    def read(self, page: int, into: Bytes) -> None:
+        np.concatenate([array[page] for array in self._arrays], out=into)
+
+    def write(self, page: int, data: Bytes) -> None:
+        for array, part in zip(self._arrays, self._parts(data), strict=True):
+            array[page] = part
+
+
+class RemotePages(_Pages):
+    """Device memory is taken as soon as it is allocated, so these tensors grow with use."""
+
+    def __init__(
+        self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int, largest: int
+    ) -> None:
+        """`largest` is the most bytes that the device allows in one tensor."""
+        super().__init__(compiled, request, budget)
+        self.capacity = min(self.capacity, largest // max(self._sizes))
+        self._context = compiled.get_context()
+        self._tensors: list[Any] = [None] * len(self._ports)
+        self._allocated = 0
+
+    def prepare(self, page: int) -> None:
+        if page < self._allocated:
+            return
+        count = min(self.capacity, max(64, 2 * self._allocated))
+        for index, (port, shape) in enumerate(zip(self._ports, self._shapes, strict=True)):
+            grown = self._context.create_tensor(port.element_type, ov.Shape([count, *shape]), {})
+            if self._allocated:
+                self._region(grown, index, 0, self._allocated).copy_from(self._tensors[index])
+            self._tensors[index] = grown
+            self._request.set_tensor(port.any_name, grown)
+        self._allocated = count
+
+    def read(self, page: int, into: Bytes) -> None:
+        for remote, host in self._pairs(page, into):
+            remote.copy_to(host)
+
+    def write(self, page: int, data: Bytes) -> None:
+        for remote, host in self._pairs(page, data):
+            remote.copy_from(host)
+
+    def _pairs(self, page: int, data: Bytes) -> Iterator[tuple[Any, ov.Tensor]]:
+        for index, part in enumerate(self._parts(data)):
+            host = ov.Tensor(part, ov.Shape([1, *self._shapes[index]]), self._ports[index].element_type)
+            yield self._region(self._tensors[index], index, page, page + 1), host
+
+    def _region(self, tensor: Any, index: int, start: int, stop: int) -> Any:
+        shape = self._shapes[index]
+        return ov.RemoteTensor(
+            tensor, ov.Coordinate([start] + [0] * len(shape)), ov.Coordinate([stop, *shape])
+        )
+
+
+def _untouched(pages: int, size: int) -> Bytes:
+    """NumPy would ask for huge pages, so that the first token cost 2 MB in every one of the tensors."""
+    private = mmap.ACCESS_COPY if os.name == "posix" else mmap.ACCESS_WRITE
+    memory = mmap.mmap(-1, pages * size, access=private)
+    return np.frombuffer(memory, np.uint8).reshape(pages, size)

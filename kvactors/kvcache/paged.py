@@ -1,0 +1,269 @@
+"""The paged engine: a conversation is a table of blocks in a shared pool, and one inference serves many."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from kvactors.events import BlockChanged, KvUse
+from kvactors.kvcache.base import Holding, KvImage, Logits, Row, Slot, Tokens, Traits, common_prefix
+from kvactors.kvcache.block_pool import Pages, Pool
+from kvactors.kvcache.offload import Shelf
+from kvactors.kvcache.prefix_tree import Block
+
+
+class PagedKernel(Protocol):
+    """The device side of the engine."""
+
+    pages: Pages
+
+    def forward(self, rows: Sequence[Row], tables: Sequence[list[int]]) -> Logits:
+        """Feed each row after its slot's `length`, with its KV in the pages of its table."""
+
+
+class Table(Slot):
+    """Every block but the last is full. The last may have more tokens than this table uses."""
+
+    __slots__ = ("active", "blocks", "parked", "spare")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks: list[Block] = []
+        self.spare: list[int] = []
+        """Pages reserved for the coming step."""
+        self.active = self.parked = False
+
+
+class PagedEngine:
+    def __init__(
+        self,
+        kernel: PagedKernel,
+        traits: Traits,
+        shelf: Shelf,
+        report: Callable[[BlockChanged], None] | None = None,
+    ) -> None:
+        self.traits = traits
+        self.cuts = True
+        self.pool = Pool(kernel.pages, shelf, report)
+        self._kernel = kernel
+        self._size = kernel.pages.page_tokens
+        self._writers: dict[Block, Table] = {}
+        self._scratch = np.empty(kernel.pages.page_bytes, np.uint8)
+
+    def open(self) -> Table:
+        return Table()
+
+    def close(self, slot: Table) -> None:
+        self.deactivate(slot)
+        self.align(slot, [])
+
+    def align(self, slot: Table, tokens: Tokens) -> None:
+        self._unpark(slot)
+        tokens, size = list(tokens), self._size
+        own = 0
+        for block in slot.blocks:
+            shared = 0 if block.lost else common_prefix(block.tokens, tokens[own : own + size])
+            own += shared
+            if shared < size:
+                break
+        if not self.cuts:
+            self._keep(slot, slot.length if own >= slot.length else 0)
+            return
+        whole = own // size
+        path, length = self._match(slot.blocks[whole - 1] if whole else self.pool.root, tokens, whole * size)
+        if length <= own:
+            self._keep(slot, own)
+            return
+        for block in path:  # Hold these first, or letting go of the others might remove them.
+            self._take(slot, block)
+        self._keep(slot, whole * size)
+        slot.blocks, slot.length = slot.blocks + path, length
+        if slot.active:
+            self._wake(slot)
+
+    def fork(self, slot: Table, twin: Table, tokens: Tokens) -> None:
+        self.align(twin, tokens)
+
+    def activate(self, slot: Table, length: int, promised: int) -> bool:
+        if self._pages(length + promised) - sum(block.pins > 0 for block in slot.blocks) > self.pool.room:
+            return False
+        self._unpark(slot)
+        slot.active = True
+        for block in reversed(slot.blocks):
+            self.pool.pin(block)
+        self._wake(slot)
+        return True
+
+    def deactivate(self, slot: Table) -> None:
+        if slot.active:
+            self._end_step(slot)
+            slot.active = False
+            for block in reversed(slot.blocks):
+                self.pool.unpin(block)
+
+    def reserve(self, slot: Table, count: int) -> bool:
+        needed = self._pages(slot.length + count) - len(slot.blocks)
+        used = slot.length % self._size
+        tip = slot.blocks[-1] if used else None
+        # A table may append in place, even to a shared block, if it is at the block's end and alone there.
+        copy = tip is not None and (len(tip.tokens) > used or tip in self._writers)
+        if needed + (copy and tip is not None and tip.pins > 1) > self.pool.room:
+            return False
+        if copy:
+            self._copy_tip(slot, used)
+        if used:
+            self._writers[slot.blocks[-1]] = slot
+        slot.spare = [self.pool.take_page() for _ in range(needed)]
+        return True
+
+    def run(self, rows: Sequence[Row]) -> Logits:
+        return self._kernel.forward(
+            rows, [[b.page for b in row.slot.blocks] + row.slot.spare for row in rows]
+        )
+
+    def commit(self, slot: Table, tokens: list[int]) -> None:
+        self._release_tip(slot)
+        while tokens:
+            used = slot.length % self._size
+            part, tokens = tokens[: self._size - used], tokens[self._size - used :]
+            if used:
+                self.pool.grow(slot.blocks[-1], part)
+            else:
+                slot.blocks.append(self.pool.add(self._last(slot), part, slot.spare.pop(0)))
+            slot.length += len(part)
+            tip = slot.blocks[-1]
+            if self.cuts and len(tip.tokens) == self._size and (twin := tip.cover()):
+                # The same tokens were computed twice. One copy keeps the tree a tree.
+                self._take(slot, twin)
+                slot.blocks[-1] = twin
+                self._drop(slot, tip)
+        self._end_step(slot)
+
+    def cost(self, length: int) -> int:
+        return self._pages(length) * self.pool.pages.page_bytes
+
+    def park(self, slot: Table) -> None:
+        """Blocks that an unparked conversation shares stay on the device."""
+        self._unpark(slot)
+        slot.parked = True
+        for block in reversed(slot.blocks):
+            block.parkers += 1
+            if block.page is not None and block.parkers == block.holders:
+                self.pool.park(block)
+
+    def export(self, slot: Table) -> KvImage | None:
+        data = np.empty((len(slot.blocks), self._scratch.size), np.uint8)
+        count = next(
+            (i for i, block in enumerate(slot.blocks) if not self.pool.read(block, data[i])), len(data)
+        )
+        length = min(slot.length, count * self._size)
+        return KvImage(self.traits.layout, length, data[:count].reshape(-1)) if length and self.cuts else None
+
+    def adopt(self, slot: Table, tokens: Tokens, image: KvImage) -> None:
+        tokens = list(tokens[: image.length])
+        self.align(slot, tokens)
+        if slot.length == len(tokens) or image.data.size != self.cost(image.length) or not self.cuts:
+            return
+        self._keep(slot, slot.length - slot.length % self._size)
+        if self.activate(slot, slot.length, 0):
+            data = image.data.reshape(-1, self._scratch.size)
+            while slot.length < len(tokens) and self.reserve(slot, 1):
+                self.pool.pages.write(slot.spare[0], data[len(slot.blocks)])
+                self.commit(slot, tokens[slot.length : slot.length + self._size])
+            self.deactivate(slot)
+
+    def set_workload(self, workload_type: str) -> None:
+        """Only an NPU has such a setting."""
+
+    def forget(self) -> None:
+        self.pool.forget()
+
+    def distrust(self, *, cuts: bool, copies: bool) -> None:
+        """Sharing and cutting both rest on copies here, so either doubt ends both."""
+        self.cuts = self.cuts and not (cuts or copies)
+
+    def holding(self, slot: Table) -> Holding:
+        total = slot.length
+        length = shared = parked = 0
+        use = {"device": 0, "host": 0, "disk": 0}
+        for block in slot.blocks[:]:
+            if block.lost:
+                break
+            parcel, count = block.parcel, max(0, min(self._size, total - length))
+            length += count
+            shared += count * (block.holders > 1)
+            parked += count * (parcel is not None)
+            use[parcel.tier if parcel else "device"] += self._scratch.size
+        return Holding(length, shared, parked, KvUse(**use))
+
+    def known(self, tokens: Tokens) -> int:
+        return self._match(self.pool.root, list(tokens), 0)[1] if self.cuts else 0
+
+    def use(self) -> KvUse:
+        return self.pool.use()
+
+    def shutdown(self) -> None:
+        self.pool.shelf.close()
+
+    def _pages(self, length: int) -> int:
+        return -(-length // self._size)
+
+    def _last(self, slot: Table) -> Block:
+        return slot.blocks[-1] if slot.blocks else self.pool.root
+
+    def _match(self, parent: Block, tokens: list[int], length: int) -> tuple[list[Block], int]:
+        """The blocks under `parent` that continue `tokens[:length]`, and the length they reach."""
+        path = []
+        while length % self._size == 0:
+            child, shared = parent.best_child(tokens[length : length + self._size])
+            if child is None:
+                break
+            path.append(parent := child)
+            length += shared
+        return path, length
+
+    def _take(self, slot: Table, block: Block) -> None:
+        self.pool.hold(block)
+        if slot.active:
+            self.pool.pin(block)
+
+    def _drop(self, slot: Table, block: Block) -> None:
+        if slot.active:
+            self.pool.unpin(block)
+        self.pool.release(block)
+
+    def _keep(self, slot: Table, length: int) -> None:
+        slot.length = length
+        while len(slot.blocks) > self._pages(length):
+            self._drop(slot, slot.blocks.pop())
+
+    def _wake(self, slot: Table) -> None:
+        for index, block in enumerate(slot.blocks):
+            if not self.pool.wake(block):
+                self._keep(slot, index * self._size)
+                return
+
+    def _unpark(self, slot: Table) -> None:
+        if slot.parked:
+            slot.parked = False
+            for block in slot.blocks:
+                block.parkers -= 1
+
+    def _copy_tip(self, slot: Table, used: int) -> None:
+        """Through a buffer, so that the copy can take the original's page in a full pool."""
+        tip = slot.blocks[-1]
+        assert tip.parent is not None
+        self.pool.read(tip, self._scratch)
+        self._drop(slot, tip)
+        page = self.pool.take_page()
+        self.pool.pages.write(page, self._scratch)
+        slot.blocks[-1] = self.pool.add(tip.parent, tip.tokens[:used], page)
+
+    def _release_tip(self, slot: Table) -> None:
+        if self._writers.get(self._last(slot)) is slot:
+            del self._writers[slot.blocks[-1]]
+
+    def _end_step(self, slot: Table) -> None:
+        self._release_tip(slot)
+        while slot.spare:
+            self.pool.return_page(slot.spare.pop())

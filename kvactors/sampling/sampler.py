@@ -1,0 +1,144 @@
+"""From logits to a token.
+
+A draw is a race (Gumbel-max): each token gets noise that depends only on the seed, the position and
+the token. So batching, replay and speculation cannot change a draw, and float error rarely does.
+"""
+
+import secrets
+from collections import Counter
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvactors.errors import InvalidRequest
+from kvactors.kvcache.base import Logits, Tokens
+from kvactors.options import Options
+from kvactors.replies import TokenLogprob
+
+Ids = NDArray[np.intp]
+
+
+class Sampler:
+    def __init__(self, options: Options, log: Tokens, reply_start: int) -> None:
+        """Repetition counts the whole log; presence and frequency count from `reply_start`."""
+        self._options = options
+        self._seed = secrets.randbits(63) if options.seed is None else options.seed
+        self._bias = options.logit_bias
+        self._seen = set(log) if options.repetition_penalty != 1 else None
+        counted = options.presence_penalty or options.frequency_penalty
+        self._counts = Counter(log[reply_start:]) if counted else None
+
+    def draw(self, logits: Logits, position: int, banned: NDArray[np.bool_] | None = None) -> int:
+        """The token for `position`, which is then counted towards the penalties."""
+        scores = self._adjusted(logits, banned)
+        token = int(scores.argmax())
+        if scores[token] == -np.inf:
+            raise InvalidRequest("The options rule out every token.")
+        if self._options.temperature >= 1e-5 and self._options.top_k != 1:
+            token = self._race(scores, float(scores[token]), position)
+        if self._seen is not None:
+            self._seen.add(token)
+        if self._counts is not None:
+            self._counts[token] += 1
+        return token
+
+    def _adjusted(self, logits: Logits, banned: NDArray[np.bool_] | None) -> Logits:
+        if not (self._seen or self._counts or self._bias) and banned is None:
+            return logits
+        options, scores = self._options, logits.copy()
+        if self._seen:
+            ids = np.fromiter(self._seen, np.intp)
+            penalty = options.repetition_penalty
+            scores[ids] *= np.where(scores[ids] > 0, 1 / penalty, penalty)
+        if self._counts:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            scores[list(self._counts)] -= options.presence_penalty + options.frequency_penalty * counts
+        if self._bias:
+            scores[list(self._bias)] += np.array(
+                [bias if bias > -1e30 else -np.inf for bias in self._bias.values()]
+            )
+        if banned is not None:
+            scores[banned] = -np.inf
+        return scores
+
+    def _race(self, scores: Logits, best: float, position: int) -> int:
+        options, salts = self._options, _salts(len(scores))
+        ids: Ids | None = None
+        if 0 < options.top_k < len(scores):
+            ids = _largest(scores, options.top_k)
+            scores = scores[ids]
+        weights = np.exp((scores - np.float32(best)) * np.float32(1 / options.temperature))
+        nucleus = options.top_p * float(weights.sum()) if options.top_p < 1 else np.inf
+        if options.top_p < 1 or options.min_p:
+            kept = _plausible(weights, nucleus, options.min_p)
+            ids, weights = kept if ids is None else ids[kept], weights[kept]
+        speeds = weights / _waits(salts if ids is None else salts[ids], self._seed, position)
+        while True:
+            winner = int(speeds.argmax())
+            # The winner is in the nucleus unless the likelier tokens fill it. If they do, so much the
+            # more for anything less likely, and the race is decided among the rest. No sort is needed.
+            if options.top_p == 1 or weights[likelier := weights > weights[winner]].sum() < nucleus:
+                return winner if ids is None else int(ids[winner])
+            speeds[~likelier] = -1
+
+
+def logprobs(logits: Logits) -> Logits:
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    result: Logits = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return result
+
+
+def describe(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
+    values = logprobs(logits)
+    top = sorted(_largest(values, min(alternatives, len(values))).tolist(), key=lambda i: (-values[i], i))
+    return TokenLogprob(token, float(values[token]), [(i, float(values[i])) for i in top])
+
+
+def _largest(values: Logits, count: int) -> Ids:
+    """The indices of the `count` largest values, in no order."""
+    if not count:
+        return np.empty(0, np.intp)
+    # The largest of each of `count` or more groups give a floor that few values reach.
+    groups = max(count, 256)
+    whole = len(values) // groups * groups
+    floor = np.partition(values[:whole].reshape(-1, groups).max(axis=0), -count)[-count] if whole else -np.inf
+    ids = np.flatnonzero(values >= floor)
+    return ids[np.argpartition(values[ids], -count)[-count:]]
+
+
+def _plausible(weights: Logits, nucleus: float, min_p: float) -> Ids:
+    """A short list of the tokens that reach `min_p`, which holds all of them that are in the nucleus."""
+    for floor in (1e-2, 1e-4, 1e-6):
+        if floor > min_p and weights[ids := np.flatnonzero(weights >= floor)].sum() >= nucleus:
+            return ids
+    return np.flatnonzero(weights >= min_p)
+
+
+def _waits(salts: NDArray[np.uint32], seed: int, position: int) -> NDArray[np.float32]:
+    """Exponentially distributed noise."""
+    key = _splitmix(_splitmix(seed) + position)
+    bits = (salts ^ np.uint32(key & 0xFFFFFFFF)) * np.uint32(0x85EBCA6B)
+    bits ^= bits >> np.uint32(15)
+    bits += np.uint32(key >> 32)
+    bits *= np.uint32(0xC2B2AE35)
+    bits ^= bits >> np.uint32(16)
+    # Just short of 2**-32, so that rounding never gives a uniform value of 1.
+    return -np.log1p((bits.astype(np.float32) + np.float32(0.5)) * np.float32(-(2.0**-32) * (1 - 2.0**-23)))
+
+
+@cache
+def _salts(count: int) -> NDArray[np.uint32]:
+    """One fixed random word for each token."""
+    words = (np.arange(count, dtype=np.uint32) + np.uint32(1)) * np.uint32(0x9E3779B9)
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        words = (words ^ (words >> np.uint32(shift))) * np.uint32(factor)
+    words ^= words >> np.uint32(16)
+    return words
+
+
+def _splitmix(value: int) -> int:
+    value = (value + 0x9E3779B97F4A7C15) % 2**64
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    value = (value ^ value >> 27) * 0x94D049BB133111EB % 2**64
+    return value ^ value >> 31

@@ -1,0 +1,129 @@
+"""The snapshot file. docs/snapshots.md specifies it."""
+
+import os
+import struct
+import tempfile
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+
+from kvactors.errors import SnapshotError
+from kvactors.kvcache.base import KvImage
+from kvactors.options import Options
+from kvactors.text.transcript import Transcript
+
+MAGIC = b"KVACTORS"
+VERSION = 1
+MAX_HEADER_BYTES = 256 * 2**20
+_PREAMBLE = struct.Struct("<8sIQQ")
+_CHECKSUM_BYTES = 16
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    model: str
+    model_fingerprint: str
+    tokenizer_fingerprint: str
+    options: Options
+    transcript: Transcript
+    kv_layout: str = ""
+    kv_length: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
+class Snapshot(NamedTuple):
+    header: Header
+    image: KvImage | None
+
+
+def write(path: Path, header: Header, image: KvImage | None) -> None:
+    if image is not None:
+        header = msgspec.structs.replace(header, kv_layout=image.layout, kv_length=image.length)
+    try:
+        encoded = msgspec.msgpack.encode(header)
+    except OverflowError:
+        raise SnapshotError(
+            f"Cannot write {path}: an option or message has an integer beyond 64 bits."
+        ) from None
+    data = b"" if image is None else image.data.data
+    start = _PREAMBLE.pack(MAGIC, VERSION, len(encoded), len(data)) + encoded
+    write_atomically(path, [start, data, _checksum(start, data)])
+
+
+def write_atomically(path: Path, parts: Sequence[bytes | memoryview]) -> None:
+    """Whatever happens, `path` is the earlier file or the whole new one."""
+    temporary = None
+    try:
+        handle, temporary = tempfile.mkstemp(prefix=".kva-", suffix=".tmp", dir=path.parent)
+        with os.fdopen(handle, "wb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        Path(temporary).replace(path)
+    except (OSError, ValueError) as error:
+        raise SnapshotError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None
+    finally:
+        if temporary is not None:
+            Path(temporary).unlink(missing_ok=True)
+
+
+def read(path: Path) -> Snapshot:
+    try:
+        with path.open("rb") as file:
+            preamble = file.read(_PREAMBLE.size)
+            header_size, data_size = _sizes(path, preamble, os.fstat(file.fileno()).st_size)
+            encoded = file.read(header_size)
+            # Mapped, since reading the KV into fresh memory takes longer than all the rest of a load.
+            rest = np.asarray(np.memmap(file, np.uint8, "c", offset=_PREAMBLE.size + header_size))
+            data, stored = rest[:data_size], rest[data_size:].tobytes()
+    except (OSError, ValueError, MemoryError) as error:
+        raise SnapshotError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    if _checksum(preamble + encoded, data.data) != stored:
+        raise SnapshotError(f"{path} is damaged: its checksum does not match its content.")
+    try:
+        header = msgspec.msgpack.decode(encoded, type=Header)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise SnapshotError(f"{path} has an invalid header: {error}") from None
+    log = header.transcript
+    marks = [
+        0,
+        *(at for entry in log.entries for at in (entry.start, entry.body, entry.stop)),
+        len(log.tokens),
+    ]
+    if (
+        any(a > b for a, b in pairwise(marks))
+        or header.kv_length > len(log.tokens)
+        or (log.tokens and not log.entries)
+    ):
+        raise SnapshotError(f"{path} has an invalid header: its messages or KV do not fit its tokens.")
+    return Snapshot(header, KvImage(header.kv_layout, header.kv_length, data) if header.kv_length else None)
+
+
+def _checksum(start: bytes, data: bytes | memoryview) -> bytes:
+    checksum = xxhash.xxh3_128(start)
+    checksum.update(data)
+    return checksum.digest()
+
+
+def _sizes(path: Path, preamble: bytes, file_size: int) -> tuple[int, int]:
+    """The header's and the KV's sizes, checked against the file before anything is allocated."""
+    if not MAGIC.startswith(preamble[: len(MAGIC)]):
+        raise SnapshotError(f"{path} is not a kvactors snapshot, or its first bytes are damaged.")
+    if len(preamble) < _PREAMBLE.size:
+        raise SnapshotError(f"{path} is cut short: it has only {file_size} bytes.")
+    _, version, header_size, data_size = _PREAMBLE.unpack(preamble)
+    if version != VERSION:
+        raise SnapshotError(
+            f"{path} has format version {version}, not {VERSION}. It is damaged, or needs a newer kvactors."
+        )
+    expected = _PREAMBLE.size + header_size + data_size + _CHECKSUM_BYTES
+    if expected != file_size:
+        problem = "is cut short or damaged" if file_size < expected else "is damaged"
+        raise SnapshotError(f"{path} {problem}: it should have {expected} bytes, but has {file_size}.")
+    if header_size > MAX_HEADER_BYTES:
+        raise SnapshotError(f"{path} has a header of {header_size} bytes; the limit is {MAX_HEADER_BYTES}.")
+    return header_size, data_size

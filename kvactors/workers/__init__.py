@@ -1,0 +1,1 @@
+"""A thread for each device, and the choice between devices."""

@@ -1,0 +1,38 @@
+"""Whom to blame for a fault: the device, or a request."""
+
+import time
+from collections import deque
+
+from kvactors.engine.sequence import Job
+
+WINDOW = 60.0
+"""The restart budget counts faults in this many seconds."""
+MAX_STRIKES = 4
+
+
+class RestartBudget:
+    """Jobs that were present at a fault run alone afterwards. If one then faults again on an engine
+    that has just passed its warm-up, that counts against the job and not against the device."""
+
+    def __init__(self, allowed: int) -> None:
+        self._allowed = allowed
+        self._faults: deque[float] = deque()
+
+    @property
+    def spent(self) -> bool:
+        return len(self._faults) > self._allowed
+
+    def blame(self, present: list[Job]) -> Job | None:
+        """Note a fault. Returns the job that has been shown to cause it, if any."""
+        now = time.monotonic()
+        while self._faults and self._faults[0] < now - WINDOW:
+            self._faults.popleft()
+        for job in present:
+            job.strikes += 1
+        if len(present) != 1 or present[0].strikes == 1:
+            self._faults.append(now)
+        elif present[0].strikes >= MAX_STRIKES:
+            if self._faults:
+                self._faults.pop()  # Its first fault was not the device's either.
+            return present[0]
+        return None
