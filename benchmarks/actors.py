@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import psutil
 
 import kvactors as kv
-from kvactors.engine.queues import Lineup
+from kvactors.engine.queues import Queues
 from kvactors.kvcache.base import Row
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,8 +84,8 @@ def batching() -> Figures:
 def overhead() -> Figures:
     """Against greedy decoding straight on the same engine, in the worker's own thread."""
 
-    def bare(lineup: Lineup, logs: list[list[int]], steps: int) -> float:
-        engine, slots = lineup.engine, [lineup.engine.open() for _ in logs]
+    def bare(queues: Queues, logs: list[list[int]], steps: int) -> float:
+        engine, slots = queues.engine, [queues.engine.open() for _ in logs]
         for slot, log in zip(slots, logs, strict=True):
             engine.align(slot, log)
             engine.activate(slot, len(log), 0)
@@ -103,12 +103,12 @@ def overhead() -> Figures:
         return seconds
 
     with start(engine="paged") as rt:
-        worker = rt._supervisor.world.fleet.workers[0]
+        worker = rt._supervisor.ctx.router.workers[0]
         for count, steps in ((1, 64), (16, 48)):
             chats, ratios = fed(rt, count, 128), []
             logs = [chat.tokens for chat in chats]
             for _ in range(9):
-                alone = worker.call(lambda lineup, logs=logs, steps=steps: bare(lineup, logs, steps)).result()
+                alone = worker.call(lambda queues, logs=logs, steps=steps: bare(queues, logs, steps)).result()
                 ratios.append(decode(chats, steps) / alone)
                 for chat in chats:
                     chat.rewind(to=128)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypeVar
 from kvactors import messages as mail
 from kvactors._threads import settle
 from kvactors._validation import refuse_unknown
-from kvactors.actors.mailbox import Letter
+from kvactors.actors.mailbox import Envelope
 from kvactors.actors.registry import Member
 from kvactors.display import Displayable
 from kvactors.dynamic import parse_dynamic_options
@@ -94,23 +94,23 @@ class ConversationBase(Displayable):
 
     def encode(self, text: str) -> list[int]:
         """As the runtime's `encode`."""
-        return self._actor.language.encode(text)
+        return self._actor.processor.encode(text)
 
     def decode(self, tokens: Ids) -> str:
         """As the runtime's `decode`."""
-        return self._actor.language.decode(tokens)
+        return self._actor.processor.decode(tokens)
 
     def submit(
         self, prompt: str | None = None, *, tokens: Ids | None = None, **options: Any
     ) -> Pending[Reply]:
         """Start a reply and return at once. Raises Overloaded if the mailbox is full."""
-        letter = self._letter(_patch(mail.Generate, options, prompt=prompt, tokens=tokens))
-        self._actor.mailbox.post(letter, waits=False)
-        return Pending(self._actor.mailbox, letter)
+        envelope = self._envelope(_patch(mail.Generate, options, prompt=prompt, tokens=tokens))
+        self._actor.mailbox.post(envelope, waits=False)
+        return Pending(self._actor.mailbox, envelope)
 
     def tell(self, message: mail.Message) -> Sent:
         """Send without waiting. A later failure is logged and becomes an event."""
-        self._post(self._letter(message, watched=False), waits=False)
+        self._post(self._envelope(message, watched=False), waits=False)
         return Sent()
 
     def __repr__(self) -> str:
@@ -120,24 +120,24 @@ class ConversationBase(Displayable):
             f"{stats.tokens} tokens, KV {stats.kv_length}/{stats.max_context}>"
         )
 
-    def _letter(self, message: mail.Message, **kind: bool) -> Letter:
+    def _envelope(self, message: mail.Message, **kind: bool) -> Envelope:
         message = mail.validated(message)
         if isinstance(message, OptionPatch):
             # Refused now, and not when its turn comes.
-            self._actor.language.merge(self.options, message.changes())
-        return Letter(message, **kind)
+            self._actor.processor.merge(self.options, message.changes())
+        return Envelope(message, **kind)
 
-    def _post(self, letter: Letter, *, waits: bool) -> Letter | None:
-        """Returns the letter whose outcome ends the matter."""
+    def _post(self, envelope: Envelope, *, waits: bool) -> Envelope | None:
+        """Returns the envelope whose outcome ends the matter."""
         mailbox = self._actor.mailbox
-        if isinstance(letter.message, mail.Cancel):
+        if isinstance(envelope.message, mail.Cancel):
             return mailbox.cancel()
-        if isinstance(letter.message, mail.Close):
+        if isinstance(envelope.message, mail.Close):
             return mailbox.close()
         if waits:
             refuse_inside_stream(mailbox)
-        mailbox.post(letter, waits=waits)
-        return letter
+        mailbox.post(envelope, waits=waits)
+        return envelope
 
 
 class Conversation(ConversationBase):
@@ -145,10 +145,10 @@ class Conversation(ConversationBase):
 
     async def ask(self, message: mail.Message) -> Any:
         """Send a message and wait for its outcome."""
-        letter = self._letter(message)
-        decisive = self._post(letter, waits=True)
-        if decisive is letter:
-            result = await outcome_of(self._actor.mailbox, letter)
+        envelope = self._envelope(message)
+        decisive = self._post(envelope, waits=True)
+        if decisive is envelope:
+            result = await outcome_of(self._actor.mailbox, envelope)
             return Conversation.of(result) if isinstance(message, mail.Fork) and result else result
         if decisive is not None:
             await settle(decisive.outcome)
@@ -164,7 +164,7 @@ class Conversation(ConversationBase):
     def stream(self, prompt: str | None = None, *, tokens: Ids | None = None, **options: Any) -> Turn:
         """As `generate`, as a context manager over deltas. The log keeps only the deltas that are read."""
         message = _patch(mail.Generate, options, prompt=prompt, tokens=tokens)
-        return Turn(self._actor.mailbox, self._letter(message, streamed=True))
+        return Turn(self._actor.mailbox, self._envelope(message, streamed=True))
 
     async def set_options(self, /, **options: Any) -> None:
         """Change the defaults, all or nothing."""

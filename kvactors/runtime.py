@@ -9,7 +9,7 @@ from typing import Any
 
 from kvactors._threads import off_loop
 from kvactors._validation import checked
-from kvactors.actors.registry import Roster
+from kvactors.actors.registry import Registry
 from kvactors.actors.supervisor import Supervisor
 from kvactors.conversation import Conversation, Ids
 from kvactors.display import Displayable
@@ -29,16 +29,16 @@ class RuntimeBase(Displayable):
 
     _view = "Dashboard"
 
-    def __init__(self, supervisor: Roster[Any]) -> None:
+    def __init__(self, supervisor: Registry[Any]) -> None:
         self._supervisor = supervisor
 
     @property
     def model(self) -> str:
-        return self._supervisor.language.model.name
+        return self._supervisor.processor.model.name
 
     @property
     def vocab_size(self) -> int:
-        return self._supervisor.language.model.vocab_size
+        return self._supervisor.processor.model.vocab_size
 
     @property
     def max_context(self) -> int:
@@ -65,11 +65,11 @@ class RuntimeBase(Displayable):
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`. Unlike in a message, a marker such as <|im_end|> becomes a control token."""
-        return self._supervisor.language.encode(text)
+        return self._supervisor.processor.encode(text)
 
     def decode(self, tokens: Ids) -> str:
         """The text of `tokens`, markers included."""
-        return self._supervisor.language.decode(tokens)
+        return self._supervisor.processor.decode(tokens)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"{len(self._supervisor.actors)} conversations"

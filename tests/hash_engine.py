@@ -7,8 +7,8 @@ from collections import Counter
 import numpy as np
 
 from kvactors.engine.factory import EngineFactory
-from kvactors.kvcache.base import Traits
-from kvactors.kvcache.offload import Shelf
+from kvactors.kvcache.base import Capabilities
+from kvactors.kvcache.offload import OffloadStore
 from kvactors.kvcache.paged import PagedEngine
 from kvactors.models import cache_dir
 
@@ -78,7 +78,7 @@ def install_hash_engine(monkeypatch):
     def build(factory):
         plan, settings = factory.plan, factory.settings
         kernel = HashKernel(plan.label, plan.kv_budget, factory.model.vocab_size, faults)
-        traits = Traits(
+        capabilities = Capabilities(
             kind="paged",
             context=min(factory.model.max_context, kernel.capacity * PAGE_TOKENS),
             budget=kernel.capacity * PAGE_BYTES,
@@ -89,8 +89,8 @@ def install_hash_engine(monkeypatch):
             chunk=settings.prefill_chunk,
             shares=True,
         )
-        shelf = Shelf(plan.host_budget, plan.disk_budget, PAGE_BYTES, cache_dir())
-        faults.engines[plan.label] = PagedEngine(kernel, traits, shelf, factory.report)
+        offload = OffloadStore(plan.host_budget, plan.disk_budget, PAGE_BYTES, cache_dir())
+        faults.engines[plan.label] = PagedEngine(kernel, capabilities, offload, factory.report)
         return faults.engines[plan.label]
 
     monkeypatch.setattr(EngineFactory, "build", build)
@@ -100,28 +100,29 @@ def install_hash_engine(monkeypatch):
 def assert_balanced(rt):
     """On each idle paged device, every page, hold and parked byte is accounted for exactly once."""
 
-    def audit(lineup):
-        pool = lineup.engine.pool
+    def audit(queues):
+        pool = queues.engine.pool
         blocks = [block for block in pool.root.subtree() if block is not pool.root]
-        holders = Counter(block for slot in lineup.slots.values() for block in slot.blocks)
+        ref_count = Counter(block for slot in queues.slots.values() for block in slot.blocks)
         on_device = [block for block in blocks if block.page is not None]
-        parcels = [block.parcel for block in blocks if block.parcel]
+        parcels = [block.offloaded for block in blocks if block.offloaded]
         return {
             "pages": sorted([block.page for block in on_device] + pool._free) == list(range(pool._touched)),
             "capacity": pool._touched <= pool.pages.capacity,
-            "holders": all(block.holders == holders[block] and not block.lost for block in blocks),
+            "ref_count": all(block.ref_count == ref_count[block] and not block.lost for block in blocks),
             "pins": pool.pinned == 0 and not any(block.pins for block in blocks),
-            "unheld": set(pool._unheld) == {block for block in on_device if not block.holders},
-            "idle": set(pool._idle) == {block for block in on_device if block.holders},
-            "parked": sum(parcel.size for parcel in parcels) == pool.shelf.host_bytes + pool.shelf.disk_bytes,
+            "unheld": set(pool._unheld) == {block for block in on_device if not block.ref_count},
+            "idle": set(pool._idle) == {block for block in on_device if block.ref_count},
+            "parked": sum(offloaded.size for offloaded in parcels)
+            == pool.offload.host_bytes + pool.offload.disk_bytes,
             "sorted": all(
                 [c.tokens for c in block.children] == sorted(c.tokens for c in block.children)
                 for block in pool.root.subtree()
             ),
-            "seats": set(lineup.slots) <= worker.residents,
+            "seats": set(queues.slots) <= worker.residents,
         }
 
-    for worker in rt._supervisor.world.fleet.workers:
-        if worker.alive and worker.traits.kind == "paged":
+    for worker in rt._supervisor.ctx.router.workers:
+        if worker.alive and worker.capabilities.kind == "paged":
             results = worker.call(audit).result()
             assert all(results.values()), results

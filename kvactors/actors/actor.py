@@ -9,11 +9,11 @@ import numpy as np
 
 from kvactors import messages
 from kvactors._threads import off_loop
-from kvactors.actors.binding import Residence
-from kvactors.actors.context import World
+from kvactors.actors.binding import DeviceBinding
+from kvactors.actors.context import RuntimeContext
 from kvactors.actors.history import History
-from kvactors.actors.input_processor import Language
-from kvactors.actors.mailbox import Letter, Mailbox
+from kvactors.actors.input_processor import InputProcessor
+from kvactors.actors.mailbox import Envelope, Mailbox
 from kvactors.actors.replying import Replying
 from kvactors.actors.scoring import Scorer
 from kvactors.engine.sequence import Feeding
@@ -29,7 +29,7 @@ from kvactors.text.transcript import Transcript
 
 class Parent(Protocol):
     def enrol(
-        self, name: str | None, history: History, options: Options, residence: Residence
+        self, name: str | None, history: History, options: Options, binding: DeviceBinding
     ) -> "Actor": ...
 
     def release(self, actor: "Actor") -> None: ...
@@ -40,16 +40,16 @@ class Actor:
 
     def __init__(
         self,
-        world: World,
+        ctx: RuntimeContext,
         parent: Parent,
         name: str,
         history: History,
         options: Options,
-        residence: Residence,
+        binding: DeviceBinding,
     ) -> None:
-        self.world, self.name, self.residence = world, name, residence
+        self.ctx, self.name, self.binding = ctx, name, binding
         self.history, self.options = history, options
-        self.mailbox = Mailbox(name, world.settings.mailbox_size, partial(world.start_task, self._serve))
+        self.mailbox = Mailbox(name, ctx.settings.mailbox_size, partial(ctx.start_task, self._serve))
         self.handles: dict[type, Any] = {}
         """The objects through which users know it."""
         self._parent = parent
@@ -57,15 +57,15 @@ class Actor:
         self._usage = Usage(0, 0, 0)
         self._ttft: float | None = None
         self._rate = 0.0
-        residence.on_move = partial(self.announce, "moved")
+        binding.on_move = partial(self.announce, "moved")
 
     @property
-    def language(self) -> Language:
-        return self.world.language
+    def processor(self) -> InputProcessor:
+        return self.ctx.processor
 
     @property
     def engine(self) -> str:
-        return self.residence.worker.traits.kind
+        return self.binding.worker.capabilities.kind
 
     @property
     def prompt(self) -> Transcript | None:
@@ -85,66 +85,64 @@ class Actor:
         return replying.length if replying else len(self.history.log.tokens)
 
     def stats(self) -> ActorStats:
-        holding, length, job = self.residence.holding(), self.length, self.residence.job
+        holding, length, job = self.binding.holding(), self.length, self.binding.job
         state: ActorState = job.phase if job else "parked" if holding.parked else "idle"
         return ActorStats(
             name=self.name,
             state="closed" if self.mailbox.closed else state,
-            device=self.residence.worker.label,
+            device=self.binding.worker.label,
             queued=len(self.mailbox),
             tokens=length,
             kv_length=min(holding.length, length),
             shared_tokens=min(holding.shared, length),
             parked_tokens=min(holding.parked, length),
             kv=holding.use,
-            max_context=self.world.fleet.context,
+            max_context=self.ctx.router.context,
             prompt_tokens=self._usage.prompt_tokens,
             cached_tokens=self._usage.cached_tokens,
             generated_tokens=self._usage.completion_tokens,
             ttft=self._ttft,
             tokens_per_second=self._rate,
-            moves=self.residence.moves,
+            moves=self.binding.moves,
         )
 
     def announce(self, change: Any) -> None:
-        device = self.residence.worker.label
-        self.world.events.emit(
-            ActorChanged(device=device, actor=self.name, change=change, tokens=self.length)
-        )
+        device = self.binding.worker.label
+        self.ctx.events.emit(ActorChanged(device=device, actor=self.name, change=change, tokens=self.length))
 
     async def _serve(self) -> None:
         await self.mailbox.serve(self._handle)
 
-    async def _handle(self, letter: Letter) -> Any:
-        message = letter.message
+    async def _handle(self, envelope: Envelope) -> Any:
+        message = envelope.message
         try:
-            return await _HANDLERS[type(message)](self, message, letter)
+            return await _HANDLERS[type(message)](self, message, envelope)
         except Exception as error:
-            device, kind = self.residence.worker.label, type(message).__name__
-            self.world.events.emit(
+            device, kind = self.binding.worker.label, type(message).__name__
+            self.ctx.events.emit(
                 MessageFailed(device=device, actor=self.name, message=kind, error=str(error))
             )
             if isinstance(message, messages.Generate | messages.Feed | messages.Choose | messages.Score):
                 self._realign()
             raise
 
-    async def _generate(self, message: messages.Generate, letter: Letter) -> Reply:
-        language, before, limit = self.language, self.history.log, self.world.fleet.context
-        options = language.merge(self.options, message.changes())
+    async def _generate(self, message: messages.Generate, envelope: Envelope) -> Reply:
+        processor, before, limit = self.processor, self.history.log, self.ctx.router.context
+        options = processor.merge(self.options, message.changes())
         if message.tokens and message.prompt is None:
-            language.check_tokens(message.tokens)
-            prompt = before.with_raw(message.tokens, language.tokenizer, new_turn=True)
+            processor.check_tokens(message.tokens)
+            prompt = before.with_raw(message.tokens, processor.tokenizer, new_turn=True)
         elif message.tokens:
             raise InvalidRequest("Give a prompt or tokens, not both.")
         else:
             prompt = await self._opened(message.prompt, options)
         replying = Replying(
-            self.world, letter, language.fit(before, prompt, options, limit, reply=True), options
+            self.ctx, envelope, processor.fit(before, prompt, options, limit, reply=True), options
         )
         self._replying = replying
         self.history.revision += 1
         try:
-            reply = await replying.run(self.name, self.residence, self.history.hints)
+            reply = await replying.run(self.name, self.binding, self.history.hints)
             if reply.tokens or reply.finish_reason == "stop":
                 self.history.advance(replying.log())
         finally:
@@ -154,61 +152,61 @@ class Actor:
             self._realign()
         return self._replied(reply)
 
-    async def _feed(self, message: messages.Feed, letter: Letter) -> Logits | None:
-        language, before = self.language, self.history.log
-        language.check_tokens(message.tokens)
+    async def _feed(self, message: messages.Feed, envelope: Envelope) -> Logits | None:
+        processor, before = self.processor, self.history.log
+        processor.check_tokens(message.tokens)
         log = (
-            before.with_raw(message.tokens, language.tokenizer, new_turn=False) if message.tokens else before
+            before.with_raw(message.tokens, processor.tokenizer, new_turn=False) if message.tokens else before
         )
-        log = language.fit(before, log, self.options, self.world.fleet.context, reply=False)
+        log = processor.fit(before, log, self.options, self.ctx.router.context, reply=False)
         count = {"last": 1, "all": len(message.tokens), None: 0}[message.logits]
         if count > len(log.tokens):
             raise InvalidRequest("The conversation is empty, so there are no logits to return.")
         job = Feeding(self.name, log.tokens, len(log.tokens) - count, self.options)
-        await self.residence.run(job, letter)
+        await self.binding.run(job, envelope)
         if not job.done:
             raise Closed("The feed was cancelled, or its conversation closed, before it was done.")
         if message.tokens:
             self.history.advance(log)
-        logits = np.concatenate(job.logits or [np.empty((0, language.model.vocab_size), np.float32)])
+        logits = np.concatenate(job.logits or [np.empty((0, processor.model.vocab_size), np.float32)])
         return None if message.logits is None else logits if message.logits == "all" else logits[0]
 
-    async def _choose(self, message: messages.Choose, letter: Letter) -> Reply:
-        language, limit = self.language, self.world.fleet.context
+    async def _choose(self, message: messages.Choose, envelope: Envelope) -> Reply:
+        processor, limit = self.processor, self.ctx.router.context
         prompt = await self._opened(message.prompt, self.options)
-        prompt = language.fit(self.history.log, prompt, self.options, limit, reply=True)
-        reply = await self._scorer(letter, prompt).choose(message.choices)
-        self.history.advance(language.answered(prompt, [Delta(reply.text, reply.tokens)]))
+        prompt = processor.fit(self.history.log, prompt, self.options, limit, reply=True)
+        reply = await self._scorer(envelope, prompt).choose(message.choices)
+        self.history.advance(processor.answered(prompt, [Delta(reply.text, reply.tokens)]))
         self._realign()
         return self._replied(reply)
 
-    async def _score(self, message: messages.Score, letter: Letter) -> float:
-        total = await self._scorer(letter, await self._opened(None, self.options)).score(message.text)
+    async def _score(self, message: messages.Score, envelope: Envelope) -> float:
+        total = await self._scorer(envelope, await self._opened(None, self.options)).score(message.text)
         self._realign()
         return total
 
-    async def _append(self, message: messages.Append, letter: Letter) -> None:
-        language, before, limit = self.language, self.history.log, self.world.fleet.context
+    async def _append(self, message: messages.Append, envelope: Envelope) -> None:
+        processor, before, limit = self.processor, self.history.log, self.ctx.router.context
         added = clean_messages([message.fields | {"role": message.role, "content": message.content}])
-        log = await language.add(before, added, self.options, limit, reply=False)
-        self.history.advance(language.fit(before, log, self.options, limit, reply=False))
+        log = await processor.add(before, added, self.options, limit, reply=False)
+        self.history.advance(processor.fit(before, log, self.options, limit, reply=False))
         self._realign()
 
-    async def _set_options(self, message: messages.SetOptions, letter: Letter) -> None:
-        options = self.language.merge(self.options, message.changes())
+    async def _set_options(self, message: messages.SetOptions, envelope: Envelope) -> None:
+        options = self.processor.merge(self.options, message.changes())
         if message.json_schema or message.regex:
-            await self.language.check_grammar(options)
+            await self.processor.check_grammar(options)
         self.options = options
 
-    async def _set_dynamic_options(self, message: messages.SetDynamicOptions, letter: Letter) -> None:
+    async def _set_dynamic_options(self, message: messages.SetDynamicOptions, envelope: Envelope) -> None:
         options = self.options.merge(
             {} if message.workload_type is None else {"workload_type": message.workload_type}
         )
         if message.keep is not None and message.keep < self.length:
-            await self._rewind(messages.Rewind(to=message.keep), letter)
+            await self._rewind(messages.Rewind(to=message.keep), envelope)
         self.options = options
 
-    async def _rewind(self, message: messages.Rewind, letter: Letter) -> None:
+    async def _rewind(self, message: messages.Rewind, envelope: Envelope) -> None:
         log = self.history.log
         self.history.check_revision(message.revision)
         if message.to is None:
@@ -217,45 +215,47 @@ class Actor:
                 raise InvalidRequest(f"Cannot rewind {turns} turns: the conversation has {len(starts)}.")
             self.history.rewind(log.before(starts[-turns]) if turns else log)
         elif message.turns is None:
-            self.history.rewind(self.history.first(message.to, self.language.tokenizer))
+            self.history.rewind(self.history.first(message.to, self.processor.tokenizer))
         else:
             raise InvalidRequest("Give rewind turns= or to=, not both.")
         self._realign()
         self.announce("rewound")
 
-    async def _redo(self, message: messages.Redo, letter: Letter) -> None:
+    async def _redo(self, message: messages.Redo, envelope: Envelope) -> None:
         self.history.redo()
         tokens = self.history.log.tokens
-        await self.residence.use(lambda engine, slot: engine.align(slot, tokens))
+        await self.binding.use(lambda engine, slot: engine.align(slot, tokens))
         self.announce("redone")
 
-    async def _fork(self, message: messages.Fork, letter: Letter) -> "Actor":
-        log = self.history.first(message.to, self.language.tokenizer)
-        residence = await self.residence.fork(log.tokens)
-        twin = self._parent.enrol(message.name, self.history.fork(log), self.options, residence)
+    async def _fork(self, message: messages.Fork, envelope: Envelope) -> "Actor":
+        log = self.history.first(message.to, self.processor.tokenizer)
+        binding = await self.binding.fork(log.tokens)
+        twin = self._parent.enrol(message.name, self.history.fork(log), self.options, binding)
         twin.announce("forked")
         return twin
 
-    async def _save(self, message: messages.Save, letter: Letter) -> None:
-        header = self.language.header(self.name, self.history.log, self.options)
-        image = await self.residence.export() if message.kv else None
+    async def _save(self, message: messages.Save, envelope: Envelope) -> None:
+        header = self.processor.header(self.name, self.history.log, self.options)
+        image = await self.binding.export() if message.kv else None
         await off_loop(partial(snapshot.write, Path(message.path).expanduser(), header, image))
         self.announce("saved")
 
-    async def _park(self, message: messages.Park, letter: Letter) -> None:
-        await self.residence.use(lambda engine, slot: engine.park(slot))
+    async def _park(self, message: messages.Park, envelope: Envelope) -> None:
+        await self.binding.use(lambda engine, slot: engine.park(slot))
         self.announce("parked")
 
-    async def _move(self, message: messages.Move, letter: Letter) -> None:
-        target = self.world.fleet.named(message.device)
-        if self.length > target.traits.context:
-            raise ContextOverflow(self.length, 0, target.traits.context, f"It does not fit {target.label}.")
-        await self.residence.move(target, self.history.log.tokens)
-        self.residence.pin = target
+    async def _move(self, message: messages.Move, envelope: Envelope) -> None:
+        target = self.ctx.router.named(message.device)
+        if self.length > target.capabilities.context:
+            raise ContextOverflow(
+                self.length, 0, target.capabilities.context, f"It does not fit {target.label}."
+            )
+        await self.binding.move(target, self.history.log.tokens)
+        self.binding.pin = target
 
-    async def _close(self, message: messages.Close, letter: Letter) -> None:
-        self.residence.vacate()
-        await self.residence.flush()
+    async def _close(self, message: messages.Close, envelope: Envelope) -> None:
+        self.binding.vacate()
+        await self.binding.flush()
         self._parent.release(self)
         self.announce("closed")
 
@@ -264,24 +264,24 @@ class Actor:
         log = self.history.log
         if prompt is not None or log.awaits_reply:
             added = [] if prompt is None else [{"role": "user", "content": prompt}]
-            log = await self.language.add(log, added, options, self.world.fleet.context, reply=True)
+            log = await self.processor.add(log, added, options, self.ctx.router.context, reply=True)
         if not log.tokens:
             raise InvalidRequest("The conversation is empty, so there is nothing to continue. Give a prompt.")
         return log
 
-    def _scorer(self, letter: Letter, prompt: Transcript) -> Scorer:
-        return Scorer(self.world, self.name, self.residence, letter, prompt, self.options)
+    def _scorer(self, envelope: Envelope, prompt: Transcript) -> Scorer:
+        return Scorer(self.ctx, self.name, self.binding, envelope, prompt, self.options)
 
     def _realign(self) -> None:
-        self.residence.align(self.history.log.tokens)
+        self.binding.align(self.history.log.tokens)
 
     def _replied(self, reply: Reply) -> Reply:
-        usage, worker = reply.usage, self.residence.worker
+        usage, worker = reply.usage, self.binding.worker
         self._usage += usage
         self._ttft, self._rate = reply.ttft, reply.tokens_per_second
         if reply.ttft is not None:
             worker.meter.note_ttft(reply.ttft)
-        self.world.events.emit(
+        self.ctx.events.emit(
             Replied(
                 device=worker.label,
                 actor=self.name,
@@ -294,7 +294,7 @@ class Actor:
         return reply
 
 
-_HANDLERS: dict[type, Callable[[Actor, Any, Letter], Awaitable[Any]]] = {
+_HANDLERS: dict[type, Callable[[Actor, Any, Envelope], Awaitable[Any]]] = {
     messages.Generate: Actor._generate,
     messages.Feed: Actor._feed,
     messages.Choose: Actor._choose,

@@ -3,17 +3,17 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from kvactors.actors.binding import Fleet
-from kvactors.actors.input_processor import Language
+from kvactors.actors.binding import Router
+from kvactors.actors.input_processor import InputProcessor
 from kvactors.events import EventLog
 from kvactors.settings import Settings
 
 
 @dataclass(frozen=True)
-class World:
+class RuntimeContext:
     settings: Settings
-    language: Language
-    fleet: Fleet
+    processor: InputProcessor
+    router: Router
     events: EventLog
     start_task: Callable[[Callable[[], Awaitable[None]]], None]
     """Runs a task under the supervisor. Safe from any thread."""

@@ -23,7 +23,7 @@ _QUICK_CHARS, _QUICK_MESSAGES = 2000, 50
 _ADVICE = "Rewind, send less, raise max_context or kv_budget, or set on_overflow='drop_oldest'."
 
 
-class Language:
+class InputProcessor:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.tokenizer = Tokenizer.load(model.tokenizer)

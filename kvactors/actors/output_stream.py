@@ -12,7 +12,7 @@ logger = logging.getLogger("kvactors")
 Watcher = Callable[[Delta], object]
 
 
-class Outlet:
+class OutputStream:
     """The device adds deltas and never waits. Only those that a stream's reader takes count as delivered."""
 
     def __init__(self, streamed: bool) -> None:

@@ -14,7 +14,7 @@ import anyio
 
 from kvactors._threads import loop_caller, off_loop, resolve, run_blocking, settle, start_thread, wait
 from kvactors.actors.history import History
-from kvactors.actors.input_processor import Language
+from kvactors.actors.input_processor import InputProcessor
 from kvactors.actors.mailbox import Mailbox
 from kvactors.errors import Closed, InvalidRequest, SnapshotError
 from kvactors.events import ActorStats, DeviceStats, EventLog
@@ -34,7 +34,7 @@ class Member(Protocol):
     handles: dict[type, Any]
 
     @property
-    def language(self) -> Language: ...
+    def processor(self) -> InputProcessor: ...
 
     @property
     def engine(self) -> str: ...
@@ -48,10 +48,10 @@ class Member(Protocol):
 M = TypeVar("M", bound=Member)
 
 
-class Roster(ABC, Generic[M]):
+class Registry(ABC, Generic[M]):
     """The loop has a thread of its own, so that handles work from any loop, or from none."""
 
-    language: Language
+    processor: InputProcessor
 
     def __init__(self, events: EventLog) -> None:
         self.events = events
@@ -87,23 +87,23 @@ class Roster(ABC, Generic[M]):
         self, messages: list[dict[str, Any]], name: str | None, device: str | None, changes: Any
     ) -> M:
         self.check_open()
-        language, empty = self.language, Transcript()
-        options = language.merge(language.defaults, changes)
-        await language.check_grammar(options)
-        log = await language.add(empty, messages, options, self.context, reply=False)
-        log = language.fit(empty, log, options, self.context, reply=False)
+        processor, empty = self.processor, Transcript()
+        options = processor.merge(processor.defaults, changes)
+        await processor.check_grammar(options)
+        log = await processor.add(empty, messages, options, self.context, reply=False)
+        log = processor.fit(empty, log, options, self.context, reply=False)
         return await self.admit(name, log, options, device, None)
 
     async def load(self, path: Path, name: str | None, device: str | None) -> M:
         self.check_open()
-        language, (header, image) = self.language, await off_loop(partial(snapshot.read, path))
-        if header.tokenizer_fingerprint != language.tokenizer.fingerprint:
+        processor, (header, image) = self.processor, await off_loop(partial(snapshot.read, path))
+        if header.tokenizer_fingerprint != processor.tokenizer.fingerprint:
             raise SnapshotError(
                 f"{path} was saved with another tokenizer, that of {header.model}. Load that model."
             )
         try:
-            language.check_tokens(header.transcript.tokens)
-            options = language.merge(header.options, {})
+            processor.check_tokens(header.transcript.tokens)
+            options = processor.merge(header.options, {})
         except InvalidRequest as error:
             raise SnapshotError(f"{path} does not suit this model: {error}") from None
         if name is None and header.name not in self.actors:
@@ -165,8 +165,8 @@ class Roster(ABC, Generic[M]):
                 started.set_result(partial(loop_caller(), group.start_soon))
                 group.start_soon(self._watch)
                 await wait(self._closing)
-                for letter in [actor.mailbox.close() for actor in self.living()]:
-                    await wait(letter.outcome)
+                for envelope in [actor.mailbox.close() for actor in self.living()]:
+                    await wait(envelope.outcome)
                 group.cancel_scope.cancel()
         finally:
             try:

@@ -8,9 +8,9 @@ from functools import partial
 import anyio
 
 from kvactors._threads import off_loop, wait
-from kvactors.actors.binding import Residence
-from kvactors.actors.context import World
-from kvactors.actors.mailbox import Letter
+from kvactors.actors.binding import DeviceBinding
+from kvactors.actors.context import RuntimeContext
+from kvactors.actors.mailbox import Envelope
 from kvactors.engine.sequence import Generation
 from kvactors.errors import ContextOverflow
 from kvactors.options import STRUCT_KEY, Options
@@ -23,44 +23,44 @@ from kvactors.text.transcript import Transcript
 
 
 class Replying:
-    def __init__(self, world: World, letter: Letter, prompt: Transcript, options: Options) -> None:
-        self._world, self._letter, self.prompt, self._options = world, letter, prompt, options
-        self._tokenizer = world.language.tokenizer
+    def __init__(self, ctx: RuntimeContext, envelope: Envelope, prompt: Transcript, options: Options) -> None:
+        self._ctx, self._envelope, self.prompt, self._options = ctx, envelope, prompt, options
+        self._tokenizer = ctx.processor.tokenizer
 
     @property
     def length(self) -> int:
-        return len(self.prompt.tokens) + sum(len(delta.tokens) for delta in self._letter.outlet.delivered())
+        return len(self.prompt.tokens) + sum(len(delta.tokens) for delta in self._envelope.output.delivered())
 
     def log(self) -> Transcript:
         """The prompt and what has been delivered so far. Safe from any thread."""
-        return self._world.language.answered(self.prompt, self._letter.outlet.delivered())
+        return self._ctx.processor.answered(self.prompt, self._envelope.output.delivered())
 
-    async def run(self, name: str, residence: Residence, hints: Iterable[bytes]) -> Reply:
-        letter, options, prompt = self._letter, self._options, self.prompt
+    async def run(self, name: str, binding: DeviceBinding, hints: Iterable[bytes]) -> Reply:
+        envelope, options, prompt = self._envelope, self._options, self.prompt
         deadline = anyio.current_time() + (options.timeout or math.inf)
         written = prompt.tokens[prompt.reply_start :]
-        compile_grammar = partial(self._world.language.grammars.compile, options, written)
+        compile_grammar = partial(self._ctx.processor.grammars.compile, options, written)
         constraint = await off_loop(compile_grammar) if options.constrained else None
         job = self._job(name, constraint, hints)
         try:
-            await residence.run(job, letter, deadline)
+            await binding.run(job, envelope, deadline)
         except ContextOverflow:
             if len(job.tokens) == job.prompt_length:
                 raise
             job.finish("length")
         if not job.done:
-            job.finish(letter.halted.result())
+            job.finish(envelope.halted.result())
         finished = time.monotonic()
-        letter.outlet.end()
-        await wait(letter.outlet.released)
+        envelope.output.end()
+        await wait(envelope.output.released)
 
-        deltas = letter.outlet.delivered()
+        deltas = envelope.output.delivered()
         text, tokens = (
             "".join(delta.text for delta in deltas),
             [token for delta in deltas for token in delta.tokens],
         )
         reason: FinishReason = (
-            job.finish_reason if job.finish_reason and letter.outlet.complete else "cancelled"
+            job.finish_reason if job.finish_reason and envelope.output.complete else "cancelled"
         )
         schema, document = options.json_schema, None
         if schema is not None and constraint is not None:
@@ -76,8 +76,8 @@ class Replying:
                 job.drafted,
                 job.accepted,
             ),
-            ttft=job.first_token_at and job.first_token_at - letter.sent,
-            duration=finished - letter.sent,
+            ttft=job.first_token_at and job.first_token_at - envelope.sent,
+            duration=finished - envelope.sent,
             logprobs=None
             if options.logprobs is None
             else [each for d in deltas for each in d.logprobs or ()],
@@ -86,18 +86,18 @@ class Replying:
         )
 
     def _job(self, name: str, constraint: Constraint | None, hints: Iterable[bytes]) -> Generation:
-        world, options, tokens = self._world, self._options, self.prompt.tokens
+        ctx, options, tokens = self._ctx, self._options, self.prompt.tokens
         last = self.prompt.entries[-1]
         opening = self._tokenizer.chats and last.role == "assistant" and last.body == len(tokens)
         return Generation(
             name,
             tokens,
             options,
-            limit=world.fleet.context,
-            eos_tokens=world.language.eos_tokens,
+            limit=ctx.router.context,
+            eos_tokens=ctx.processor.eos_tokens,
             sampler=Sampler(options, tokens, self.prompt.reply_start),
             stream=DeltaStream(self._tokenizer, options.stop, tokens, opening),
             constraint=constraint,
-            drafter=Drafter(tokens, hints) if world.settings.speculate else None,
-            deliver=self._letter.outlet.put,
+            drafter=Drafter(tokens, hints) if ctx.settings.speculate else None,
+            deliver=self._envelope.output.put,
         )

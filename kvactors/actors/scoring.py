@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import anyio
 import numpy as np
 
-from kvactors.actors.binding import Residence
-from kvactors.actors.context import World
-from kvactors.actors.mailbox import Letter
+from kvactors.actors.binding import DeviceBinding
+from kvactors.actors.context import RuntimeContext
+from kvactors.actors.mailbox import Envelope
 from kvactors.engine.sequence import Scoring
 from kvactors.errors import Closed, ContextOverflow, InvalidRequest, KvActorsError
 from kvactors.options import Options
@@ -21,12 +21,12 @@ MAX_CHOICES = 1024
 
 @dataclass(frozen=True)
 class Scorer:
-    """Scores what might follow `prompt`. It changes no log, but may leave the residence's KV misaligned."""
+    """Scores what might follow `prompt`. It changes no log, but may leave the binding's KV misaligned."""
 
-    world: World
+    ctx: RuntimeContext
     name: str
-    residence: Residence
-    letter: Letter
+    binding: DeviceBinding
+    envelope: Envelope
     prompt: Transcript
     options: Options
 
@@ -38,11 +38,11 @@ class Scorer:
         if not 0 < len(choices) <= MAX_CHOICES or not all(choices) or len(set(choices)) < len(choices):
             raise InvalidRequest(f"choose needs 1 to {MAX_CHOICES} different choices, none of them empty.")
         # With its end of turn, a choice is not favoured for being the start of another.
-        answers = [self._spelled(choice, self.world.language.end_of_turn) for choice in choices]
+        answers = [self._spelled(choice, self.ctx.processor.end_of_turn) for choice in choices]
         jobs = await self._run(answers)
         totals = np.array([job.total for job in jobs])
         best, shares = int(totals.argmax()), np.exp(totals - totals.max())
-        used, elapsed = len(self.prompt.tokens), time.monotonic() - self.letter.sent
+        used, elapsed = len(self.prompt.tokens), time.monotonic() - self.envelope.sent
         return Reply(
             text=choices[best],
             tokens=answers[best],
@@ -54,10 +54,10 @@ class Scorer:
         )
 
     def _spelled(self, text: str, ending: list[int]) -> list[int]:
-        language, used, limit = self.world.language, len(self.prompt.tokens), self.world.fleet.context
-        language.check_size(len(text), used, limit)
-        opening = language.tokenizer.chats and self.prompt.entries[-1].body == used
-        tokens = language.tokenizer.spell(text.encode(), opening=opening) + ending
+        processor, used, limit = self.ctx.processor, len(self.prompt.tokens), self.ctx.router.context
+        processor.check_size(len(text), used, limit)
+        opening = processor.tokenizer.chats and self.prompt.entries[-1].body == used
+        tokens = processor.tokenizer.spell(text.encode(), opening=opening) + ending
         if used + len(tokens) > limit:
             raise ContextOverflow(used, len(tokens), limit)
         return tokens
@@ -66,13 +66,13 @@ class Scorer:
         """In one batch where the engine shares their context; else in turn, each rewinding the last."""
         jobs = [Scoring(self.name, self.prompt.tokens, tokens, self.options) for tokens in continuations]
         errors: list[KvActorsError] = []
-        if self.residence.worker.traits.shares and len(jobs) > 1:
+        if self.binding.worker.capabilities.shares and len(jobs) > 1:
             async with anyio.create_task_group() as group:
                 for job in jobs:
                     group.start_soon(self._run_beside, job, errors)
         else:
             for job in jobs:
-                await self.residence.run(job, self.letter)
+                await self.binding.run(job, self.envelope)
         if errors:
             raise errors[0]
         if not all(job.done for job in jobs):
@@ -80,11 +80,11 @@ class Scorer:
         return jobs
 
     async def _run_beside(self, job: Scoring, errors: list[KvActorsError]) -> None:
-        seat = self.residence.neighbour()
-        seat.pin = seat.worker
+        neighbour = self.binding.neighbour()
+        neighbour.pin = neighbour.worker
         try:
-            await seat.run(job, self.letter)
+            await neighbour.run(job, self.envelope)
         except KvActorsError as error:
             errors.append(error)
         finally:
-            seat.vacate()
+            neighbour.vacate()

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from kvactors._threads import run_blocking, wait
 from kvactors.actors.actor import Actor
-from kvactors.actors.binding import Fleet, Residence
-from kvactors.actors.context import World
+from kvactors.actors.binding import DeviceBinding, Router
+from kvactors.actors.context import RuntimeContext
 from kvactors.actors.history import History
-from kvactors.actors.input_processor import Language
-from kvactors.actors.registry import Roster
+from kvactors.actors.input_processor import InputProcessor
+from kvactors.actors.registry import Registry
 from kvactors.backends.devices import DevicePlan, plan_devices
 from kvactors.engine.factory import EngineFactory
 from kvactors.errors import KvActorsError
@@ -32,7 +32,7 @@ TICK = 0.1
 MAX_HOLD = 0.5
 
 
-class Supervisor(Roster[Actor]):
+class Supervisor(Registry[Actor]):
     def __init__(self, source: Any, settings: Settings) -> None:
         """Blocks until the devices are ready."""
         plans = plan_devices(settings)
@@ -40,31 +40,31 @@ class Supervisor(Roster[Actor]):
         super().__init__(EventLog(settings.on_event))
         workers = [_start_worker(model, plan, settings, self.events) for plan in plans]
         try:
-            self.language = Language(model)  # While the workers compile.
-            _ = self.language.tokenizer.fingerprint
-            self._fleet = Fleet(run_blocking(_working(workers, plans)))
+            self.processor = InputProcessor(model)  # While the workers compile.
+            _ = self.processor.tokenizer.fingerprint
+            self._router = Router(run_blocking(_working(workers, plans)))
         except BaseException:
             for worker in workers:
                 worker.stop()
             for worker in workers:
                 worker.join()  # A program that exits while one compiles would crash.
             raise
-        self.world = World(settings, self.language, self._fleet, self.events, self._start_loop())
+        self.ctx = RuntimeContext(settings, self.processor, self._router, self.events, self._start_loop())
 
     @property
     def context(self) -> int:
-        return self._fleet.context
+        return self._router.context
 
     def device_stats(self) -> list[DeviceStats]:
-        return [worker.stats() for worker in self._fleet.workers]
+        return [worker.stats() for worker in self._router.workers]
 
     async def admit(
         self, name: str | None, log: Transcript, options: Options, device: str | None, image: KvImage | None
     ) -> Actor:
-        actor = self.enrol(name, History(log), options, self._fleet.settle(log.tokens, options, device))
+        actor = self.enrol(name, History(log), options, self._router.settle(log.tokens, options, device))
         if log.tokens:
-            fits = len(log.tokens) <= actor.residence.worker.traits.context
-            await actor.residence.adopt(log.tokens, image if fits else None)
+            fits = len(log.tokens) <= actor.binding.worker.capabilities.context
+            await actor.binding.import_kv(log.tokens, image if fits else None)
         actor.announce("spawned")
         return actor
 
@@ -76,35 +76,33 @@ class Supervisor(Roster[Actor]):
         async def release() -> None:
             arrived.set()
 
-        for worker in self._fleet.workers:
+        for worker in self._router.workers:
             worker.send(lambda _: arrived.wait(MAX_HOLD))
         try:
             yield
         finally:
-            self.world.start_task(release)  # Behind the tasks of the actors that got mail.
+            self.ctx.start_task(release)  # Behind the tasks of the actors that got mail.
 
-    def enrol(self, name: str | None, history: History, options: Options, residence: Residence) -> Actor:
+    def enrol(self, name: str | None, history: History, options: Options, binding: DeviceBinding) -> Actor:
         try:
-            return self.register(
-                name, lambda free: Actor(self.world, self, free, history, options, residence)
-            )
+            return self.register(name, lambda free: Actor(self.ctx, self, free, history, options, binding))
         except KvActorsError:
-            residence.vacate()
+            binding.vacate()
             raise
 
     async def _watch(self) -> None:
-        fleet = self._fleet
+        router = self._router
         while True:
             await anyio.sleep(TICK)
-            for worker in fleet.workers:
+            for worker in router.workers:
                 worker.check_pulse()
-            if len(fleet.workers) > 1:
-                fleet.rebalance()
+            if len(router.workers) > 1:
+                router.rebalance()
 
     def _stop(self) -> None:
-        for worker in self._fleet.workers:
+        for worker in self._router.workers:
             worker.stop()
-        for worker in self._fleet.workers:
+        for worker in self._router.workers:
             worker.join()
 
 

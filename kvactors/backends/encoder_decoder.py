@@ -12,8 +12,8 @@ import openvino as ov
 from kvactors.backends.inference import Caller
 from kvactors.backends.state import StateLayout
 from kvactors.backends.stateful import Owned, StatefulEngine
-from kvactors.kvcache.base import Traits
-from kvactors.kvcache.offload import Shelf
+from kvactors.kvcache.base import Capabilities
+from kvactors.kvcache.offload import OffloadStore
 
 _TRIAL_SOURCE = [0]
 """For the warm-up, which has no options. A conversation cannot be without an input of its own."""
@@ -41,12 +41,12 @@ class PairEngine(StatefulEngine):
         encoder: ov.CompiledModel,
         decoder: ov.CompiledModel,
         layout: StateLayout,
-        traits: Traits,
-        shelf: Shelf,
+        capabilities: Capabilities,
+        offload: OffloadStore,
         watchdog: float,
     ) -> None:
-        super().__init__(decoder, layout, traits, shelf, watchdog, masks=False)
-        self.distrust(cuts=True, copies=True)
+        super().__init__(decoder, layout, capabilities, offload, watchdog, masks=False)
+        self.distrust(trims=True, copies=True)
         self._encoder = encoder.create_infer_request()
         self._encode = Caller(encoder, watchdog)
 

@@ -13,7 +13,7 @@ import openvino as ov
 
 from kvactors.backends.inference import Caller
 from kvactors.events import KvUse
-from kvactors.kvcache.base import Holding, KvImage, Logits, Row, Slot, Tokens, Traits
+from kvactors.kvcache.base import CacheUsage, Capabilities, KvImage, Logits, Row, SequenceCache, Tokens
 
 logger = logging.getLogger("kvactors")
 MAX_STEPPED = 4
@@ -21,44 +21,44 @@ MAX_STEPPED = 4
 
 
 class NpuEngine:
-    cuts = False
+    can_trim = False
 
-    def __init__(self, compiled: ov.CompiledModel, traits: Traits, watchdog: float) -> None:
-        """`traits.chunk` is the pipeline's longest prompt."""
-        self.traits = traits
+    def __init__(self, compiled: ov.CompiledModel, capabilities: Capabilities, watchdog: float) -> None:
+        """`capabilities.chunk` is the pipeline's longest prompt."""
+        self.capabilities = capabilities
         self._compiled = compiled
         self._workload: str | None = "Default"
         self._request = compiled.create_infer_request()
         self._call = Caller(compiled, watchdog)
-        self._live: Slot | None = None
+        self._live: SequenceCache | None = None
         self._tokens: list[int] = []
 
-    def open(self) -> Slot:
-        return Slot()
+    def open(self) -> SequenceCache:
+        return SequenceCache()
 
-    def close(self, slot: Slot) -> None:
+    def close(self, slot: SequenceCache) -> None:
         slot.length = 0
 
-    def align(self, slot: Slot, tokens: Tokens) -> None:
+    def align(self, slot: SequenceCache, tokens: Tokens) -> None:
         if list(tokens[: slot.length]) != self._tokens:
             slot.length = 0
 
-    def fork(self, slot: Slot, twin: Slot, tokens: Tokens) -> None:
+    def fork(self, slot: SequenceCache, twin: SequenceCache, tokens: Tokens) -> None:
         """The twin replays."""
 
-    def activate(self, slot: Slot, length: int, promised: int) -> bool:
+    def activate(self, slot: SequenceCache, length: int, promised: int) -> bool:
         if self._live is not slot:
             if self._live is not None:
                 self._live.length = 0
             self._live = slot
-        elif min(length, self.traits.chunk) - slot.length > MAX_STEPPED:
+        elif min(length, self.capabilities.chunk) - slot.length > MAX_STEPPED:
             slot.length = 0
         return True
 
-    def deactivate(self, slot: Slot) -> None:
+    def deactivate(self, slot: SequenceCache) -> None:
         """It stays live until another slot is activated."""
 
-    def reserve(self, slot: Slot, count: int) -> bool:
+    def reserve(self, slot: SequenceCache, count: int) -> bool:
         return True
 
     def run(self, rows: Sequence[Row]) -> Logits:
@@ -71,19 +71,19 @@ class NpuEngine:
         logits = [self._feed(tokens[:at_once]), *(self._feed([token]) for token in tokens[at_once:])]
         return np.stack(logits)[len(logits) - wanted :]
 
-    def commit(self, slot: Slot, tokens: list[int]) -> None:
+    def commit(self, slot: SequenceCache, tokens: list[int]) -> None:
         slot.length += len(tokens)
 
     def cost(self, length: int) -> int:
-        return self.traits.budget
+        return self.capabilities.budget
 
-    def park(self, slot: Slot) -> None:
+    def park(self, slot: SequenceCache) -> None:
         slot.length = 0
 
-    def export(self, slot: Slot) -> KvImage | None:
+    def export(self, slot: SequenceCache) -> KvImage | None:
         return None
 
-    def adopt(self, slot: Slot, tokens: Tokens, image: KvImage) -> None:
+    def import_kv(self, slot: SequenceCache, tokens: Tokens, image: KvImage) -> None:
         """No image has this engine's layout."""
 
     def set_workload(self, workload_type: str) -> None:
@@ -97,20 +97,20 @@ class NpuEngine:
                 )
                 self._workload = None
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """KV goes with its slot."""
 
-    def distrust(self, *, cuts: bool, copies: bool) -> None:
+    def distrust(self, *, trims: bool, copies: bool) -> None:
         """It does neither."""
 
-    def holding(self, slot: Slot) -> Holding:
-        return Holding(slot.length, use=KvUse(slot.length * self.traits.bytes_per_token))
+    def holding(self, slot: SequenceCache) -> CacheUsage:
+        return CacheUsage(slot.length, use=KvUse(slot.length * self.capabilities.bytes_per_token))
 
-    def known(self, tokens: Tokens) -> int:
+    def match_prefix(self, tokens: Tokens) -> int:
         return 0
 
     def use(self) -> KvUse:
-        return self.holding(self._live or Slot()).use
+        return self.holding(self._live or SequenceCache()).use
 
     def shutdown(self) -> None:
         """The request goes with the engine."""

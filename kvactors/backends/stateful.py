@@ -12,8 +12,18 @@ from kvactors.backends.graphs import ROWS_INPUT
 from kvactors.backends.inference import Caller
 from kvactors.backends.state import StateLayout
 from kvactors.events import KvUse, Tier
-from kvactors.kvcache.base import Bytes, Holding, KvImage, Logits, Row, Slot, Tokens, Traits, common_prefix
-from kvactors.kvcache.offload import Parcel, Shelf
+from kvactors.kvcache.base import (
+    Bytes,
+    CacheUsage,
+    Capabilities,
+    KvImage,
+    Logits,
+    Row,
+    SequenceCache,
+    Tokens,
+    common_prefix,
+)
+from kvactors.kvcache.offload import OffloadedBlock, OffloadStore
 
 REQUEST_BYTES = 330_000
 """What a used InferRequest costs beside its KV."""
@@ -21,10 +31,10 @@ MIN_DEAD = 128
 """Compaction waits for this many masked positions, and for half as many as are live."""
 
 
-class Owned(Slot):
+class Owned(SequenceCache):
     """`tokens` may run past `length`: a rewind is only carried out by the next step, so redo is free."""
 
-    __slots__ = ("charge", "mask", "parcel", "request", "tokens")
+    __slots__ = ("charge", "mask", "offloaded", "request", "tokens")
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,7 +42,7 @@ class Owned(Slot):
         self.mask = bytearray()
         """One entry for each position in the request: 1 if it is one of `tokens`."""
         self.request: ov.InferRequest | None = None
-        self.parcel: Parcel | None = None
+        self.offloaded: OffloadedBlock | None = None
         self.charge = 0
 
 
@@ -41,14 +51,14 @@ class StatefulEngine:
         self,
         compiled: ov.CompiledModel,
         layout: StateLayout,
-        traits: Traits,
-        shelf: Shelf,
+        capabilities: Capabilities,
+        offload: OffloadStore,
         watchdog: float,
         masks: bool,
     ) -> None:
         """Without `masks`, the model cannot be trusted to ignore masked positions, and a rewind replays."""
-        self.traits = traits
-        self._compiled, self._layout, self._shelf = compiled, layout, shelf
+        self.capabilities = capabilities
+        self._compiled, self._layout, self._offload = compiled, layout, offload
         self._call = Caller(compiled, watchdog)
         self._masks = masks and not layout.recurrent
         self._copies = True
@@ -56,7 +66,7 @@ class StatefulEngine:
         self._used = self._idle_bytes = 0
 
     @property
-    def cuts(self) -> bool:
+    def can_trim(self) -> bool:
         return self._masks and self._copies
 
     def open(self) -> Owned:
@@ -75,17 +85,17 @@ class StatefulEngine:
         image = self.export(slot)
         slot.length = length
         if image is not None:
-            self.adopt(twin, tokens, image)
+            self.import_kv(twin, tokens, image)
 
     def activate(self, slot: Owned, length: int, promised: int) -> bool:
         busy = self._used - self._idle_bytes
-        if busy + self.cost(length) + promised * self._layout.token_bytes > self.traits.budget:
+        if busy + self.cost(length) + promised * self._layout.token_bytes > self.capabilities.budget:
             return False
         self._leave_idle(slot)
         if not slot.length:
             self._clear(slot)
-        elif slot.parcel is not None:
-            data, tokens, kept = self._shelf.read(slot.parcel), slot.tokens, slot.length
+        elif slot.offloaded is not None:
+            data, tokens, kept = self._offload.read(slot.offloaded), slot.tokens, slot.length
             self._clear(slot)
             if data is not None and self._load(slot, tokens, data):
                 slot.length = kept
@@ -132,13 +142,13 @@ class StatefulEngine:
     def export(self, slot: Owned) -> KvImage | None:
         if not slot.length or not self._copies:
             return None
-        if slot.parcel is None:
+        if slot.offloaded is None:
             data = self._layout.read(slot.request, len(slot.mask), np.flatnonzero(slot.mask)[: slot.length])
-        elif (data := self._shelf.read(slot.parcel)) is not None:
+        elif (data := self._offload.read(slot.offloaded)) is not None:
             data = self._layout.shorten(data, len(slot.tokens), slot.length)
-        return None if data is None else KvImage(self.traits.layout, slot.length, data)
+        return None if data is None else KvImage(self.capabilities.layout, slot.length, data)
 
-    def adopt(self, slot: Owned, tokens: Tokens, image: KvImage) -> None:
+    def import_kv(self, slot: Owned, tokens: Tokens, image: KvImage) -> None:
         tokens = list(tokens[: image.length])
         if (
             len(tokens) == image.length
@@ -153,26 +163,26 @@ class StatefulEngine:
     def set_workload(self, workload_type: str) -> None:
         """Only an NPU has such a setting."""
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """KV goes with its slot."""
 
-    def distrust(self, *, cuts: bool, copies: bool) -> None:
-        self._masks &= not cuts
+    def distrust(self, *, trims: bool, copies: bool) -> None:
+        self._masks &= not trims
         self._copies &= not copies
 
-    def holding(self, slot: Owned) -> Holding:
-        if (parcel := slot.parcel) is not None:
-            return Holding(slot.length, 0, slot.length, KvUse(**{parcel.tier: parcel.size}))
-        return Holding(slot.length, 0, 0, KvUse(slot.charge))
+    def holding(self, slot: Owned) -> CacheUsage:
+        if (offloaded := slot.offloaded) is not None:
+            return CacheUsage(slot.length, 0, slot.length, KvUse(**{offloaded.tier: offloaded.size}))
+        return CacheUsage(slot.length, 0, 0, KvUse(slot.charge))
 
-    def known(self, tokens: Tokens) -> int:
+    def match_prefix(self, tokens: Tokens) -> int:
         return 0
 
     def use(self) -> KvUse:
-        return KvUse(self._used, self._shelf.host_bytes, self._shelf.disk_bytes)
+        return KvUse(self._used, self._offload.host_bytes, self._offload.disk_bytes)
 
     def shutdown(self) -> None:
-        self._shelf.close()
+        self._offload.close()
 
     def _inputs(self, slot: Owned, tokens: list[int], wanted: int) -> dict[str, Any]:
         return {
@@ -191,7 +201,7 @@ class StatefulEngine:
             slot.tokens = slot.tokens[: slot.length]
         dead, total = len(slot.mask) - slot.length, len(slot.mask) + coming
         others = self._used - self._idle_bytes - slot.charge
-        in_the_way = total > self.traits.context or others + self.cost(total) > self.traits.budget
+        in_the_way = total > self.capabilities.context or others + self.cost(total) > self.capabilities.budget
         if dead and (in_the_way or dead > max(MIN_DEAD, slot.length // 2)):
             image, tokens = self.export(slot), slot.tokens
             self._clear(slot)
@@ -208,8 +218,8 @@ class StatefulEngine:
 
     def _shelve(self, slot: Owned, tokens: list[int], data: Bytes) -> None:
         slot.tokens, slot.mask, slot.length = tokens, bytearray(b"\1" * len(tokens)), len(tokens)
-        slot.parcel = Parcel(data, partial(self._moved, slot))
-        self._shelf.put(slot.parcel)
+        slot.offloaded = OffloadedBlock(data, partial(self._moved, slot))
+        self._offload.put(slot.offloaded)
 
     def _moved(self, slot: Owned, tier: Tier | None) -> None:
         if tier is None:
@@ -218,9 +228,9 @@ class StatefulEngine:
     def _charge(self, slot: Owned, positions: int) -> bool:
         """Account for a request of that many positions, parking idle conversations to make room."""
         extra = self.cost(positions) - slot.charge
-        if self._used - self._idle_bytes + extra > self.traits.budget:
+        if self._used - self._idle_bytes + extra > self.capabilities.budget:
             return False
-        while self._used + extra > self.traits.budget:
+        while self._used + extra > self.capabilities.budget:
             self.park(next(iter(self._idle)))
         slot.charge += extra
         self._used += extra
@@ -234,8 +244,8 @@ class StatefulEngine:
     def _clear(self, slot: Owned) -> None:
         """Drops the request, as reset_state would free nothing."""
         self._leave_idle(slot)
-        if slot.parcel is not None:
-            self._shelf.discard(slot.parcel)
+        if slot.offloaded is not None:
+            self._offload.discard(slot.offloaded)
         self._used -= slot.charge
-        slot.length, slot.charge, slot.request, slot.parcel = 0, 0, None, None
+        slot.length, slot.charge, slot.request, slot.offloaded = 0, 0, None, None
         slot.tokens, slot.mask = [], bytearray()

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from kvactors._threads import settle, wait
 from kvactors.actors.history import History
-from kvactors.actors.input_processor import Language
-from kvactors.actors.mailbox import Letter
-from kvactors.actors.registry import Roster
+from kvactors.actors.input_processor import InputProcessor
+from kvactors.actors.mailbox import Envelope
+from kvactors.actors.registry import Registry
 from kvactors.cluster.host import Host
 from kvactors.cluster.launch import connection, import_ray
 from kvactors.cluster.node import Node
@@ -42,7 +42,7 @@ class Layout(msgspec.Struct, frozen=True):
     start_timeout: Annotated[float, Meta(gt=0, le=86400)]
 
 
-class Coordinator(Roster[Proxy]):
+class Coordinator(Registry[Proxy]):
     def __init__(self, layout: Layout, settings: Settings, ray_options: Mapping[str, Any]) -> None:
         """Blocks until every worker is ready."""
         super().__init__(EventLog(settings.on_event))
@@ -56,7 +56,7 @@ class Coordinator(Roster[Proxy]):
             for handle in handles:
                 stack.callback(ray.kill, handle)
             greetings = _greetings(ray, handles, layout.start_timeout)
-            self.language = Language(greetings[0].model)
+            self.processor = InputProcessor(greetings[0].model)
             self.nodes = [
                 Node(f"W{index}", handle, greeting, self.events)
                 for index, (handle, greeting) in enumerate(zip(handles, greetings, strict=True))
@@ -78,11 +78,11 @@ class Coordinator(Roster[Proxy]):
     ) -> Proxy:
         place = None if device is None else self.placement.named(device)
         proxy = self.enrol(name, History(log), options, place, image)
-        letter = Letter(NOTHING)
+        envelope = Envelope(NOTHING)
         try:
             proxy.ready.set_result(None)
-            proxy.mailbox.post(letter, waits=True)
-            await wait(letter.outcome)
+            proxy.mailbox.post(envelope, waits=True)
+            await wait(envelope.outcome)
         except BaseException:
             await settle(proxy.mailbox.close().outcome)
             raise

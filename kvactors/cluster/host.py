@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from kvactors import messages
 from kvactors._threads import wait
 from kvactors.actors.actor import Actor
-from kvactors.actors.mailbox import Letter
+from kvactors.actors.mailbox import Envelope
 from kvactors.actors.supervisor import Supervisor
 from kvactors.cluster.wire import Greeting, Outcome, Progress, Pulse, Request, unpack
 from kvactors.errors import Closed, KvActorsError, ModelError
@@ -32,10 +32,10 @@ class Host:
     def __init__(self, model: str, settings: Settings) -> None:
         self._events: deque[Event] = deque(maxlen=MAX_UNSENT_EVENTS)
         self._pulses = itertools.count()
-        self._letters: dict[int, tuple[Actor, Letter]] = {}
+        self._envelopes: dict[int, tuple[Actor, Envelope]] = {}
         self._cancelled: deque[int] = deque(maxlen=MAX_EARLY_CANCELS)
         self._epoch = 0
-        self._forgotten: list[Letter] = []
+        self._forgotten: list[Envelope] = []
         self._failure: KvActorsError | None = None
         try:
             self._supervisor = Supervisor(model, replace(settings, on_event=self._events.append))
@@ -45,13 +45,13 @@ class Host:
     async def greet(self) -> Greeting | KvActorsError:
         if self._failure is not None:
             return self._failure
-        language = self._supervisor.language
-        model, encoder = language.model, language.model.encoder
+        processor = self._supervisor.processor
+        model, encoder = processor.model, processor.model.encoder
         model = dataclasses.replace(
             model,
             read_graph=_no_graph,
             encoder=encoder and dataclasses.replace(encoder, read_graph=_no_graph),
-            tokenizer=None if model.tokenizer is None else language.tokenizer,
+            tokenizer=None if model.tokenizer is None else processor.tokenizer,
             folder=None,
         )
         return Greeting(model, socket.gethostname(), os.getpid(), self._pulse())
@@ -61,9 +61,9 @@ class Host:
         return self._pulse()
 
     async def cancel(self, ticket: int) -> None:
-        if ticket in self._letters:
-            actor, letter = self._letters[ticket]
-            actor.mailbox.cancel(letter)
+        if ticket in self._envelopes:
+            actor, envelope = self._envelopes[ticket]
+            actor.mailbox.cancel(envelope)
         else:
             self._cancelled.append(ticket)  # It may have overtaken its request.
 
@@ -72,18 +72,18 @@ class Host:
         rest = Progress([], None)
         try:
             actor = await self._actor(request)
-            letter = self._letter(actor, request)
-            if isinstance(letter.message, messages.Generate):
-                async for progress, last in self._progress(actor, letter.message, letter):
+            envelope = self._envelope(actor, request)
+            if isinstance(envelope.message, messages.Generate):
+                async for progress, last in self._progress(actor, envelope.message, envelope):
                     if last:
                         rest = progress
                     else:
                         yield progress
-            result = await self._result(actor, letter)
+            result = await self._result(actor, envelope)
         except Exception as raised:
             error = raised
         finally:
-            self._letters.pop(request.ticket, None)
+            self._envelopes.pop(request.ticket, None)
         if actor is None:
             yield Outcome(result, error, rest, request.log, request.options, None, self._pulse())
         else:
@@ -112,29 +112,29 @@ class Host:
         actor.options = request.options
         if actor.log != request.log:
             actor.history.rewind(request.log)
-            actor.residence.align(request.log.tokens)
+            actor.binding.align(request.log.tokens)
         return actor
 
-    def _letter(self, actor: Actor, request: Request) -> Letter:
+    def _envelope(self, actor: Actor, request: Request) -> Envelope:
         message = unpack(request.message)
         if isinstance(message, messages.Close):
             return actor.mailbox.close()
-        letter = Letter(message, streamed=isinstance(message, messages.Generate))
+        envelope = Envelope(message, streamed=isinstance(message, messages.Generate))
         if not isinstance(message, messages.Save):
-            actor.mailbox.post(letter, waits=True)
-            self._letters[request.ticket] = actor, letter
+            actor.mailbox.post(envelope, waits=True)
+            self._envelopes[request.ticket] = actor, envelope
             if request.ticket in self._cancelled:
-                actor.mailbox.cancel(letter)
-        return letter
+                actor.mailbox.cancel(envelope)
+        return envelope
 
-    async def _result(self, actor: Actor, letter: Letter) -> Any:
-        if isinstance(letter.message, messages.Save):
-            return await actor.residence.export()  # The path is on the caller's machine.
-        result = await wait(letter.outcome)
+    async def _result(self, actor: Actor, envelope: Envelope) -> Any:
+        if isinstance(envelope.message, messages.Save):
+            return await actor.binding.export()  # The path is on the caller's machine.
+        result = await wait(envelope.outcome)
         return result.stats() if isinstance(result, Actor) else result
 
     async def _progress(
-        self, actor: Actor, message: messages.Generate, letter: Letter
+        self, actor: Actor, message: messages.Generate, envelope: Envelope
     ) -> AsyncIterator[tuple[Progress, bool]]:
         """Deltas as they come, and whether they are the last.
 
@@ -142,10 +142,10 @@ class Host:
         left with a whole reply and no word that it was.
         """
         options = actor.options.merge(message.changes())
-        endings = actor.language.eos_tokens | {token for stop in options.stop_tokens for token in stop}
+        endings = actor.processor.eos_tokens | {token for stop in options.stop_tokens for token in stop}
         deltas: list[Delta] = []
         prompt, room = None, None
-        while (item := letter.outlet.take()) is not None:
+        while (item := envelope.output.take()) is not None:
             if isinstance(item, Future):
                 if deltas and room and deltas[-1].tokens[-1] not in endings:
                     yield Progress(deltas, prompt), False

@@ -7,7 +7,7 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from kvactors.actors.mailbox import Letter
+from kvactors.actors.mailbox import Envelope
 from kvactors.cluster.launch import import_ray
 from kvactors.cluster.prefixes import Prefixes
 from kvactors.cluster.wire import Greeting, Outcome, Progress, Pulse, Request
@@ -65,12 +65,14 @@ class Node:
         ]
 
     async def serve(
-        self, request: Request, letter: Letter | None, on_progress: Callable[[Progress], None] | None
+        self, request: Request, envelope: Envelope | None, on_progress: Callable[[Progress], None] | None
     ) -> Outcome:
-        """Halting `letter` cancels the request."""
+        """Halting `envelope` cancels the request."""
         waiting = True
-        if letter is not None:
-            letter.halted.add_done_callback(lambda _: waiting and self._handle.cancel.remote(request.ticket))
+        if envelope is not None:
+            envelope.halted.add_done_callback(
+                lambda _: waiting and self._handle.cancel.remote(request.ticket)
+            )
         try:
             async for reference in self._handle.serve.remote(request):
                 frame = await reference

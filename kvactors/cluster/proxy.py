@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from kvactors import messages
 from kvactors._threads import off_loop, resolve, wait
 from kvactors.actors.history import History
-from kvactors.actors.input_processor import Language
-from kvactors.actors.mailbox import Letter, Mailbox
+from kvactors.actors.input_processor import InputProcessor
+from kvactors.actors.mailbox import Envelope, Mailbox
 from kvactors.cluster.relay import Relay
 from kvactors.cluster.seat import Seat
 from kvactors.cluster.wire import Outcome
@@ -42,8 +42,8 @@ class Proxy:
         self._usage = Usage(0, 0, 0)
 
     @property
-    def language(self) -> Language:
-        return self._parent.language
+    def processor(self) -> InputProcessor:
+        return self._parent.processor
 
     @property
     def engine(self) -> str:
@@ -85,27 +85,27 @@ class Proxy:
         await wait(self.ready)
         await self.mailbox.serve(self._tallied)
 
-    async def _tallied(self, letter: Letter) -> Any:
-        result = await self._handle(letter.message, letter)
+    async def _tallied(self, envelope: Envelope) -> Any:
+        result = await self._handle(envelope.message, envelope)
         if isinstance(result, Reply):
             self._last, self._usage = result, self._usage + result.usage
         return result
 
-    async def _handle(self, message: messages.Message, letter: Letter) -> Any:
+    async def _handle(self, message: messages.Message, envelope: Envelope) -> Any:
         log = self.history.log
         match message:
             case messages.Generate():
-                return await self._generate(message, letter)
+                return await self._generate(message, envelope)
             case messages.Fork():
-                return await self._fork(message, letter)
+                return await self._fork(message, envelope)
             case messages.Rewind(turns=turns, to=to, revision=revision):
                 self.history.check_revision(revision)
-                outcome = await self._forward(messages.Rewind(turns=turns, to=to), letter)
+                outcome = await self._forward(messages.Rewind(turns=turns, to=to), envelope)
                 self.history.rewind(outcome.log)
             case messages.Redo():
                 self.history.redo()
             case messages.Save(path=path, kv=kv):
-                header = self.language.header(self.name, log, self.options)
+                header = self.processor.header(self.name, log, self.options)
                 image = await self._seat.export(log, self.options) if kv else None
                 await off_loop(partial(snapshot.write, Path(path).expanduser(), header, image))
             case messages.Move(device=device):
@@ -115,7 +115,7 @@ class Proxy:
                     await self._seat.vacate(log, self.options)
                 self._parent.release(self)
             case _:
-                outcome = await self._forward(message, letter)
+                outcome = await self._forward(message, envelope)
                 if outcome.log != log:
                     rewinds = isinstance(message, messages.SetDynamicOptions)
                     (self.history.rewind if rewinds else self.history.advance)(outcome.log)
@@ -123,27 +123,27 @@ class Proxy:
                 return outcome.result
         return None
 
-    async def _forward(self, message: messages.Message, letter: Letter) -> Outcome:
+    async def _forward(self, message: messages.Message, envelope: Envelope) -> Outcome:
         async def work() -> tuple[Transcript, messages.Message]:
             return self.history.log, message
 
-        outcome = await self._seat.serve(work, self.options, letter)
+        outcome = await self._seat.serve(work, self.options, envelope)
         if outcome is None:
             raise Closed("The message was cancelled, or its conversation closed, while no worker was up.")
         return outcome
 
-    async def _generate(self, message: messages.Generate, letter: Letter) -> Reply:
-        options = self.language.merge(self.options, message.changes())
-        relay = self._relay = Relay(self.language, letter, message, self.history.log, options)
+    async def _generate(self, message: messages.Generate, envelope: Envelope) -> Reply:
+        options = self.processor.merge(self.options, message.changes())
+        relay = self._relay = Relay(self.processor, envelope, message, self.history.log, options)
         self.history.revision += 1
         # Ray's references can be awaited only on asyncio, so that is what this loop is.
         loop = asyncio.get_running_loop()
-        timer = options.timeout and loop.call_later(options.timeout, resolve, letter.halted, "timeout")
+        timer = options.timeout and loop.call_later(options.timeout, resolve, envelope.halted, "timeout")
         try:
-            outcome = await self._seat.serve(relay.remainder, self.options, letter, relay.take)
+            outcome = await self._seat.serve(relay.remainder, self.options, envelope, relay.take)
             finished = time.monotonic()
-            letter.outlet.end()
-            await wait(letter.outlet.released)
+            envelope.output.end()
+            await wait(envelope.output.released)
             reply = relay.reply(outcome.result if outcome else None, finished)
             if reply.tokens:
                 self.history.advance(relay.log())
@@ -156,11 +156,11 @@ class Proxy:
             self._relay = None
             self.history.revision += 1
 
-    async def _fork(self, message: messages.Fork, letter: Letter) -> "Proxy":
-        log = self.history.first(message.to, self.language.tokenizer)
+    async def _fork(self, message: messages.Fork, envelope: Envelope) -> "Proxy":
+        log = self.history.first(message.to, self.processor.tokenizer)
         twin = self._parent.enrol(message.name, History(log), self.options, None, None)
         try:
-            outcome = await self._forward(messages.Fork(to=message.to, name=twin.name), letter)
+            outcome = await self._forward(messages.Fork(to=message.to, name=twin.name), envelope)
             twin._seat.beside(self._seat, outcome.result)
         except Exception:
             twin.mailbox.close()

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 
 from kvactors import messages
-from kvactors.actors.mailbox import Letter
+from kvactors.actors.mailbox import Envelope
 from kvactors.cluster.node import Lost, Node
 from kvactors.cluster.placement import Place, Placement
 from kvactors.cluster.wire import Outcome, Progress, Request, pack
@@ -50,21 +50,21 @@ class Seat:
         self,
         work: Work,
         options: Options,
-        letter: Letter,
+        envelope: Envelope,
         on_progress: Callable[[Progress], None] | None = None,
     ) -> Outcome | None:
-        """`work` is asked again for each worker. None if `letter` is halted while there is no worker."""
+        """`work` is asked again for each worker. None if `envelope` is halted while there is no worker."""
         stoppable = isinstance(
-            letter.message, messages.Generate | messages.Feed | messages.Choose | messages.Score
+            envelope.message, messages.Generate | messages.Feed | messages.Choose | messages.Score
         )
         for _ in range(MAX_LOSSES):
             log, message = await work()
             while not self.held and not self._settle(log):
-                if letter.halted.done():
+                if envelope.halted.done():
                     return None
                 await anyio.sleep(RETRY_SECONDS)
             with contextlib.suppress(Lost):
-                return await self._send(log, options, message, letter if stoppable else None, on_progress)
+                return await self._send(log, options, message, envelope if stoppable else None, on_progress)
         raise DeviceFailed(
             f"{MAX_LOSSES} workers died while serving this message, so it was given up. "
             "The conversation is as it was before."
@@ -119,12 +119,12 @@ class Seat:
         log: Transcript,
         options: Options,
         message: messages.Message,
-        letter: Letter | None = None,
+        envelope: Envelope | None = None,
         on_progress: Callable[[Progress], None] | None = None,
     ) -> Outcome:
         node = self.node
         assert node is not None
-        outcome = await node.serve(self._request(node, log, options, message), letter, on_progress)
+        outcome = await node.serve(self._request(node, log, options, message), envelope, on_progress)
         self._image = None
         if isinstance(outcome.error, DeviceFailed) and node.state != "up":
             raise Lost

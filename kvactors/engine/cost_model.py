@@ -10,7 +10,7 @@ MIN_GAIN = 1.04
 
 
 @dataclass
-class Pace:
+class StepCostModel:
     """A step costs about `base` seconds to read the weights, and `per_token` for each token in it.
 
     Kernels change with the size of a step (on a CPU, 5 tokens cost nearly twice what 4 do), so each

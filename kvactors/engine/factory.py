@@ -18,8 +18,8 @@ from kvactors.backends.stateful import REQUEST_BYTES, StatefulEngine
 from kvactors.engine.self_check import probe, self_check
 from kvactors.errors import InvalidRequest, KvActorsError, ModelError
 from kvactors.events import BlockChanged
-from kvactors.kvcache.base import Engine, Fault, Traits
-from kvactors.kvcache.offload import Shelf
+from kvactors.kvcache.base import Capabilities, Engine, Fault
+from kvactors.kvcache.offload import OffloadStore
 from kvactors.kvcache.paged import PagedEngine
 from kvactors.models import Model, cache_dir
 from kvactors.settings import Settings
@@ -84,7 +84,7 @@ class EngineFactory:
         kernel = OpenVinoPagedKernel(compiled, plan.kv_budget, self.settings.watchdog, largest)
         pages = kernel.pages
         self._require_budget(pages.page_bytes)
-        traits = self._traits(
+        capabilities = self._capabilities(
             "paged",
             context=pages.capacity * pages.page_tokens,
             budget=pages.capacity * pages.page_bytes,
@@ -94,7 +94,7 @@ class EngineFactory:
             rows=self.settings.max_batch,
             shares=True,
         )
-        engine = PagedEngine(kernel, traits, self._shelf(pages.page_bytes), self.report)
+        engine = PagedEngine(kernel, capabilities, self._offload(pages.page_bytes), self.report)
         probe(engine)  # Some shapes compile, and fail only when they run.
         return engine
 
@@ -107,19 +107,19 @@ class EngineFactory:
         self._require_budget(REQUEST_BYTES + layout.size(32))
         graphs.select_rows(graph, axis=1)
         compiled = self._compile(graph)
-        traits = self._traits(
+        capabilities = self._capabilities(
             "stateful",
             context=(plan.kv_budget - REQUEST_BYTES - layout.fixed_bytes) // max(layout.token_bytes, 1),
             budget=plan.kv_budget,
             bytes_per_token=layout.token_bytes,
             layout=self.settings.kv_precision,
         )
-        shelf = self._shelf(layout.size(32))
+        offload = self._offload(layout.size(32))
         if encoder is not None:
             encodes = self._compile(encoder.read_graph())
-            return PairEngine(encodes, compiled, layout, traits, shelf, self.settings.watchdog)
+            return PairEngine(encodes, compiled, layout, capabilities, offload, self.settings.watchdog)
         return StatefulEngine(
-            compiled, layout, traits, shelf, self.settings.watchdog, self.model.rewinds_by_mask
+            compiled, layout, capabilities, offload, self.settings.watchdog, self.model.rewinds_by_mask
         )
 
     def _npu(self) -> NpuEngine:
@@ -128,7 +128,7 @@ class EngineFactory:
         prompt = int(str(properties["NPUW_LLM_MAX_PROMPT_LEN"]))
         # The pipeline refuses the token that would fill its cache.
         context = prompt + int(str(properties["NPUW_LLM_MIN_RESPONSE_LEN"])) - 1
-        traits = self._traits(
+        capabilities = self._capabilities(
             "npu",
             context=context,
             budget=context * token_bytes,
@@ -136,24 +136,26 @@ class EngineFactory:
             layout="",
             active=1,
         )
-        return NpuEngine(self._compile(graph), replace(traits, chunk=prompt), self.settings.watchdog)
+        return NpuEngine(self._compile(graph), replace(capabilities, chunk=prompt), self.settings.watchdog)
 
-    def _traits(self, kind: str, *, context: int, layout: str, **given: Any) -> Traits:
+    def _capabilities(self, kind: str, *, context: int, layout: str, **given: Any) -> Capabilities:
         usual: dict[str, Any] = {
             "rows": 1,
             "active": self.settings.max_batch,
             "chunk": self.settings.prefill_chunk,
         }
         layout = f"{kind}/{layout}/{self.model.fingerprint}" + ("" if self.settings.exact else "/rounded")
-        return Traits(kind=kind, context=min(context, self.model.max_context), layout=layout, **usual | given)
+        return Capabilities(
+            kind=kind, context=min(context, self.model.max_context), layout=layout, **usual | given
+        )
 
     def _compile(self, graph: ov.Model) -> ov.CompiledModel:
         return make_core(self.plan).compile_model(
             graph, self.plan.name, compile_properties(self.plan, self.settings)
         )
 
-    def _shelf(self, unit: int) -> Shelf:
-        return Shelf(self.plan.host_budget, self.plan.disk_budget, unit, cache_dir())
+    def _offload(self, unit: int) -> OffloadStore:
+        return OffloadStore(self.plan.host_budget, self.plan.disk_budget, unit, cache_dir())
 
     def _require_budget(self, least: int) -> None:
         if self.plan.kv_budget < least:

@@ -5,8 +5,8 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvactors.engine.sequence import Job
-from kvactors.kvcache.base import Engine, Slot
+from kvactors.engine.sequence import Sequence
+from kvactors.kvcache.base import Engine, SequenceCache
 
 PRIORITY_STEPS = 64
 """One point of priority is worth having waited this many steps, so that nobody waits for ever."""
@@ -20,14 +20,14 @@ HEADROOM = 32
 
 @dataclass(eq=False)
 class Ticket:
-    job: Job
-    seat: int
+    job: Sequence
+    seq_id: int
     rank: int = 0
     """Its place in the queue; lower goes first."""
     spent: float = 0.0
     """Virtual time: service received, weighted by priority."""
     steps: int = 0
-    slot: Slot = field(default_factory=Slot)
+    slot: SequenceCache = field(default_factory=SequenceCache)
 
     @property
     def efficient(self) -> bool:
@@ -38,13 +38,13 @@ class Ticket:
         return len(self.job.tokens) - self.slot.length
 
 
-class Lineup:
+class Queues:
     def __init__(self, engine: Engine[Any], policy: str) -> None:
         self.engine = engine
-        self.slots: dict[int, Slot] = {}
-        """By seat: a conversation's number on this device, which outlives a restart."""
-        self.running: dict[Job, Ticket] = {}
-        self.waiting: dict[Job, Ticket] = {}
+        self.slots: dict[int, SequenceCache] = {}
+        """By seq_id: a conversation's number on this device, which outlives a restart."""
+        self.running: dict[Sequence, Ticket] = {}
+        self.waiting: dict[Sequence, Ticket] = {}
         self.now = 0
         """Steps so far."""
         self._policy = policy
@@ -52,26 +52,26 @@ class Lineup:
         self._order = itertools.count()
         self._virtual_now = 0.0
 
-    def slot(self, seat: int) -> Slot:
-        if seat not in self.slots:
-            self.slots[seat] = self.engine.open()
-        return self.slots[seat]
+    def slot(self, seq_id: int) -> SequenceCache:
+        if seq_id not in self.slots:
+            self.slots[seq_id] = self.engine.open()
+        return self.slots[seq_id]
 
-    def vacate(self, seat: int) -> None:
-        if (slot := self.slots.pop(seat, None)) is not None:
+    def vacate(self, seq_id: int) -> None:
+        if (slot := self.slots.pop(seq_id, None)) is not None:
             self.engine.close(slot)
 
-    def add(self, job: Job, seat: int) -> None:
-        ticket = Ticket(job, seat)
+    def add(self, job: Sequence, seq_id: int) -> None:
+        ticket = Ticket(job, seq_id)
         ticket.rank = self._rank(ticket)
         self._enqueue(ticket)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: Sequence) -> None:
         self.waiting.pop(job, None)
         if (ticket := self.running.pop(job, None)) is not None:
             self.engine.deactivate(ticket.slot)
 
-    def pause(self, ticket: Ticket) -> None:
+    def preempt(self, ticket: Ticket) -> None:
         self.remove(ticket.job)
         self._enqueue(ticket)
 
@@ -81,7 +81,7 @@ class Lineup:
             engine.shutdown()
         running, self.running, self.slots = self.running, {}, {}
         for ticket in running.values():
-            ticket.slot = Slot()
+            ticket.slot = SequenceCache()
             self._enqueue(ticket)
 
     def admit(self) -> None:
@@ -120,16 +120,16 @@ class Lineup:
 
     def _start(self, ticket: Ticket) -> bool:
         engine, job, others = self.engine, ticket.job, self.running.values()
-        if len(others) >= engine.traits.active:
+        if len(others) >= engine.capabilities.active:
             return False
         if others and self._policy != "max_utilization":
             worst = sum(engine.cost(len(t.job.tokens) + t.job.remaining) for t in (ticket, *others))
-            if worst > engine.traits.budget:
+            if worst > engine.capabilities.budget:
                 return False
-        if self.slot(ticket.seat).source != job.options.encoder_tokens:
-            self.vacate(ticket.seat)  # All of its KV depends on the encoder's input.
-            self.slot(ticket.seat).source = job.options.encoder_tokens
-        ticket.slot = self.slot(ticket.seat)
+        if self.slot(ticket.seq_id).source != job.options.encoder_tokens:
+            self.vacate(ticket.seq_id)  # All of its KV depends on the encoder's input.
+            self.slot(ticket.seq_id).source = job.options.encoder_tokens
+        ticket.slot = self.slot(ticket.seq_id)
         engine.align(ticket.slot, job.tokens[: job.wanted])
         promised = sum(other.pending + min(other.job.remaining, HEADROOM) for other in others)
         if not engine.activate(ticket.slot, len(job.tokens), promised):
@@ -145,6 +145,6 @@ class Lineup:
             for ticket in self.running.values():
                 if ticket.steps >= TIME_SLICE and self._rank(ticket) > waiting.rank:
                     ticket.rank = self._rank(ticket)
-                    self.pause(ticket)
+                    self.preempt(ticket)
                     return True
         return False

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvactors.engine.cost_model import Pace
-from kvactors.engine.queues import Lineup, Ticket
-from kvactors.engine.sequence import Job
+from kvactors.engine.cost_model import StepCostModel
+from kvactors.engine.queues import Queues, Ticket
+from kvactors.engine.sequence import Sequence
 from kvactors.errors import KvActorsError
 from kvactors.kvcache.base import Fault, Logits, Row, common_prefix
 from kvactors.sampling.ngram import MAX_DRAFT
@@ -30,7 +30,7 @@ class LastStep(NamedTuple):
 
 
 class BadLogits(Fault):
-    def __init__(self, jobs: list[Job]) -> None:
+    def __init__(self, jobs: list[Sequence]) -> None:
         super().__init__("an inference returned NaN or infinity")
         self.jobs = jobs
 
@@ -47,20 +47,20 @@ class Totals:
 
 
 class Scheduler:
-    def __init__(self, lineup: Lineup, pace: Pace) -> None:
-        self.lineup, self.pace = lineup, pace
+    def __init__(self, queues: Queues, cost_model: StepCostModel) -> None:
+        self.queues, self.cost_model = queues, cost_model
         self.totals = Totals()
         self.last = LastStep(0.0, [])
-        self.finished: list[tuple[Job, KvActorsError | None]] = []
+        self.finished: list[tuple[Sequence, KvActorsError | None]] = []
         """For the caller to collect. A job that is neither done nor failed has outgrown the device."""
 
     def plan(self) -> list[Planned]:
-        self.lineup.admit()
+        self.queues.admit()
         shares = self._share_out()
         plan: list[Planned] = []
         for (ticket, count), draft in zip(shares.items(), self._drafts(shares), strict=True):
             job, start = ticket.job, ticket.slot.length
-            if job in self.lineup.running and self._reserve(ticket, count + len(draft), plan):
+            if job in self.queues.running and self._reserve(ticket, count + len(draft), plan):
                 logits = max(0, start + count - job.wanted) + len(draft)
                 row = Row(ticket.slot, job.tokens[start : start + count] + draft, logits)
                 plan.append(Planned(ticket, row, draft))
@@ -69,9 +69,9 @@ class Scheduler:
     def run(self, plan: list[Planned]) -> Logits:
         """Changes no job, so that a fault here loses nothing."""
         started = time.perf_counter()
-        logits = self.lineup.engine.run([planned.row for planned in plan])
+        logits = self.queues.engine.run([planned.row for planned in plan])
         seconds = time.perf_counter() - started
-        self.pace.observe(sum(len(planned.row.tokens) for planned in plan), seconds)
+        self.cost_model.observe(sum(len(planned.row.tokens) for planned in plan), seconds)
         self.totals.seconds += seconds
         self.last = LastStep(seconds, [planned.ticket.job.phase == "prefill" for planned in plan])
         if not (sound := np.isfinite(logits.max(axis=1))).all():
@@ -80,8 +80,8 @@ class Scheduler:
         return logits
 
     def record(self, plan: list[Planned], logits: Logits) -> None:
-        lineup, totals, at = self.lineup, self.totals, 0
-        lineup.charge([(ticket, len(row.tokens)) for ticket, row, _ in plan])
+        queues, totals, at = self.queues, self.totals, 0
+        queues.charge([(ticket, len(row.tokens)) for ticket, row, _ in plan])
         totals.steps += 1
         for ticket, row, draft in plan:
             job, fed, before = ticket.job, len(row.tokens) - len(draft), len(ticket.job.tokens)
@@ -95,34 +95,34 @@ class Scheduler:
                 except KvActorsError as failure:
                     error = failure
                 at += row.logits
-            lineup.engine.commit(row.slot, row.tokens[: fed + right])
+            queues.engine.commit(row.slot, row.tokens[: fed + right])
             totals.computed += len(row.tokens)
             totals.generated += len(job.tokens) - before
             totals.drafted += len(draft)
             totals.accepted += right
-            if job.done or error or len(job.tokens) > lineup.engine.traits.context:
+            if job.done or error or len(job.tokens) > queues.engine.capabilities.context:
                 self.finish(job, error)
 
-    def finish(self, job: Job, error: KvActorsError | None = None) -> None:
-        self.lineup.remove(job)
+    def finish(self, job: Sequence, error: KvActorsError | None = None) -> None:
+        self.queues.remove(job)
         self.finished.append((job, error))
 
     def _eligible(self) -> list[Ticket]:
-        tickets = self.lineup.in_turn()
+        tickets = self.queues.in_turn()
         # A job that was present at a fault runs alone until it is cleared or shown to be the cause.
         if suspects := [ticket for ticket in tickets if ticket.job.strikes]:
             return [max(suspects, key=lambda ticket: (ticket.job.strikes, -ticket.rank))]
-        if self.lineup.now % EFFICIENT_SHARE:
+        if self.queues.now % EFFICIENT_SHARE:
             return [ticket for ticket in tickets if not ticket.efficient] or tickets
         return tickets
 
     def _share_out(self) -> dict[Ticket, int]:
         """How many tokens each job feeds. Every decoding job gets its one, and prompts share a chunk."""
-        traits = self.lineup.engine.traits
+        capabilities = self.queues.engine.capabilities
         shares: dict[Ticket, int] = {}
-        chunk = traits.chunk
+        chunk = capabilities.chunk
         for ticket in self._eligible():
-            if len(shares) == traits.rows:
+            if len(shares) == capabilities.rows:
                 break
             if ticket.pending > 1 and not (chunk and self._catch_up(ticket, shares)):
                 continue
@@ -138,8 +138,8 @@ class Scheduler:
 
     def _catch_up(self, ticket: Ticket, shares: dict[Ticket, int]) -> bool:
         """Take what others have computed of this prompt. False if one of them computes more of it now."""
-        engine, job = self.lineup.engine, ticket.job
-        if not (engine.traits.shares and engine.cuts):
+        engine, job = self.queues.engine, ticket.job
+        if not (engine.capabilities.shares and engine.can_trim):
             return True
         engine.align(ticket.slot, job.tokens[: job.wanted])
         upto = ticket.slot.length + 1
@@ -151,10 +151,10 @@ class Scheduler:
 
     def _drafts(self, shares: dict[Ticket, int]) -> list[list[int]]:
         """For each job, its part of the likeliest guesses, as many in all as pay for themselves."""
-        engine = self.lineup.engine
+        engine = self.queues.engine
         offers = [
-            ticket.job.draft(max(0, min(MAX_DRAFT, engine.traits.context - len(ticket.job.tokens))))
-            if count == ticket.pending and engine.cuts
+            ticket.job.draft(max(0, min(MAX_DRAFT, engine.capabilities.context - len(ticket.job.tokens))))
+            if count == ticket.pending and engine.can_trim
             else []
             for ticket, count in shares.items()
         ]
@@ -166,7 +166,7 @@ class Scheduler:
         if ranked:
             chances = [guess.chance for guess, _ in ranked]
             for guess, owner in ranked[
-                : self.pace.worth_drafting(chances, len(shares), sum(shares.values()))
+                : self.cost_model.worth_drafting(chances, len(shares), sum(shares.values()))
             ]:
                 drafts[owner].append(guess.token)
         return drafts
@@ -174,11 +174,11 @@ class Scheduler:
     def _reserve(self, ticket: Ticket, count: int, plan: list[Planned]) -> bool:
         """Pauses the jobs that rank last until there is room, even if that comes to this one."""
         length = ticket.slot.length
-        while not self.lineup.engine.reserve(ticket.slot, count):
+        while not self.queues.engine.reserve(ticket.slot, count):
             planned = {planned.ticket for planned in plan}
-            others = (other for other in reversed(self.lineup.running.values()) if other not in planned)
+            others = (other for other in reversed(self.queues.running.values()) if other not in planned)
             victim = ticket if ticket.slot.length < length else max(others, key=lambda t: t.rank)
-            self.lineup.pause(victim)
+            self.queues.preempt(victim)
             if victim is ticket:
                 return False
         return True

@@ -15,7 +15,7 @@ from kvactors.sampling.sampler import Sampler, describe, logprobs
 from kvactors.text.detokenizer import DeltaStream
 
 
-class Job:
+class Sequence:
     """Compute the KV of `tokens`, and take logits from position `wanted` on."""
 
     def __init__(self, name: str, tokens: Tokens, wanted: int, options: Options) -> None:
@@ -49,7 +49,7 @@ class Job:
         return 0
 
 
-class Feeding(Job):
+class Feeding(Sequence):
     """Collects raw logits."""
 
     def __init__(self, name: str, tokens: Tokens, wanted: int, options: Options) -> None:
@@ -61,7 +61,7 @@ class Feeding(Job):
         return super().take(logits, draft)
 
 
-class Scoring(Job):
+class Scoring(Sequence):
     """Sums the log-probabilities of `continuation` after `context`."""
 
     def __init__(self, name: str, context: Tokens, continuation: Tokens, options: Options) -> None:
@@ -75,7 +75,7 @@ class Scoring(Job):
         return super().take(logits, draft)
 
 
-class Generation(Job):
+class Generation(Sequence):
     """Draws a reply and hands it to `deliver` in deltas."""
 
     def __init__(

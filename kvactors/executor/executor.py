@@ -22,9 +22,9 @@ from kvactors.executor import buffers, sources
 from kvactors.executor.buffers import Buffer
 from kvactors.executor.config import ExecutorConfig, validated
 from kvactors.executor.kv_events import KVCacheEventManager
-from kvactors.executor.prepared_request import Order, prepare
+from kvactors.executor.prepared_request import PreparedRequest, prepare
 from kvactors.executor.requests import Request, Response
-from kvactors.executor.response_queue import Board
+from kvactors.executor.response_queue import ResponseQueue
 from kvactors.executor.stats import (
     DebugTensorsPerIteration,
     IterationStats,
@@ -51,7 +51,7 @@ class Executor:
         """`model` and `encoder` are each a hub id, a folder, an IR's .xml file or an openvino.Model."""
         self._config = config = validated(config)
         loaded = sources.load(model, encoder, config)
-        self._board, self._recorder = Board(), Recorder(config)
+        self._responses, self._recorder = ResponseQueue(), Recorder(config)
         size = config.event_buffer_max_size
         self._kv_events = KVCacheEventManager(size, loaded.max_context) if size else None
         self._pending: dict[int, Pending[Reply]] = {}
@@ -105,15 +105,15 @@ class Executor:
                 raise InvalidRequest("enqueue_request takes a Request, and enqueue_requests a list of them.")
             names = [self._name(request.conversation) for request in requests]
             chats = {name: chat for name in names if name and (chat := self._conversation(name))}
-            orders = self._prepare(requests, names, chats)
+            batch = self._prepare(requests, names, chats)
             self._check_room(names, chats)
-            seats = self._seat(orders, names, chats)
+            seats = self._seat(batch, names, chats)
             # An idle device would otherwise make a static batch of the first request alone.
-            batched = self._config.capacity_policy == "static_batch" and len(orders) > 1
+            batched = self._config.capacity_policy == "static_batch" and len(batch) > 1
             with self._supervisor.together() if batched else nullcontext():
                 return [
-                    self._submit(order, chat, kept=name is not None)
-                    for order, chat, name in zip(orders, seats, names, strict=True)
+                    self._submit(prepared, chat, kept=name is not None)
+                    for prepared, chat, name in zip(batch, seats, names, strict=True)
                 ]
 
     @overload
@@ -130,17 +130,17 @@ class Executor:
         if isinstance(ids, timedelta) and timeout is None:  # The original's overload for any request.
             ids, timeout = None, ids
         if ids is None:
-            return self._board.take_any(timeout)
+            return self._responses.take_any(timeout)
         wanted: int | list[int] = checked(ids, int | list[int], "ids")  # type: ignore[arg-type]
         return (
-            self._board.take([wanted], timeout)[0]
+            self._responses.take([wanted], timeout)[0]
             if isinstance(wanted, int)
-            else self._board.take(wanted, timeout)
+            else self._responses.take(wanted, timeout)
         )
 
     def get_num_responses_ready(self, id: int | None = None) -> int:
         self._check_open()
-        return self._board.count(None if id is None else checked(id, int, "id"))
+        return self._responses.count(None if id is None else checked(id, int, "id"))
 
     def cancel_request(self, id: int) -> None:
         """Its final result has the reason "cancelled". A request that is not under way is left as it is."""
@@ -179,7 +179,7 @@ class Executor:
     def shutdown(self) -> None:
         """Takes no more requests, waits for those it has, and stops the runtime. It can be repeated."""
         self._stop_accepting()
-        self._board.close()
+        self._responses.close()
         self.runtime.close()
         if self._kv_events is not None:
             self._kv_events.close()
@@ -200,7 +200,7 @@ class Executor:
             self._accepting = False
 
     def _check_open(self) -> None:
-        if self._board.closed:
+        if self._responses.closed:
             raise _shut_down()
 
     def _name(self, conversation: str | ConversationBase | None) -> str | None:
@@ -219,22 +219,22 @@ class Executor:
 
     def _prepare(
         self, requests: Sequence[Request], names: list[str | None], chats: dict[str, BlockingConversation]
-    ) -> list[Order]:
-        world, orders = self._supervisor.world, []
+    ) -> list[PreparedRequest]:
+        ctx, batch = self._supervisor.ctx, []
         known = {name: chat.options for name, chat in chats.items()}
         for index, (request, name) in enumerate(zip(requests, names, strict=True)):
             try:
-                orders.append(prepare(request, world, None if name is None else known.get(name)))
+                batch.append(prepare(request, ctx, None if name is None else known.get(name)))
             except InvalidRequest as error:
                 if len(requests) > 1:
                     error.add_note(f"It concerns requests[{index}]. None of the requests was enqueued.")
                 raise
             if name is not None:
-                known.setdefault(name, world.language.defaults.merge(orders[-1].defaults))
-        return orders
+                known.setdefault(name, ctx.processor.defaults.merge(batch[-1].defaults))
+        return batch
 
     def _check_room(self, names: list[str | None], chats: dict[str, BlockingConversation]) -> None:
-        limit, unfinished = self._config.max_queue_size, self._board.unfinished
+        limit, unfinished = self._config.max_queue_size, self._responses.unfinished
         if limit is not None and unfinished + len(names) > limit:
             raise Overloaded(
                 f"{unfinished} requests are unfinished, and {len(names)} more would pass max_queue_size, "
@@ -250,37 +250,39 @@ class Executor:
                 )
 
     def _seat(
-        self, orders: list[Order], names: list[str | None], chats: dict[str, BlockingConversation]
+        self, batch: list[PreparedRequest], names: list[str | None], chats: dict[str, BlockingConversation]
     ) -> list[BlockingConversation]:
-        """A conversation for each order. If one cannot be spawned, none is left behind."""
+        """A conversation for each request. If one cannot be spawned, none is left behind."""
         # Random, so that no request can name a conversation that is about to be thrown away.
         seats = [f"request-{secrets.token_hex(8)}" if name is None else name for name in names]
         spawned: dict[str, BlockingConversation] = {}
         try:
-            for order, name in zip(orders, seats, strict=True):
+            for prepared, name in zip(batch, seats, strict=True):
                 if name not in chats and name not in spawned:
-                    spawned[name] = self.runtime.spawn(name=name, **order.defaults)
+                    spawned[name] = self.runtime.spawn(name=name, **prepared.defaults)
         except BaseException:
             for chat in spawned.values():
                 chat.close()
             raise
         return [chats.get(name) or spawned[name] for name in seats]
 
-    def _submit(self, order: Order, chat: BlockingConversation, *, kept: bool) -> int:
-        request_id = self._board.open()
+    def _submit(self, prepared: PreparedRequest, chat: BlockingConversation, *, kept: bool) -> int:
+        request_id = self._responses.open()
         self._recorder.follow(request_id, chat)
         finish = partial(self._finish, request_id, None if kept else chat)
         try:
-            pending = self._pending[request_id] = chat.submit(tokens=order.tokens, **order.options)
+            pending = self._pending[request_id] = chat.submit(tokens=prepared.tokens, **prepared.options)
         except BaseException as error:
             # Only a use of `runtime` since the checks, or Ctrl-C, gets here. Earlier requests are under way.
-            finish(order.failed(request_id, error))
+            finish(prepared.failed(request_id, error))
             if not isinstance(error, KvActorsError):
                 raise
             return request_id
-        if order.streaming:
-            pending.add_delta_callback(lambda delta: self._board.post(order.partial(request_id, delta)))
-        pending.add_done_callback(lambda _: finish(order.final(request_id, pending)))
+        if prepared.streaming:
+            pending.add_delta_callback(
+                lambda delta: self._responses.post(prepared.partial(request_id, delta))
+            )
+        pending.add_done_callback(lambda _: finish(prepared.final(request_id, pending)))
         return request_id
 
     def _finish(self, request_id: int, spent: BlockingConversation | None, last: Response) -> None:
@@ -288,7 +290,7 @@ class Executor:
         self._recorder.forget(request_id)
         if spent is not None:
             spent.tell(Close())  # Its blocks stay in the prefix cache.
-        self._board.post(last)
+        self._responses.post(last)
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Stepped):

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvactors._threads import run_blocking
 from kvactors._validation import checked
-from kvactors.actors.context import World
+from kvactors.actors.context import RuntimeContext
 from kvactors.errors import ContextOverflow, InvalidRequest
 from kvactors.executor.requests import Request, Response, Result
 from kvactors.options import Options
@@ -16,7 +16,7 @@ NO_END = -1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class PreparedRequest:
     tokens: list[int]
     options: dict[str, Any]
     streaming: bool
@@ -51,22 +51,22 @@ class Order:
         return text if self.has_text else None
 
 
-def prepare(request: Request, world: World, earlier: Options | None) -> Order:
+def prepare(request: Request, ctx: RuntimeContext, earlier: Options | None) -> PreparedRequest:
     """Raises for all that is known to be wrong before the request's turn comes.
 
     `earlier` are the options of the conversation that it continues, if it continues one.
     """
-    language, limit = world.language, world.fleet.context
+    processor, limit = ctx.processor, ctx.router.context
     tokens = checked(request.input_token_ids, list[int], "input_token_ids")
     if not tokens and earlier is None:
         raise InvalidRequest("input_token_ids is empty, and there is no conversation to continue.")
-    language.check_tokens(tokens, "input_token_ids")
+    processor.check_tokens(tokens, "input_token_ids")
     changes = request.options | {"max_tokens": request.max_tokens}
 
     if request.encoder_input_token_ids is not None:
         changes["encoder_tokens"] = request.encoder_input_token_ids
-    elif language.model.encoder and earlier is None and "encoder_tokens" not in changes:
-        if (start := language.model.encoder.decoder_start) is None:
+    elif processor.model.encoder and earlier is None and "encoder_tokens" not in changes:
+        if (start := processor.model.encoder.decoder_start) is None:
             raise InvalidRequest(
                 "The model has no config that names its decoder_start_token_id. Give that id as "
                 "input_token_ids, and the encoder's input as encoder_input_token_ids."
@@ -75,22 +75,22 @@ def prepare(request: Request, world: World, earlier: Options | None) -> Order:
     if len(tokens) >= limit:
         raise ContextOverflow(0, len(tokens) + 1, limit, "Send less, or raise max_context or kv_budget.")
 
-    options = language.merge(earlier or language.defaults, changes)
+    options = processor.merge(earlier or processor.defaults, changes)
     stops = [] if request.stop_words is None else checked(request.stop_words, list[list[int]], "stop_words")
     end_id = None if request.end_id is None else checked(request.end_id, int, "end_id")
     ending: dict[str, Any] = {} if end_id is None else {"ignore_eos": True}
     if end_id is not None and end_id != NO_END:
-        language.check_tokens([end_id], "end_id")
+        processor.check_tokens([end_id], "end_id")
         stops.append([end_id])
     if stops:
         ending["stop_tokens"] = options.stop_tokens + stops
-    options = language.merge(options, ending)
-    run_blocking(language.check_grammar(options))
-    return Order(
+    options = processor.merge(options, ending)
+    run_blocking(processor.check_grammar(options))
+    return PreparedRequest(
         tokens=tokens,
         options={name: getattr(options, name) for name in changes | ending},
         streaming=checked(request.streaming, bool, "streaming"),
         end_id=end_id,
         client_id=None if request.client_id is None else checked(request.client_id, int, "client_id"),
-        has_text=language.model.tokenizer is not None,
+        has_text=processor.model.tokenizer is not None,
     )

@@ -7,7 +7,7 @@ from kvactors.executor.requests import Response
 from kvactors.executor.waiting import Timeout, wait_until
 
 
-class Board:
+class ResponseQueue:
     """It forgets a request when its last response is taken, so it never grows with finished work."""
 
     def __init__(self) -> None:

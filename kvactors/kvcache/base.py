@@ -23,7 +23,7 @@ class Stuck(Fault):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traits:
+class Capabilities:
     kind: str
     context: int
     """The longest log it can serve, by the model's limit and the KV budget."""
@@ -41,7 +41,7 @@ class Traits:
     """Whether conversations share the KV of a common prefix."""
 
 
-class Slot:
+class SequenceCache:
     """One conversation's KV. It holds the first `length` tokens of the log it was last aligned with."""
 
     __slots__ = ("length", "source")
@@ -68,7 +68,7 @@ class KvImage(NamedTuple):
     data: Bytes
 
 
-class Holding(NamedTuple):
+class CacheUsage(NamedTuple):
     """Where a slot's KV is. The first three count tokens."""
 
     length: int = 0
@@ -77,19 +77,19 @@ class Holding(NamedTuple):
     use: KvUse = KvUse()
 
 
-S = TypeVar("S", bound=Slot)
+S = TypeVar("S", bound=SequenceCache)
 
 
 class Engine(Protocol[S]):
     """A step is `reserve` for each row, one `run`, then `commit` for each row.
 
-    `holding`, `known` and `use` only read, touch no device, and may be called from any thread.
+    `holding`, `match_prefix` and `use` only read, touch no device, and may be called from any thread.
     """
 
-    traits: Traits
+    capabilities: Capabilities
 
     @property
-    def cuts(self) -> bool:
+    def can_trim(self) -> bool:
         """Whether dropping the last few tokens is free, which speculation needs."""
 
     def open(self) -> S: ...
@@ -125,21 +125,21 @@ class Engine(Protocol[S]):
 
     def export(self, slot: S) -> KvImage | None: ...
 
-    def adopt(self, slot: S, tokens: Tokens, image: KvImage) -> None:
+    def import_kv(self, slot: S, tokens: Tokens, image: KvImage) -> None:
         """Fill an empty slot from an image in this engine's layout, as far as there is room."""
 
     def set_workload(self, workload_type: str) -> None:
         """Pass on the kind of work that comes next, if the device cares."""
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """Drop the KV that no slot holds."""
 
-    def distrust(self, *, cuts: bool, copies: bool) -> None:
+    def distrust(self, *, trims: bool, copies: bool) -> None:
         """Replay from now on, where cutting or copying KV has proved wrong."""
 
-    def holding(self, slot: S) -> Holding: ...
+    def holding(self, slot: S) -> CacheUsage: ...
 
-    def known(self, tokens: Tokens) -> int:
+    def match_prefix(self, tokens: Tokens) -> int:
         """How much of `tokens` a new slot would get for free."""
 
     def use(self) -> KvUse: ...

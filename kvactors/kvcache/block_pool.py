@@ -10,7 +10,7 @@ import numpy as np
 
 from kvactors.events import BlockChanged, KvUse, Tier
 from kvactors.kvcache.base import Bytes
-from kvactors.kvcache.offload import Parcel, Shelf
+from kvactors.kvcache.offload import OffloadedBlock, OffloadStore
 from kvactors.kvcache.prefix_tree import Block
 
 
@@ -36,8 +36,10 @@ class Pool:
     before its start. Pinned blocks stay.
     """
 
-    def __init__(self, pages: Pages, shelf: Shelf, report: Callable[[BlockChanged], None] | None) -> None:
-        self.pages, self.shelf = pages, shelf
+    def __init__(
+        self, pages: Pages, offload: OffloadStore, report: Callable[[BlockChanged], None] | None
+    ) -> None:
+        self.pages, self.offload = pages, offload
         self.root = Block(0, None, [], None)
         self.pinned = 0
         """Pinned blocks, and pages taken for a step that is not yet committed."""
@@ -57,7 +59,7 @@ class Pool:
     def use(self) -> KvUse:
         size, cached = self.pages.page_bytes, len(self._unheld)
         held = self._touched - len(self._free) - cached
-        return KvUse(held * size, self.shelf.host_bytes, self.shelf.disk_bytes, cached * size)
+        return KvUse(held * size, self.offload.host_bytes, self.offload.disk_bytes, cached * size)
 
     def take_page(self) -> int:
         """There must be `room`."""
@@ -72,7 +74,7 @@ class Pool:
     def add(self, parent: Block, tokens: list[int], page: int) -> Block:
         """A new block on a page that was taken, held and pinned once."""
         block = Block(next(self._ids), parent, tokens, page)
-        block.holders = block.pins = 1
+        block.ref_count = block.pins = 1
         self._announce(block, "stored")
         return block
 
@@ -81,14 +83,14 @@ class Pool:
         self._announce(block, "stored")
 
     def hold(self, block: Block) -> None:
-        block.holders += 1
+        block.ref_count += 1
         if block in self._unheld:
             del self._unheld[block]
             self._idle[block] = None
 
     def release(self, block: Block) -> None:
-        block.holders -= 1
-        if block.holders or block.lost:
+        block.ref_count -= 1
+        if block.ref_count or block.lost:
             return
         self._idle.pop(block, None)
         if block.page is None or (not block.children and block.cover()):
@@ -100,8 +102,8 @@ class Pool:
         self.pinned += not block.pins
         block.pins += 1
         self._idle.pop(block, None)
-        if block.parcel is not None:
-            self.shelf.touch(block.parcel)
+        if block.offloaded is not None:
+            self.offload.touch(block.offloaded)
 
     def unpin(self, block: Block) -> None:
         block.pins -= 1
@@ -115,7 +117,7 @@ class Pool:
         if block.page is not None:
             self.pages.read(block.page, into)
             return True
-        data = self.shelf.read(block.parcel) if block.parcel else None
+        data = self.offload.read(block.offloaded) if block.offloaded else None
         if data is not None:
             into[:] = data
         return data is not None
@@ -126,28 +128,28 @@ class Pool:
         self.pages.read(block.page, data)
         del self._idle[block]
         self._free.append(block.page)
-        block.parcel = Parcel(data, partial(self._moved, block))
+        block.offloaded = OffloadedBlock(data, partial(self._moved, block))
         block.page = None
         self._announce(block, "updated")
-        self.shelf.put(block.parcel)
+        self.offload.put(block.offloaded)
 
     def wake(self, block: Block) -> bool:
         """Bring a pinned block back, unless it is lost or every page is pinned."""
         if block.page is not None:
             return True
-        parcel = block.parcel
-        if parcel is None or not (
+        offloaded = block.offloaded
+        if offloaded is None or not (
             self._free or self._unheld or self._idle or self._touched < self.pages.capacity
         ):
             return False
-        data = self.shelf.read(parcel)
+        data = self.offload.read(offloaded)
         if data is None:
             self.remove(block)
             return False
-        self.shelf.discard(parcel)  # First, so that the block it displaces can have its place.
+        self.offload.discard(offloaded)  # First, so that the block it displaces can have its place.
         page = self._vacant_page()
         self.pages.write(page, data)
-        block.page, block.parcel = page, None
+        block.page, block.offloaded = page, None
         self._announce(block, "updated")
         return True
 
@@ -157,14 +159,14 @@ class Pool:
         for block in top.subtree():
             if block.page is not None:
                 self._free.append(block.page)
-            if block.parcel is not None:
-                self.shelf.discard(block.parcel)
+            if block.offloaded is not None:
+                self.offload.discard(block.offloaded)
             self._unheld.pop(block, None)
             self._idle.pop(block, None)
-            block.page, block.parcel, block.children = None, None, []
+            block.page, block.offloaded, block.children = None, None, []
             self._announce(block, "removed")
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         while self._unheld:
             self.remove(next(iter(self._unheld)))
 
@@ -190,7 +192,7 @@ class Pool:
     def _announce(self, block: Block, change: Literal["stored", "updated", "removed"]) -> None:
         if self._report:
             parent = block.parent.id if block.parent and block.parent is not self.root else None
-            tier = block.parcel.tier if block.parcel else "device"
+            tier = block.offloaded.tier if block.offloaded else "device"
             self._report(
                 BlockChanged(change=change, block=block.id, parent=parent, tokens=block.tokens, tier=tier)
             )

@@ -16,7 +16,7 @@ from kvactors.kvcache.base import Bytes
 logger = logging.getLogger("kvactors")
 
 
-class Parcel:
+class OffloadedBlock:
     """Parked bytes. `moved` is told when they go to disk, or (with None) are dropped."""
 
     __slots__ = ("data", "moved", "size", "units")
@@ -32,7 +32,7 @@ class Parcel:
         return "disk" if self.data is None else "host"
 
 
-class Shelf:
+class OffloadStore:
     """The disk tier is one unnamed temporary file: private, and gone even if the process is killed."""
 
     def __init__(self, host_budget: int, disk_budget: int, unit: int, folder: Path) -> None:
@@ -43,8 +43,8 @@ class Shelf:
             unit,
             folder,
         )
-        self._host: OrderedDict[Parcel, None] = OrderedDict()
-        self._disk: OrderedDict[Parcel, None] = OrderedDict()
+        self._host: OrderedDict[OffloadedBlock, None] = OrderedDict()
+        self._disk: OrderedDict[OffloadedBlock, None] = OrderedDict()
         self._file: IO[Any] | None = None
         self._free: list[int] = []
         self._file_units = 0
@@ -54,28 +54,31 @@ class Shelf:
     def disk_bytes(self) -> int:
         return (self._file_units - len(self._free)) * self._unit
 
-    def put(self, parcel: Parcel) -> None:
-        """Any parcel, this one included, may be moved or dropped to make room."""
+    def put(self, offloaded: OffloadedBlock) -> None:
+        """Any offloaded, this one included, may be moved or dropped to make room."""
         # Room is made first, as other threads read `host_bytes` while the disk is written.
-        while parcel.data is not None and parcel.size <= self._host_budget < self.host_bytes + parcel.size:
+        while (
+            offloaded.data is not None
+            and offloaded.size <= self._host_budget < self.host_bytes + offloaded.size
+        ):
             self._spill(next(iter(self._host)))
-        if parcel.data is None:
+        if offloaded.data is None:
             return  # Its owner let go of it meanwhile.
-        self._host[parcel] = None
-        self.host_bytes += parcel.size
-        if parcel.size > self._host_budget:
-            self._spill(parcel)
+        self._host[offloaded] = None
+        self.host_bytes += offloaded.size
+        if offloaded.size > self._host_budget:
+            self._spill(offloaded)
 
-    def touch(self, parcel: Parcel) -> None:
-        (self._disk if parcel.data is None else self._host).move_to_end(parcel)
+    def touch(self, offloaded: OffloadedBlock) -> None:
+        (self._disk if offloaded.data is None else self._host).move_to_end(offloaded)
 
-    def read(self, parcel: Parcel) -> Bytes | None:
+    def read(self, offloaded: OffloadedBlock) -> Bytes | None:
         """Its bytes, or None if the disk failed."""
-        if parcel.data is not None or self._file is None:
-            return parcel.data
-        data = np.empty(parcel.size, np.uint8)
+        if offloaded.data is not None or self._file is None:
+            return offloaded.data
+        data = np.empty(offloaded.size, np.uint8)
         try:
-            for unit, piece in zip(parcel.units, self._pieces(data), strict=True):
+            for unit, piece in zip(offloaded.units, self._pieces(data), strict=True):
                 self._file.seek(unit * self._unit)
                 if self._file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
                     raise OSError("the file is too short")
@@ -84,37 +87,37 @@ class Shelf:
             return None
         return data
 
-    def discard(self, parcel: Parcel) -> None:
-        if parcel in self._host:
-            del self._host[parcel]
-            self.host_bytes -= parcel.size
-        self._disk.pop(parcel, None)
-        self._free += parcel.units
-        parcel.data, parcel.units = None, []
+    def discard(self, offloaded: OffloadedBlock) -> None:
+        if offloaded in self._host:
+            del self._host[offloaded]
+            self.host_bytes -= offloaded.size
+        self._disk.pop(offloaded, None)
+        self._free += offloaded.units
+        offloaded.data, offloaded.units = None, []
 
     def close(self) -> None:
-        for parcel in [*self._host, *self._disk]:
-            self.discard(parcel)
+        for offloaded in [*self._host, *self._disk]:
+            self.discard(offloaded)
         if self._file is not None:
             with contextlib.suppress(OSError):
                 self._file.close()
 
-    def _spill(self, parcel: Parcel) -> None:
-        needed = -(-parcel.size // self._unit)
+    def _spill(self, offloaded: OffloadedBlock) -> None:
+        needed = -(-offloaded.size // self._unit)
         while self._disk and needed <= self._disk_units and self._room() < needed:
             self._drop(next(iter(self._disk)))
-        if parcel.data is None:
+        if offloaded.data is None:
             return  # Its owner let go of it on hearing of those drops.
-        if self._room() < needed or not self._write(parcel, parcel.data):
-            self._drop(parcel)
+        if self._room() < needed or not self._write(offloaded, offloaded.data):
+            self._drop(offloaded)
             return
-        del self._host[parcel]
-        self.host_bytes -= parcel.size
-        parcel.data = None
-        self._disk[parcel] = None
-        parcel.moved("disk")
+        del self._host[offloaded]
+        self.host_bytes -= offloaded.size
+        offloaded.data = None
+        self._disk[offloaded] = None
+        offloaded.moved("disk")
 
-    def _write(self, parcel: Parcel, data: Bytes) -> bool:
+    def _write(self, offloaded: OffloadedBlock, data: Bytes) -> bool:
         try:
             if self._file is None:
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -123,19 +126,19 @@ class Shelf:
                 if not self._free:
                     self._free.append(self._file_units)
                     self._file_units += 1
-                parcel.units.append(self._free.pop())
-                self._file.seek(parcel.units[-1] * self._unit)
+                offloaded.units.append(self._free.pop())
+                self._file.seek(offloaded.units[-1] * self._unit)
                 if self._file.write(piece) != len(piece):
                     raise OSError("the disk is full")
         except OSError as error:
             logger.warning("Cannot park KV on disk, so it will be recomputed: %s", error)
-            self._disk_units = self.disk_bytes // self._unit - len(parcel.units)
+            self._disk_units = self.disk_bytes // self._unit - len(offloaded.units)
             return False
         return True
 
-    def _drop(self, parcel: Parcel) -> None:
-        self.discard(parcel)
-        parcel.moved(None)
+    def _drop(self, offloaded: OffloadedBlock) -> None:
+        self.discard(offloaded)
+        offloaded.moved(None)
 
     def _room(self) -> int:
         return self._disk_units - self.disk_bytes // self._unit

@@ -6,9 +6,18 @@ from typing import Protocol
 import numpy as np
 
 from kvactors.events import BlockChanged, KvUse
-from kvactors.kvcache.base import Holding, KvImage, Logits, Row, Slot, Tokens, Traits, common_prefix
+from kvactors.kvcache.base import (
+    CacheUsage,
+    Capabilities,
+    KvImage,
+    Logits,
+    Row,
+    SequenceCache,
+    Tokens,
+    common_prefix,
+)
 from kvactors.kvcache.block_pool import Pages, Pool
-from kvactors.kvcache.offload import Shelf
+from kvactors.kvcache.offload import OffloadStore
 from kvactors.kvcache.prefix_tree import Block
 
 
@@ -21,7 +30,7 @@ class PagedKernel(Protocol):
         """Feed each row after its slot's `length`, with its KV in the pages of its table."""
 
 
-class Table(Slot):
+class BlockTable(SequenceCache):
     """Every block but the last is full. The last may have more tokens than this table uses."""
 
     __slots__ = ("active", "blocks", "parked", "spare")
@@ -38,26 +47,26 @@ class PagedEngine:
     def __init__(
         self,
         kernel: PagedKernel,
-        traits: Traits,
-        shelf: Shelf,
+        capabilities: Capabilities,
+        offload: OffloadStore,
         report: Callable[[BlockChanged], None] | None = None,
     ) -> None:
-        self.traits = traits
-        self.cuts = True
-        self.pool = Pool(kernel.pages, shelf, report)
+        self.capabilities = capabilities
+        self.can_trim = True
+        self.pool = Pool(kernel.pages, offload, report)
         self._kernel = kernel
         self._size = kernel.pages.page_tokens
-        self._writers: dict[Block, Table] = {}
+        self._writers: dict[Block, BlockTable] = {}
         self._scratch = np.empty(kernel.pages.page_bytes, np.uint8)
 
-    def open(self) -> Table:
-        return Table()
+    def open(self) -> BlockTable:
+        return BlockTable()
 
-    def close(self, slot: Table) -> None:
+    def close(self, slot: BlockTable) -> None:
         self.deactivate(slot)
         self.align(slot, [])
 
-    def align(self, slot: Table, tokens: Tokens) -> None:
+    def align(self, slot: BlockTable, tokens: Tokens) -> None:
         self._unpark(slot)
         tokens, size = list(tokens), self._size
         own = 0
@@ -66,7 +75,7 @@ class PagedEngine:
             own += shared
             if shared < size:
                 break
-        if not self.cuts:
+        if not self.can_trim:
             self._keep(slot, slot.length if own >= slot.length else 0)
             return
         whole = own // size
@@ -81,10 +90,10 @@ class PagedEngine:
         if slot.active:
             self._wake(slot)
 
-    def fork(self, slot: Table, twin: Table, tokens: Tokens) -> None:
+    def fork(self, slot: BlockTable, twin: BlockTable, tokens: Tokens) -> None:
         self.align(twin, tokens)
 
-    def activate(self, slot: Table, length: int, promised: int) -> bool:
+    def activate(self, slot: BlockTable, length: int, promised: int) -> bool:
         if self._pages(length + promised) - sum(block.pins > 0 for block in slot.blocks) > self.pool.room:
             return False
         self._unpark(slot)
@@ -94,14 +103,14 @@ class PagedEngine:
         self._wake(slot)
         return True
 
-    def deactivate(self, slot: Table) -> None:
+    def deactivate(self, slot: BlockTable) -> None:
         if slot.active:
             self._end_step(slot)
             slot.active = False
             for block in reversed(slot.blocks):
                 self.pool.unpin(block)
 
-    def reserve(self, slot: Table, count: int) -> bool:
+    def reserve(self, slot: BlockTable, count: int) -> bool:
         needed = self._pages(slot.length + count) - len(slot.blocks)
         used = slot.length % self._size
         tip = slot.blocks[-1] if used else None
@@ -121,7 +130,7 @@ class PagedEngine:
             rows, [[b.page for b in row.slot.blocks] + row.slot.spare for row in rows]
         )
 
-    def commit(self, slot: Table, tokens: list[int]) -> None:
+    def commit(self, slot: BlockTable, tokens: list[int]) -> None:
         self._release_tip(slot)
         while tokens:
             used = slot.length % self._size
@@ -132,7 +141,7 @@ class PagedEngine:
                 slot.blocks.append(self.pool.add(self._last(slot), part, slot.spare.pop(0)))
             slot.length += len(part)
             tip = slot.blocks[-1]
-            if self.cuts and len(tip.tokens) == self._size and (twin := tip.cover()):
+            if self.can_trim and len(tip.tokens) == self._size and (twin := tip.cover()):
                 # The same tokens were computed twice. One copy keeps the tree a tree.
                 self._take(slot, twin)
                 slot.blocks[-1] = twin
@@ -142,27 +151,31 @@ class PagedEngine:
     def cost(self, length: int) -> int:
         return self._pages(length) * self.pool.pages.page_bytes
 
-    def park(self, slot: Table) -> None:
+    def park(self, slot: BlockTable) -> None:
         """Blocks that an unparked conversation shares stay on the device."""
         self._unpark(slot)
         slot.parked = True
         for block in reversed(slot.blocks):
             block.parkers += 1
-            if block.page is not None and block.parkers == block.holders:
+            if block.page is not None and block.parkers == block.ref_count:
                 self.pool.park(block)
 
-    def export(self, slot: Table) -> KvImage | None:
+    def export(self, slot: BlockTable) -> KvImage | None:
         data = np.empty((len(slot.blocks), self._scratch.size), np.uint8)
         count = next(
             (i for i, block in enumerate(slot.blocks) if not self.pool.read(block, data[i])), len(data)
         )
         length = min(slot.length, count * self._size)
-        return KvImage(self.traits.layout, length, data[:count].reshape(-1)) if length and self.cuts else None
+        return (
+            KvImage(self.capabilities.layout, length, data[:count].reshape(-1))
+            if length and self.can_trim
+            else None
+        )
 
-    def adopt(self, slot: Table, tokens: Tokens, image: KvImage) -> None:
+    def import_kv(self, slot: BlockTable, tokens: Tokens, image: KvImage) -> None:
         tokens = list(tokens[: image.length])
         self.align(slot, tokens)
-        if slot.length == len(tokens) or image.data.size != self.cost(image.length) or not self.cuts:
+        if slot.length == len(tokens) or image.data.size != self.cost(image.length) or not self.can_trim:
             return
         self._keep(slot, slot.length - slot.length % self._size)
         if self.activate(slot, slot.length, 0):
@@ -175,40 +188,40 @@ class PagedEngine:
     def set_workload(self, workload_type: str) -> None:
         """Only an NPU has such a setting."""
 
-    def forget(self) -> None:
-        self.pool.forget()
+    def reset_prefix_cache(self) -> None:
+        self.pool.reset_prefix_cache()
 
-    def distrust(self, *, cuts: bool, copies: bool) -> None:
+    def distrust(self, *, trims: bool, copies: bool) -> None:
         """Sharing and cutting both rest on copies here, so either doubt ends both."""
-        self.cuts = self.cuts and not (cuts or copies)
+        self.can_trim = self.can_trim and not (trims or copies)
 
-    def holding(self, slot: Table) -> Holding:
+    def holding(self, slot: BlockTable) -> CacheUsage:
         total = slot.length
         length = shared = parked = 0
         use = {"device": 0, "host": 0, "disk": 0}
         for block in slot.blocks[:]:
             if block.lost:
                 break
-            parcel, count = block.parcel, max(0, min(self._size, total - length))
+            offloaded, count = block.offloaded, max(0, min(self._size, total - length))
             length += count
-            shared += count * (block.holders > 1)
-            parked += count * (parcel is not None)
-            use[parcel.tier if parcel else "device"] += self._scratch.size
-        return Holding(length, shared, parked, KvUse(**use))
+            shared += count * (block.ref_count > 1)
+            parked += count * (offloaded is not None)
+            use[offloaded.tier if offloaded else "device"] += self._scratch.size
+        return CacheUsage(length, shared, parked, KvUse(**use))
 
-    def known(self, tokens: Tokens) -> int:
-        return self._match(self.pool.root, list(tokens), 0)[1] if self.cuts else 0
+    def match_prefix(self, tokens: Tokens) -> int:
+        return self._match(self.pool.root, list(tokens), 0)[1] if self.can_trim else 0
 
     def use(self) -> KvUse:
         return self.pool.use()
 
     def shutdown(self) -> None:
-        self.pool.shelf.close()
+        self.pool.offload.close()
 
     def _pages(self, length: int) -> int:
         return -(-length // self._size)
 
-    def _last(self, slot: Table) -> Block:
+    def _last(self, slot: BlockTable) -> Block:
         return slot.blocks[-1] if slot.blocks else self.pool.root
 
     def _match(self, parent: Block, tokens: list[int], length: int) -> tuple[list[Block], int]:
@@ -222,34 +235,34 @@ class PagedEngine:
             length += shared
         return path, length
 
-    def _take(self, slot: Table, block: Block) -> None:
+    def _take(self, slot: BlockTable, block: Block) -> None:
         self.pool.hold(block)
         if slot.active:
             self.pool.pin(block)
 
-    def _drop(self, slot: Table, block: Block) -> None:
+    def _drop(self, slot: BlockTable, block: Block) -> None:
         if slot.active:
             self.pool.unpin(block)
         self.pool.release(block)
 
-    def _keep(self, slot: Table, length: int) -> None:
+    def _keep(self, slot: BlockTable, length: int) -> None:
         slot.length = length
         while len(slot.blocks) > self._pages(length):
             self._drop(slot, slot.blocks.pop())
 
-    def _wake(self, slot: Table) -> None:
+    def _wake(self, slot: BlockTable) -> None:
         for index, block in enumerate(slot.blocks):
             if not self.pool.wake(block):
                 self._keep(slot, index * self._size)
                 return
 
-    def _unpark(self, slot: Table) -> None:
+    def _unpark(self, slot: BlockTable) -> None:
         if slot.parked:
             slot.parked = False
             for block in slot.blocks:
                 block.parkers -= 1
 
-    def _copy_tip(self, slot: Table, used: int) -> None:
+    def _copy_tip(self, slot: BlockTable, used: int) -> None:
         """Through a buffer, so that the copy can take the original's page in a full pool."""
         tip = slot.blocks[-1]
         assert tip.parent is not None
@@ -259,11 +272,11 @@ class PagedEngine:
         self.pool.pages.write(page, self._scratch)
         slot.blocks[-1] = self.pool.add(tip.parent, tip.tokens[:used], page)
 
-    def _release_tip(self, slot: Table) -> None:
+    def _release_tip(self, slot: BlockTable) -> None:
         if self._writers.get(self._last(slot)) is slot:
             del self._writers[slot.blocks[-1]]
 
-    def _end_step(self, slot: Table) -> None:
+    def _end_step(self, slot: BlockTable) -> None:
         self._release_tip(slot)
         while slot.spare:
             self.pool.return_page(slot.spare.pop())

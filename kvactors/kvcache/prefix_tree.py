@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from kvactors.kvcache.base import common_prefix
-from kvactors.kvcache.offload import Parcel
+from kvactors.kvcache.offload import OffloadedBlock
 
 _TOKENS = attrgetter("tokens")
 
@@ -17,15 +17,15 @@ class Block:
     would go, and matching compares tokens themselves: there is no hash to collide.
     """
 
-    __slots__ = ("children", "holders", "id", "page", "parcel", "parent", "parkers", "pins", "tokens")
+    __slots__ = ("children", "id", "offloaded", "page", "parent", "parkers", "pins", "ref_count", "tokens")
 
     def __init__(self, id: int, parent: "Block | None", tokens: list[int], page: int | None) -> None:
         self.id, self.parent, self.tokens = id, parent, tokens
         self.page = page
-        """Where it is on the device; else it is in `parcel`; else it is lost."""
-        self.parcel: Parcel | None = None
+        """Where it is on the device; else it is in `offloaded`; else it is lost."""
+        self.offloaded: OffloadedBlock | None = None
         self.children: list[Block] = []
-        self.holders = 0
+        self.ref_count = 0
         self.pins = 0
         """Holders that are running."""
         self.parkers = 0
@@ -35,7 +35,7 @@ class Block:
 
     @property
     def lost(self) -> bool:
-        return self.page is None and self.parcel is None
+        return self.page is None and self.offloaded is None
 
     def best_child(self, tokens: list[int]) -> "tuple[Block | None, int]":
         """The child that shares most of `tokens`, and how many it shares."""

@@ -10,7 +10,7 @@ from kvactors.replies import Usage
 from kvactors.sim.load import Goal
 
 
-class Tally:
+class Metrics:
     def __init__(self, goal: Goal) -> None:
         self._goal = goal
         self.active = self.peak_active = self.done = 0

@@ -6,7 +6,7 @@ import time
 import psutil
 
 from kvactors.runtime import Runtime
-from kvactors.sim.metrics import Tally
+from kvactors.sim.metrics import Metrics
 from kvactors.sim.report import DeviceUse, Sample
 
 MAX_SAMPLES = 400
@@ -15,8 +15,8 @@ _COUNTERS = ("busy_seconds", "computed_tokens", "generated_tokens", "restarts")
 
 
 class Monitor:
-    def __init__(self, runtime: Runtime, tally: Tally) -> None:
-        self._runtime, self._tally = runtime, tally
+    def __init__(self, runtime: Runtime, metrics: Metrics) -> None:
+        self._runtime, self._metrics = runtime, metrics
         self._last = runtime.stats(actors=False).devices
         self.devices = [DeviceUse(name=d.name, engine=d.engine, kv_budget=d.kv_budget) for d in self._last]
         self.timeline: list[Sample] = []
@@ -25,7 +25,7 @@ class Monitor:
         self._start = time.perf_counter()
 
     def sample(self, *, final: bool = False) -> Sample:
-        tally, devices = self._tally, self._runtime.stats(actors=False).devices
+        metrics, devices = self._metrics, self._runtime.stats(actors=False).devices
         for use, before, now in zip(self.devices, self._last, devices, strict=True):
             for name in _COUNTERS:
                 # A worker that was restarted counts from zero again.
@@ -36,11 +36,11 @@ class Monitor:
         self._last = devices
         sample = Sample(
             time=time.perf_counter() - self._start,
-            users_active=tally.active,
-            users_done=tally.done,
-            requests=tally.replies + tally.failed,
-            failed=tally.failed,
-            tokens=tally.tokens,
+            users_active=metrics.active,
+            users_done=metrics.done,
+            requests=metrics.replies + metrics.failed,
+            failed=metrics.failed,
+            tokens=metrics.tokens,
             running=sum(device.running for device in devices),
             queued=sum(device.queued for device in devices),
             kv_device=sum(device.kv.device for device in devices),

@@ -12,7 +12,7 @@ from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
 from kvactors.runtime import Runtime
 from kvactors.sim.load import Load
-from kvactors.sim.metrics import Tally
+from kvactors.sim.metrics import Metrics
 from kvactors.sim.monitor import Monitor
 from kvactors.sim.report import Percentiles, Report, Sample, Sweep
 from kvactors.sim.scripts import Script, builtin_scripts
@@ -29,8 +29,8 @@ async def simulate(
     """Users take `scripts` in order, and from the start again if there are more users than scripts."""
     load = checked(load, Load, "load")
     scripts = builtin_scripts(load.users, load.seed) if scripts is None else _checked(scripts[: load.users])
-    tally = Tally(load.goal)
-    monitor = Monitor(runtime, tally)
+    metrics = Metrics(load.goal)
+    monitor = Monitor(runtime, metrics)
 
     def look(*, final: bool = False) -> Sample:
         sample = monitor.sample(final=final)
@@ -45,9 +45,9 @@ async def simulate(
 
     async with anyio.create_task_group() as watching:
         watching.start_soon(watch)
-        await _admit(runtime, load, scripts, tally)
+        await _admit(runtime, load, scripts, metrics)
         watching.cancel_scope.cancel()
-    return _report(runtime.model, load, tally, monitor, look(final=True).time)
+    return _report(runtime.model, load, metrics, monitor, look(final=True).time)
 
 
 async def sweep(
@@ -78,7 +78,7 @@ def _checked(scripts: Sequence[Script]) -> list[Script]:
     return scripts
 
 
-async def _admit(runtime: Runtime, load: Load, scripts: Sequence[Script], tally: Tally) -> None:
+async def _admit(runtime: Runtime, load: Load, scripts: Sequence[Script], metrics: Metrics) -> None:
     """Arrivals keep to their timetable however slow the runtime is, as people's do."""
     rng, due = random.Random(load.seed), anyio.current_time()
     async with anyio.create_task_group() as users:
@@ -86,29 +86,29 @@ async def _admit(runtime: Runtime, load: Load, scripts: Sequence[Script], tally:
             if load.rate is not None:
                 await anyio.sleep_until(due)
                 due += rng.expovariate(load.rate)
-            users.start_soon(User(number, script, load, tally).visit, runtime)
+            users.start_soon(User(number, script, load, metrics).visit, runtime)
 
 
-def _report(model: str, load: Load, tally: Tally, monitor: Monitor, duration: float) -> Report:
-    usage, requests = tally.usage, tally.replies + tally.failed
+def _report(model: str, load: Load, metrics: Metrics, monitor: Monitor, duration: float) -> Report:
+    usage, requests = metrics.usage, metrics.replies + metrics.failed
     return Report(
         model=model,
         load=load,
         duration=duration,
-        users_finished=tally.done - tally.failed,
-        peak_users=tally.peak_active,
+        users_finished=metrics.done - metrics.failed,
+        peak_users=metrics.peak_active,
         requests=requests,
-        errors=dict(tally.errors),
-        actions={habit: tally.actions[habit] for habit in load.habits.__struct_fields__},
+        errors=dict(metrics.errors),
+        actions={habit: metrics.actions[habit] for habit in load.habits.__struct_fields__},
         prompt_tokens=usage.prompt_tokens,
         cached_tokens=usage.cached_tokens,
         generated_tokens=usage.completion_tokens,
-        ttft=Percentiles.of(tally.ttfts),
-        itl=Percentiles.of(tally.gaps),
+        ttft=Percentiles.of(metrics.ttfts),
+        itl=Percentiles.of(metrics.gaps),
         tokens_per_second=usage.completion_tokens / duration,
-        requests_per_second=tally.replies / duration,
-        goodput=tally.good / duration,
-        good_share=tally.good / requests,
+        requests_per_second=metrics.replies / duration,
+        goodput=metrics.good / duration,
+        good_share=metrics.good / requests,
         cache_hit_rate=usage.cached_tokens / max(1, usage.prompt_tokens),
         start_memory=monitor.start_memory,
         peak_memory=monitor.peak_memory,

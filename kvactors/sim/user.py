@@ -10,7 +10,7 @@ from kvactors.errors import KvActorsError
 from kvactors.replies import Reply
 from kvactors.runtime import Runtime
 from kvactors.sim.load import Load
-from kvactors.sim.metrics import Tally
+from kvactors.sim.metrics import Metrics
 from kvactors.sim.scripts import Said, Script
 
 REPHRASING = "Let me ask that again. "
@@ -18,15 +18,15 @@ SIDE_QUESTION = "What would be another way to answer that?"
 
 
 class User:
-    def __init__(self, number: int, script: Script, load: Load, tally: Tally) -> None:
-        self._script, self._load, self._tally = script, load, tally
+    def __init__(self, number: int, script: Script, load: Load, metrics: Metrics) -> None:
+        self._script, self._load, self._metrics = script, load, metrics
         self._rng = random.Random(f"{load.seed}/{number}")
 
     async def visit(self, runtime: Runtime) -> None:
         """An error ends this visit alone, and counts as one failed request."""
         load = self._load
         await self._think(load.rate is None)
-        self._tally.arrive()
+        self._metrics.arrive()
         try:
             async with await runtime.spawn(
                 messages=self._script.opening,
@@ -40,9 +40,9 @@ class User:
                     if not await self._take_turn(chat, turn):
                         break
         except KvActorsError as error:
-            self._tally.fail(error)
+            self._metrics.fail(error)
         finally:
-            self._tally.leave()
+            self._metrics.leave()
 
     async def _take_turn(self, chat: Conversation, turn: list[Said]) -> bool:
         """Returns whether the user stays."""
@@ -74,15 +74,15 @@ class User:
         async with chat.stream(prompt, seed=self._rng.getrandbits(63)) as turn:
             async for delta in turn:
                 arrivals.append((time.perf_counter(), len(delta.tokens)))
-                self._tally.tokens += len(delta.tokens)
+                self._metrics.tokens += len(delta.tokens)
                 if len(arrivals) == patience:
                     break
-        self._tally.reply(sent, arrivals, turn.reply.usage)
+        self._metrics.reply(sent, arrivals, turn.reply.usage)
         return turn.reply
 
     def _does(self, habit: str) -> bool:
         does: bool = self._rng.random() < getattr(self._load.habits, habit)
-        self._tally.actions[habit] += does
+        self._metrics.actions[habit] += does
         return does
 
     async def _think(self, pauses: bool = True) -> None:

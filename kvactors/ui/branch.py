@@ -1,4 +1,4 @@
-"""One conversation in a chat pane: its place in the tree, its past, and its picture."""
+"""One conversation in a chat pane: its place in the tree, its past, and its view state."""
 
 import itertools
 import time
@@ -50,7 +50,7 @@ class Branch:
         self._timeline.note(stats.kv_length, now)
         return stats
 
-    def picture(self) -> dict[str, Any]:
+    def view_state(self) -> dict[str, Any]:
         chat, stats = self.chat, self.observe()
         self._log = self._log or self._draw_log(is_busy(stats))
         options = chat.options

@@ -11,7 +11,7 @@ from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
 from kvactors.ui import assets, commands
 from kvactors.ui.branch import Chat
-from kvactors.ui.live import LiveWidget, Picture
+from kvactors.ui.live import LiveWidget, ViewState
 from kvactors.ui.pane import ALTERNATIVES, ChatPane
 from kvactors.ui.tokens import MAX_ALTERNATIVES
 
@@ -57,8 +57,8 @@ class ChatView(LiveWidget):
     def _chat_changed(self, change: traitlets.Bunch) -> None:
         self._wake()
 
-    def _draw(self) -> Picture:
-        return {"chat": self._pane.picture(self.chat)}
+    def _draw(self) -> ViewState:
+        return {"chat": self._pane.view_state(self.chat)}
 
     async def _obey(self, command: commands.Command) -> None:
         if not isinstance(command, commands.OnBranch):

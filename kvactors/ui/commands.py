@@ -13,7 +13,7 @@ class _Command(msgspec.Struct, frozen=True, tag_field="do", tag=str.lower, forbi
 
 
 class Sync(_Command, frozen=True):
-    """Send the whole picture."""
+    """Send the whole view state."""
 
 
 class Dismiss(_Command, frozen=True):

@@ -13,8 +13,8 @@ from kvactors.runtime import Runtime
 from kvactors.ui import assets, commands
 from kvactors.ui.branch import Chat
 from kvactors.ui.chat import checked_chat
-from kvactors.ui.dashboard_model import SURVEY_SECONDS, Survey
-from kvactors.ui.live import LiveWidget, Picture
+from kvactors.ui.dashboard_model import SURVEY_SECONDS, DashboardModel
+from kvactors.ui.live import LiveWidget, ViewState
 from kvactors.ui.pane import ChatPane
 
 
@@ -30,8 +30,8 @@ class Dashboard(LiveWidget):
                 f"Expected a runtime, such as kv.start() returns, not {type(runtime).__name__}."
             )
         self.runtime = runtime
-        self._survey = Survey(runtime)
-        self._overview: Picture = {}
+        self._model = DashboardModel(runtime)
+        self._overview: ViewState = {}
         self._surveyed = -math.inf
         self._pane = self._new_pane()
         super().__init__(**traits)
@@ -48,14 +48,14 @@ class Dashboard(LiveWidget):
             raise InvalidRequest(f"{chat.name} belongs to another runtime than this dashboard's.")
         return chat
 
-    def _draw(self) -> Picture:
+    def _draw(self) -> ViewState:
         # Reading every actor is the dear part, so it is done less often than the open chat is drawn.
         if time.monotonic() - self._surveyed >= SURVEY_SECONDS or self.runtime.closed:
-            self._surveyed, self._overview = time.monotonic(), self._survey.take()
+            self._surveyed, self._overview = time.monotonic(), self._model.take()
         chat = self.selected
         if chat is not None and self._pane.find(chat) is None:
             self._pane = self._new_pane()
-        return self._overview | {"chat": None if chat is None else self._pane.picture(chat)}
+        return self._overview | {"chat": None if chat is None else self._pane.view_state(chat)}
 
     async def _obey(self, command: commands.Command) -> None:
         match command:

@@ -12,7 +12,7 @@ _QUIET_SAMPLES = 4
 _FAILURES = 5
 
 
-class Survey:
+class DashboardModel:
     def __init__(self, runtime: RuntimeBase) -> None:
         self._runtime = runtime
         self._clock = self._quiet = self._event = 0

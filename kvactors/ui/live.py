@@ -1,4 +1,4 @@
-"""What both widgets are: a picture that is polled and sent as differences, and commands that come back."""
+"""What both widgets are: a view state that is polled and sent as differences, and commands that come back."""
 
 import asyncio
 import logging
@@ -12,44 +12,44 @@ import traitlets
 from kvactors._validation import checked
 from kvactors.errors import KvActorsError
 from kvactors.ui import assets, commands
-from kvactors.ui.loop import Pump
+from kvactors.ui.loop import UiLoop
 from kvactors.ui.patch import diff
 
 logger = logging.getLogger("kvactors")
-Picture = dict[str, Any]
+ViewState = dict[str, Any]
 """Plain data, never changed once drawn."""
 FRAME_SECONDS = 0.05
 KEYFRAME_SECONDS = 1.0
-_pump = Pump()
+_ui_loop = UiLoop()
 
 
 class LiveWidget(anywidget.AnyWidget):
-    """After `__init__`, `_draw` and `_obey` run on the pump's thread alone, so they need no locks."""
+    """After `__init__`, `_draw` and `_obey` run on the UI loop's thread alone, so they need no locks."""
 
     _css = assets.read("style.css")
-    # Read when it is sent, so a page that reloads gets the latest picture with the widget's state.
+    # Read when it is sent, so a page that reloads gets the latest view state with the widget's state.
     _keyframe = traitlets.Any().tag(sync=True, to_json=lambda _, view: view._frame)
 
     def __init__(self, **traits: Any) -> None:
-        self._frame: tuple[int, Picture] = (0, {})
+        self._frame: tuple[int, ViewState] = (0, {})
         self._sent_whole = 0, 0.0
         self._error: str | None = None
         self._heard = self._watching = False
         super().__init__(**traits)
         self._own_layout = None if "layout" in traits else self.layout
         self._refresh()
-        self.on_msg(lambda _, content, buffers: _pump.start(self, partial(self._receive, content)))
+        self.on_msg(lambda _, content, buffers: _ui_loop.start(self, partial(self._receive, content)))
         self._wake()
 
     def close(self) -> None:
         """Remove the view and stop watching. Conversations, and their replies in progress, go on."""
         if self.comm is not None:
-            _pump.cancel(self)
+            _ui_loop.cancel(self)
             super().close()
             if self._own_layout is not None:
                 self._own_layout.close()
 
-    def _draw(self) -> Picture:
+    def _draw(self) -> ViewState:
         raise NotImplementedError
 
     async def _obey(self, command: commands.Command) -> None:
@@ -61,7 +61,7 @@ class LiveWidget(anywidget.AnyWidget):
 
     def _wake(self) -> None:
         if self.comm is not None:
-            _pump.start(self, self._watch)
+            _ui_loop.start(self, self._watch)
 
     async def _watch(self) -> None:
         if self._watching:
@@ -104,12 +104,12 @@ class LiveWidget(anywidget.AnyWidget):
         if not self._heard and version != self._frame[0] and time.monotonic() - at >= KEYFRAME_SECONDS:
             self._send_whole()
 
-    def _publish(self, picture: Picture) -> None:
+    def _publish(self, state: ViewState) -> None:
         version, shown = self._frame
-        if picture != shown:
-            self._frame = version + 1, picture
+        if state != shown:
+            self._frame = version + 1, state
             if version:
-                self.send({"version": version + 1, "steps": list(diff(shown, picture))})
+                self.send({"version": version + 1, "steps": list(diff(shown, state))})
 
     def _send_whole(self) -> None:
         self._sent_whole = self._frame[0], time.monotonic()

@@ -13,7 +13,7 @@ from typing import Any
 Job = Callable[[], Coroutine[Any, Any, None]]
 
 
-class Pump:
+class UiLoop:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._jobs = 0

@@ -44,8 +44,8 @@ class ChatPane:
         self._branches.append(Branch(chat, parent if at else None, at))
         return self._branches[-1]
 
-    def picture(self, chat: Chat) -> dict[str, Any]:
-        return self.adopt(chat).picture() | {"tree": self._tree(None), "unsent": self._unsent}
+    def view_state(self, chat: Chat) -> dict[str, Any]:
+        return self.adopt(chat).view_state() | {"tree": self._tree(None), "unsent": self._unsent}
 
     async def obey(self, command: commands.OnBranch) -> None:
         branch = next((each for each in self._branches if each.id == command.branch), None)

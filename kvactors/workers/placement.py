@@ -27,11 +27,11 @@ class Need(NamedTuple):
 
 def choose(workers: Sequence[Worker], need: Need, pin: Worker | None) -> Worker | None:
     """None if no live device can hold the tokens."""
-    able = [worker for worker in workers if worker.alive and len(need.tokens) <= worker.traits.context]
+    able = [worker for worker in workers if worker.alive and len(need.tokens) <= worker.capabilities.context]
     if pin in able:
         return pin
     if need.efficient:
-        able = [worker for worker in able if worker.traits.kind == "npu"] or able
+        able = [worker for worker in able if worker.capabilities.kind == "npu"] or able
     if len(able) < 2:
         return next(iter(able), None)
     return min(able, key=lambda worker: _cost(worker, need))
@@ -39,33 +39,37 @@ def choose(workers: Sequence[Worker], need: Need, pin: Worker | None) -> Worker 
 
 def occupancy(worker: Worker, need: Need) -> float:
     """The seconds by which this work delays other work. In a batch it shares the reading of the weights."""
-    steps, pace = min(need.to_generate, TYPICAL_REPLY) + 1, worker.pace
-    return _prefill(worker, need) + steps * (pace.per_token + pace.base / min(worker.traits.rows, 4))
+    steps, cost_model = min(need.to_generate, TYPICAL_REPLY) + 1, worker.cost_model
+    return _prefill(worker, need) + steps * (
+        cost_model.per_token + cost_model.base / min(worker.capabilities.rows, 4)
+    )
 
 
 def _cost(worker: Worker, need: Need) -> float:
-    traits, pace, engine = worker.traits, worker.pace, worker.engine
+    capabilities, cost_model, engine = worker.capabilities, worker.cost_model, worker.engine
     reply = min(need.to_generate, TYPICAL_REPLY)
     length = len(need.tokens) + reply
-    seconds = worker.load + _prefill(worker, need) + (reply + 1) * pace.seconds(1)
-    if length > traits.context:
-        seconds += length * pace.per_token  # It would have to move on, and replay.
-    if engine is None or engine.use().device + length * traits.bytes_per_token > traits.budget:
-        seconds += length * pace.per_token * COPY_COST
+    seconds = worker.load + _prefill(worker, need) + (reply + 1) * cost_model.seconds(1)
+    if length > capabilities.context:
+        seconds += length * cost_model.per_token  # It would have to move on, and replay.
+    if engine is None or engine.use().device + length * capabilities.bytes_per_token > capabilities.budget:
+        seconds += length * cost_model.per_token * COPY_COST
     if need.home is None:
-        return seconds + len(worker.residents) * pace.seconds(1) * 8  # Idle neighbours will not stay idle.
+        return (
+            seconds + len(worker.residents) * cost_model.seconds(1) * 8
+        )  # Idle neighbours will not stay idle.
     return (seconds - need.load) * STICKINESS if worker is need.home else seconds
 
 
 def _prefill(worker: Worker, need: Need) -> float:
     engine, total = worker.engine, len(need.tokens)
-    missing = float(total - engine.known(need.tokens) if engine else total)
+    missing = float(total - engine.match_prefix(need.tokens) if engine else total)
     if worker is need.home:
         missing = min(missing, total - need.held)
     elif need.home is not None and can_copy(need.home, worker):
         missing = min(missing, total - need.held * (1 - COPY_COST))
-    return missing * worker.pace.per_token
+    return missing * worker.cost_model.per_token
 
 
 def can_copy(source: Worker, target: Worker) -> bool:
-    return source.traits.layout == target.traits.layout and source.traits.kind != "npu"
+    return source.capabilities.layout == target.capabilities.layout and source.capabilities.kind != "npu"

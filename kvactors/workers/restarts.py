@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from kvactors.engine.sequence import Job
+from kvactors.engine.sequence import Sequence
 
 WINDOW = 60.0
 """The restart budget counts faults in this many seconds."""
@@ -22,7 +22,7 @@ class RestartBudget:
     def spent(self) -> bool:
         return len(self._faults) > self._allowed
 
-    def blame(self, present: list[Job]) -> Job | None:
+    def blame(self, present: list[Sequence]) -> Sequence | None:
         """Note a fault. Returns the job that has been shown to cause it, if any."""
         now = time.monotonic()
         while self._faults and self._faults[0] < now - WINDOW:

@@ -28,8 +28,8 @@ def describe_step(device: str, scheduler: Scheduler, plan: list[Planned], logits
         step=scheduler.totals.steps,
         seconds=scheduler.last.seconds,
         rows=rows,
-        running=len(scheduler.lineup.running),
-        queued=len(scheduler.lineup.waiting),
-        kv=scheduler.lineup.engine.use(),
+        running=len(scheduler.queues.running),
+        queued=len(scheduler.queues.waiting),
+        kv=scheduler.queues.engine.use(),
         tensors={} if logits is None else {"input_ids": np.array(ids), "logits": logits.copy()},
     )

@@ -10,29 +10,29 @@ from typing import Any, TypeVar
 
 from kvactors._threads import resolve, start_thread
 from kvactors.backends.inference import CANCEL_GRACE
-from kvactors.engine.cost_model import Pace
+from kvactors.engine.cost_model import StepCostModel
 from kvactors.engine.factory import EngineFactory, gist
-from kvactors.engine.queues import Lineup
+from kvactors.engine.queues import Queues
 from kvactors.engine.scheduler import BadLogits, Planned, Scheduler
 from kvactors.engine.self_check import warm_up
-from kvactors.engine.sequence import Job
+from kvactors.engine.sequence import Sequence
 from kvactors.errors import DeviceFailed, KvActorsError, ModelError
 from kvactors.events import DeviceChanged, DeviceState, DeviceStats, EventLog, KvUse
-from kvactors.kvcache.base import Engine, Holding, Stuck, Traits
+from kvactors.kvcache.base import CacheUsage, Capabilities, Engine, Stuck
 from kvactors.workers.metrics import Meter
 from kvactors.workers.restarts import RestartBudget
 from kvactors.workers.tracing import describe_step
 
 logger = logging.getLogger("kvactors")
 T = TypeVar("T")
-Command = tuple[Callable[[Lineup], Any], Future[Any] | None]
+Command = tuple[Callable[[Queues], Any], Future[Any] | None]
 
 
 class Worker:
     """Its public methods are safe from any thread, and none of them waits for the device."""
 
-    traits: Traits
-    pace: Pace
+    capabilities: Capabilities
+    cost_model: StepCostModel
 
     def __init__(self, factory: EngineFactory, events: EventLog) -> None:
         self.label = factory.plan.label
@@ -46,7 +46,7 @@ class Worker:
         self._factory, self._settings, self._events = factory, factory.settings, events
         self._budget = RestartBudget(factory.settings.max_restarts)
         self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._jobs: dict[Job, Future[None]] = {}
+        self._jobs: dict[Sequence, Future[None]] = {}
         self._calls: set[Future[Any]] = set()
         self._lock = threading.Lock()
         self._recording = threading.Lock()
@@ -63,39 +63,39 @@ class Worker:
     @property
     def engine(self) -> Engine[Any] | None:
         """For its read-only methods."""
-        return getattr(self._scheduler.lineup, "engine", None) if self._state == "idle" else None
+        return getattr(self._scheduler.queues, "engine", None) if self._state == "idle" else None
 
     @property
     def backlog(self) -> int:
         return len(self._jobs)
 
-    def holding(self, seat: int) -> Holding:
-        engine, slot = self.engine, self._scheduler.lineup.slots.get(seat)
-        return engine.holding(slot) if engine and slot else Holding()
+    def holding(self, seq_id: int) -> CacheUsage:
+        engine, slot = self.engine, self._scheduler.queues.slots.get(seq_id)
+        return engine.holding(slot) if engine and slot else CacheUsage()
 
-    def submit(self, job: Job, seat: int) -> Future[None]:
+    def submit(self, job: Sequence, seq_id: int) -> Future[None]:
         """The future ends when the job leaves this device, done or not."""
         future: Future[None] = Future()
         with self._lock:
             if self.alive:
                 self._jobs[job] = future
-                self._commands.put((lambda lineup: lineup.add(job, seat), None))
+                self._commands.put((lambda queues: queues.add(job, seq_id), None))
             else:
                 future.set_result(None)
         return future
 
-    def withdraw(self, job: Job) -> None:
-        def remove(lineup: Lineup) -> None:
-            if job in lineup.running or job in lineup.waiting:
+    def withdraw(self, job: Sequence) -> None:
+        def remove(queues: Queues) -> None:
+            if job in queues.running or job in queues.waiting:
                 self._scheduler.finish(job)
 
         self.send(remove)
 
-    def send(self, command: Callable[[Lineup], object]) -> None:
+    def send(self, command: Callable[[Queues], object]) -> None:
         if self.alive:
             self._commands.put((command, None))
 
-    def call(self, command: Callable[[Lineup], T]) -> Future[T | None]:
+    def call(self, command: Callable[[Queues], T]) -> Future[T | None]:
         """The result is None if the device fails first. Commands only move KV, which can be recomputed."""
         future: Future[T | None] = Future()
         with self._lock:
@@ -121,15 +121,15 @@ class Worker:
             self._thread.join(self._settings.watchdog)
 
     def stats(self) -> DeviceStats:
-        engine, totals, running = self.engine, self._scheduler.totals, len(self._scheduler.lineup.running)
+        engine, totals, running = self.engine, self._scheduler.totals, len(self._scheduler.queues.running)
         running = min(running, self.backlog)
         return DeviceStats(
             name=self.label,
-            engine=self.traits.kind,
+            engine=self.capabilities.kind,
             state="busy" if self._state == "idle" and self._jobs else self._state,
-            max_context=self.traits.context,
-            kv_budget=self.traits.budget,
-            bytes_per_token=self.traits.bytes_per_token,
+            max_context=self.capabilities.context,
+            kv_budget=self.capabilities.budget,
+            bytes_per_token=self.capabilities.bytes_per_token,
             kv=engine.use() if engine else KvUse(),
             conversations=len(self.residents),
             running=running,
@@ -149,7 +149,9 @@ class Worker:
 
     def _main(self) -> None:
         try:
-            self._scheduler = Scheduler(Lineup(self._build(), self._settings.capacity_policy), self.pace)
+            self._scheduler = Scheduler(
+                Queues(self._build(), self._settings.capacity_policy), self.cost_model
+            )
         except Exception as error:
             self._state = "retired"
             known = isinstance(error, KvActorsError)
@@ -160,18 +162,18 @@ class Worker:
         self.ready.set_result(None)
         while self.alive:
             self._turn()
-        self._scheduler.lineup.clear()
+        self._scheduler.queues.clear()
 
     def _build(self) -> Engine[Any]:
         engine = self._factory.build()
-        self.pace = warm_up(engine, self._factory.model.vocab_size)
-        self.traits = engine.traits
+        self.cost_model = warm_up(engine, self._factory.model.vocab_size)
+        self.capabilities = engine.capabilities
         return engine
 
     def _turn(self) -> None:
         scheduler, plan = self._scheduler, []
         try:
-            self._obey(block=not (scheduler.lineup.running or scheduler.lineup.waiting))
+            self._obey(block=not (scheduler.queues.running or scheduler.queues.waiting))
             self._busy_since = time.monotonic()
             if self.alive and (plan := scheduler.plan()):
                 self._step(plan)
@@ -187,7 +189,7 @@ class Worker:
             command, future = self._commands.get()
             self._busy_since, result = time.monotonic(), None
             try:
-                result = command(self._scheduler.lineup) if self.alive else None
+                result = command(self._scheduler.queues) if self.alive else None
             finally:
                 if future is not None:
                     self._calls.discard(future)
@@ -217,14 +219,14 @@ class Worker:
             elif future is not None:
                 future.set_result(None)
 
-    def _recover(self, error: Exception, present: list[Job]) -> None:
+    def _recover(self, error: Exception, present: list[Sequence]) -> None:
         scheduler = self._scheduler
         with self._recording:
             if not self.alive:
                 return
             self._state = "restarting"
         logger.debug("%s had a fault", self.label, exc_info=error)
-        scheduler.lineup.clear()
+        scheduler.queues.clear()
         if (culprit := self._budget.blame(present)) is not None:
             scheduler.finish(
                 culprit, DeviceFailed(f"This request keeps making {self.label} fail: {gist(error)}.")
@@ -232,8 +234,8 @@ class Worker:
         while self.alive and not self._budget.spent and not isinstance(error, Stuck):
             error.__traceback__ = None  # It holds the old engine's memory.
             try:
-                scheduler.lineup.engine = self._build()
-                scheduler.pace = self.pace
+                scheduler.queues.engine = self._build()
+                scheduler.cost_model = self.cost_model
             except Exception as again:
                 error = again
                 self._budget.blame([])

@@ -1,7 +1,7 @@
 import pytest
 
 import kvactors as kv
-from kvactors.kvcache.offload import Shelf
+from kvactors.kvcache.offload import OffloadStore
 from tests.hash_engine import assert_balanced
 from tests.helpers import computed, exactly, ids
 
@@ -156,7 +156,9 @@ def test_a_disk_that_fails_costs_only_recomputing(tiny, engine, oracle, monkeypa
         second.feed(ids(100, 1))
         first.park()
         assert first.stats().parked_tokens == 100
-        monkeypatch.setattr(Shelf, "_pieces", lambda *_: (_ for _ in ()).throw(OSError("no space left")))
+        monkeypatch.setattr(
+            OffloadStore, "_pieces", lambda *_: (_ for _ in ()).throw(OSError("no space left"))
+        )
         second.park()
         assert second.kv_length == 0
         assert [oracle.check(chat).usage.cached_tokens for chat in (first, second)] == [0, 0]

@@ -79,7 +79,7 @@ def test_efficient_work_yields_to_default_work(tiny, engine, steps):
 def test_workers_on_one_cpu_get_labels_threads_and_a_share_of_the_crowd(tiny, engine):
     with kv.start(tiny, devices=["CPU", "cpu"], engine=engine, threads=2) as rt:
         assert rt.devices == ["CPU", "CPU#2"]
-        assert [worker._factory.plan.threads for worker in rt._supervisor.world.fleet.workers] == [1, 1]
+        assert [worker._factory.plan.threads for worker in rt._supervisor.ctx.router.workers] == [1, 1]
         for pending in [rt.spawn().submit(tokens=ids(20, n), **exactly(30)) for n in range(24)]:
             pending.result()
         assert all(device.generated_tokens for device in rt.stats().devices)
@@ -110,7 +110,7 @@ def test_a_move_copies_kv_where_layouts_agree(tiny, engine, oracle, target, copi
 
 def test_waiting_work_moves_to_an_idle_device_unless_it_is_pinned(tiny, hashed):
     with kv.start(tiny, devices=["CPU", "CPU"], max_batch=1, capacity_policy="static_batch") as rt:
-        first, second = rt._supervisor.world.fleet.workers
+        first, second = rt._supervisor.ctx.router.workers
         gates = {"CPU": threading.Event(), "CPU#2": threading.Event()}
         hashed.hook = lambda label, rows: gates[label].wait(0.02)
         pinned = [rt.spawn(device=device) for device in ("CPU", "CPU", "CPU#2")]
@@ -129,7 +129,7 @@ def test_waiting_work_moves_to_an_idle_device_unless_it_is_pinned(tiny, hashed):
 
 def test_a_device_that_cannot_compile_is_skipped_only_if_it_was_not_asked_for(tiny, monkeypatch, caplog):
     choose = EngineFactory._choose
-    monkeypatch.setattr(kv.engine.devices, "present_devices", lambda: {"CPU": "", "NPU": ""})
+    monkeypatch.setattr(kv.backends.devices, "present_devices", lambda: {"CPU": "", "NPU": ""})
     monkeypatch.setattr(
         EngineFactory, "_choose", lambda self: choose(self) if self.plan.kind == "CPU" else 1 / 0
     )

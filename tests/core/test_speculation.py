@@ -1,7 +1,7 @@
 import pytest
 
 import kvactors as kv
-from kvactors.engine.cost_model import Pace
+from kvactors.engine.cost_model import StepCostModel
 from kvactors.sampling.ngram import Drafter, pack
 from tests.hash_engine import assert_balanced
 from tests.helpers import exactly, ids
@@ -19,7 +19,7 @@ SAMPLED = {
 @pytest.fixture(autouse=True)
 def cheap_drafts(monkeypatch):
     """Whether a draft pays depends on the clock, and these tests must not."""
-    monkeypatch.setattr(Pace, "seconds", lambda self, tokens: 1 + tokens / 100)
+    monkeypatch.setattr(StepCostModel, "seconds", lambda self, tokens: 1 + tokens / 100)
 
 
 @pytest.mark.parametrize("source", ["rewound tail", "sibling"])
@@ -76,15 +76,15 @@ def test_drafts_come_from_the_longest_match_and_stop_when_they_keep_failing():
 
 def test_draft_length_follows_load_and_the_measured_cost_of_each_size(monkeypatch):
     monkeypatch.undo()
-    pace, chances = Pace(base=0.01, per_token=0.001), [0.7, 0.6, 0.5, 0.45, 0.4, 0.35]
-    assert [pace.worth_drafting(chances, rows, rows) for rows in (1, 32)] == [6, 0]
+    cost_model, chances = StepCostModel(base=0.01, per_token=0.001), [0.7, 0.6, 0.5, 0.45, 0.4, 0.35]
+    assert [cost_model.worth_drafting(chances, rows, rows) for rows in (1, 32)] == [6, 0]
     for _ in range(10):
-        pace.observe(6, 0.03)
-    assert pace.worth_drafting(chances, 1, 1) == 3
+        cost_model.observe(6, 0.03)
+    assert cost_model.worth_drafting(chances, 1, 1) == 3
 
 
 def test_drafts_that_cross_blocks_match_the_oracle(rt, oracle, monkeypatch):
-    monkeypatch.setattr(Pace, "seconds", lambda self, tokens: 1 if tokens <= 3 else 99)
+    monkeypatch.setattr(StepCostModel, "seconds", lambda self, tokens: 1 if tokens <= 3 else 99)
     chat = rt.spawn()
     for _ in range(2):
         chat.rewind(to=0)

@@ -41,20 +41,20 @@ class Mirror:
 def cached_blocks(executor):
     """Read from the pool itself, on its own thread, once that has done all it was sent."""
 
-    def read(lineup):
-        root, levels = lineup.engine.pool.root, ["device", "host", "disk"]
+    def read(queues):
+        root, levels = queues.engine.pool.root, ["device", "host", "disk"]
         return {
             block.id: (
                 block.parent.id or None,
                 block.tokens,
-                levels.index(block.parcel.tier) if block.parcel else 0,
+                levels.index(block.offloaded.tier) if block.offloaded else 0,
             )
             for block in root.subtree()
             if block is not root
         }
 
     until(lambda: not any(chat.closed for chat in executor.runtime.conversations))
-    return executor._supervisor.world.fleet.workers[0].call(read).result()
+    return executor._supervisor.ctx.router.workers[0].call(read).result()
 
 
 def test_replaying_the_events_gives_the_cached_blocks(tiny):
@@ -111,7 +111,7 @@ def test_shutdown_wakes_those_who_wait(tiny):
         manager = executor.get_kv_cache_event_manager()
         manager.get_latest_events()
         waiters = [pool.submit(manager.get_latest_events), pool.submit(executor.await_responses)]
-        until(lambda: manager._news._waiters and executor._board._news._waiters)
+        until(lambda: manager._news._waiters and executor._responses._news._waiters)
     assert [waiter.result() for waiter in waiters] == [[], []]
     with pytest.raises(kv.Closed):
         manager.get_latest_events()

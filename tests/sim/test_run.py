@@ -8,7 +8,7 @@ import kvactors as kv
 from kvactors import sim
 from kvactors.events import ActorChanged
 from kvactors.sim import format, monitor
-from kvactors.sim.metrics import Tally
+from kvactors.sim.metrics import Metrics
 
 QUICK = sim.Load(think=0, max_tokens=6, goal=sim.Goal(ttft=3600, itl=3600))
 
@@ -96,12 +96,12 @@ async def test_a_sweep_holds_up_to_the_first_miss(opener):
 
 
 def test_latencies_and_the_goal():
-    tally, usage = Tally(sim.Goal(ttft=1, itl=0.5)), kv.Usage(0, 0, 0)
-    tally.reply(10, [(11, 1), (11.25, 1), (12.25, 2)], usage)
-    assert (list(tally.ttfts), list(tally.gaps), tally.good) == ([1], [0.25, 0.5, 0.5], 1)
-    tally.reply(10, [(11.5, 1)], usage)
-    tally.reply(10, [(10.5, 1), (11.25, 1)], usage)
-    assert (tally.replies, tally.good) == (3, 1)
+    metrics, usage = Metrics(sim.Goal(ttft=1, itl=0.5)), kv.Usage(0, 0, 0)
+    metrics.reply(10, [(11, 1), (11.25, 1), (12.25, 2)], usage)
+    assert (list(metrics.ttfts), list(metrics.gaps), metrics.good) == ([1], [0.25, 0.5, 0.5], 1)
+    metrics.reply(10, [(11.5, 1)], usage)
+    metrics.reply(10, [(10.5, 1), (11.25, 1)], usage)
+    assert (metrics.replies, metrics.good) == (3, 1)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.ui import Dashboard
-from kvactors.ui.dashboard_model import SAMPLES, Survey
+from kvactors.ui.dashboard_model import SAMPLES, DashboardModel
 from tests.ui.front import ui_threads, until
 
 
@@ -55,7 +55,7 @@ def test_among_a_thousand_actors_a_change_costs_one_row(rt, show):
 
 
 def test_an_idle_runtime_has_nothing_to_send(shared):
-    idle = Survey(shared)
+    idle = DashboardModel(shared)
     for _ in range(20):
         picture = idle.take()
     assert idle.take() == picture
@@ -64,7 +64,7 @@ def test_an_idle_runtime_has_nothing_to_send(shared):
 def test_the_history_is_a_bounded_window(slow, endless):
     endless.submit("Hello")
     until(lambda: slow.stats().devices[0].running)
-    survey = Survey(slow)
+    survey = DashboardModel(slow)
     for _ in range(SAMPLES + 10):
         (lane,) = survey.take()["devices"]
     assert list(lane["history"]) == [str(tick) for tick in range(11, SAMPLES + 11)]
