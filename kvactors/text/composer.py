@@ -13,6 +13,8 @@ from kvactors.text.template import ChatMessage, Template, unescape
 from kvactors.text.transcript import RAW, Entry, Transcript
 
 _EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+_EXCERPT = 8
+"""An excerpt of a long log has at least this many entries from each of its ends."""
 
 
 def clean_messages(messages: Any) -> list[dict[str, Any]]:
@@ -54,6 +56,8 @@ class Composer:
         """`log` with `messages` added and, if `reply`, an empty assistant message opened."""
         if log.entries and log.entries[-1].role == RAW and log.entries[-1].body == len(log.tokens):
             log = log.before(len(log.entries) - 1)  # A rewind left half a header.
+        if (added := self._add_by_excerpt(log, messages, reply, args)) is not None:
+            return added
         everything = [*log.messages(), *messages]
         if not everything:
             return log
@@ -88,17 +92,40 @@ class Composer:
         moved = (replace(e, start=e.start + by, body=e.body + by, stop=e.stop + by) for e in rest)
         return Transcript((*front.tokens[:at], *log.tokens[resume:]), (*entries, *moved))
 
-    def _agreeing(self, log: Transcript, segments: list[str]) -> Transcript:
-        """`log` up to the first message that the template now renders differently.
+    def _add_by_excerpt(
+        self, log: Transcript, messages: Sequence[ChatMessage], reply: bool, args: ChatMessage | None
+    ) -> Transcript | None:
+        """As `add`, but it renders only the two ends of a long log, so that a turn's cost does not grow.
 
-        Whitespace does not count: a template that trims replies must not cost them their ids.
+        None unless the excerpt comes out as the log has it. A template that numbers its turns,
+        gathers system messages or rewrites earlier replies fails that test, and gets the whole log.
         """
+        entries = log.entries
+        if len(entries) < 8 * _EXCERPT:
+            return None
+        head = next((i for i in range(_EXCERPT, 4 * _EXCERPT) if entries[i].role == "user"), None)
+        tail = next((i for i in range(-_EXCERPT, -4 * _EXCERPT, -1) if entries[i].role == "user"), None)
+        if head is None or tail is None:
+            return None
+        excerpt = (*entries[:head], *entries[tail:])
+        if any(entry.role == RAW for entry in excerpt):
+            return None
+        try:
+            everything = [*(entry.message() for entry in excerpt), *messages]
+            segments = self._template.segments(everything, reply=reply, args=args)
+        except InvalidRequest:
+            return None
+        if not all(map(_agrees, excerpt, segments)):
+            return None
+        log, present, lead = self._joint(log, segments[len(excerpt)])
+        return self._lay_out(messages, segments[len(excerpt) :], reply, present, lead, log)
+
+    def _agreeing(self, log: Transcript, segments: list[str]) -> Transcript:
+        """`log` up to the first message that the template now renders differently."""
         last_raw = max((i for i, entry in enumerate(log.entries) if entry.role == RAW), default=-1)
         indexed = ((i, entry) for i, entry in enumerate(log.entries) if entry.role != RAW)
         for (index, entry), segment in zip(indexed, segments, strict=False):
-            held = entry.head + (entry.content if entry.shown is None else entry.shown)
-            wanted = unescape(segment)
-            if index > last_raw and held != wanted and "".join(held.split()) != "".join(wanted.split()):
+            if index > last_raw and not _agrees(entry, segment):
                 return log.before(index)
         return log
 
@@ -175,6 +202,12 @@ class Composer:
             )
             start = max(stop, base + _covering(ends, offset + len(unescape(following))))
         return Transcript((*log.tokens, *tokens), (*log.entries, *entries))
+
+
+def _agrees(entry: Entry, segment: str) -> bool:
+    """Whitespace does not count: a template that trims replies must not cost them their ids."""
+    held, wanted = entry.head + (entry.content if entry.shown is None else entry.shown), unescape(segment)
+    return held == wanted or "".join(held.split()) == "".join(wanted.split())
 
 
 def _shown(content: str, segment: str) -> str:

@@ -83,3 +83,24 @@ def test_turn_by_turn_gives_the_ids_of_the_whole(family, backend):
             )
             if generator.random() < 0.3:
                 log = log.before(generator.choice(log.turns()))
+
+
+NUMBERED = EACH + "<h>{{ loop.index }} {{ m.role }}\n{{ m.content }}</s>{% endfor %}"
+
+
+@pytest.mark.parametrize("source", [*(source for source, _ in FAMILIES.values()), NUMBERED])
+def test_a_long_log_gives_the_ids_of_the_whole_and_is_rendered_whole_only_if_need_be(source, monkeypatch):
+    backend = tiny_tokenizer()
+    backend.add_special_tokens(["<s>", "</s>", "<h>", "</h>", AddedToken("<end>", rstrip=True, special=True)])
+    tokenizer = Tokenizer(backend, {"chat_template": source})
+    template, whole = Template(tokenizer), jinja2.Template(source, trim_blocks=True, lstrip_blocks=True)
+    composer, segments, sizes = Composer(template), template.segments, []
+    monkeypatch.setattr(template, "segments", lambda m, **kw: sizes.append(len(m)) or segments(m, **kw))
+    past = [{"role": ("user", "assistant")[i % 2], "content": WORDS[i % 5]} for i in range(100)]
+    log = composer.add(Transcript(), past, reply=False)
+    for message in past[:4]:
+        log = composer.add(log, [message], reply=False)
+    log = composer.add(log, past[:1], reply=True)
+    expected = whole.render(messages=[*past, *past[:4], past[0]], add_generation_prompt=True)
+    assert list(log.tokens) == tokenizer.encode(expected)
+    assert (sizes[-1] > 100) == (source is NUMBERED or "<think>" in source)
