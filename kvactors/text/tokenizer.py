@@ -4,7 +4,6 @@ import codecs
 import hashlib
 import json
 import re
-import threading
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -23,11 +22,12 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Tokenizer:
-    """Safe to use from any thread."""
+    """Safe to use from many threads at once. None of them waits for another."""
 
     def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
         backend.no_truncation()
         backend.no_padding()
+        backend.encode_special_tokens = False
         self.backend = backend
         self.config = config
         """tokenizer_config.json, with the chat template."""
@@ -40,14 +40,13 @@ class Tokenizer:
         decoder = backend.decoder.__getstate__() if backend.decoder else b""
         self._byte_level, self._byte_fallback = b"ByteLevel" in decoder, b"ByteFallback" in decoder
         self._pieces: dict[int, bytes] = {}
-        self._lock = threading.Lock()
         self._anchor = self.encode("a", controls=False)
         framed = backend.encode("a").ids
         self.prefix: list[int] = framed[: framed.index(self._anchor[0])] if self._anchor else []
         """What the model expects before plain text, such as a BOS token."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Its lock cannot travel to another process, and its tables need not."""
+        """Its tables are quicker to build again than to send to another process."""
         return type(self), (self.backend, self.config)
 
     @classmethod
@@ -71,14 +70,12 @@ class Tokenizer:
 
     def encode(self, text: str, *, controls: bool = True) -> list[int]:
         """With `controls=False`, a marker such as <|im_end|> is spelled out like any other text."""
-        return self.encode_with_ends(text, controls=controls)[0]
+        ids: list[int] = self._encoding(text, controls).ids
+        return ids
 
     def encode_with_ends(self, text: str, *, controls: bool = True) -> tuple[list[int], list[int]]:
         """The ids, and the offset in `text` at which each one ends."""
-        with self._lock:
-            self.backend.encode_special_tokens = not controls
-            # Unlike encode, encode_batch lets go of the GIL.
-            (encoding,) = self.backend.encode_batch([text], add_special_tokens=False)
+        encoding = self._encoding(text, controls)
         return encoding.ids, [end for _, end in encoding.offsets]
 
     def spell(self, data: bytes, *, opening: bool = False) -> list[int]:
@@ -137,6 +134,20 @@ class Tokenizer:
         for token in self._ids():
             digest.update((self.backend.id_to_token(token) or "").encode() + b"\0")
         return digest.hexdigest()[:32]
+
+    def _encoding(self, text: str, controls: bool) -> Any:
+        # Unlike encode, encode_batch lets go of the GIL.
+        (encoding,) = self.backend.encode_batch([text], add_special_tokens=False)
+        if not controls and not self.control_ids.isdisjoint(encoding.ids):
+            (encoding,) = self._literal_backend.encode_batch([text], add_special_tokens=False)
+        return encoding
+
+    @cached_property
+    def _literal_backend(self) -> tokenizers.Tokenizer:
+        """Spells markers out. It is a copy, as that is a setting of a backend and not of one call."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.encode_special_tokens = True
+        return backend
 
     @cached_property
     def _by_piece(self) -> dict[bytes, int]:
