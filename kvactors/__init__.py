@@ -13,6 +13,7 @@ from kvactors.errors import (
     ModelError,
     Overloaded,
     SnapshotError,
+    TimedOut,
 )
 from kvactors.events import ActorStats, DeviceStats, Event, Stats
 from kvactors.executor import Executor, ExecutorConfig, Request, Response, Result
@@ -85,6 +86,7 @@ __all__ = [
     "SnapshotError",
     "Span",
     "Stats",
+    "TimedOut",
     "TokenLogprob",
     "Turn",
     "Usage",

@@ -37,5 +37,9 @@ class DeviceFailed(KvActorsError):
     """No device could do the work. The conversation can still be read and saved."""
 
 
+class TimedOut(KvActorsError, TimeoutError):
+    """The time ran out before there was a result."""
+
+
 class Closed(KvActorsError):
     """The conversation or runtime was closed."""

@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
-from kvactors._validation import checked, refuse_unknown
+from kvactors._validation import MAX_INT, checked, refuse_unknown
 from kvactors.errors import InvalidRequest
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-100, le=100)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
 STRUCT_KEY = "x-struct"
+_CAPPED = ("max_tokens", "top_k")
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -52,7 +53,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         if not changes:
             return self
         refuse_unknown(changes, self.__struct_fields__, "option")
-        changes = dict(changes)
+        changes = {**changes, **{name: _capped(changes[name]) for name in _CAPPED if name in changes}}
         if changes.get("json_schema") is not None and changes.get("regex") is not None:
             raise InvalidRequest("Give json_schema or regex, not both.")
         for given, other in (("json_schema", "regex"), ("regex", "json_schema")):
@@ -104,10 +105,17 @@ class OptionPatch(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
 
     def __post_init__(self) -> None:
         msgspec.structs.force_setattr(self, "json_schema", as_schema(self.json_schema))
+        for name in _CAPPED:
+            msgspec.structs.force_setattr(self, name, _capped(getattr(self, name)))
 
     def changes(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in Options.__struct_fields__}
         return {name: value for name, value in values.items() if value is not UNSET}
+
+
+def _capped(limit: Any) -> Any:
+    """A limit such as 10**20 means none. So does the largest number that a snapshot can hold."""
+    return min(limit, MAX_INT) if type(limit) is int else limit
 
 
 # A type cannot travel in a message, so its schema carries a key that finds it again in this process.

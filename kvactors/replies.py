@@ -57,9 +57,12 @@ class Reply(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def tokens_per_second(self) -> float:
-        """The decode rate after the first token."""
-        decoding = self.duration - (self.ttft or 0)
-        return (len(self.tokens) - 1) / decoding if len(self.tokens) > 1 and decoding > 0 else 0.0
+        """The decode rate. The step that gave the first token counts as long as the mean of the others."""
+        count, decoding = len(self.tokens), self.duration - (self.ttft or 0)
+        if count < 2 or decoding <= 0:
+            return 0.0
+        steps = count - self.usage.accepted_tokens  # An accepted draft takes no step of its own.
+        return count / (decoding * steps / (steps - 1) if steps > 1 else self.duration)
 
     @property
     def value(self) -> Any:

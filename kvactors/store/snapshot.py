@@ -19,7 +19,7 @@ from kvactors.text.transcript import Transcript
 
 MAGIC = b"KVACTORS"
 VERSION = 1
-MAX_HEADER_BYTES = 256 * 2**20
+MAX_HEADER_BYTES = 2**30
 _PREAMBLE = struct.Struct("<8sIQQ")
 _CHECKSUM_BYTES = 16
 
@@ -43,12 +43,9 @@ class Snapshot(NamedTuple):
 def write(path: Path, header: Header, image: KvImage | None) -> None:
     if image is not None:
         header = msgspec.structs.replace(header, kv_layout=image.layout, kv_length=image.length)
-    try:
-        encoded = msgspec.msgpack.encode(header)
-    except OverflowError:
-        raise SnapshotError(
-            f"Cannot write {path}: an option or message has an integer beyond 64 bits."
-        ) from None
+    encoded = msgspec.msgpack.encode(header)
+    if len(encoded) > MAX_HEADER_BYTES:
+        raise SnapshotError(f"Cannot write {path}: its log takes more than {MAX_HEADER_BYTES} bytes.")
     data = b"" if image is None else image.data.data
     start = _PREAMBLE.pack(MAGIC, VERSION, len(encoded), len(data)) + encoded
     write_atomically(path, [start, data, _checksum(start, data)])
@@ -86,6 +83,7 @@ def read(path: Path) -> Snapshot:
         raise SnapshotError(f"{path} is damaged: its checksum does not match its content.")
     try:
         header = msgspec.msgpack.decode(encoded, type=Header)
+        header.transcript.spans()  # Decodes the log-probabilities, which checks them.
     except (msgspec.DecodeError, RecursionError) as error:
         raise SnapshotError(f"{path} has an invalid header: {error}") from None
     log = header.transcript

@@ -10,6 +10,22 @@ from kvactors.replies import Span, TokenLogprob
 from kvactors.text.tokenizer import Tokenizer
 
 RAW = "raw"
+_top_decoder = msgspec.msgpack.Decoder(list[tuple[int, float]])
+
+
+class PackedLogprob(msgspec.Struct, frozen=True, gc=False):
+    """A TokenLogprob whose alternatives stay in MessagePack, where they take a tenth of the memory."""
+
+    token: int
+    logprob: float
+    top: msgspec.Raw
+
+    @classmethod
+    def of(cls, given: TokenLogprob) -> "PackedLogprob":
+        return cls(given.token, given.logprob, msgspec.Raw(msgspec.msgpack.encode(given.top)))
+
+    def unpacked(self) -> TokenLogprob:
+        return TokenLogprob(self.token, self.logprob, _top_decoder.decode(self.top))
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -29,7 +45,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The template's text that follows the content within this entry's tokens."""
     open: bool = False
     """Whether it was cut off, so that further tokens continue it."""
-    logprobs: tuple[TokenLogprob, ...] = ()
+    logprobs: tuple[PackedLogprob, ...] = ()
 
     def message(self) -> dict[str, Any]:
         return {"role": self.role, "content": self.content, **(self.fields or {})}
@@ -45,7 +61,10 @@ class Transcript(msgspec.Struct, frozen=True):
     def spans(self) -> list[Span]:
         ends = [*(entry.start for entry in self.entries[1:]), len(self.tokens)]
         pairs = zip(self.entries, ends, strict=False)
-        return [Span(e.role, e.content, e.start, e.body, end, e.logprobs) for e, end in pairs]
+        return [
+            Span(e.role, e.content, e.start, e.body, end, tuple(each.unpacked() for each in e.logprobs))
+            for e, end in pairs
+        ]
 
     def turns(self) -> list[int]:
         """The index of the entry that starts each exchange."""
@@ -126,6 +145,6 @@ class Transcript(msgspec.Struct, frozen=True):
             stop=stop,
             after=tokenizer.decode(log[stop:], opening=False),
             open=not ended or last.role == RAW,
-            logprobs=(*last.logprobs, *logprobs) if aligned else last.logprobs,
+            logprobs=(*last.logprobs, *map(PackedLogprob.of, logprobs)) if aligned else last.logprobs,
         )
         return Transcript(log, (*entries, last))
