@@ -33,7 +33,8 @@ test-export: .venv-export/with-test,export
 	$(BIN)/pytest -m export
 
 bench: VENV := .venv-bench
-bench: export CMAKE_ARGS := -DGGML_NATIVE=ON
+bench: export CMAKE_ARGS := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF \
+	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/benchmarks/peers/llama.cmake
 bench: .venv-bench/with-bench,export
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 

@@ -9,10 +9,10 @@ import msgspec
 import psutil
 
 from . import chart, runner, table
-from .drivers import MODULES
 from .models import MODELS
 from .prompts import QUESTIONS, read_questions
-from .results import Results
+from .results import Results, merge
+from .runtimes import RUNTIMES
 from .workloads import WORKLOADS
 
 
@@ -32,35 +32,40 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--workloads",
         nargs="+",
-        choices=sorted({*WORKLOADS, *map(_family, WORKLOADS)}),
-        default=list(WORKLOADS),
+        choices=sorted({"accuracy", *WORKLOADS, *map(_family, WORKLOADS)}),
+        default=["accuracy", *WORKLOADS],
         metavar="NAME",
-        help=f"any of {', '.join(WORKLOADS)}; the part before a hyphen selects all that start with it",
+        help=f"any of accuracy, {', '.join(WORKLOADS)}; a hyphen's prefix selects all that have it",
     )
-    add("--runtimes", nargs="+", choices=list(MODULES), default=list(MODULES))
+    add("--runtimes", nargs="+", choices=list(RUNTIMES), default=list(RUNTIMES))
     add("--models", nargs="+", choices=list(MODELS), default=list(MODELS), help="sizes of SmolLM2")
-    add("--repeats", type=_positive, default=3, help="rounds (default: %(default)s)")
+    add("--rounds", type=_positive, default=3, help="each in new processes (default: %(default)s)")
+    add("--first-round", type=_positive, default=1, help="to continue an earlier run's rounds")
+    add("--laps", type=_positive, default=1, help="timings of each decode rate in a round, on one prefill")
     add("--threads", type=_positive, default=psutil.cpu_count(logical=False), help="default: the cores")
     add("--prompts", type=Path, metavar="FILE", help="questions for chat, as JSONL in MT-Bench's format")
     add("--questions", type=_positive, default=8, help="how many of them to ask (default: %(default)s)")
     add("--out", type=Path, default=Path("build/peers"), help="the output folder (default: %(default)s)")
     add("--chart", choices=["svg", "png"], default="svg")
-    add("--render", type=Path, metavar="JSON", help="measure nothing: draw from saved results")
+    add("--render", type=Path, nargs="+", metavar="JSON", help="measure nothing: draw saved runs as one")
     return parser
 
 
 def _plan(args: argparse.Namespace) -> runner.Plan:
     questions = read_questions(args.prompts, args.questions) if args.prompts else QUESTIONS[: args.questions]
+    origin = f"from {args.prompts.name}" if args.prompts else "built in"
     plan = runner.Plan(
         workloads=[w for name, w in WORKLOADS.items() if {name, _family(name)} & set(args.workloads)],
+        accuracy="accuracy" in args.workloads,
         runtimes=list(dict.fromkeys(args.runtimes)),
         models=list(dict.fromkeys(args.models)),
-        repeats=args.repeats,
+        rounds=range(args.first_round, args.first_round + args.rounds),
+        laps=args.laps,
         threads=args.threads,
         questions=questions,
-        prompts=f"{len(questions)} " + (f"from {args.prompts.name}" if args.prompts else "built in"),
+        prompts=f"{len(questions)} {origin}" if "chat" in args.workloads else None,
     )
-    if not any(plan.selected(model, runtime) for model in plan.models for runtime in plan.runtimes):
+    if not any(map(plan.entrants, plan.models)):
         raise ValueError("None of these workloads runs on these models and runtimes.")
     return plan
 
@@ -69,14 +74,14 @@ def main() -> int:
     parser = _parser()
     args = parser.parse_args()
     try:
-        source = Results.read(args.render) if args.render else _plan(args)
+        source = merge([Results.read(path) for path in args.render]) if args.render else _plan(args)
         args.out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError, msgspec.DecodeError) as error:
         parser.error(str(error))
     try:
         results = source if isinstance(source, Results) else runner.run(source, args.out / "peers.json")
     except subprocess.CalledProcessError:
-        sys.exit("A peer's model could not be converted: see above. It takes the bench and export extras.")
+        sys.exit("A model could not be converted or run: see above. It takes the bench and export extras.")
 
     markdown = table.render(results)
     (args.out / "peers.md").write_text(markdown, encoding="utf-8")

@@ -8,14 +8,25 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from .results import Results
+from .runtimes import COMPARISONS
 from .summary import Row, number, summarise
 
-COLOURS = {"kvactors": "#0072b2", "kvactors-inexact": "#8ec9ee", "genai": "#e69f00", "llama.cpp": "#8c8c8c"}
+COLOURS = {
+    "kvactors": "#0072b2",
+    "kvactors-inexact": "#8ec9ee",
+    "genai": "#e69f00",
+    "llama.cpp": "#8c8c8c",
+    "kvactors-int4": "#0072b2",
+    "llama.cpp-Q4_0": "#8c8c8c",
+    "llama.cpp-Q4_K_M": "#bdbdbd",
+}
+LEAST_BARS = 4
+"""A panel with fewer leaves their space empty, so that bars are equally thick."""
 COLUMNS = 3
 
 
 def draw(results: Results, path: Path) -> None:
-    rows = summarise(results)
+    rows = [row for comparison in COMPARISONS for row in summarise(results, comparison)]
     columns = min(COLUMNS, len(rows))
     lines = ceil(len(rows) / columns)
     canvas = Canvas(figsize=(4.5 * columns, 1.45 * lines + 0.5), layout="constrained")
@@ -53,7 +64,7 @@ def _panel(axes: Axes, row: Row) -> None:
     axes.set_title(row.label, loc="left", fontsize=9, fontweight="bold")
     axes.set_title(f"{unit}, {better} is better", loc="right", fontsize=7, color="#555555")
     axes.set_yticks(range(len(bars)), [label for label, *_ in bars])
-    axes.set_ylim(max(len(bars), len(COLOURS)) - 0.5, -0.5)
+    axes.set_ylim(max(len(bars), LEAST_BARS) - 0.5, -0.5)
     axes.set_xlim(0, 1.2 * max(max(figure.values) for *_, figure in bars))
     axes.set_xticks([])
     axes.tick_params(length=0, labelsize=8)

@@ -1,18 +1,18 @@
-"""Writes a Llama checkpoint as the Q8_0 GGUF file that llama.cpp runs."""
+"""Writes a Llama checkpoint as the bf16 GGUF file that llama.cpp's quantiser starts from."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import gguf
-import ml_dtypes  # noqa: F401  Importing it teaches numpy the checkpoint's bfloat16.
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 
 def write_gguf(checkpoint: Path, target: Path) -> None:
-    """Matrices become Q8_0 and norms stay f32, as in llama.cpp's own Q8_0 files."""
+    """Matrices stay bf16 and norms become f32, as with llama.cpp's own converter."""
     config = json.loads((checkpoint / "config.json").read_text())
     if config["model_type"] != "llama" or config.get("rope_scaling"):
         raise ValueError(f"{checkpoint} is not a plain Llama model, the only kind this writer converts.")
@@ -22,15 +22,17 @@ def write_gguf(checkpoint: Path, target: Path) -> None:
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for shard in sorted(checkpoint.glob("*.safetensors")):
-        for name, stored in load_file(shard).items():
-            weight = stored.astype(np.float32)
+        for name, weight in load_file(shard).items():
             if name.endswith("q_proj.weight"):
                 weight = _pair_rotary_rows(weight, config["num_attention_heads"])
             elif name.endswith("k_proj.weight"):
                 weight = _pair_rotary_rows(weight, config["num_key_value_heads"])
-            kind = gguf.GGMLQuantizationType.Q8_0 if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
             renamed = names.get_name(name, try_suffixes=(".weight",))
-            writer.add_tensor(renamed, gguf.quantize(weight, kind), raw_dtype=kind)
+            if weight.ndim == 2:
+                raw = weight.astype(ml_dtypes.bfloat16, copy=False).view(np.uint8)
+                writer.add_tensor(renamed, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+            else:
+                writer.add_tensor(renamed, weight.astype(np.float32))
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -38,7 +40,7 @@ def write_gguf(checkpoint: Path, target: Path) -> None:
     writer.close()
 
 
-def _pair_rotary_rows(weight: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
+def _pair_rotary_rows(weight: NDArray[Any], heads: int) -> NDArray[Any]:
     """transformers rotates a head's row i with row i + half; llama.cpp rotates neighbouring rows."""
     size = len(weight) // heads
     within_head = np.arange(size) // 2 + np.arange(size) % 2 * (size // 2)
@@ -46,7 +48,7 @@ def _pair_rotary_rows(weight: NDArray[np.float32], heads: int) -> NDArray[np.flo
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_block_count(config["num_hidden_layers"])

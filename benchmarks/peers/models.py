@@ -9,6 +9,7 @@ from platformdirs import user_cache_path
 MODELS = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
 
 
@@ -21,17 +22,24 @@ class ModelFiles:
     def cache(self) -> Path:
         return user_cache_path("kvactors-bench") / self.checkpoint.name
 
-    @property
-    def export(self) -> Path:
-        return self.cache / "optimum-int8"
+    def export(self, weights: str) -> Path:
+        return self.cache / f"optimum-{weights}"
+
+    def gguf(self, weights: str) -> Path:
+        return self.cache / f"{weights}.gguf"
 
     @property
-    def gguf(self) -> Path:
-        return self.cache / "q8_0.gguf"
+    def texts(self) -> Path:
+        """The token ids on which accuracy is measured."""
+        return self.cache / "texts.json"
 
-    def divergence(self, peer: str) -> Path:
-        """Holds the result of the check on `peer`'s conversion, once that has passed."""
-        return self.cache / f"{peer}.kl"
+    @property
+    def reference(self) -> Path:
+        """The f32 model's logits after each token of `texts`."""
+        return self.cache / "reference.npy"
+
+    def accuracy(self, peer: str) -> Path:
+        return self.cache / f"{peer}.accuracy.json"
 
     def f16_bytes_per_token(self) -> int:
         config = json.loads((self.checkpoint / "config.json").read_text())

@@ -1,4 +1,4 @@
-"""The requests of the workloads that measure speculation."""
+"""The requests of the workloads that measure speculation and accuracy."""
 
 import json
 from pathlib import Path
@@ -39,6 +39,21 @@ QUESTIONS = [
     ["Why did cities grow so quickly in the nineteenth century?", "What problems did that cause?"],
     ["Suggest a menu for a picnic in early autumn.", "Two of the guests are vegan. What now?"],
 ]
+
+ACCURACY_PROMPTS = (
+    "Explain why the sky is blue during the day and red at sunset.",
+    "Write a Python function that merges two sorted lists, and say how fast it is.",
+    "A train covers 180 km in two and a half hours. What is its average speed?",
+    "Draft a polite email asking my landlord to repair the heating.",
+    "Tell a short story about a lighthouse keeper who finds a map.",
+    "What were the main causes of the First World War?",
+    "Give me a recipe for a vegetable soup, as a numbered list.",
+    "Compare renting and buying a home for someone who moves every three years.",
+    "Translate into French: The library opens at nine and closes at six.",
+    "Describe a book as JSON, with its title, author, year and three keywords.",
+    "How do vaccines train the immune system?",
+    "I cannot sleep before exams. What should I try?",
+)
 
 
 def read_questions(path: Path, count: int) -> list[list[str]]:

@@ -1,12 +1,12 @@
-"""Reduces the rounds to medians, and compares kvactors with each target's baseline."""
+"""Reduces the rounds to medians, and compares kvactors with each peer."""
 
 from dataclasses import dataclass
 from statistics import median
 
-from .drivers import PEERS
 from .models import MODELS
 from .results import Results
-from .workloads import BEST_PEER, SPECULATION_OFF, WORKLOADS, Workload
+from .runtimes import INT8, Comparison
+from .workloads import WORKLOADS, Workload
 
 LOOPING = 0.3
 """A reply in which more than this share of four-token runs are repeats counts as a loop."""
@@ -14,7 +14,7 @@ LOOPING = 0.3
 
 @dataclass(frozen=True)
 class Figure:
-    """One quantity over the rounds."""
+    """One quantity over the rounds and laps."""
 
     values: list[float]
 
@@ -32,6 +32,7 @@ class Figure:
 class Row:
     workload: Workload
     model: str
+    comparison: Comparison
     plain: dict[str, Figure]
     """By runtime, without speculation."""
     speculating: dict[str, Figure]
@@ -40,40 +41,29 @@ class Row:
 
     @property
     def label(self) -> str:
-        return f"{self.workload.name}, {self.model}"
+        width = "" if self.comparison == INT8 else f", {self.comparison.name}"
+        return f"{self.workload.name}, {self.model}{width}"
 
-    @property
-    def ours(self) -> Figure | None:
-        return (self.speculating if self.workload.speculative else self.plain).get("kvactors")
+    def ratio(self, peer: str) -> float | None:
+        """How many times faster kvactors is, by medians, than the peer with or without speculation."""
+        ours = (self.speculating if self.workload.speculative else self.plain).get(self.comparison.ours)
+        theirs = [self._speed(mode[peer]) for mode in (self.plain, self.speculating) if peer in mode]
+        return self._speed(ours) / max(theirs) if ours and theirs else None
 
-    def baseline(self, name: str) -> Figure | None:
-        """A peer at its best, with or without speculation; the best of them; or kvactors without it."""
-        if name == SPECULATION_OFF:
-            return self.plain.get("kvactors")
-        if name == BEST_PEER and not all(peer in self.plain for peer in PEERS):
-            return None  # The peer that did not run may be the best.
-        peers = PEERS if name == BEST_PEER else (name,)
-        figures = [mode[peer] for mode in (self.plain, self.speculating) for peer in peers if peer in mode]
-        return max(figures, key=lambda figure: self.speed(figure.median), default=None)
-
-    def speed(self, value: float) -> float:
-        return value if self.workload.unit == "tok/s" else 1 / value
-
-    def ratio(self, name: str) -> float | None:
-        """How many times faster than the baseline kvactors is, by medians."""
-        ours, theirs = self.ours, self.baseline(name)
-        return self.speed(ours.median) / self.speed(theirs.median) if ours and theirs else None
+    def _speed(self, figure: Figure) -> float:
+        return figure.median if self.workload.unit == "tok/s" else 1 / figure.median
 
 
-def summarise(results: Results) -> list[Row]:
+def summarise(results: Results, comparison: Comparison) -> list[Row]:
     rows = []
     for model in MODELS:
+        processes = [p for p in results.processes if p.model == model and p.runtime in comparison.runtimes]
         for name, workload in WORKLOADS.items():
-            row = Row(workload, model, {}, {}, [])
-            for process in results.processes:
-                if process.model == model and (measurement := process.measurements.get(name)):
+            row = Row(workload, model, comparison, {}, {}, [])
+            for process in processes:
+                if measurement := process.measurements.get(name):
                     figures = row.speculating if process.speculate else row.plain
-                    figures.setdefault(process.runtime, Figure([])).values.append(measurement.value)
+                    figures.setdefault(process.runtime, Figure([])).values.extend(measurement.values)
                     if (measurement.repetition or 0) > LOOPING and process.runtime not in row.looping:
                         row.looping.append(process.runtime)
             if row.plain or row.speculating:

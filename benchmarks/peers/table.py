@@ -1,10 +1,11 @@
 """The results as Markdown."""
 
 from collections.abc import Iterable, Sequence
+from itertools import product
 
-from .drivers import MODULES, PEERS
 from .models import MODELS
 from .results import Results
+from .runtimes import COMPARISONS, RUNTIMES, Comparison
 from .summary import Figure, Row, number, summarise
 from .workloads import ROOM
 
@@ -12,52 +13,62 @@ MISSING = "-"
 
 
 def render(results: Results) -> str:
-    rows = summarise(results)
-    rounds = len({process.round for process in results.processes})
+    rows = [row for comparison in COMPARISONS for row in summarise(results, comparison)]
     sections = [
-        f"{results.machine}. Threads: {results.threads}. Rounds: {rounds}. Each figure is the median ± half "
-        "the range. A ratio above 1 means that kvactors is faster.",
+        f"{results.machine}. Threads: {results.threads}.",
+        *(f"**Failed:** {failure}" for failure in results.failures),
         _table(
-            ["Workload", "Unit", *MODULES, *(f"vs {peer}" for peer in PEERS), "Target"], map(_speed, rows)
+            ["Model", "Runtime", "Weights (MB)", "Positions", "Mean KL", "99th percentile", "Same top token"],
+            _accuracy(results),
+            "KL divergence from the f32 checkpoint, in nats, ± the standard error.",
         ),
+        *(_speeds(comparison, rows) for comparison in COMPARISONS),
         *(
             f"**{row.label}: a reply from {' and '.join(row.looping)} loops**, which favours speculation."
             for row in rows
             if row.looping
         ),
-        *(f"**Failed:** {failure}" for failure in results.failures),
-        "Start-up runs from before the runtime's import to its first token. Peak memory is the largest "
-        f"resident size in a round, with KV room for {ROOM:,} tokens. KL is the divergence of a peer's "
-        "converted model from the f32 checkpoint.",
-        _table(["Model", "Runtime", "Start-up (s)", "Peak memory (MiB)", "KL"], _costs(results)),
+        _costs(results, rows),
         _table(["Workload", "Definition"], {(r.workload.name, r.workload.definition): 0 for r in rows}),
-        *(
-            [f"Questions for chat: {results.prompts}."]
-            if any(r.workload.name == "chat" for r in rows)
-            else []
-        ),
+        results.prompts and f"Questions for chat: {results.prompts}.",
         _table(["Runtime", "Settings"], _settings(results)),
     ]
-    return "\n\n".join(sections) + "\n"
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _accuracy(results: Results) -> Iterable[list[str]]:
+    for model, runtime in product(MODELS, RUNTIMES):
+        if found := results.accuracy.get(model, {}).get(runtime):
+            yield [
+                model,
+                runtime,
+                number(results.weight_bytes[model][runtime] / 1e6),
+                f"{found.positions:,}",
+                f"{found.mean:.4f} ±{found.error:.4f}",
+                f"{found.percentile_99:.3f}",
+                f"{found.same_top:.1%}",
+            ]
+
+
+def _speeds(comparison: Comparison, rows: list[Row]) -> str:
+    return _table(
+        ["Workload", "Unit", "Runs", *comparison.runtimes, *(f"vs {peer}" for peer in comparison.peers)],
+        (_speed(row) for row in rows if row.comparison == comparison),
+        f"With {comparison.name} weights. Each figure is the median of its runs ± half the range. "
+        "A ratio above 1 means that kvactors is faster.",
+    )
 
 
 def _speed(row: Row) -> list[str]:
-    ratios = [MISSING if (ratio := row.ratio(peer)) is None else f"{number(ratio)}x" for peer in PEERS]
-    targets = "; ".join(_verdict(row, baseline, goal) for baseline, goal in row.workload.targets.items())
-    cells = [_cell(row, runtime) for runtime in MODULES]
-    return [row.label, row.workload.unit, *cells, *ratios, targets or MISSING]
+    runs = min(len(figure.values) for figure in (*row.plain.values(), *row.speculating.values()))
+    cells = [_cell(row, runtime) for runtime in row.comparison.runtimes]
+    ratios = [f"{number(ratio)}x" if (ratio := row.ratio(peer)) else MISSING for peer in row.comparison.peers]
+    return [row.label, row.workload.unit, str(runs), *cells, *ratios]
 
 
 def _cell(row: Row, runtime: str) -> str:
     plain = _figure(row.plain.get(runtime))
     return f"on {_figure(row.speculating[runtime])}, off {plain}" if runtime in row.speculating else plain
-
-
-def _verdict(row: Row, baseline: str, goal: float) -> str:
-    ratio = row.ratio(baseline)
-    if ratio is None:
-        return f"{goal:g}x {baseline}: not measured"
-    return f"{goal:g}x {baseline}: {'met' if ratio >= goal else '**missed**'} ({number(ratio)}x)"
 
 
 def _figure(figure: Figure | None) -> str:
@@ -66,27 +77,45 @@ def _figure(figure: Figure | None) -> str:
     return number(figure.median) + (f" ±{figure.spread:.0%}" if len(figure.values) > 1 else "")
 
 
-def _costs(results: Results) -> Iterable[list[str]]:
-    for model in MODELS:
-        for runtime in MODULES:
-            processes = [p for p in results.processes if (p.model, p.runtime) == (model, runtime)]
-            if not processes:
-                continue
-            rounds = [[p for p in processes if p.round == n] for n in {p.round for p in processes}]
-            startup = Figure([round_[0].startup for round_ in rounds])
-            peak = Figure([max(p.peak_bytes for p in round_) / 2**20 for round_ in rounds])
-            divergence = results.divergence[model].get(runtime)
-            kl = MISSING if divergence is None else f"{divergence:.4f}"
-            yield [model, runtime, _figure(startup), _figure(peak), kl]
+def _costs(results: Results, rows: list[Row]) -> str:
+    solo = {(r.model, name): f for r in rows if r.workload.name == "solo" for name, f in r.plain.items()}
+    bandwidth = Figure([rate / 1e9 for rate in results.bandwidth])
+    lines = []
+    for model, runtime in product(MODELS, RUNTIMES):
+        processes = [p for p in results.processes if (p.model, p.runtime) == (model, runtime)]
+        if not processes:
+            continue
+        usual = [p.startup for p in processes if p.room == ROOM[model] and not p.speculate]
+        rounds = {p.round for p in processes}
+        peak = Figure([max(p.peak_bytes for p in processes if p.round == n) / 2**20 for n in rounds])
+        reading = MISSING
+        if rate := solo.get((model, runtime)):
+            gigabytes = rate.median * results.weight_bytes[model][runtime] / 1e9
+            reading = f"{number(gigabytes)} ({gigabytes / bandwidth.median:.0%})"
+        lines.append([model, runtime, _figure(Figure(usual) if usual else None), _figure(peak), reading])
+    caption = (
+        "Start-up runs from before the runtime's import to its first token, with its caches warm. "
+        "Peak memory is the largest resident size in a round, over the workloads that the runtime ran."
+    )
+    if solo:
+        caption += (
+            " The last column is solo's rate times the size of the weights, and its share of the "
+            f"{number(bandwidth.median)} GB/s at which {results.threads} threads read memory."
+        )
+    return _table(["Model", "Runtime", "Start-up (s)", "Peak memory (MiB)", "Solo (GB/s)"], lines, caption)
 
 
 def _settings(results: Results) -> Iterable[list[str]]:
-    for runtime in MODULES:
+    for runtime in RUNTIMES:
         settings = {k: v for p in results.processes if p.runtime == runtime for k, v in p.settings.items()}
         if settings:
             yield [runtime, "; ".join(f"{name}: {value}" for name, value in settings.items())]
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], caption: str = "") -> str:
+    """Nothing, if there are no rows."""
+    if not (body := list(rows)):
+        return ""
+    lines = [header, ["---"] * len(header), *body]
+    table = "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+    return f"{caption}\n\n{table}".lstrip()

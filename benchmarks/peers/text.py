@@ -21,7 +21,12 @@ class Text:
         self._prose = self.encode("\n\n".join(PARAGRAPHS) + "\n\n")
         # One start for each distinct pair of opening tokens, so that no passage can hit another's cache.
         starts = {tuple(self._prose[i : i + 2]): i for i in range(len(self._prose) - 1)}
-        self._starts = random.Random(seed).sample(list(starts.values()), len(starts))
+        self._all_starts = random.Random(seed).sample(list(starts.values()), len(starts))
+        self._starts: list[int] = []
+
+    def use_part(self, part: int, parts: int) -> None:
+        """Takes passages from one of `parts` separate sets, whatever was taken from the others."""
+        self._starts = self._all_starts[part::parts]
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids

@@ -11,6 +11,7 @@ from . import drivers
 from .drivers import Decoding, Setup
 from .models import ModelFiles
 from .results import Measurement, Process
+from .runtimes import RUNTIMES
 from .stage import Stage
 from .text import Text, repetition
 from .workloads import WORKLOADS
@@ -22,36 +23,42 @@ class Job(msgspec.Struct, frozen=True):
     checkpoint: str
     threads: int
     room: int
-    speculate: bool
-    round: int
-    saved: str
-    questions: list[list[str]]
-    workloads: list[str]
+    speculate: bool = False
+    round: int = 1
+    laps: int = 1
+    saved: str = ""
+    questions: list[list[str]] = []
+    workloads: list[str] = []
     prepare: list[str] = []
     """Workloads whose `before` step runs here."""
 
 
 def work(job: Job) -> Process:
-    files = ModelFiles(Path(job.checkpoint))
+    files, runtime = ModelFiles(Path(job.checkpoint)), RUNTIMES[job.runtime]
     text = Text(files.checkpoint, seed=job.round)
+    text.use_part(len(WORKLOADS), len(WORKLOADS) + 1)
     opening = text.passage(8)
 
     started = perf_counter()
-    driver = drivers.start(job.runtime, Setup(files, job.threads, job.room, job.speculate))
+    driver = drivers.module(runtime).start(Setup(runtime, files, job.threads, job.room, job.speculate))
     try:
         stage = Stage(driver, text, Path(job.saved), job.questions)
         stage.prefill([(driver.open(), opening)])
         startup = perf_counter() - started
-        _warm_up(stage)
+        if job.workloads:
+            _warm_up(stage)
 
         measurements = {}
-        for name, workload in WORKLOADS.items():
+        for index, (name, workload) in enumerate(WORKLOADS.items()):
+            # Runtimes skip different workloads, and must still get the same ids in those that they share.
+            text.use_part(index, len(WORKLOADS) + 1)
             if name in job.workloads:
-                outcome = workload.run(stage)
+                outcomes = [workload.run(stage) for _ in range(job.laps if workload.laps else 1)]
+                replies = [reply for outcome in outcomes for reply in outcome.replies]
                 measurements[name] = Measurement(
-                    outcome.value,
-                    replies=[text.decode(reply) for reply in outcome.replies],
-                    repetition=max(map(repetition, outcome.replies), default=None),
+                    [outcome.value for outcome in outcomes],
+                    replies=[text.decode(reply) for reply in replies],
+                    repetition=max(map(repetition, replies), default=None),
                 )
             if name in job.prepare and workload.before:
                 workload.before(stage)
@@ -86,6 +93,5 @@ def _peak_bytes() -> int:
 
 
 if __name__ == "__main__":
-    # The result goes to a file because runtimes write to stdout.
     process = work(msgspec.json.decode(sys.stdin.buffer.read(), type=Job))
     Path(sys.argv[1]).write_bytes(msgspec.json.encode(process))

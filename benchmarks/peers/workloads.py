@@ -1,4 +1,4 @@
-"""The workloads and their targets. Each is written once, for any driver."""
+"""The workloads. Each is written once, for any driver."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,16 +6,15 @@ from functools import partial
 from statistics import median
 from typing import Any, Literal
 
-from .drivers import MODULES, PEERS, Decoding
+from .drivers import Decoding
+from .models import MODELS
 from .prompts import EDITS, QUOTES
+from .runtimes import INT4, INT8
 from .stage import Stage, Stopwatch
 from .text import shared_length
 
-ROOM = 12_288
-"""KV room in tokens: enough for every workload but overflow, even on a runtime that shares nothing."""
-
-BEST_PEER = "best peer"
-SPECULATION_OFF = "speculation off"
+ROOM = {"135M": 12_288, "360M": 12_288, "1.7B": 4096}
+"""KV room in tokens: enough for all of a model's workloads, even on a runtime that shares nothing."""
 
 
 @dataclass(frozen=True)
@@ -31,17 +30,16 @@ class Workload:
     definition: str
     unit: Literal["tok/s", "s", "ms"]
     run: Callable[[Stage], Outcome]
-    targets: dict[str, float]
-    """How many times faster than a peer, the best peer or itself without speculation kvactors aims to be."""
     models: tuple[str, ...] = ("135M",)
-    runtimes: tuple[str, ...] = tuple(MODULES)
-    room: int = ROOM
+    runtimes: tuple[str, ...] = (INT8.ours, *INT8.peers)
+    speculative: bool = False
+    """Whether it runs with speculation as well as without."""
+    laps: bool = False
+    """Whether one process can time it again on the same conversations."""
+    room: int | None = None
+    """In place of the model's `ROOM`."""
     before: Callable[[Stage], None] | None = None
     """Runs in an earlier process than `run`."""
-
-    @property
-    def speculative(self) -> bool:
-        return SPECULATION_OFF in self.targets
 
 
 def decode(stage: Stage, *, width: int, context: int, decoding: Decoding) -> Outcome:
@@ -49,6 +47,17 @@ def decode(stage: Stage, *, width: int, context: int, decoding: Decoding) -> Out
     with watch.lap():
         stage.generate([(chat, []) for chat in chats], decoding)
     return Outcome(width * decoding.tokens / watch.total)
+
+
+def prefill(stage: Stage) -> Outcome:
+    # A second conversation keeps llama.cpp on flash attention, its quicker setting for a prompt,
+    # and takes the first step after the reset off the clock.
+    stage.clear(2)
+    stage.prefill([(stage.driver.open(), stage.text.passage(2))])
+    chat, prompt, watch = stage.driver.open(), stage.text.passage(512), Stopwatch()
+    with watch.lap():
+        stage.generate([(chat, prompt)], Decoding(1))
+    return Outcome(watch.total)
 
 
 def crowd(stage: Stage, *, announced: bool = False) -> Outcome:
@@ -176,7 +185,7 @@ def _rate(replies: list[list[int]], watch: Stopwatch) -> Outcome:
     return Outcome(sum(map(len, replies)) / watch.total, replies)
 
 
-_BOTH = ("135M", "360M")
+_SMALL = ("135M", "360M")
 
 # In running order. Those that share primed conversations are neighbours.
 WORKLOADS = {
@@ -187,62 +196,68 @@ WORKLOADS = {
             "1 conversation, 128 in, 64 out; decode rate",
             "tok/s",
             partial(decode, width=1, context=128, decoding=Decoding(64)),
-            {"genai": 1.15, "llama.cpp": 1.0},
-            models=_BOTH,
+            models=tuple(MODELS),
+            runtimes=(INT8.ours, *INT8.peers, *INT4.runtimes),
+            laps=True,
         ),
         Workload(
             "batch-greedy",
             "16 conversations, 128 in, 24 out; decode rate",
             "tok/s",
             partial(decode, width=16, context=128, decoding=Decoding(24)),
-            {BEST_PEER: 1.25},
-            models=_BOTH,
+            models=tuple(MODELS),
+            runtimes=INT8.runtimes,
+            laps=True,
         ),
         Workload(
             "batch-sampled",
             "the same at temperature 0.8 with top-p 0.95",
             "tok/s",
             partial(decode, width=16, context=128, decoding=Decoding(24, 0.8, 0.95)),
-            {BEST_PEER: 1.25},
-            models=_BOTH,
+            models=_SMALL,
+            laps=True,
+        ),
+        Workload(
+            "prefill",
+            "1 conversation, 512 in; time to the first token",
+            "s",
+            prefill,
+            models=tuple(MODELS),
+            runtimes=INT8.runtimes,
         ),
         Workload(
             "crowd",
             "16 start together with one 400-token system prompt; 3 turns of 30 in, 32 out",
             "s",
             crowd,
-            {"genai": 2.0},
-            models=_BOTH,
+            models=_SMALL,
         ),
         Workload(
             "crowd-announced",
             "the same, but the application computes the system prompt first, on the clock, and forks it",
             "s",
             partial(crowd, announced=True),
-            {},
             runtimes=("kvactors", "genai"),  # llama.cpp's driver does this in crowd already.
         ),
-        Workload("fork", "8 branches of a 1,000-token log, 12 in, 32 out", "s", fork, {"genai": 1.1}),
+        Workload("fork", "8 branches of a 1,000-token log, 12 in, 32 out", "s", fork),
         Workload(
             "deep",
             "1 conversation, 2,048 in, 48 out; decode rate",
             "tok/s",
             partial(decode, width=1, context=2048, decoding=Decoding(48)),
-            {BEST_PEER: 1.15},
+            laps=True,
         ),
         Workload(
             "edit",
             "rewind a 2,060-token log by 4 to 32, 16 in; median time to the first token",
             "ms",
             edit,
-            {"genai": 2.0},
         ),
         Workload(
             "resume",
             "first token of a saved 2,060-token log in a new process, model already loaded",
             "ms",
             resume,
-            {"genai": 20.0},
             before=save_log,
         ),
         Workload(
@@ -250,7 +265,6 @@ WORKLOADS = {
             "12 logs of 500 tokens, room for 4; each takes a turn of 20 in, 24 out, three at a time",
             "s",
             overflow,
-            {"genai": 5.0},
             room=2304,  # Four logs of 544, rounded up to llama.cpp's multiple of 256.
         ),
         Workload(
@@ -258,23 +272,21 @@ WORKLOADS = {
             "rewind, change a word of the request, and regenerate up to 48 tokens; 4 requests",
             "tok/s",
             regenerate,
-            {SPECULATION_OFF: 1.5},
-            runtimes=("kvactors", *PEERS),
+            speculative=True,
         ),
         Workload(
             "revise-quote",
             "ask for a paragraph that is in the context, up to 48 tokens; 3 requests",
             "tok/s",
             quote,
-            {SPECULATION_OFF: 1.5},
-            runtimes=("kvactors", *PEERS),
+            speculative=True,
         ),
         Workload(
             "chat",
             "open-ended questions, one at a time, temperature 0.7, up to 32 out a turn; decode rate",
             "tok/s",
             open_chat,
-            {SPECULATION_OFF: 0.97},
+            speculative=True,
             runtimes=("kvactors",),
         ),
     )

@@ -1,15 +1,18 @@
-"""The interface that workloads are written against. Each runtime has a module that implements it."""
+"""The interface that workloads are written against. Each runtime has a module that implements it.
+
+Such a module has `start(setup)`, which returns a `Driver`, and `logits(setup, texts)`, which gives for each
+text the logits after each of its tokens.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
 from ..models import ModelFiles
-
-MODULES = {"kvactors": "actors", "kvactors-inexact": "inexact", "genai": "genai", "llama.cpp": "llama"}
-PEERS = ("genai", "llama.cpp")
+from ..runtimes import Runtime
 
 Chat = TypeVar("Chat")
 """A driver's own handle on one conversation."""
@@ -17,13 +20,14 @@ Chat = TypeVar("Chat")
 
 @dataclass(frozen=True)
 class Setup:
-    """What every runtime is given alike."""
+    """Apart from `runtime`, every driver is given the same."""
 
+    runtime: Runtime
     model: ModelFiles
     threads: int
     room: int
     """The size of the KV cache, in tokens."""
-    speculate: bool
+    speculate: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,6 @@ class Driver(Protocol[Chat]):
         """Releases the model."""
 
 
-def start(runtime: str, setup: Setup) -> Driver[Any]:
+def module(runtime: Runtime) -> ModuleType:
     """Imports only the runtime asked for, so that a process's memory and threads are that runtime's."""
-    return import_module(f"{__name__}.{MODULES[runtime]}").start(setup)
+    return import_module(f"{__name__}.{runtime.driver}")

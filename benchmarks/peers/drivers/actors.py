@@ -1,9 +1,13 @@
 """kvactors, through its public API and with its default settings."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 import kvactors as kv
 
@@ -13,16 +17,9 @@ Chat = kv.BlockingConversation
 
 
 class Actors:
-    def __init__(self, setup: Setup, **changes: Any) -> None:
-        self._changes = changes
-        self._runtime = kv.start(
-            str(setup.model.checkpoint),
-            devices=["CPU"],
-            threads=setup.threads,
-            kv_budget=setup.room * setup.model.f16_bytes_per_token(),
-            speculate=setup.speculate,
-            **changes,
-        )
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._runtime = _start(setup)
         self._chats: list[Chat] = []
         self._engine: str | None = None
         charged = self._runtime.stats().devices[0].bytes_per_token
@@ -35,7 +32,8 @@ class Actors:
             "kvactors": version("kvactors"),
             "openvino": version("openvino"),
             "engine": self._engine,
-            "options": self._changes or "defaults",
+            "weights": self._setup.runtime.weights,
+            "exact": self._setup.runtime.exact,
         }
 
     def reset(self, width: int, related: bool) -> None:
@@ -81,3 +79,25 @@ class Actors:
 
 
 start = Actors
+
+
+def logits(setup: Setup, texts: list[list[int]]) -> list[NDArray[np.float32]]:
+    def score(tokens: list[int]) -> NDArray[np.float32]:
+        with runtime.spawn() as chat:
+            return np.stack([chat.feed([token]) for token in tokens])
+
+    # `feed` returns only its last token's logits, so the texts go side by side to share their steps.
+    with _start(setup) as runtime, ThreadPoolExecutor(len(texts)) as pool:
+        return list(pool.map(score, texts))
+
+
+def _start(setup: Setup) -> kv.BlockingRuntime:
+    return kv.start(
+        str(setup.model.checkpoint),
+        devices=["CPU"],
+        weights=setup.runtime.weights,
+        exact=setup.runtime.exact,
+        threads=setup.threads,
+        kv_budget=setup.room * setup.model.f16_bytes_per_token(),
+        speculate=setup.speculate,
+    )

@@ -15,7 +15,7 @@ Settings tried, on two cores of an AMD EPYC with AVX512-BF16 and VNNI:
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
+from numpy.typing import NDArray
 
 from . import Decoding, Setup
 
@@ -45,7 +46,8 @@ class GenAI:
         properties = PROPERTIES | {"INFERENCE_NUM_THREADS": setup.threads}
         if setup.speculate:
             properties["prompt_lookup"] = True
-        self._pipeline = genai.ContinuousBatchingPipeline(setup.model.export, scheduler, "CPU", properties)
+        export = setup.model.export(setup.runtime.weights)
+        self._pipeline = genai.ContinuousBatchingPipeline(export, scheduler, "CPU", properties)
         self._lookup = LOOKUP if setup.speculate else {}
         self._request_ids = count()
 
@@ -105,3 +107,19 @@ class GenAI:
 
 
 start = GenAI
+
+
+def logits(setup: Setup, texts: list[list[int]]) -> Iterator[NDArray[np.float32]]:
+    """The pipeline keeps its logits to itself, so these are its model's, with the same properties."""
+    graph = setup.model.export(setup.runtime.weights) / "openvino_model.xml"
+    model = ov.Core().compile_model(graph, "CPU", PROPERTIES | {"INFERENCE_NUM_THREADS": setup.threads})
+    request = model.create_infer_request()
+    for tokens in texts:
+        request.reset_state()
+        inputs = {
+            "input_ids": np.array([tokens]),
+            "attention_mask": np.ones((1, len(tokens)), np.int64),
+            "position_ids": np.arange(len(tokens))[None],
+            "beam_idx": np.zeros(1, np.int32),
+        }
+        yield request.infer(inputs)["logits"][0]

@@ -14,7 +14,7 @@ Settings tried, on two cores of an AMD EPYC with AVX512-BF16 and VNNI:
 The batch sizes are llama.cpp's defaults.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,7 @@ class Chat:
 class Llama:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._weights = Weights(setup.model.gguf)
+        self._weights = Weights(setup.model.gguf(setup.runtime.weights))
         self._open_context(1, False)
 
     def settings(self) -> dict[str, Any]:
@@ -179,3 +179,15 @@ class Llama:
 
 
 start = Llama
+
+
+def logits(setup: Setup, texts: list[list[int]]) -> Iterator[NDArray[np.float32]]:
+    weights = Weights(setup.model.gguf(setup.runtime.weights))
+    threads = {"n_threads": setup.threads, "n_threads_batch": setup.threads}
+    context = Context(weights, n_ctx=setup.room, **threads, **SETTINGS, **LAYOUTS["one sequence"])
+    for tokens in texts:
+        context.truncate(0, 0)
+        context.decode([Row(0, position, token, True) for position, token in enumerate(tokens)])
+        yield np.stack([context.logits(row) for row in range(len(tokens))])
+    context.close()
+    weights.close()

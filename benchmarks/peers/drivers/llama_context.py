@@ -22,11 +22,24 @@ class Row(NamedTuple):
     wants_logits: bool
 
 
+def _initialise() -> None:
+    # Otherwise every context warns that the room exceeds the model's context length, which no log nears.
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+    llama.llama_backend_init()
+
+
+def quantize(source: Path, target: Path, kind: str) -> None:
+    """What `llama-quantize SOURCE TARGET KIND` does."""
+    _initialise()
+    params = llama.llama_model_quantize_default_params()
+    params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params)):
+        raise RuntimeError(f"llama.cpp cannot quantise {source} to {kind}.")
+
+
 class Weights:
     def __init__(self, path: Path) -> None:
-        # Otherwise every context warns that the room exceeds the model's context length, which no log nears.
-        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
-        llama.llama_backend_init()
+        _initialise()
         params = llama.llama_model_default_params()
         params.n_gpu_layers = 0
         self.model = llama.llama_model_load_from_file(bytes(path), params)
