@@ -1,4 +1,4 @@
-"""Folders of converted models that are either complete or absent."""
+"""Folders of converted models and compiled kernels that are either complete or absent."""
 
 import json
 import logging
@@ -25,13 +25,15 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("kvactors", appauthor=False)
 
 
-def cached(label: str, identity: object, version: object, build: Callable[[Path], None]) -> Path:
+def cached(
+    label: str, identity: object, version: object, build: Callable[[Path], None], section: str = "models"
+) -> Path:
     """Returns an entry's folder, first calling `build` on an empty folder if it is absent or damaged.
 
     `identity` and `version` are plain data. A new version of an identity replaces the older ones.
     """
     readable = re.sub(r"[^\w.-]+", "-", label, flags=re.ASCII)[-48:]
-    family = cache_dir() / "models" / f"{readable}-{digest(identity)[:10]}"
+    family = cache_dir() / section / f"{readable}-{digest(identity)[:10]}"
     folder = family / digest(version)[:10]
     if _intact(folder):
         return folder
@@ -47,7 +49,7 @@ def cached(label: str, identity: object, version: object, build: Callable[[Path]
                 _build(folder, build)
     except OSError as error:
         raise ModelError(
-            f"Cannot write to the model cache: {error}. Make room, or set KVACTORS_CACHE to another folder."
+            f"Cannot write to the cache: {error}. Make room, or set KVACTORS_CACHE to another folder."
         ) from error
     return folder
 

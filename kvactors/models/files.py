@@ -9,6 +9,8 @@ from typing import Any
 from kvactors.errors import ModelError
 
 GRAPH = "openvino_model.xml"
+BUILT = "kvactors.json"
+"""Beside a graph that the builder wrote. It holds a `Built`."""
 
 COMPANIONS = (
     "config.json",

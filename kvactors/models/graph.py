@@ -16,10 +16,10 @@ from openvino.op.util import Variable, VariableInfo
 from kvactors.errors import ModelError
 from kvactors.models.checkpoint import Checkpoint
 from kvactors.models.files import GRAPH
-from kvactors.models.ir import BuiltFacts, record_facts
+from kvactors.models.ir import facts_of, record_facts
 from kvactors.models.model import ROWS_TENSOR
 from kvactors.models.quantize import Compressor, Matrix
-from kvactors.models.spec import Decoder
+from kvactors.models.spec import Decoder, Layer, Projection
 
 # Finite even in f16: a padded row is masked entirely, and infinities would fill its K and V with NaN.
 _MASKED = -65504.0
@@ -39,7 +39,7 @@ def write_graph(decoder: Decoder, paths: list[Path], weights: str, folder: Path)
                 f"The checkpoint in {paths[0].parent} has tensors that its config.json does not account "
                 f"for, such as {min(unused)}. Use the model's original files."
             )
-        record_facts(graph, BuiltFacts(decoder.rope.limit, decoder.windows))
+        record_facts(graph, facts_of(decoder))
         try:
             ov.save_model(graph, folder / GRAPH, compress_to_fp16=False)
         except RuntimeError as error:
@@ -56,6 +56,12 @@ def _int(value: int) -> ov.Node:
 
 def _floats(values: object, rank: int = 0) -> ov.Node:
     return ops.constant(np.array(values, np.float32, ndmin=rank))
+
+
+def _named(constant: ov.Node, name: str) -> ov.Node:
+    """The kernels' packer finds weights by these names."""
+    constant.set_friendly_name(name)
+    return constant
 
 
 def _slice(x: ov.Node, start: int, stop: int) -> ov.Node:
@@ -86,80 +92,73 @@ class _Builder:
 
     def build(self) -> ov.Model:
         d = self.decoder
-        embedding = self.matrix({"model.embed_tokens": d.vocab_size}, d.hidden_size, sensitive=True)
+        embedding = self.matrix(d.embedding)
         x = ops.gather(embedding.expand(), ops.convert(self.input_ids, ov.Type.i32), _int(0))
-        for layer in range(len(d.windows)):
-            at = f"model.layers.{layer}"
-            x = ops.add(x, self.attention(self.norm(x, f"{at}.input_layernorm"), layer))
-            if layer == len(d.windows) - 1:
+        for index, layer in enumerate(d.layers):
+            x = ops.add(x, self.attention(self.norm(x, layer.attention_norm), layer, index))
+            if index == len(d.windows) - 1:
                 x.output(0).set_names({ROWS_TENSOR})
-            x = ops.add(x, self.mlp(self.norm(x, f"{at}.post_attention_layernorm"), f"{at}.mlp"))
-        head = embedding if d.tied else self.matrix({"lm_head": d.vocab_size}, d.hidden_size, sensitive=True)
-        logits = ops.matmul(self.norm(x, "model.norm"), head.expand(), False, True, name="lm_head")
+            x = ops.add(x, self.mlp(self.norm(x, layer.mlp_norm), layer))
+        head = embedding if d.tied else self.matrix(d.head)
+        logits = ops.matmul(self.norm(x, d.FINAL_NORM), head.expand(), False, True, name="lm_head")
         logits.output(0).set_names({"logits"})
         inputs = [self.input_ids, self.attention_mask, self.position_ids, self.beam_idx]
         return ov.Model([ops.result(logits)], self.sinks, inputs, "decoder")
 
-    def matrix(self, parts: dict[str, int], columns: int, *, sensitive: bool = False) -> Matrix:
-        """Stacks the named modules' weights, each with the given number of rows."""
+    def matrix(self, projection: Projection) -> Matrix:
+        parts, columns = projection.parts, projection.columns
         blocks = (self.checkpoint.blocks(f"{name}.weight", (rows, columns)) for name, rows in parts.items())
-        shape = (sum(parts.values()), columns)
-        matrix = self.compressor.matrix(chain.from_iterable(blocks), shape, sensitive=sensitive)
+        matrix = self.compressor.matrix(
+            chain.from_iterable(blocks), (projection.rows, columns), sensitive=projection.sensitive
+        )
         for suffix, node in (("weight", matrix.values), ("scales", matrix.scales), ("zeros", matrix.zeros)):
             if node is not None:
-                node.set_friendly_name("+".join(parts) + f".{suffix}")
+                _named(node, f"{projection.name}.{suffix}")
         return matrix
 
-    def linear(self, x: ov.Node, parts: dict[str, int], bias: bool, *, sensitive: bool = False) -> ov.Node:
-        columns = x.output(0).get_partial_shape()[2].get_length()
-        matrix = self.matrix(parts, columns, sensitive=sensitive)
-        y = ops.matmul(x, matrix.expand(), False, True, name=next(iter(parts)))
-        if not bias:
+    def linear(self, x: ov.Node, projection: Projection) -> ov.Node:
+        y = ops.matmul(x, self.matrix(projection).expand(), False, True, name=next(iter(projection.parts)))
+        if not projection.bias:
             return y
-        biases = [self.checkpoint.vector(f"{name}.bias", rows) for name, rows in parts.items()]
-        return ops.add(y, _floats(np.concatenate(biases), rank=3))
+        biases = [self.checkpoint.vector(f"{name}.bias", rows) for name, rows in projection.parts.items()]
+        return ops.add(y, _named(_floats(np.concatenate(biases), rank=3), f"{projection.name}.bias"))
 
     def norm(self, x: ov.Node, name: str) -> ov.Node:
         shape = x.output(0).get_partial_shape()
         rank = len(shape)
-        gain = self.checkpoint.vector(f"{name}.weight", shape[rank - 1].get_length())
+        gain = _floats(self.checkpoint.vector(f"{name}.weight", shape[rank - 1].get_length()), rank)
         mean_square = ops.reduce_mean(ops.power(x, _floats(2, rank)), _ints(-1), keep_dims=True)
         root = ops.sqrt(ops.add(mean_square, _floats(self.decoder.epsilon, rank)))
-        return ops.multiply(_floats(gain, rank), ops.multiply(x, ops.divide(_floats(1, rank), root)))
+        return ops.multiply(_named(gain, f"{name}.weight"), ops.multiply(x, ops.divide(_floats(1, rank), root)))
 
-    def mlp(self, x: ov.Node, at: str) -> ov.Node:
+    def mlp(self, x: ov.Node, layer: Layer) -> ov.Node:
+        halves = [self.linear(x, projection) for projection in layer.gate_up]
+        if len(halves) == 1:
+            size = self.decoder.mlp_size
+            halves = ops.variadic_split(halves[0], _int(-1), _ints(size, size)).outputs()
+        gate, up = halves
+        return self.linear(ops.multiply(ops.swish(gate), up), layer.down)
+
+    def attention(self, x: ov.Node, layer: Layer, index: int) -> ov.Node:
         d = self.decoder
-        if d.fused:
-            both = self.linear(x, {f"{at}.gate_up_proj": 2 * d.mlp_size}, d.mlp_bias)
-            gate, up = ops.variadic_split(both, _int(-1), _ints(d.mlp_size, d.mlp_size)).outputs()
-        else:
-            gate = self.linear(x, {f"{at}.gate_proj": d.mlp_size}, d.mlp_bias)
-            up = self.linear(x, {f"{at}.up_proj": d.mlp_size}, d.mlp_bias)
-        active = ops.multiply(ops.swish(gate), up)
-        return self.linear(active, {f"{at}.down_proj": d.hidden_size}, d.mlp_bias)
-
-    def attention(self, x: ov.Node, layer: int) -> ov.Node:
-        d, at = self.decoder, f"model.layers.{layer}.self_attn"
         heads = (d.heads, d.kv_heads, d.kv_heads)
         sizes = [count * d.head_size for count in heads]
-        parts = {f"{at}.{letter}_proj": size for letter, size in zip("qkv", sizes, strict=True)}
-        # Of all matrices, this one repays extra bits best: on SmolLM2, 9% more bytes for 40% less KL.
-        qkv = self.linear(x, {f"{at}.qkv_proj": sum(sizes)} if d.fused else parts, d.qkv_bias, sensitive=True)
+        qkv = self.linear(x, layer.qkv)
         q, k, v = (
             ops.reshape(part, _ints(0, 0, count, d.head_size), special_zero=True)
             for part, count in zip(
                 ops.variadic_split(qkv, _int(-1), _ints(*sizes)).outputs(), heads, strict=True
             )
         )
-        if d.qk_norm:
-            q, k = self.norm(q, f"{at}.q_norm"), self.norm(k, f"{at}.k_norm")
+        if layer.qk_norms:
+            q, k = map(self.norm, (q, k), layer.qk_norms)
         q, k, v = (ops.transpose(part, _ints(0, 2, 1, 3)) for part in (q, k, v))
-        keys = self.repeat_heads(self.remember(self.rotate(k), layer, "key"))
-        values = self.repeat_heads(self.remember(v, layer, "value"))
-        mask, scale = self.masks[d.windows[layer]], _floats(d.head_size**-0.5)
+        keys = self.repeat_heads(self.remember(self.rotate(k), index, "key"))
+        values = self.repeat_heads(self.remember(v, index, "value"))
+        mask, scale = self.masks[layer.window], _floats(d.head_size**-0.5)
         y = ops.scaled_dot_product_attention(self.rotate(q), keys, values, mask, scale, causal=False)
         y = ops.reshape(ops.transpose(y, _ints(0, 2, 1, 3)), _ints(0, 0, sizes[0]), special_zero=True)
-        return self.linear(y, {f"{at}.o_proj": d.hidden_size}, d.output_bias)
+        return self.linear(y, layer.output)
 
     def remember(self, new: ov.Node, layer: int, kind: str) -> ov.Node:
         """Appends to a layer's cached keys or values, and returns them all."""

@@ -9,6 +9,7 @@ import openvino as ov
 
 from kvactors.errors import ModelError
 from kvactors.models.files import GRAPH, damaged
+from kvactors.models.spec import Decoder
 
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
 ENCODED = "encoder_hidden_states"
@@ -21,6 +22,10 @@ class BuiltFacts(msgspec.Struct, frozen=True):
 
     limit: int
     windows: tuple[int | None, ...]
+
+
+def facts_of(spec: Decoder) -> BuiltFacts:
+    return BuiltFacts(spec.rope.limit, spec.windows)
 
 
 def record_facts(graph: ov.Model, facts: BuiltFacts) -> None:

@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,15 @@ from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import export, hf_config, ir
 from kvactors.models.cache import cached
 from kvactors.models.encoder_decoder import check_pair
-from kvactors.models.files import COMPANIONS, GRAPH, checkpoint_files, read_json, stamp
+from kvactors.models.files import BUILT, COMPANIONS, GRAPH, checkpoint_files, damaged, digest, read_json, stamp
 from kvactors.models.hub import Source, find
-from kvactors.models.model import WEIGHT_FORMATS, Model
+from kvactors.models.model import WEIGHT_FORMATS, Built, Model
 from kvactors.models.spec import ARCHITECTURES, read_decoder
 
-GRAPH_VERSION = 6
+GRAPH_VERSION = 7
 """Raise this with any change to what the builder writes, so that cached graphs are rebuilt."""
 
-# Beside a cached graph, so that its weights are hashed only once.
+# Beside an exported graph, so that its weights are hashed only once.
 _DIGEST = "fingerprint"
 
 
@@ -46,40 +47,46 @@ def load_model(
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = _tokenizer_folder(find(tokenizer, "tokenizer").folder)
 
+    read: Callable[[], ov.Model]
     if isinstance(source, ov.Model):
         if tokenizer is None and needs_tokenizer:
             raise InvalidRequest("An openvino.Model needs tokenizer=: a folder, a hub id or a tokenizer.")
-        name, folder, graph = source.get_friendly_name(), None, source.clone()
+        name, folder, built, read = source.get_friendly_name(), None, None, cache(source.clone)
         configs = tokenizer if isinstance(tokenizer, Path) else None
-        fingerprint = ir.graph_digest(graph)
+        fingerprint = ir.graph_digest(read())
     else:
         found = find(source)
         name, configs = found.name, found.folder
         is_ir = (found.folder / GRAPH).is_file()
         folder = found.folder if is_ir else _convert(found, weights, max_context)
-        graph = ir.read_ir(folder)
-        fingerprint = _remembered_digest(found, graph) if is_ir else (folder / _DIGEST).read_text("ascii")
+        # The kernels need no stock graph, so a start with warm caches never reads it.
+        read, built = cache(partial(ir.read_ir, folder)), _read_built(folder)
+        if is_ir:
+            fingerprint = _remembered_digest(found, read)
+            built = built if built and built.fingerprint == fingerprint else None
+        else:
+            fingerprint = built.fingerprint if built else (folder / _DIGEST).read_text("ascii")
         if tokenizer is None:
             # An export makes a tokenizer.json for a model that has only an older vocabulary file.
             tokenizer = next((at for at in (folder, found.folder) if (at / "tokenizer.json").is_file()), None)
         if tokenizer is None and needs_tokenizer:
             raise _no_tokenizer(found.folder)
 
-    vocab_size = ir.check_decoder(name, graph)
+    vocab_size = built.spec.vocab_size if built else ir.check_decoder(name, read())
     if config is None:
         config = read_json(configs / "config.json", optional=True) if configs else {}
     generation = read_json(configs / "generation_config.json", optional=True) if configs else {}
     limit: int | None
-    if built := ir.built_facts(graph):
-        limit, windows = built.limit, built.windows
+    if facts := ir.facts_of(built.spec) if built else ir.built_facts(read()):
+        limit, windows = facts.limit, facts.windows
     else:
         limit, windows = hf_config.context_limit(config), hf_config.declared_windows(config)
     context = hf_config.choose_context(name, limit, max_context)
     # An exported window counts masked positions too, and with no config there may be one.
-    exact_mask = built is not None or (bool(config) and not any(windows))
+    exact_mask = facts is not None or (bool(config) and not any(windows))
     return Model(
         name=name,
-        read_graph=graph.clone,
+        read_graph=lambda: read().clone(),
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         max_context=context,
@@ -87,9 +94,12 @@ def load_model(
         generation=generation,
         windows=windows if any(window and window < context for window in windows) else (),
         fingerprint=fingerprint,
-        rewinds_by_mask=exact_mask and ir.only_attends(graph),
+        rewinds_by_mask=built is not None or (exact_mask and ir.only_attends(read())),
         folder=folder,
-        encoder=check_pair(name, encoder, graph, config | generation, vocab_size),
+        encoder=None
+        if built and encoder is None
+        else check_pair(name, encoder, read(), config | generation, vocab_size),
+        built=built,
     )
 
 
@@ -116,7 +126,7 @@ def convert_model(
         files = {
             name: at / name
             for at in (originals, model.folder)
-            for name in COMPANIONS
+            for name in (*COMPANIONS, BUILT)
             if (at / name).is_file()
         }
         # The graph goes last: until it is there, the folder does not pass for a model.
@@ -174,15 +184,16 @@ def _convert(source: Source, weights: str, max_context: int | None) -> Path:
 def _build(source: Source, config: dict[str, Any], weights: str, max_context: int | None) -> Path:
     decoder = read_decoder(source.name, config, max_context)
     paths = checkpoint_files(source.folder)
+    # Longrope has two sets of frequencies, and a graph for each is worth keeping.
+    identity = [str(source.folder), weights, decoder.rope.frequencies]
 
     def build(folder: Path) -> None:
         from kvactors.models.graph import write_graph  # A warm start needs none of the builder.
 
         write_graph(decoder, paths, weights, folder)
-        _write_digest(ir.read_ir(folder), folder)
+        built = Built(decoder, weights, ir.graph_digest(ir.read_ir(folder)), origin=digest(identity))
+        (folder / BUILT).write_bytes(msgspec.json.encode(built))
 
-    # Longrope has two sets of frequencies, and a graph for each is worth keeping.
-    identity = [str(source.folder), weights, decoder.rope.frequencies]
     version = [GRAPH_VERSION, msgspec.to_builtins(decoder), stamp(paths)]
     return cached(f"{source.name}-{weights}", identity, version, build)
 
@@ -191,25 +202,33 @@ def _export(source: Source, config: dict[str, Any], task: str, weights: str) -> 
     def build(folder: Path) -> None:
         export.export(source, str(config.get("model_type")), task, weights, folder)
         if task == export.DECODER:
-            _write_digest(ir.read_ir(folder), folder)
+            _write_digest(partial(ir.read_ir, folder), folder)
 
     companions = [path for name in COMPANIONS if (path := source.folder / name).is_file()]
     version = stamp(checkpoint_files(source.folder) + companions)
     return cached(f"{source.name}-{weights}", [str(source.folder), weights, task], version, build)
 
 
-def _write_digest(graph: ov.Model, folder: Path) -> None:
-    (folder / _DIGEST).write_text(ir.graph_digest(graph), "ascii")
+def _read_built(folder: Path) -> Built | None:
+    try:
+        record = read_json(folder / BUILT, optional=True)
+        return msgspec.convert(record, Built) if record else None
+    except msgspec.ValidationError as error:
+        raise damaged(folder / BUILT, error) from error
 
 
-def _remembered_digest(source: Source, graph: ov.Model) -> str:
+def _write_digest(read: Callable[[], ov.Model], folder: Path) -> None:
+    (folder / _DIGEST).write_text(ir.graph_digest(read()), "ascii")
+
+
+def _remembered_digest(source: Source, read: Callable[[], ov.Model]) -> str:
     try:
         version = stamp(source.folder.glob("openvino_model.*"))
-        note = cached(source.name, [str(source.folder), _DIGEST], version, partial(_write_digest, graph))
+        note = cached(source.name, [str(source.folder), _DIGEST], version, partial(_write_digest, read))
         return (note / _DIGEST).read_text("ascii")
     except (ModelError, OSError):
         # An IR needs no conversion, so it loads even where the cache cannot be written.
-        return ir.graph_digest(graph)
+        return ir.graph_digest(read())
 
 
 def _copy_all(files: dict[str, Path], target: Path) -> None:

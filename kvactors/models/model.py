@@ -7,6 +7,8 @@ from typing import Any
 
 import openvino as ov
 
+from kvactors.models.spec import Decoder
+
 ROWS_TENSOR = "kvactors.rows"
 """Names the tensor, [batch, positions, hidden], after which no position depends on another."""
 
@@ -20,6 +22,18 @@ class Encoder:
     read_graph: Callable[[], ov.Model]
     decoder_start: int | None
     """The token that the decoder's log opens with, if a config names it."""
+
+
+@dataclass(frozen=True)
+class Built:
+    """A graph that is known to be as the builder wrote it, so that its spec can stand in for it."""
+
+    spec: Decoder
+    weights: str
+    """One of WEIGHT_FORMATS."""
+    fingerprint: str
+    origin: str
+    """The same for all versions of a checkpoint, so that a new one can replace the old in the cache."""
 
 
 @dataclass(frozen=True)
@@ -46,3 +60,4 @@ class Model:
     folder: Path | None = None
     """Where the OpenVINO IR lies, unless the graph was given in memory."""
     encoder: Encoder | None = None
+    built: Built | None = None

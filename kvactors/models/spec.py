@@ -1,9 +1,9 @@
-"""The architectures that the builder knows, and the reading of their config.json."""
+"""The families that the builder knows, and the spec that it reads from their config.json."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 
@@ -85,8 +85,47 @@ class _Config(msgspec.Struct):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
 
+class Projection(NamedTuple):
+    """A weight matrix, stacked from one or more of the checkpoint's modules."""
+
+    parts: dict[str, int]
+    """Each module's name and number of rows."""
+    columns: int
+    bias: bool = False
+    sensitive: bool = False
+    """Whether it keeps 8 bits in an int4 model."""
+
+    @property
+    def name(self) -> str:
+        return "+".join(self.parts)
+
+    @property
+    def rows(self) -> int:
+        return sum(self.parts.values())
+
+
+class Layer(NamedTuple):
+    """A layer's modules in the order they run. A norm is given by its name in the checkpoint."""
+
+    attention_norm: str
+    qkv: Projection
+    qk_norms: tuple[str, ...]
+    """The queries' and the keys', or none."""
+    window: int | None
+    output: Projection
+    mlp_norm: str
+    gate_up: tuple[Projection, ...]
+    """Two matrices, or one that holds the gate above the other."""
+    down: Projection
+
+
 class Decoder(msgspec.Struct, frozen=True):
-    """Everything but the weights that decides what the graph computes."""
+    """Everything but the weights that decides what a model computes.
+
+    The stock graph (`models/graph.py`) and the kernels' graph (`kernels/graph.py`) are both built from it.
+    """
+
+    FINAL_NORM: ClassVar[str] = "model.norm"
 
     vocab_size: int
     hidden_size: int
@@ -104,6 +143,41 @@ class Decoder(msgspec.Struct, frozen=True):
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
+
+    @property
+    def embedding(self) -> Projection:
+        return Projection({"model.embed_tokens": self.vocab_size}, self.hidden_size, sensitive=True)
+
+    @property
+    def head(self) -> Projection:
+        return self.embedding if self.tied else self.embedding._replace(parts={"lm_head": self.vocab_size})
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [self._layer(f"model.layers.{index}", window) for index, window in enumerate(self.windows)]
+
+    def _layer(self, at: str, window: int | None) -> Layer:
+        hidden, mlp = self.hidden_size, self.mlp_size
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        if self.fused:
+            qkv, gate_up = {"qkv": queries + 2 * keys}, {"gate_up": 2 * mlp}
+        else:
+            qkv, gate_up = {"q": queries, "k": keys, "v": keys}, {"gate": mlp, "up": mlp}
+        qkv = {f"{at}.self_attn.{name}_proj": rows for name, rows in qkv.items()}
+        return Layer(
+            attention_norm=f"{at}.input_layernorm",
+            # Of all matrices, this one repays extra bits best: on SmolLM2, 9% more bytes for 40% less KL.
+            qkv=Projection(qkv, hidden, self.qkv_bias, sensitive=True),
+            qk_norms=(f"{at}.self_attn.q_norm", f"{at}.self_attn.k_norm") if self.qk_norm else (),
+            window=window,
+            output=Projection({f"{at}.self_attn.o_proj": hidden}, queries, self.output_bias),
+            mlp_norm=f"{at}.post_attention_layernorm",
+            gate_up=tuple(
+                Projection({f"{at}.mlp.{name}_proj": rows}, hidden, self.mlp_bias)
+                for name, rows in gate_up.items()
+            ),
+            down=Projection({f"{at}.mlp.down_proj": hidden}, mlp, self.mlp_bias),
+        )
 
 
 def read_decoder(name: str, config: dict[str, Any], max_context: int | None) -> Decoder:
