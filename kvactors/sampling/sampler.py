@@ -1,9 +1,11 @@
 """From logits to a token.
 
-A draw is a race (Gumbel-max): each token gets noise that depends only on the seed, the position and
-the token. So batching, replay and speculation cannot change a draw, and float error rarely does.
+Sampling is Gumbel-max, with noise keyed by seed, position and token: the draw is the token with the largest
+weight / noise, where the noise is exponentially distributed. So batching, replay and speculation cannot
+change a draw, and float error rarely does.
 """
 
+import math
 import secrets
 from collections import Counter
 from functools import cache
@@ -17,6 +19,13 @@ from kvactors.options import Options
 from kvactors.replies import TokenLogprob
 
 Ids = NDArray[np.intp]
+Words = NDArray[np.uint32]
+
+# The likeliest token has weight 1 and noise below 17. So no token beats it whose weight is under _LIGHT and
+# whose noise is over 2**-7, which is what random bits from _LUCKY up give. That spares nearly all of them
+# the exponential and the logarithm.
+_LIGHT = 2.0**-12
+_LUCKY = np.uint32(2**25)
 
 
 class Sampler:
@@ -36,7 +45,7 @@ class Sampler:
         if scores[token] == -np.inf:
             raise InvalidRequest("The options rule out every token.")
         if self._options.temperature >= 1e-5 and self._options.top_k != 1:
-            token = self._race(scores, float(scores[token]), position)
+            token = self._gumbel_max(scores, float(scores[token]), position)
         if self._seen is not None:
             self._seen.add(token)
         if self._counts is not None:
@@ -62,25 +71,33 @@ class Sampler:
             scores[banned] = -np.inf
         return scores
 
-    def _race(self, scores: Logits, best: float, position: int) -> int:
+    def _gumbel_max(self, scores: Logits, best: float, position: int) -> int:
         options, salts = self._options, _salts(len(scores))
         ids: Ids | None = None
         if 0 < options.top_k < len(scores):
             ids = _largest(scores, options.top_k)
-            scores = scores[ids]
-        weights = np.exp((scores - np.float32(best)) * np.float32(1 / options.temperature))
-        nucleus = options.top_p * float(weights.sum()) if options.top_p < 1 else np.inf
-        if options.top_p < 1 or options.min_p:
-            kept = _plausible(weights, nucleus, options.min_p)
-            ids, weights = kept if ids is None else ids[kept], weights[kept]
-        speeds = weights / _waits(salts if ids is None else salts[ids], self._seed, position)
+            scores, salts = scores[ids], salts[ids]
+
+        def weigh(some: Logits) -> Logits:
+            return np.exp((some - np.float32(best)) * np.float32(1 / options.temperature))
+
+        bits = _random_bits(salts, self._seed, position)
+        heavy = scores >= np.float32(best + options.temperature * math.log(_LIGHT))
+        contenders = np.flatnonzero(heavy | (bits < _LUCKY))
+        weights, all_weights = weigh(scores[contenders]), None
+        ratios = np.where(weights >= options.min_p, weights / _noise(bits[contenders]), -1)
         while True:
-            winner = int(speeds.argmax())
-            # The winner is in the nucleus unless the likelier tokens fill it. If they do, so much the
-            # more for anything less likely, and the race is decided among the rest. No sort is needed.
-            if options.top_p == 1 or weights[likelier := weights > weights[winner]].sum() < nucleus:
-                return winner if ids is None else int(ids[winner])
-            speeds[~likelier] = -1
+            winner = int(ratios.argmax())
+            weight = weights[winner]
+            # The contenders hold every token likelier than a heavy one, and less than the whole mass. So
+            # a heavy token that is in their nucleus is in the true one.
+            if options.top_p == 1 or (weight > 2 * _LIGHT and _in_nucleus(weights, weight, options.top_p)):
+                break
+            all_weights = weigh(scores) if all_weights is None else all_weights
+            if _in_nucleus(all_weights, weight, options.top_p):
+                break
+            ratios[weights <= weight] = -1  # They are outside it too, so top-p needs no sort.
+        return int(contenders[winner] if ids is None else ids[contenders[winner]])
 
 
 def logprobs(logits: Logits) -> Logits:
@@ -107,28 +124,30 @@ def _largest(values: Logits, count: int) -> Ids:
     return ids[np.argpartition(values[ids], -count)[-count:]]
 
 
-def _plausible(weights: Logits, nucleus: float, min_p: float) -> Ids:
-    """A short list of the tokens that reach `min_p`, which holds all of them that are in the nucleus."""
-    for floor in (1e-2, 1e-4, 1e-6):
-        if floor > min_p and weights[ids := np.flatnonzero(weights >= floor)].sum() >= nucleus:
-            return ids
-    return np.flatnonzero(weights >= min_p)
+def _in_nucleus(weights: Logits, weight: np.float32, top_p: float) -> bool:
+    """Whether the likelier tokens leave room for one of this weight. The likeliest always has room."""
+    return float(weights[weights > weight].sum()) < top_p * float(weights.sum())
 
 
-def _waits(salts: NDArray[np.uint32], seed: int, position: int) -> NDArray[np.float32]:
-    """Exponentially distributed noise."""
+def _random_bits(salts: Words, seed: int, position: int) -> Words:
     key = _splitmix(_splitmix(seed) + position)
-    bits = (salts ^ np.uint32(key & 0xFFFFFFFF)) * np.uint32(0x85EBCA6B)
+    bits = salts ^ np.uint32(key & 0xFFFFFFFF)
+    bits *= np.uint32(0x85EBCA6B)
     bits ^= bits >> np.uint32(15)
     bits += np.uint32(key >> 32)
     bits *= np.uint32(0xC2B2AE35)
-    bits ^= bits >> np.uint32(16)
+    return bits
+
+
+def _noise(bits: Words) -> NDArray[np.float32]:
+    """Exponentially distributed. It is at least the top 16 of its bits, taken as a fraction."""
+    bits = bits ^ bits >> np.uint32(16)
     # Just short of 2**-32, so that rounding never gives a uniform value of 1.
     return -np.log1p((bits.astype(np.float32) + np.float32(0.5)) * np.float32(-(2.0**-32) * (1 - 2.0**-23)))
 
 
 @cache
-def _salts(count: int) -> NDArray[np.uint32]:
+def _salts(count: int) -> Words:
     """One fixed random word for each token."""
     words = (np.arange(count, dtype=np.uint32) + np.uint32(1)) * np.uint32(0x9E3779B9)
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):

@@ -43,6 +43,32 @@ def test_draws_follow_the_distribution(options, varying):
     assert np.abs(np.cumsum(seen[order] / count - expected[order])).max() < 1.95 / count**0.5
 
 
+@pytest.mark.parametrize(
+    ("options", "released"),
+    [
+        ({"temperature": 1.0}, [18603, 860, 4912, 10023, 124, 1508, 4912, 3284, 1408, 16613]),
+        ({"temperature": 0.8, "top_p": 0.95}, [18603, 860, 4912, 10023, 124, 1508, 4912, 3284, 1408, 16613]),
+        ({"temperature": 3.0, "top_p": 0.7}, [19698, 2038, 2768, 17749, 124, 1508, 7581, 17902, 841, 16613]),
+        (
+            {"temperature": 1.5, "top_k": 50, "min_p": 0.1},
+            [18603, 860, 4912, 10023, 1503, 11775, 4912, 3284, 1408, 3284],
+        ),
+    ],
+)
+def test_seeded_draws_are_those_of_the_first_release(options, released):
+    logits = np.random.default_rng(1).normal(0, 3, 20_000).astype(np.float32)
+    assert [Sampler(Options(seed=11, **options), [], 0).draw(logits, at) for at in range(10)] == released
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"top_p": 1e-50}, {"top_p": 5e-324, "top_k": 9}, {"min_p": 1.0}, {"temperature": 1e-5, "top_p": 0.5}],
+)
+def test_options_that_leave_one_token_draw_it(options):
+    sampler = Sampler(Options(seed=0, **{"temperature": 1000} | options), [], 0)
+    assert {sampler.draw(LOGITS, position) for position in range(50)} == {LOGITS.argmax()}
+
+
 def test_penalties_and_bias():
     logits = np.array([2.0, 1.9, 1.0, -1.0], np.float32)
 
