@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+CPP = $(wildcard $(foreach at,kvactors/kernels/src tests/kernels,$(at)/*.cpp $(at)/*.h $(at)/*/*.h))
 
-.PHONY: demo test lab lint test-browser test-cluster test-export bench
+.PHONY: demo test lab lint test-kernels test-browser test-cluster test-export bench
 
 demo: $(VENV)/with-base
 	$(BIN)/kvactors demo
@@ -15,10 +16,15 @@ lab: $(VENV)/with-lab
 	$(BIN)/jupyter lab notebooks
 
 lint: $(VENV)/with-dev
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs the Debian packages that .ci/run names.
+test-kernels: $(VENV)/with-test
+	$(BIN)/pytest -m kernels
 
 # Needs Chromium on PATH.
 test-browser: $(VENV)/with-dev

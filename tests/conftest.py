@@ -1,6 +1,10 @@
+import contextlib
+import shutil
+
 import pytest
 
 import kvactors as kv
+from kvactors.kernels.build import Unavailable, library
 from tests.hash_engine import install_hash_engine
 from tests.helpers import Oracle
 from tests.tiny import write_tiny_model
@@ -15,10 +19,22 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Converted models go to a folder of this run's, and not into the user's cache."""
+def private_cache(tmp_path_factory, pytestconfig):
+    """Converted models go to a folder of this run's, and not into the user's cache.
+
+    It starts with the compiled kernels, which pytest's own cache keeps between runs.
+    """
+    folder = tmp_path_factory.mktemp("cache")
+    kept = (
+        pytestconfig.cache.mkdir("kvactors")
+        if hasattr(pytestconfig, "cache")
+        else tmp_path_factory.mktemp("kept")
+    )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KVACTORS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("KVACTORS_CACHE", str(kept))
+        with contextlib.suppress(Unavailable):  # Then tests/kernels fails, and the rest still run.
+            library()
+        patch.setenv("KVACTORS_CACHE", str(shutil.copytree(kept, folder, dirs_exist_ok=True)))
         yield
 
 

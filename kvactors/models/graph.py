@@ -129,7 +129,9 @@ class _Builder:
         gain = _floats(self.checkpoint.vector(f"{name}.weight", shape[rank - 1].get_length()), rank)
         mean_square = ops.reduce_mean(ops.power(x, _floats(2, rank)), _ints(-1), keep_dims=True)
         root = ops.sqrt(ops.add(mean_square, _floats(self.decoder.epsilon, rank)))
-        return ops.multiply(_named(gain, f"{name}.weight"), ops.multiply(x, ops.divide(_floats(1, rank), root)))
+        return ops.multiply(
+            _named(gain, f"{name}.weight"), ops.multiply(x, ops.divide(_floats(1, rank), root))
+        )
 
     def mlp(self, x: ov.Node, layer: Layer) -> ov.Node:
         halves = [self.linear(x, projection) for projection in layer.gate_up]

@@ -14,7 +14,16 @@ from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import export, hf_config, ir
 from kvactors.models.cache import cached
 from kvactors.models.encoder_decoder import check_pair
-from kvactors.models.files import BUILT, COMPANIONS, GRAPH, checkpoint_files, damaged, digest, read_json, stamp
+from kvactors.models.files import (
+    BUILT,
+    COMPANIONS,
+    GRAPH,
+    checkpoint_files,
+    damaged,
+    digest,
+    read_json,
+    stamp,
+)
 from kvactors.models.hub import Source, find
 from kvactors.models.model import WEIGHT_FORMATS, Built, Model
 from kvactors.models.spec import ARCHITECTURES, read_decoder

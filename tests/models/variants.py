@@ -31,4 +31,12 @@ VARIANTS = {
     "qwen3": {"model_type": "qwen3", "head_dim": 48, "attention_bias": True},
     "phi3-window": {"model_type": "phi3", "sliding_window": 33},
     "phi3-longrope": LONGROPE,
+    # Sizes that are no multiple of a tile. Under int4, only the MLP's last matrix divides into groups.
+    "awkward-sizes": {
+        "hidden_size": 100,
+        "intermediate_size": 64,
+        "head_dim": 48,
+        "num_attention_heads": 7,
+        "num_key_value_heads": 1,
+    },
 }

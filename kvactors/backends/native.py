@@ -1,0 +1,101 @@
+"""The paged engine's inferences on kvactors' own CPU kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import openvino as ov
+
+from kvactors.backends.inference import infer
+from kvactors.kernels.graph import PAGE, page_bytes, paged_graph
+from kvactors.kernels.memory import mapped
+from kvactors.kernels.operations import Operations
+from kvactors.kernels.pack import Embedding
+from kvactors.kvcache.base import Bytes, Logits, Row
+from kvactors.settings import Settings
+
+MAX_ROWS = 256
+"""A step with more tokens than this takes several inferences, which changes no result."""
+ARITHMETIC = 1
+"""Raise this with any change to the bits that the kernels compute, so that saved KV is computed anew."""
+
+
+class NativePages:
+    """A page is one run of bytes, with every layer in it."""
+
+    page_tokens = PAGE
+
+    def __init__(self, page_bytes: int, budget: int) -> None:
+        self.page_bytes, self.capacity = page_bytes, budget // page_bytes
+        self.memory = mapped(-1, max(self.capacity, 1) * page_bytes).reshape(-1, page_bytes)
+
+    def prepare(self, page: int) -> None:
+        """The operating system does it."""
+
+    def read(self, page: int, into: Bytes) -> None:
+        into[:] = self.memory[page]
+
+    def write(self, page: int, data: Bytes) -> None:
+        self.memory[page] = data
+
+
+class _Token(NamedTuple):
+    id: int
+    position: int
+    table: int
+    """Where its block table starts among the step's."""
+    needs_logits: bool
+
+
+class NativeRunner:
+    def __init__(
+        self,
+        operations: Operations,
+        settings: Settings,
+        compile_: Callable[[ov.Model], ov.CompiledModel],
+        *,
+        budget: int,
+        context: int,
+    ) -> None:
+        spec, half = operations.spec, settings.kv_precision == "f16"
+        self.pages = pages = NativePages(page_bytes(spec, half=half), budget)
+        self.layout = f"native{ARITHMETIC}/{settings.kv_precision}"
+        entries = settings.max_batch * min(len(pages.memory), -(-context // PAGE))
+        compiled = compile_(
+            paged_graph(operations, pages.memory, half=half, max_rows=MAX_ROWS, table_entries=entries)
+        )
+        self._request, self._watchdog = compiled.create_infer_request(), settings.watchdog
+        self._inputs = {port.any_name: self._request.get_tensor(port).data for port in compiled.inputs}
+        self._logits: Logits = self._request.get_output_tensor(0).data
+        self._embed = Embedding(operations.weights[spec.embedding.name], spec.hidden_size)
+        self._frequencies, self._amplitude = np.array(spec.rope.frequencies, np.float32), spec.rope.amplitude
+
+    def forward(self, rows: Sequence[Row], tables: Sequence[list[int]]) -> Logits:
+        tokens: list[_Token] = []
+        pages: list[int] = []
+        for (slot, ids, logits), table in zip(rows, tables, strict=True):
+            first_wanted = slot.length + len(ids) - logits
+            tokens += (
+                _Token(id_, at, len(pages), at >= first_wanted) for at, id_ in enumerate(ids, slot.length)
+            )
+            pages += table
+        self._inputs["tables"][: len(pages)] = pages
+        if len(tokens) <= MAX_ROWS:
+            return self._infer(tokens)
+        starts = range(0, len(tokens), MAX_ROWS)
+        return np.concatenate([self._infer(tokens[start : start + MAX_ROWS]).copy() for start in starts])
+
+    def _infer(self, tokens: list[_Token]) -> Logits:
+        """All of an inference's keys and values are written before any is read, so rows may be reordered."""
+        ids, positions, tables, wanted = zip(*sorted(tokens, key=lambda t: not t.needs_logits), strict=True)
+        inputs, count, half = self._inputs, len(tokens), len(self._frequencies)
+        inputs["rows"][0], inputs["logit_rows"][0] = count, sum(wanted)
+        places, rope = inputs["places"][:count], inputs["rope"][:count]
+        places[:, 0], places[:, 1] = positions, tables
+        self._embed(ids, inputs["hidden"][:count])
+        # The angles are rounded to f32 as in transformers. Their sines are taken in f64, so that rounding
+        # to f32 hides the differences between NumPy's code paths.
+        angles = (places[:, :1].astype(np.float32) * self._frequencies).astype(np.float64)
+        rope[:, :half], rope[:, half:] = np.cos(angles) * self._amplitude, np.sin(angles) * self._amplitude
+        infer(self._request, self._watchdog)
+        return self._logits[: sum(wanted)]

@@ -1,0 +1,92 @@
+"""Makes nodes of the extension's operations for one model. `src/extension.cpp` defines them."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+from numpy.typing import NDArray
+from openvino.utils.node_factory import NodeFactory
+
+from kvactors.kernels.build import Unavailable, library
+from kvactors.kernels.pack import packed_weights
+from kvactors.models import Model
+from kvactors.models.spec import Layer, Projection
+
+
+class Operations:
+    def __init__(self, model: Model, *, activation_bits: int = 16) -> None:
+        """Compiles and packs what is not yet cached. Raises Unavailable if that cannot be done."""
+        built = model.built
+        if built is None:
+            raise Unavailable("the kernels need a model that `kvactors convert` built from safetensors")
+        if built.weights not in ("int8", "int4"):
+            raise Unavailable(f"the kernels need int8 or int4 weights, not {built.weights}")
+        path, self.isa = library()
+        self.spec, self.weights = built.spec, packed_weights(built, model.read_graph)
+        self._factory, self._activation_bits = node_factory(path), activation_bits
+
+    def linear(
+        self,
+        x: ov.Output,
+        projection: Projection,
+        *,
+        rows: ov.Output | None = None,
+        norm: str | None = None,
+        gated: bool = False,
+        residual: ov.Output | None = None,
+    ) -> ov.Output:
+        """`rows` says how many rows of `x` are in use. With `gated`, give the first of `Layer.gate_up`."""
+        return self._create(
+            "KvLinear",
+            [x, self._constant(projection.name), rows, self._constant(norm) if norm else None, residual],
+            inputs=projection.columns,
+            outputs=self.spec.mlp_size if gated else projection.rows,
+            weight_bits=self.weights[projection.name].bits,
+            activation_bits=self._activation_bits,
+            gated=gated,
+            counted=rows is not None,
+            normed=norm is not None,
+            adds=residual is not None,
+        )
+
+    def attention(self, inputs: Sequence[ov.Output], layer: Layer, index: int, *, half: bool) -> ov.Output:
+        """`inputs` are qkv, the row and query counts, places, tables, rope and the cache."""
+        spec, gains = self.spec, self._constant(layer.qk_norms[0]) if layer.qk_norms else None
+        return self._create(
+            "KvAttention",
+            [*inputs, gains],
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_size=spec.head_size,
+            rotated=2 * len(spec.rope.frequencies),
+            window=layer.window or 0,
+            scale=spec.head_size**-0.5,
+            half=half,
+            layers=len(spec.windows),
+            layer=index,
+            normed=gains is not None,
+        )
+
+    def _constant(self, name: str) -> ov.Output:
+        data, bits = self.weights[name]
+        return shared_constant(data.view(np.float32) if bits == 32 else data)
+
+    def _create(self, name: str, given: list[ov.Output | None], /, **attributes: Any) -> ov.Output:
+        inputs = [each for each in given if each is not None]
+        return self._factory.create(name, inputs, attributes | {"epsilon": self.spec.epsilon}).output(0)
+
+
+def shared_constant(array: NDArray[Any]) -> ov.Output:
+    """A constant on the array's own memory, which it keeps alive."""
+    return ov.op.Constant(array, shared_memory=True).output(0)
+
+
+@cache
+def node_factory(path: Path) -> NodeFactory:
+    """Cached, since the library must stay loaded for as long as any graph has its operations."""
+    factory = NodeFactory()
+    factory.add_extension(str(path))
+    return factory
