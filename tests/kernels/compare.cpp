@@ -13,9 +13,10 @@
 #include <thread>
 #include <vector>
 
-#include "kernels.h"
+#include "reference.h"
 
 using namespace kvactors;
+using reference::Float16;
 
 namespace {
 
@@ -62,8 +63,8 @@ std::vector<uint8_t> random_matrix(const Linear& op, bool extreme) {
         uint8_t* header = matrix.data() + panel * op.panel_bytes();
         std::memcpy(header, floats(2 * PANEL, 0.01f).data(), Linear::HEADER_BYTES);
         for (int group = 1; op.weight_bits == 4 && group <= op.groups(); group++) {
-            _Float16 tail[2 * PANEL];
-            for (int i = 0; i < 2 * PANEL; i++) tail[i] = _Float16(i < PANEL ? uniform() : float(below(16)));
+            Float16 tail[2 * PANEL];
+            for (int i = 0; i < 2 * PANEL; i++) tail[i] = Float16(i < PANEL ? uniform() : float(below(16)));
             std::memcpy(header + Linear::HEADER_BYTES + group * Linear::block_bytes(4) - sizeof tail, tail,
                         sizeof tail);
         }
@@ -214,6 +215,6 @@ void compare_attention(int trial) {
 int main() {
     for (int trial = 0; trial < 240; trial++) compare_linear(trial);
     for (int trial = 0; trial < 60; trial++)
-        below(3) ? compare_attention<_Float16>(trial) : compare_attention<float>(trial);
+        below(3) ? compare_attention<Float16>(trial) : compare_attention<float>(trial);
     std::printf("%016llx\n", static_cast<unsigned long long>(hash));
 }

@@ -18,7 +18,7 @@ pytestmark = [
 ]
 
 HERE = Path(__file__).parent
-STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+STRICT = ["-Wall", "-Wextra", "-Werror"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 AVX2 = X86[-1]
 

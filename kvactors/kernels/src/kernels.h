@@ -107,9 +107,4 @@ void run(const Linear& op, Threads threads);
 // Throws std::out_of_range, having changed nothing, if a position or block table leads outside the cache.
 void run(const Attention& op, Threads threads);
 
-namespace reference {
-void run(const Linear& op);
-void run(const Attention& op);
-}  // namespace reference
-
 }  // namespace kvactors

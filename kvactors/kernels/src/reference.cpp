@@ -1,11 +1,10 @@
-// What the kernels compute, one number at a time. The tests hold every vector path to these bits.
+#include "reference.h"
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <limits>
 #include <vector>
-
-#include "kernels.h"
 
 namespace kvactors::reference {
 namespace {
@@ -86,8 +85,8 @@ float product(const Linear& op, const std::vector<Group>& groups, int panel, int
         if (op.weight_bits == 8) {
             result = std::fma(float(dot), group.scale, result);
         } else {
-            const float scale = read<_Float16>(block + GROUP * PANEL / 2, column);
-            const float zero = read<_Float16>(block + GROUP * PANEL / 2, PANEL + column);
+            const float scale = read<Float16>(block + GROUP * PANEL / 2, column);
+            const float zero = read<Float16>(block + GROUP * PANEL / 2, PANEL + column);
             result = std::fma(std::fma(zero, float(-sum), float(dot)), group.scale * scale, result);
         }
         block += Linear::block_bytes(op.weight_bits);
@@ -215,6 +214,6 @@ void run(const Linear& op) {
     }
 }
 
-void run(const Attention& op) { op.half ? write_and_attend<_Float16>(op) : write_and_attend<float>(op); }
+void run(const Attention& op) { op.half ? write_and_attend<Float16>(op) : write_and_attend<float>(op); }
 
 }  // namespace kvactors::reference

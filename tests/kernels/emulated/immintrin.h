@@ -34,6 +34,6 @@ inline __m256i cvtps_ph_by_halves(__m512 x) {
     return _mm256_set_m128i(_mm256_cvtps_ph(halves[1], ROUNDING), _mm256_cvtps_ph(halves[0], ROUNDING));
 }
 
-#undef _mm512_cvtps_ph
-#define _mm512_cvtph_ps cvtph_ps_by_halves
-#define _mm512_cvtps_ph(x, rounding) cvtps_ph_by_halves<rounding>(x)
+#undef _mm512_maskz_cvtps_ph
+#define _mm512_maskz_cvtph_ps(full_mask, x) cvtph_ps_by_halves(x)
+#define _mm512_maskz_cvtps_ph(full_mask, x, rounding) cvtps_ph_by_halves<rounding>(x)

@@ -12,8 +12,11 @@ constexpr int LINEAR_ROWS = 8, ATTENTION_ROWS = 8;
 constexpr bool HAS_DOT4 = true, MULTIPLIES_SLOWLY = false;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-inline Floats widen(const Half* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-inline void narrow(Half* to, Floats x) { store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+// The masks are full. Without one, GCC 12 warns about its own header.
+inline Floats widen(const Half* from) { return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from)); }
+inline void narrow(Half* to, Floats x) {
+    store(to, _mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT));
+}
 
 using Sums = Words;
 inline Sums starting_at(Words start) { return start; }
