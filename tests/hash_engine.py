@@ -1,4 +1,4 @@
-"""The real paged engine over a make-believe device, on which any wrong KV changes every later token."""
+"""The real paged cache over a make-believe device, on which any wrong KV changes every later token."""
 
 import functools
 import zlib
@@ -6,10 +6,12 @@ from collections import Counter
 
 import numpy as np
 
+from kvactors.backends.runner import Backend
 from kvactors.engine.factory import EngineFactory
+from kvactors.engine.jobs import Free
 from kvactors.kvcache.base import Capabilities
 from kvactors.kvcache.offload import OffloadStore
-from kvactors.kvcache.paged import PagedEngine
+from kvactors.kvcache.paged import PagedCache
 from kvactors.models import cache_dir
 
 PAGE_TOKENS = 4
@@ -37,7 +39,10 @@ class Faults:
     def __init__(self):
         self.hook = lambda label, rows: None
         """Called before each inference. It may raise, block, or return "nan"."""
-        self.engines = {}
+        self.copy_hook = lambda label: None
+        """Called before each page is read or written."""
+        self.build_hook = lambda label: None
+        self.caches = {}
 
 
 class HashKernel:
@@ -53,9 +58,11 @@ class HashKernel:
         assert page < self.capacity
 
     def read(self, page, into):
+        self.faults.copy_hook(self.label)
         into[:] = self.memory[page].view(np.uint8)
 
     def write(self, page, data):
+        self.faults.copy_hook(self.label)
         self.memory[page] = data.view(np.uint32)
 
     def forward(self, rows, tables):
@@ -77,6 +84,7 @@ def install_hash_engine(monkeypatch):
 
     def build(factory):
         plan, settings = factory.plan, factory.settings
+        faults.build_hook(plan.label)
         kernel = HashKernel(plan.label, plan.kv_budget, factory.model.vocab_size, faults)
         capabilities = Capabilities(
             kind="paged",
@@ -90,39 +98,45 @@ def install_hash_engine(monkeypatch):
             shares=True,
         )
         offload = OffloadStore(plan.host_budget, plan.disk_budget, PAGE_BYTES, cache_dir())
-        faults.engines[plan.label] = PagedEngine(kernel, capabilities, offload, factory.report)
-        return faults.engines[plan.label]
+        faults.caches[plan.label] = PagedCache(kernel, capabilities, offload, factory.report)
+        return Backend(faults.caches[plan.label], kernel)
 
     monkeypatch.setattr(EngineFactory, "build", build)
     return faults
 
 
+def tree_blocks(pool):
+    return [block for root in pool.roots.values() for block in root.subtree() if block is not root]
+
+
+def audit(engine):
+    """For an idle paged engine, the invariants that fail: each page, reference and byte counts once."""
+    pool, slots = engine._queues.cache.pool, engine._queues.slots
+    blocks = tree_blocks(pool)
+    ref_count = Counter(block for slot in slots.values() for block in slot.blocks)
+    on_device = [block for block in blocks if block.page is not None]
+    offloaded = sum(block.offloaded.size for block in blocks if block.offloaded)
+    results = {
+        "pages": sorted([block.page for block in on_device] + pool._free) == list(range(pool._touched)),
+        "capacity": pool._touched <= pool.pages.capacity,
+        "ref_count": all(block.ref_count == ref_count[block] and not block.lost for block in blocks),
+        "pins": pool.pinned == 0 and not any(block.pins for block in blocks),
+        "unheld": set(pool._unheld) == {block for block in on_device if not block.ref_count},
+        "idle": set(pool._idle) == {block for block in on_device if block.ref_count},
+        "offloaded": offloaded == pool.offload.host_bytes + pool.offload.disk_bytes,
+        "sorted": all(
+            [c.tokens for c in block.children] == sorted(c.tokens for c in block.children)
+            for block in (*pool.roots.values(), *blocks)
+        ),
+        "helpers": all(seq_id >= 0 for seq_id in slots),
+    }
+    return [name for name, holds in results.items() if not holds]
+
+
 def assert_balanced(rt):
-    """On each idle paged device, every page, hold and parked byte is accounted for exactly once."""
-
-    def audit(queues):
-        pool = queues.engine.pool
-        blocks = [block for block in pool.root.subtree() if block is not pool.root]
-        ref_count = Counter(block for slot in queues.slots.values() for block in slot.blocks)
-        on_device = [block for block in blocks if block.page is not None]
-        parcels = [block.offloaded for block in blocks if block.offloaded]
-        return {
-            "pages": sorted([block.page for block in on_device] + pool._free) == list(range(pool._touched)),
-            "capacity": pool._touched <= pool.pages.capacity,
-            "ref_count": all(block.ref_count == ref_count[block] and not block.lost for block in blocks),
-            "pins": pool.pinned == 0 and not any(block.pins for block in blocks),
-            "unheld": set(pool._unheld) == {block for block in on_device if not block.ref_count},
-            "idle": set(pool._idle) == {block for block in on_device if block.ref_count},
-            "parked": sum(offloaded.size for offloaded in parcels)
-            == pool.offload.host_bytes + pool.offload.disk_bytes,
-            "sorted": all(
-                [c.tokens for c in block.children] == sorted(c.tokens for c in block.children)
-                for block in pool.root.subtree()
-            ),
-            "seats": set(queues.slots) <= worker.residents,
-        }
-
-    for worker in rt._supervisor.ctx.router.workers:
+    """Audits each paged device, once it has done all that it was sent."""
+    for worker in rt._supervisor.router.workers:
         if worker.alive and worker.capabilities.kind == "paged":
-            results = worker.call(audit).result()
-            assert all(results.values()), results
+            worker.call(Free(2**62)).result()
+            assert audit(worker.engine) == []
+            assert len(worker.engine._queues.slots) <= len(rt.conversations)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import openvino as ov
-import psutil
 
+from kvactors.backends import host
 from kvactors.errors import InvalidRequest
 from kvactors.models import cache_dir
 from kvactors.settings import Device, EngineName, Settings, parse_size
@@ -49,8 +49,9 @@ def plan_devices(settings: Settings) -> list[DevicePlan]:
     for device in devices:
         _check_present(device)
     cpus = sum(device.name.upper() == "CPU" for device in devices)
-    threads = settings.threads or (psutil.cpu_count(logical=False) or 1 if cpus > 1 else None)
-    free = psutil.virtual_memory().available
+    # OpenVINO's own default follows the affinity, but knows nothing of a quota or of other workers.
+    threads = settings.threads or (host.cpu_count() if cpus > 1 or host.cpu_quota() else None)
+    free = host.free_memory()
     folder = next(path for path in (cache_dir(), *cache_dir().absolute().parents) if path.exists())
     disk = parse_size(settings.disk_budget, min(MAX_DISK_BUDGET, shutil.disk_usage(folder).free // 4))
     others = any(not device.name.upper().startswith("NPU") for device in devices)

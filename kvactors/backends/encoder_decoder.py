@@ -1,4 +1,4 @@
-"""The stateful engine for an encoder and decoder pair.
+"""The stateful backend for an encoder and decoder pair.
 
 A conversation's log is the decoder's, and its `encoder_tokens` option is the encoder's input. The encoder
 runs whenever a slot starts from nothing, so a replay needs no more than it does on any other engine.
@@ -11,15 +11,13 @@ import openvino as ov
 
 from kvactors.backends.inference import Caller
 from kvactors.backends.state import StateLayout
-from kvactors.backends.stateful import Owned, StatefulEngine
-from kvactors.kvcache.base import Capabilities
-from kvactors.kvcache.offload import OffloadStore
+from kvactors.backends.stateful import RequestState, StatefulRunner
 
-_TRIAL_SOURCE = [0]
+_TRIAL_SOURCE = (0,)
 """For the warm-up, which has no options. A conversation cannot be without an input of its own."""
 
 
-class PairLayout(StateLayout):
+class EncoderDecoderLayout(StateLayout):
     """Counts the cross-attention state as fixed, at its size for the longest input."""
 
     def __init__(self, graph: ov.Model, kv_precision: str, longest_source: int) -> None:
@@ -32,29 +30,17 @@ class PairLayout(StateLayout):
                 self.fixed_bytes += variable._replace(stored=variable.native).size(longest_source)
 
 
-class PairEngine(StatefulEngine):
-    """It neither cuts nor copies KV: an exported decoder takes no mask of its own, and its state holds
-    the encoder's output too. Rewinding, forking and parking all replay."""
-
-    def __init__(
-        self,
-        encoder: ov.CompiledModel,
-        decoder: ov.CompiledModel,
-        layout: StateLayout,
-        capabilities: Capabilities,
-        offload: OffloadStore,
-        watchdog: float,
-    ) -> None:
-        super().__init__(decoder, layout, capabilities, offload, watchdog, masks=False)
-        self.distrust(trims=True, copies=True)
+class EncoderDecoderRunner(StatefulRunner):
+    def __init__(self, encoder: ov.CompiledModel, decoder: ov.CompiledModel, watchdog: float) -> None:
+        super().__init__(decoder, watchdog)
         self._encoder = encoder.create_infer_request()
         self._encode = Caller(encoder, watchdog)
 
-    def _inputs(self, slot: Owned, tokens: list[int], wanted: int) -> dict[str, Any]:
+    def _inputs(self, slot: RequestState, tokens: list[int], wanted: int) -> dict[str, Any]:
         inputs = super()._inputs(slot, tokens, wanted)
         inputs["cache_position"] = inputs["position_ids"][0]
         if not slot.length:  # The request is new. It keeps these tensors for its later steps.
-            source = slot.source or _TRIAL_SOURCE
+            source = slot.key.encoder_tokens or _TRIAL_SOURCE
             mask = np.ones((1, len(source)))
             hidden = self._encode(self._encoder, {"input_ids": [source], "attention_mask": mask})
             inputs |= {"encoder_hidden_states": hidden, "encoder_attention_mask": mask}

@@ -1,13 +1,14 @@
 """Calling a compiled model under a watchdog."""
 
 import ctypes
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import openvino as ov
 
-from kvactors.kvcache.base import Fault, Stuck
+from kvactors.backends.runner import Fault, Stuck
 
 CANCEL_GRACE = 5.0
 
@@ -31,14 +32,20 @@ class Caller:
 
 def infer(request: ov.InferRequest, watchdog: float) -> None:
     request.start_async()
-    if request.wait_for(max(1, int(watchdog * 1000))):
+    if _wait(request, watchdog):
         return
     request.cancel()
     try:
-        if not request.wait_for(int(CANCEL_GRACE * 1000)):
+        if not _wait(request, CANCEL_GRACE):
             # Freeing a request waits for it to end, so this one must never be freed.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(request))
             raise Stuck(f"an inference hung for {watchdog:g} s and could not be cancelled")
     except RuntimeError:
         pass  # This is how a request reports that it was cancelled.
     raise Fault(f"an inference hung for {watchdog:g} s")
+
+
+def _wait(request: ov.InferRequest, seconds: float) -> bool:
+    """Counts waits rather than the clock, so that a suspended process uses up only one of them."""
+    waits = max(4, math.ceil(seconds))
+    return any(request.wait_for(max(1, int(seconds / waits * 1000))) for _ in range(waits))

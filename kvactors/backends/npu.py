@@ -1,4 +1,4 @@
-"""The NPU engine, on the plugin's static LLM pipeline.
+"""The NPU backend, on the plugin's static LLM pipeline.
 
 The pipeline has one KV cache, which can be started afresh or grown by a token but not cut, copied or
 shared: two requests on one compiled model corrupt each other. So one conversation is live at a time,
@@ -13,46 +13,47 @@ import openvino as ov
 
 from kvactors.backends.inference import Caller
 from kvactors.events import KvUse
-from kvactors.kvcache.base import CacheUsage, Capabilities, KvImage, Logits, Row, SequenceCache, Tokens
+from kvactors.kvcache.base import (
+    NO_KEY,
+    CacheKey,
+    CacheUsage,
+    Capabilities,
+    KvCache,
+    Logits,
+    Row,
+    SequenceCache,
+    Tokens,
+)
 
 logger = logging.getLogger("kvactors")
 MAX_STEPPED = 4
 """More new tokens than this are quicker to prefill with the whole log than to feed one by one."""
 
 
-class NpuEngine:
-    can_trim = False
+class NpuCache(KvCache[SequenceCache]):
+    """Tracks which conversation the pipeline holds. `capabilities.chunk` is its longest prompt."""
 
-    def __init__(self, compiled: ov.CompiledModel, capabilities: Capabilities, watchdog: float) -> None:
-        """`capabilities.chunk` is the pipeline's longest prompt."""
-        self.capabilities = capabilities
-        self._compiled = compiled
-        self._workload: str | None = "Default"
-        self._request = compiled.create_infer_request()
-        self._call = Caller(compiled, watchdog)
-        self._live: SequenceCache | None = None
+    def __init__(self, capabilities: Capabilities) -> None:
+        super().__init__(capabilities, can_trim=False, can_copy=False)
+        self._live = SequenceCache()
         self._tokens: list[int] = []
 
-    def open(self) -> SequenceCache:
-        return SequenceCache()
+    def open(self, key: CacheKey = NO_KEY) -> SequenceCache:
+        return SequenceCache(key)
 
     def close(self, slot: SequenceCache) -> None:
-        slot.length = 0
+        slot.clear()
 
     def align(self, slot: SequenceCache, tokens: Tokens) -> None:
         if list(tokens[: slot.length]) != self._tokens:
-            slot.length = 0
-
-    def fork(self, slot: SequenceCache, twin: SequenceCache, tokens: Tokens) -> None:
-        """The twin replays."""
+            slot.clear()
 
     def activate(self, slot: SequenceCache, length: int, promised: int) -> bool:
         if self._live is not slot:
-            if self._live is not None:
-                self._live.length = 0
+            self._live.clear()
             self._live = slot
         elif min(length, self.capabilities.chunk) - slot.length > MAX_STEPPED:
-            slot.length = 0
+            slot.clear()
         return True
 
     def deactivate(self, slot: SequenceCache) -> None:
@@ -61,30 +62,36 @@ class NpuEngine:
     def reserve(self, slot: SequenceCache, count: int) -> bool:
         return True
 
-    def run(self, rows: Sequence[Row]) -> Logits:
-        ((slot, tokens, wanted),) = rows
-        at_once = 1
-        if not slot.length:
-            self._request.reset_state()
-            self._tokens = []
-            at_once = len(tokens) - max(wanted - 1, 0)  # A prefill gives logits for its last position alone.
-        logits = [self._feed(tokens[:at_once]), *(self._feed([token]) for token in tokens[at_once:])]
-        return np.stack(logits)[len(logits) - wanted :]
-
-    def commit(self, slot: SequenceCache, tokens: list[int]) -> None:
-        slot.length += len(tokens)
+    def locate(self, row: Row) -> None:
+        self._tokens[row.slot.length :] = row.tokens
 
     def cost(self, length: int) -> int:
         return self.capabilities.budget
 
-    def park(self, slot: SequenceCache) -> None:
-        slot.length = 0
+    def usage(self, slot: SequenceCache) -> CacheUsage:
+        return CacheUsage(slot.length, use=KvUse(slot.length * self.capabilities.bytes_per_token))
 
-    def export(self, slot: SequenceCache) -> KvImage | None:
-        return None
+    def total_use(self) -> KvUse:
+        return self.usage(self._live).use
 
-    def import_kv(self, slot: SequenceCache, tokens: Tokens, image: KvImage) -> None:
-        """No image has this engine's layout."""
+
+class NpuRunner:
+    def __init__(self, compiled: ov.CompiledModel, watchdog: float) -> None:
+        self._compiled = compiled
+        self._workload: str | None = "Default"
+        """None once the plugin has refused to change it."""
+        self._request = compiled.create_infer_request()
+        self._call = Caller(compiled, watchdog)
+
+    def forward(self, rows: Sequence[Row], places: Sequence[None]) -> Logits:
+        ((slot, tokens, wanted),) = rows
+        at_once = 1
+        if not slot.length:
+            self._request.reset_state()
+            at_once = len(tokens) - max(wanted - 1, 0)  # A prefill gives logits for its last position alone.
+        logits = [self._feed(slot.length, tokens[:at_once])]
+        logits += [self._feed(slot.length + at, [tokens[at]]) for at in range(at_once, len(tokens))]
+        return np.stack(logits)[len(logits) - wanted :]
 
     def set_workload(self, workload_type: str) -> None:
         if self._workload not in (workload_type, None):
@@ -97,31 +104,12 @@ class NpuEngine:
                 )
                 self._workload = None
 
-    def reset_prefix_cache(self) -> None:
-        """KV goes with its slot."""
-
-    def distrust(self, *, trims: bool, copies: bool) -> None:
-        """It does neither."""
-
-    def holding(self, slot: SequenceCache) -> CacheUsage:
-        return CacheUsage(slot.length, use=KvUse(slot.length * self.capabilities.bytes_per_token))
-
-    def match_prefix(self, tokens: Tokens) -> int:
-        return 0
-
-    def use(self) -> KvUse:
-        return self.holding(self._live or SequenceCache()).use
-
-    def shutdown(self) -> None:
-        """The request goes with the engine."""
-
-    def _feed(self, tokens: list[int]) -> Logits:
-        start, stop = len(self._tokens), len(self._tokens) + len(tokens)
+    def _feed(self, start: int, tokens: list[int]) -> Logits:
+        stop = start + len(tokens)
         inputs = {
             "input_ids": [tokens],
             "attention_mask": np.ones((1, stop)),
             "position_ids": np.arange(start, stop)[None],
             "beam_idx": [0],
         }
-        self._tokens += tokens
         return np.array(self._call(self._request, inputs)[0, -1], np.float32)

@@ -7,7 +7,7 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
-from kvactors.kvcache.base import Bytes
+from kvactors.kvcache.base import Bytes, Copying
 
 
 class _Variable(NamedTuple):
@@ -44,11 +44,12 @@ class StateLayout:
     def size(self, length: int) -> int:
         return self.fixed_bytes + length * self.token_bytes
 
-    def read(self, request: ov.InferRequest, held: int, keep: NDArray[np.intp]) -> Bytes | None:
+    def read(self, request: ov.InferRequest, held: int, keep: NDArray[np.intp]) -> Copying[Bytes | None]:
         """The positions `keep` of the `held` that the request has, or None if its state has another shape."""
         states = {state.name: state for state in request.query_state()}
         data = np.empty(self.size(len(keep)), np.uint8)
         for name, variable, part in self._views(data, len(keep)):
+            yield part.nbytes
             array = states[name].state.data
             if list(array.shape) != variable.shape(held):
                 return None

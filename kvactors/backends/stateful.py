@@ -1,4 +1,4 @@
-"""The stateful engine: each conversation owns an InferRequest, and rewinds by masking its positions."""
+"""The stateful backend: each conversation owns an InferRequest, and rewinds by masking its positions."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -13,15 +13,20 @@ from kvactors.backends.inference import Caller
 from kvactors.backends.state import StateLayout
 from kvactors.events import KvUse, Tier
 from kvactors.kvcache.base import (
+    NO_KEY,
     Bytes,
+    CacheKey,
     CacheUsage,
     Capabilities,
+    Copying,
+    KvCache,
     KvImage,
     Logits,
     Row,
     SequenceCache,
     Tokens,
     common_prefix,
+    copy_now,
 )
 from kvactors.kvcache.offload import OffloadedBlock, OffloadStore
 
@@ -31,63 +36,81 @@ MIN_DEAD = 128
 """Compaction waits for this many masked positions, and for half as many as are live."""
 
 
-class Owned(SequenceCache):
+class RequestState(SequenceCache):
     """`tokens` may run past `length`: a rewind is only carried out by the next step, so redo is free."""
 
     __slots__ = ("charge", "mask", "offloaded", "request", "tokens")
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, key: CacheKey) -> None:
+        super().__init__(key)
         self.tokens: list[int] = []
         self.mask = bytearray()
         """One entry for each position in the request: 1 if it is one of `tokens`."""
         self.request: ov.InferRequest | None = None
         self.offloaded: OffloadedBlock | None = None
         self.charge = 0
+        """The bytes of the budget that it takes."""
 
 
-class StatefulEngine:
+class StatefulRunner:
+    def __init__(self, compiled: ov.CompiledModel, watchdog: float) -> None:
+        self._call = Caller(compiled, watchdog)
+
+    def forward(self, rows: Sequence[Row], requests: Sequence[ov.InferRequest]) -> Logits:
+        (row,), (request,) = rows, requests
+        output: Logits = self._call(request, self._inputs(*row))[0]
+        if len(output) > 1:
+            # A request keeps its largest output for good, which the budget knows nothing of.
+            output = output.copy()
+            request.set_output_tensor(0, ov.Tensor(ov.Type.f32, ov.Shape([1, 1, output.shape[-1]])))
+        return output[: row.logits]
+
+    def _inputs(self, slot: RequestState, tokens: list[int], wanted: int) -> dict[str, Any]:
+        return {
+            "input_ids": [tokens],
+            "attention_mask": np.array(slot.mask)[None],
+            "position_ids": np.arange(slot.length, slot.length + len(tokens))[None],
+            "beam_idx": [0],
+            ROWS_INPUT: np.arange(len(tokens) - max(wanted, 1), len(tokens)),
+        }
+
+
+class StatefulCache(KvCache[RequestState]):
     def __init__(
         self,
         compiled: ov.CompiledModel,
         layout: StateLayout,
         capabilities: Capabilities,
         offload: OffloadStore,
-        watchdog: float,
+        *,
         masks: bool,
+        copies: bool = True,
     ) -> None:
         """Without `masks`, the model cannot be trusted to ignore masked positions, and a rewind replays."""
-        self.capabilities = capabilities
+        super().__init__(capabilities, can_trim=masks and not layout.recurrent, can_copy=copies)
         self._compiled, self._layout, self._offload = compiled, layout, offload
-        self._call = Caller(compiled, watchdog)
-        self._masks = masks and not layout.recurrent
-        self._copies = True
-        self._idle: OrderedDict[Owned, None] = OrderedDict()
+        self._idle: OrderedDict[RequestState, None] = OrderedDict()
         self._used = self._idle_bytes = 0
 
-    @property
-    def can_trim(self) -> bool:
-        return self._masks and self._copies
+    def open(self, key: CacheKey = NO_KEY) -> RequestState:
+        return RequestState(key)
 
-    def open(self) -> Owned:
-        return Owned()
-
-    def close(self, slot: Owned) -> None:
+    def close(self, slot: RequestState) -> None:
         self._clear(slot)
+        slot.clear()
 
-    def align(self, slot: Owned, tokens: Tokens) -> None:
-        length = common_prefix(slot.tokens, tokens)
-        slot.length = length if self._masks or length == len(slot.tokens) else 0
+    def align(self, slot: RequestState, tokens: Tokens) -> None:
+        slot.length = self.restorable(len(slot.tokens), common_prefix(slot.tokens, tokens))
 
-    def fork(self, slot: Owned, twin: Owned, tokens: Tokens) -> None:
+    def fork(self, slot: RequestState, twin: RequestState, tokens: Tokens) -> None:
         length = slot.length
         self.align(slot, tokens)
-        image = self.export(slot)
+        image = copy_now(self.export_kv(slot))
         slot.length = length
         if image is not None:
-            self.import_kv(twin, tokens, image)
+            self.import_kv(twin, image)
 
-    def activate(self, slot: Owned, length: int, promised: int) -> bool:
+    def activate(self, slot: RequestState, length: int, promised: int) -> bool:
         busy = self._used - self._idle_bytes
         if busy + self.cost(length) + promised * self._layout.token_bytes > self.capabilities.budget:
             return False
@@ -99,101 +122,71 @@ class StatefulEngine:
             self._clear(slot)
             if data is not None and self._load(slot, tokens, data):
                 slot.length = kept
-        self._settle(slot, length - slot.length)
+        self._compact(slot, length - slot.length)
         return True
 
-    def deactivate(self, slot: Owned) -> None:
+    def deactivate(self, slot: RequestState) -> None:
         if slot.request is not None and slot not in self._idle:
             self._idle[slot] = None
             self._idle_bytes += slot.charge
 
-    def reserve(self, slot: Owned, count: int) -> bool:
+    def reserve(self, slot: RequestState, count: int) -> bool:
         length = slot.length
-        self._settle(slot, count)
+        self._compact(slot, count)
         return slot.length == length and self._charge(slot, len(slot.mask) + count)
 
-    def run(self, rows: Sequence[Row]) -> Logits:
-        ((slot, tokens, wanted),) = rows
+    def locate(self, row: Row) -> ov.InferRequest:
+        """The request takes in all that the row feeds. What is not committed is masked later."""
+        slot = row.slot
         if slot.request is None:
             slot.request = self._compiled.create_infer_request()
-        slot.mask += b"\1" * len(tokens)
-        slot.tokens = slot.tokens + tokens
-        output: Logits = self._call(slot.request, self._inputs(slot, tokens, wanted))[0]
-        if len(output) > 1:
-            # A request keeps its largest output for good, which the budget knows nothing of.
-            output = output.copy()
-            slot.request.set_output_tensor(0, ov.Tensor(ov.Type.f32, ov.Shape([1, 1, output.shape[-1]])))
-        return output[:wanted]
-
-    def commit(self, slot: Owned, tokens: list[int]) -> None:
-        slot.length += len(tokens)
+        slot.mask += b"\1" * len(row.tokens)
+        slot.tokens = slot.tokens + row.tokens
+        return slot.request
 
     def cost(self, length: int) -> int:
         return REQUEST_BYTES + self._layout.size(length)
 
-    def park(self, slot: Owned) -> None:
+    def park(self, slot: RequestState) -> None:
         if slot.request is None:
             return
-        image, tokens = self.export(slot), slot.tokens[: slot.length]
-        self._clear(slot)
-        if image is not None:
-            self._shelve(slot, tokens, image.data)
+        if (image := copy_now(self.export_kv(slot))) is None:
+            self.close(slot)
+        else:
+            self._clear(slot)
+            self._store(slot, image.tokens, image.data)
 
-    def export(self, slot: Owned) -> KvImage | None:
-        if not slot.length or not self._copies:
-            return None
-        if slot.offloaded is None:
-            data = self._layout.read(slot.request, len(slot.mask), np.flatnonzero(slot.mask)[: slot.length])
-        elif (data := self._offload.read(slot.offloaded)) is not None:
-            data = self._layout.shorten(data, len(slot.tokens), slot.length)
-        return None if data is None else KvImage(self.capabilities.layout, slot.length, data)
+    def export_kv(self, slot: RequestState) -> Copying[KvImage | None]:
+        tokens, data = slot.tokens[: slot.length] if self.can_copy else [], None
+        if tokens and slot.offloaded is None:
+            live = np.flatnonzero(slot.mask)[: slot.length]
+            data = yield from self._layout.read(slot.request, len(slot.mask), live)
+        else:
+            if tokens and slot.offloaded and (data := self._offload.read(slot.offloaded)) is not None:
+                data = self._layout.shorten(data, len(slot.tokens), slot.length)
+            yield 0
+        return None if data is None else KvImage(self.capabilities.layout, tokens, data, slot.key)
 
-    def import_kv(self, slot: Owned, tokens: Tokens, image: KvImage) -> None:
-        tokens = list(tokens[: image.length])
-        if (
-            len(tokens) == image.length
-            and image.data.size == self._layout.size(image.length)
-            and self._copies
-        ):
-            if self._load(slot, tokens, image.data):
+    def import_kv(self, slot: RequestState, image: KvImage) -> None:
+        if image.data.size == self._layout.size(image.length) and self.can_copy:
+            if self._load(slot, image.tokens, image.data):
                 self.deactivate(slot)
             else:
-                self._shelve(slot, tokens, image.data.copy())  # The image may be a mapped file.
+                self._store(slot, image.tokens, image.data.copy())  # The image may be a mapped file.
 
-    def set_workload(self, workload_type: str) -> None:
-        """Only an NPU has such a setting."""
-
-    def reset_prefix_cache(self) -> None:
-        """KV goes with its slot."""
-
-    def distrust(self, *, trims: bool, copies: bool) -> None:
-        self._masks &= not trims
-        self._copies &= not copies
-
-    def holding(self, slot: Owned) -> CacheUsage:
+    def usage(self, slot: RequestState) -> CacheUsage:
         if (offloaded := slot.offloaded) is not None:
-            return CacheUsage(slot.length, 0, slot.length, KvUse(**{offloaded.tier: offloaded.size}))
+            length = 0 if offloaded.lost else slot.length
+            return CacheUsage(length, 0, length, KvUse(**{offloaded.tier: offloaded.size}))
         return CacheUsage(slot.length, 0, 0, KvUse(slot.charge))
 
-    def match_prefix(self, tokens: Tokens) -> int:
-        return 0
-
-    def use(self) -> KvUse:
+    def total_use(self) -> KvUse:
         return KvUse(self._used, self._offload.host_bytes, self._offload.disk_bytes)
 
     def shutdown(self) -> None:
         self._offload.close()
 
-    def _inputs(self, slot: Owned, tokens: list[int], wanted: int) -> dict[str, Any]:
-        return {
-            "input_ids": [tokens],
-            "attention_mask": np.array(slot.mask)[None],
-            "position_ids": np.arange(slot.length, slot.length + len(tokens))[None],
-            "beam_idx": [0],
-            ROWS_INPUT: np.arange(len(tokens) - max(wanted, 1), len(tokens)),
-        }
-
-    def _settle(self, slot: Owned, coming: int) -> None:
+    def _compact(self, slot: RequestState, coming: int) -> None:
         """Mask what was rewound, and compact if masked positions are many or in the way of `coming` more."""
         if slot.length < len(slot.tokens):
             first = int(np.flatnonzero(slot.mask)[slot.length])
@@ -203,12 +196,12 @@ class StatefulEngine:
         others = self._used - self._idle_bytes - slot.charge
         in_the_way = total > self.capabilities.context or others + self.cost(total) > self.capabilities.budget
         if dead and (in_the_way or dead > max(MIN_DEAD, slot.length // 2)):
-            image, tokens = self.export(slot), slot.tokens
+            image = copy_now(self.export_kv(slot))
             self._clear(slot)
             if image is not None:
-                self._load(slot, tokens, image.data)
+                self._load(slot, image.tokens, image.data)
 
-    def _load(self, slot: Owned, tokens: list[int], data: Bytes) -> bool:
+    def _load(self, slot: RequestState, tokens: list[int], data: Bytes) -> bool:
         if not self._charge(slot, len(tokens)):
             return False
         slot.request = self._compiled.create_infer_request()
@@ -216,16 +209,16 @@ class StatefulEngine:
         slot.tokens, slot.mask, slot.length = tokens, bytearray(b"\1" * len(tokens)), len(tokens)
         return True
 
-    def _shelve(self, slot: Owned, tokens: list[int], data: Bytes) -> None:
+    def _store(self, slot: RequestState, tokens: list[int], data: Bytes) -> None:
         slot.tokens, slot.mask, slot.length = tokens, bytearray(b"\1" * len(tokens)), len(tokens)
         slot.offloaded = OffloadedBlock(data, partial(self._moved, slot))
         self._offload.put(slot.offloaded)
 
-    def _moved(self, slot: Owned, tier: Tier | None) -> None:
+    def _moved(self, slot: RequestState, tier: Tier | None) -> None:
         if tier is None:
-            self._clear(slot)
+            self.close(slot)
 
-    def _charge(self, slot: Owned, positions: int) -> bool:
+    def _charge(self, slot: RequestState, positions: int) -> bool:
         """Account for a request of that many positions, parking idle conversations to make room."""
         extra = self.cost(positions) - slot.charge
         if self._used - self._idle_bytes + extra > self.capabilities.budget:
@@ -236,12 +229,12 @@ class StatefulEngine:
         self._used += extra
         return True
 
-    def _leave_idle(self, slot: Owned) -> None:
+    def _leave_idle(self, slot: RequestState) -> None:
         if slot in self._idle:
             del self._idle[slot]
             self._idle_bytes -= slot.charge
 
-    def _clear(self, slot: Owned) -> None:
+    def _clear(self, slot: RequestState) -> None:
         """Drops the request, as reset_state would free nothing."""
         self._leave_idle(slot)
         if slot.offloaded is not None:

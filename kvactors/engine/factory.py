@@ -1,26 +1,29 @@
-"""Compiling a model for a device and putting the right engine on it."""
+"""Compiling a model for a device, and choosing its KV cache and model runner."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import msgspec
 import openvino as ov
 
 from kvactors.backends import graphs
 from kvactors.backends.compile import compile_properties, make_core
 from kvactors.backends.devices import DevicePlan
-from kvactors.backends.encoder_decoder import PairEngine, PairLayout
-from kvactors.backends.npu import NpuEngine
+from kvactors.backends.encoder_decoder import EncoderDecoderLayout, EncoderDecoderRunner
+from kvactors.backends.npu import NpuCache, NpuRunner
 from kvactors.backends.paged import OpenVinoPagedKernel
+from kvactors.backends.runner import Backend, Fault, gist
 from kvactors.backends.state import StateLayout
-from kvactors.backends.stateful import REQUEST_BYTES, StatefulEngine
+from kvactors.backends.stateful import REQUEST_BYTES, StatefulCache, StatefulRunner
 from kvactors.engine.self_check import probe, self_check
 from kvactors.errors import InvalidRequest, KvActorsError, ModelError
-from kvactors.events import BlockChanged
-from kvactors.kvcache.base import Capabilities, Engine, Fault
+from kvactors.events import BlockChanged, Event
+from kvactors.kvcache.base import Capabilities
 from kvactors.kvcache.offload import OffloadStore
-from kvactors.kvcache.paged import PagedEngine
+from kvactors.kvcache.paged import PagedCache
 from kvactors.models import Model, cache_dir
 from kvactors.settings import Settings
 
@@ -29,25 +32,33 @@ logger = logging.getLogger("kvactors")
 
 @dataclass(frozen=True)
 class EngineFactory:
-    """Builds one worker's engine, at start-up and again after each fault."""
+    """Builds one engine's backend, at start-up and again after each fault."""
 
     model: Model
     plan: DevicePlan
     settings: Settings
-    report: Callable[[BlockChanged], None] | None = None
+    emit: Callable[[Event], None] | None = None
+    """Takes the block pool's events. The engine sets it."""
 
-    def build(self) -> Engine[Any]:
+    def build(self) -> Backend:
         try:
-            engine = self._choose()
-            if self.plan.kind == "GPU":  # The NPU engine takes no shortcuts to check.
-                self_check(engine, self.model.vocab_size, self.plan.label)
+            backend = self._choose()
+            if self.plan.kind == "GPU":  # An NPU neither trims nor copies KV.
+                self_check(backend, self.model.vocab_size, self.plan.label)
         except KvActorsError:
             raise
         except Exception as error:
             raise ModelError(f"{self.plan.label} cannot run {self.model.name}: {gist(error)}") from error
-        return engine
+        return backend
 
-    def _choose(self) -> Engine[Any]:
+    @property
+    def report(self) -> Callable[[BlockChanged], None] | None:
+        emit, label = self.emit, self.plan.label
+        if emit is None or "blocks" not in self.settings.trace:
+            return None
+        return lambda event: emit(msgspec.structs.replace(event, device=label))
+
+    def _choose(self) -> Backend:
         wanted = self.plan.engine
         if self.model.encoder is not None:
             if wanted == "paged" or self.plan.kind == "NPU":
@@ -73,7 +84,7 @@ class EngineFactory:
                 )
         return self._stateful()
 
-    def _paged(self) -> PagedEngine:
+    def _paged(self) -> Backend:
         graph, plan = self.model.read_graph(), self.plan
         graphs.to_paged(graph)
         graphs.select_rows(graph, axis=0)
@@ -94,15 +105,17 @@ class EngineFactory:
             rows=self.settings.max_batch,
             shares=True,
         )
-        engine = PagedEngine(kernel, capabilities, self._offload(pages.page_bytes), self.report)
-        probe(engine)  # Some shapes compile, and fail only when they run.
-        return engine
+        cache = PagedCache(pages, capabilities, self._offload(pages.page_bytes), self.report)
+        probe(backend := Backend(cache, kernel))  # Some shapes compile, and fail only when they run.
+        return backend
 
-    def _stateful(self) -> StatefulEngine:
+    def _stateful(self) -> Backend:
         graph, plan, precision = self.model.read_graph(), self.plan, self.settings.kv_precision
         encoder = self.model.encoder
         layout = (
-            PairLayout(graph, precision, self.model.max_context) if encoder else StateLayout(graph, precision)
+            EncoderDecoderLayout(graph, precision, self.model.max_context)
+            if encoder
+            else StateLayout(graph, precision)
         )
         self._require_budget(REQUEST_BYTES + layout.size(32))
         graphs.select_rows(graph, axis=1)
@@ -114,15 +127,15 @@ class EngineFactory:
             bytes_per_token=layout.token_bytes,
             layout=self.settings.kv_precision,
         )
-        offload = self._offload(layout.size(32))
-        if encoder is not None:
-            encodes = self._compile(encoder.read_graph())
-            return PairEngine(encodes, compiled, layout, capabilities, offload, self.settings.watchdog)
-        return StatefulEngine(
-            compiled, layout, capabilities, offload, self.settings.watchdog, self.model.rewinds_by_mask
-        )
+        make_cache = partial(StatefulCache, compiled, layout, capabilities, self._offload(layout.size(32)))
+        watchdog = self.settings.watchdog
+        if encoder is None:
+            return Backend(make_cache(masks=self.model.rewinds_by_mask), StatefulRunner(compiled, watchdog))
+        # An exported decoder takes no mask of its own, and its state holds the encoder's output too.
+        runner = EncoderDecoderRunner(self._compile(encoder.read_graph()), compiled, watchdog)
+        return Backend(make_cache(masks=False, copies=False), runner)
 
-    def _npu(self) -> NpuEngine:
+    def _npu(self) -> Backend:
         graph, properties = self.model.read_graph(), compile_properties(self.plan, self.settings)
         token_bytes = StateLayout(graph, "f16").token_bytes
         prompt = int(str(properties["NPUW_LLM_MAX_PROMPT_LEN"]))
@@ -136,7 +149,8 @@ class EngineFactory:
             layout="",
             active=1,
         )
-        return NpuEngine(self._compile(graph), replace(capabilities, chunk=prompt), self.settings.watchdog)
+        runner = NpuRunner(self._compile(graph), self.settings.watchdog)
+        return Backend(NpuCache(replace(capabilities, chunk=prompt)), runner, runner.set_workload)
 
     def _capabilities(self, kind: str, *, context: int, layout: str, **given: Any) -> Capabilities:
         usual: dict[str, Any] = {
@@ -162,10 +176,3 @@ class EngineFactory:
             raise InvalidRequest(
                 f"kv_budget is {self.plan.kv_budget} bytes, but this model needs at least {least}."
             )
-
-
-def gist(error: BaseException) -> str:
-    """An OpenVINO error without the source locations that it passed through."""
-    lines = [line.strip() for line in str(error).splitlines()]
-    told = [line for line in lines if line and not line.startswith(("Exception from ", "Check '"))]
-    return " ".join(told)[:400].rstrip(".") or type(error).__name__

@@ -1,59 +1,59 @@
-"""Short trials of a new engine: how fast it is, and whether its shortcuts give a fresh run's logits."""
+"""Short trials of a new backend: how fast it is, and whether its shortcuts give a fresh run's logits."""
 
 import logging
 import time
-from typing import Any
 
 import numpy as np
 
+from kvactors.backends.runner import Backend, Fault
 from kvactors.engine.cost_model import StepCostModel
-from kvactors.kvcache.base import Engine, Fault, Logits, Row, SequenceCache
+from kvactors.kvcache.base import Logits, Row, SequenceCache, copy_now
 from kvactors.sampling.sampler import logprobs
 
 logger = logging.getLogger("kvactors")
 TOLERANCE = 0.05
 
 
-def probe(engine: Engine[Any]) -> None:
-    """Raises if the engine cannot compute."""
-    _feed(engine, slot := engine.open(), [0, 1])
-    engine.close(slot)
-    engine.reset_prefix_cache()
+def probe(backend: Backend) -> None:
+    """Raises if the backend cannot compute."""
+    _feed(backend, slot := backend.cache.open(), [0, 1])
+    backend.cache.close(slot)
+    backend.cache.reset_prefix_cache()
 
 
-def warm_up(engine: Engine[Any], vocab_size: int) -> StepCostModel:
+def warm_up(backend: Backend, vocab_size: int) -> StepCostModel:
     """A first estimate of its speed. Raises if it cannot compute."""
-    tokens = _tokens(min(27, engine.capabilities.context), vocab_size, 1)
+    tokens = _tokens(min(27, backend.cache.capabilities.context), vocab_size, 1)
     prompt = max(len(tokens) - 3, 1)
-    slot, seconds = engine.open(), []
+    slot, seconds = backend.cache.open(), []
     for length in range(prompt, len(tokens) + 1):
         started = time.perf_counter()
-        _feed(engine, slot, tokens[:length])
+        _feed(backend, slot, tokens[:length])
         seconds.append(time.perf_counter() - started)
-    engine.close(slot)
-    engine.reset_prefix_cache()
+    backend.cache.close(slot)
+    backend.cache.reset_prefix_cache()
     # The prompt's step also pays for first use, so it only bounds the cost of a token.
     return StepCostModel(min(seconds), min(seconds[0] / prompt, min(seconds) / 6))
 
 
-def self_check(engine: Engine[Any], vocab_size: int, name: str) -> None:
-    """Make the engine replay wherever cutting or copying KV does not match a fresh run."""
-    tokens = _tokens(min(40, engine.capabilities.context), vocab_size, 2)
+def self_check(backend: Backend, vocab_size: int, name: str) -> None:
+    """Make the cache replay wherever trimming or copying KV does not match a fresh run."""
+    tokens = _tokens(min(40, backend.cache.capabilities.context), vocab_size, 2)
     half = len(tokens) // 2
 
     def trial(*logs: list[int], copy: bool = False) -> Logits:
-        engine.reset_prefix_cache()  # Or the prefix cache would answer.
-        slot = engine.open()
+        backend.cache.reset_prefix_cache()  # Or the prefix cache would answer.
+        slot = backend.cache.open()
         try:
             for log in logs:
-                _feed(engine, slot, log)
-            if copy and (image := engine.export(slot)) is not None:
-                engine.close(slot)
-                engine.reset_prefix_cache()
-                engine.import_kv(slot := engine.open(), logs[-1], image)
-            return logprobs(_feed(engine, slot, tokens))
+                _feed(backend, slot, log)
+            if copy and (image := copy_now(backend.cache.export_kv(slot))) is not None:
+                backend.cache.close(slot)
+                backend.cache.reset_prefix_cache()
+                backend.cache.import_kv(slot := backend.cache.open(), image)
+            return logprobs(_feed(backend, slot, tokens))
         finally:
-            engine.close(slot)
+            backend.cache.close(slot)
 
     def differs(*logs: list[int], copy: bool = False) -> bool:
         try:
@@ -70,22 +70,22 @@ def self_check(engine: Engine[Any], vocab_size: int, name: str) -> None:
     copies = differs(tokens[:half], copy=True)
     if trims or copies:
         logger.warning(
-            "%s gives wrong results after %s KV, so it will replay.", name, "cutting" if trims else "copying"
+            "%s gives wrong results after %s KV, so it will replay.", name, "trimming" if trims else "copying"
         )
-        engine.distrust(trims=trims, copies=copies)
+        backend.cache.distrust(trims=trims, copies=copies)
 
 
-def _feed(engine: Engine[Any], slot: SequenceCache, tokens: list[int]) -> Logits:
-    engine.align(slot, tokens[:-1])
-    if not engine.activate(slot, len(tokens), 0):
+def _feed(backend: Backend, slot: SequenceCache, tokens: list[int]) -> Logits:
+    backend.cache.align(slot, tokens[:-1])
+    if not backend.cache.activate(slot, len(tokens), 0):
         raise Fault("there is no room for a trial")
     while slot.length < len(tokens):
-        part = tokens[slot.length : slot.length + engine.capabilities.chunk]
-        if not engine.reserve(slot, len(part)):
+        part = tokens[slot.length : slot.length + backend.cache.capabilities.chunk]
+        if not backend.cache.reserve(slot, len(part)):
             raise Fault("there is no room for a trial")
-        logits: Logits = engine.run([Row(slot, part, 1)])[0].copy()
-        engine.commit(slot, part)
-    engine.deactivate(slot)
+        logits: Logits = backend.run([Row(slot, part, 1)])[0].copy()
+        backend.cache.commit(slot, part)
+    backend.cache.deactivate(slot)
     if not np.isfinite(logits.max()):
         raise Fault("a trial inference returned NaN or infinity")
     return logits

@@ -1,34 +1,64 @@
-"""Work for a device. A job holds all its own progress, so any device can take it up from any point."""
+"""A job's progress on one engine: the tokens to compute, and what becomes of their logits."""
 
-import time
-from collections.abc import Callable
-from typing import Literal
+from collections import deque
+from typing import Self
 
 import numpy as np
 
-from kvactors.kvcache.base import Logits, Tokens
+from kvactors.engine.jobs import FeedJob, GenerateJob, Job, Phase, ScoreJob, Update
+from kvactors.errors import KvActorsError
+from kvactors.kvcache.base import Logits, SequenceCache
 from kvactors.options import Options
 from kvactors.replies import Delta, FinishReason
-from kvactors.sampling.grammar import Constraint
+from kvactors.sampling.grammar import Constraint, Grammars
 from kvactors.sampling.ngram import Drafter, Guess
 from kvactors.sampling.sampler import Sampler, describe, logprobs
 from kvactors.text.detokenizer import DeltaStream
+from kvactors.text.tokenizer import Tokenizer
 
 
 class Sequence:
-    """Compute the KV of `tokens`, and take logits from position `wanted` on."""
+    """Computes the KV of `tokens`, and takes the logits of the positions from `wanted` on."""
 
-    def __init__(self, name: str, tokens: Tokens, wanted: int, options: Options) -> None:
-        self.name, self.options = name, options
-        self.tokens = list(tokens)
-        self.wanted = wanted
-        self.prompt_length = len(tokens)
+    def __init__(self, job: Job, wanted: int) -> None:
+        self.name, self.options, self.cache_key = job.name, job.options, job.cache_key
+        self.tokens, self.wanted = list(job.tokens), wanted
+        self.prompt_length = len(job.tokens)
         self.computed = 0
-        """Prompt tokens that a device computed for it."""
-        self.phase: Literal["queued", "prefill", "decode"] = "queued"
+        """Prompt tokens that this engine computed for it."""
+        self.prefilled = False
+        """Whether its whole prompt has had KV at some time."""
+        self.phase: Phase = "queued"
         self.done = False
+        self.error: KvActorsError | None = None
+        self.drafted = self.accepted = 0
         self.strikes = 0
         """Faults in steps that it took part in, since it last made progress."""
+
+        self.seq_id = -1
+        self.slot = SequenceCache()
+        """Its KV, while it is running."""
+        self.rank = 0
+        """Its place in the queue; lower goes first."""
+        self.steps = 0
+        """Steps that it has taken part in since it was admitted."""
+        self.served = 0.0
+        """Its job's virtual time, kept on the `root`: service received, weighted by priority."""
+        self._parent: Sequence | None = None
+
+    @property
+    def root(self) -> "Sequence":
+        """The sequence that was added to the engine: itself, unless it is a helper of that one."""
+        return self._parent or self
+
+    @property
+    def efficient(self) -> bool:
+        return self.options.workload_type == "Efficient"
+
+    @property
+    def pending(self) -> int:
+        """Tokens that have no KV yet."""
+        return len(self.tokens) - self.slot.length
 
     @property
     def cached(self) -> int:
@@ -39,6 +69,14 @@ class Sequence:
         """The most tokens that it may yet add."""
         return 0
 
+    def helpers(self, limit: int) -> list[Self]:
+        """Up to `limit` more sequences that work on the same job in parallel."""
+        return []
+
+    def next_part(self) -> bool:
+        """Being done, start on another part of the job, if one is left. That rewrites `tokens`."""
+        return False
+
     def draft(self, limit: int) -> list[Guess]:
         return []
 
@@ -48,59 +86,95 @@ class Sequence:
         self.done = self.wanted == len(self.tokens)
         return 0
 
+    def report(self, finished: bool) -> Update:
+        """Its progress since the last report."""
+        return Update(
+            phase=self.phase,
+            cached=self.cached,
+            drafted=self.drafted,
+            accepted=self.accepted,
+            finished=finished,
+            error=self.error,
+        )
+
 
 class Feeding(Sequence):
-    """Collects raw logits."""
-
-    def __init__(self, name: str, tokens: Tokens, wanted: int, options: Options) -> None:
-        super().__init__(name, tokens, wanted, options)
-        self.logits: list[Logits] = []
+    def __init__(self, job: FeedJob, vocab_size: int) -> None:
+        super().__init__(job, job.wanted)
+        self._first = job.wanted
+        self._logits = np.empty((len(job.tokens) - job.wanted, vocab_size), np.float32)
 
     def take(self, logits: Logits, draft: list[int]) -> int:
-        self.logits.append(logits.copy())
+        at = self.wanted - self._first
+        self._logits[at : at + len(logits)] = logits
         return super().take(logits, draft)
+
+    def report(self, finished: bool) -> Update:
+        update = super().report(finished)
+        update.result = self._logits if self.done else None
+        return update
 
 
 class Scoring(Sequence):
-    """Sums the log-probabilities of `continuation` after `context`."""
+    """Scores one continuation after another, from a queue that it shares with its helpers."""
 
-    def __init__(self, name: str, context: Tokens, continuation: Tokens, options: Options) -> None:
-        super().__init__(name, [*context, *continuation[:-1]], len(context) - 1, options)
-        self._targets = list(continuation)
-        self.total = 0.0
+    def __init__(self, job: ScoreJob, parent: "Scoring | None" = None) -> None:
+        super().__init__(job, len(job.tokens))
+        self._job, self._parent = job, parent
+        self._todo: deque[int] = parent._todo if parent else deque(range(len(job.continuations)))
+        self._totals: list[float] = parent._totals if parent else [0.0] * len(job.continuations)
+        self._cached: list[int] = parent._cached if parent else []
+        self.next_part()
+
+    def helpers(self, limit: int) -> list[Self]:
+        return [type(self)(self._job, self) for _ in range(min(limit, len(self._todo)))]
+
+    def next_part(self) -> bool:
+        if not self._todo:
+            return False
+        self._part = self._todo.popleft()
+        self.tokens[self.prompt_length :] = self._job.continuations[self._part][:-1]
+        self.wanted, self.computed, self.done = self.prompt_length - 1, 0, False
+        return True
 
     def take(self, logits: Logits, draft: list[int]) -> int:
-        targets, self._targets = self._targets[: len(logits)], self._targets[len(logits) :]
-        self.total += float(logprobs(logits)[np.arange(len(targets)), targets].sum())
-        return super().take(logits, draft)
+        at = self.wanted + 1 - self.prompt_length
+        for row, target in zip(logits, self._job.continuations[self._part][at:], strict=False):
+            self._totals[self._part] += float(logprobs(row)[target])
+        super().take(logits, draft)
+        if self.done:
+            self._cached.append(self.cached)
+        return 0
+
+    def report(self, finished: bool) -> Update:
+        update = super().report(finished)
+        if finished:
+            update.result, update.cached = self._totals, min(self._cached, default=0)
+        return update
 
 
 class Generation(Sequence):
-    """Draws a reply and hands it to `deliver` in deltas."""
+    """Samples a reply, detokenises it, and watches for its end."""
 
     def __init__(
         self,
-        name: str,
-        tokens: Tokens,
-        options: Options,
-        *,
-        limit: int,
+        job: GenerateJob,
+        tokenizer: Tokenizer,
         eos_tokens: frozenset[int],
-        sampler: Sampler,
-        stream: DeltaStream,
         constraint: Constraint | None,
-        drafter: Drafter | None,
-        deliver: Callable[[Delta], None],
     ) -> None:
-        """`limit` is the most tokens that the log may have."""
-        super().__init__(name, tokens, len(tokens) - 1, options)
-        self._limit = min(limit, len(tokens) + options.max_tokens)
+        options = job.options
+        super().__init__(job, len(job.tokens) + len(job.generated) - 1)
+        self.tokens += job.generated
+        self._limit = min(job.limit, self.prompt_length + options.max_tokens)
         self._eos = frozenset() if options.ignore_eos and constraint is None else eos_tokens
-        self._sampler, self._stream, self._constraint, self._drafter = sampler, stream, constraint, drafter
-        self._deliver = deliver
-        self.finish_reason: FinishReason | None = None
-        self.first_token_at: float | None = None
-        self.drafted = self.accepted = 0
+        self._sampler = Sampler(options, self.tokens, job.reply_start)
+        opening = job.opening and all(token in tokenizer.control_ids for token in job.generated)
+        self._detokenizer = DeltaStream(tokenizer, options.stop, self.tokens, opening)
+        self._drafter = None if job.hints is None else Drafter(self.tokens, job.hints)
+        self._constraint = constraint
+        self._deltas: list[Delta] = []
+        self._finish_reason: FinishReason | None = None
 
     @property
     def remaining(self) -> int:
@@ -111,44 +185,69 @@ class Generation(Sequence):
 
     def take(self, logits: Logits, draft: list[int]) -> int:
         """Each token is drawn as it would be without a draft; the draft only says which logits are valid."""
-        self.first_token_at = self.first_token_at or time.monotonic()
         right = 0
         while self._next(logits[right]) and right < len(draft) and self.tokens[-1] == draft[right]:
             right += 1
-        self.drafted += len(draft)
-        self.accepted += right
         return right
 
-    def finish(self, reason: FinishReason) -> None:
-        self.finish_reason, self.done = reason, True
-        if delta := self._stream.flush():
-            self._deliver(delta)
+    def report(self, finished: bool) -> Update:
+        update = super().report(finished)
+        update.deltas, self._deltas = self._deltas, []
+        update.finish_reason = self._finish_reason
+        update.resumed = self._constraint is not None and self._constraint.resumed
+        return update
 
     def _next(self, logits: Logits) -> bool:
         """Draw one token. Returns whether the reply goes on."""
-        token = self._sampler.draw(
-            logits, len(self.tokens), self._constraint.banned() if self._constraint else None
-        )
+        banned = self._constraint.banned() if self._constraint else None
+        token = self._sampler.draw(logits, len(self.tokens), banned)
         self.tokens.append(token)
         self.wanted += 1
         if self._constraint:
             self._constraint.accept(token)
         if self._drafter:
             self._drafter.accept(token)
-        alternatives = self.options.logprobs
-        if delta := self._stream.push(
-            token, None if alternatives is None else describe(logits, token, alternatives)
-        ):
-            self._deliver(delta)
-        if self._stream.stopped:
-            self.finish("stop")
-        elif token in self._eos:
-            self.finish("eos")
-        elif any(map(self._ends_with, self.options.stop_tokens)):
-            self.finish("stop")
-        elif not self.remaining:
-            self.finish("length")
+        top = self.options.logprobs
+        if delta := self._detokenizer.push(token, None if top is None else describe(logits, token, top)):
+            self._deltas.append(delta)
+        if reason := self._ending(token):
+            self._finish_reason, self.done = reason, True
+            if delta := self._detokenizer.flush():
+                self._deltas.append(delta)
         return not self.done
 
-    def _ends_with(self, stop: list[int]) -> bool:
-        return len(self.tokens) - len(stop) >= self.prompt_length and self.tokens[-len(stop) :] == stop
+    def _ending(self, token: int) -> FinishReason | None:
+        if self._detokenizer.stopped:
+            return "stop"
+        if token in self._eos:
+            return "eos"
+        for stop in self.options.stop_tokens:
+            if len(self.tokens) - len(stop) >= self.prompt_length and self.tokens[-len(stop) :] == stop:
+                return "stop"
+        return None if self.remaining > 0 else "length"
+
+
+class SequenceFactory:
+    """Makes sequences of jobs, in any thread. A grammar that is not yet cached takes a while to compile."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: frozenset[int]) -> None:
+        self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, eos_tokens
+        self._grammars = Grammars(tokenizer, vocab_size, eos_tokens)
+
+    def check(self, options: Options) -> None:
+        """Raises if the options have a grammar that cannot be used."""
+        if options.constrained:
+            self._grammars.compile(options)
+
+    def build(self, job: Job) -> Sequence:
+        if isinstance(job, FeedJob):
+            return Feeding(job, self._vocab_size)
+        if isinstance(job, ScoreJob):
+            return Scoring(job)
+        assert isinstance(job, GenerateJob)
+        constraint = None
+        if job.options.constrained:
+            constraint = self._grammars.compile(job.options, job.tokens[job.reply_start :])
+            for token in job.generated:
+                constraint.accept(token)
+        return Generation(job, self._tokenizer, self._eos, constraint)

@@ -9,7 +9,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from kvactors.engine.factory import gist
+from kvactors.backends.runner import gist
 from kvactors.errors import InvalidRequest, ModelError
 
 Buffer = bytes | bytearray | memoryview

@@ -1,8 +1,9 @@
-"""The protocol that every engine implements."""
+"""The interface of a KV cache, and the values that pass through it."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +13,9 @@ from kvactors.events import KvUse
 Logits = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Tokens = Sequence[int]
-
-
-class Fault(Exception):
-    """An inference failed, hung or gave nonsense. The engine must be built anew."""
-
-
-class Stuck(Fault):
-    """An inference hung and would not be cancelled. The device is beyond restarting."""
+T = TypeVar("T")
+Copying = Generator[int, None, T]
+"""A long copy that can be spread over steps. It yields the size in bytes of each part that it has made."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,15 +37,31 @@ class Capabilities:
     """Whether conversations share the KV of a common prefix."""
 
 
+class CacheKey(NamedTuple):
+    """What identifies KV besides its tokens. Nothing is reused across keys."""
+
+    salt: str = ""
+    """Keeps one tenant's prefixes from another's."""
+    encoder_tokens: tuple[int, ...] = ()
+
+
+NO_KEY = CacheKey()
+
+
 class SequenceCache:
-    """One conversation's KV. It holds the first `length` tokens of the log it was last aligned with."""
+    """One conversation's KV: that of the first `length` tokens of the log it was last aligned with."""
 
-    __slots__ = ("length", "source")
+    __slots__ = ("key", "length", "next_logits")
 
-    def __init__(self) -> None:
+    def __init__(self, key: CacheKey = NO_KEY) -> None:
+        self.key = key
         self.length = 0
-        self.source: list[int] | None = None
-        """The encoder's input, for a model that has one. It is set while the slot is still empty."""
+        self.next_logits: tuple[int, Logits] | None = None
+        """A length, and the logits after that many tokens. A cache that cannot trim keeps them, because
+        it could not take its last token back to compute them again."""
+
+    def clear(self) -> None:
+        self.length, self.next_logits = 0, None
 
 
 class Row(NamedTuple):
@@ -61,11 +73,16 @@ class Row(NamedTuple):
 
 
 class KvImage(NamedTuple):
-    """The KV of a log's first `length` tokens, outside any device."""
+    """KV outside any device, together with the tokens that made it."""
 
     layout: str
-    length: int
+    tokens: list[int]
     data: Bytes
+    cache_key: CacheKey = NO_KEY
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
 
 
 class CacheUsage(NamedTuple):
@@ -80,72 +97,101 @@ class CacheUsage(NamedTuple):
 S = TypeVar("S", bound=SequenceCache)
 
 
-class Engine(Protocol[S]):
-    """A step is `reserve` for each row, one `run`, then `commit` for each row.
+class KvCache(ABC, Generic[S]):
+    """A device's KV, with a slot for each conversation. A step calls `reserve`, `locate` and `commit`.
 
-    `holding`, `match_prefix` and `use` only read, touch no device, and may be called from any thread.
+    The defaults suit a cache that neither shares nor copies KV. `usage`, `match_prefix` and `total_use`
+    only read, touch no device, and may be called from any thread.
     """
 
-    capabilities: Capabilities
+    def __init__(self, capabilities: Capabilities, *, can_trim: bool, can_copy: bool) -> None:
+        self.capabilities = capabilities
+        self.can_trim, self.can_copy = can_trim, can_copy
 
-    @property
-    def can_trim(self) -> bool:
-        """Whether dropping the last few tokens is free, which speculation needs."""
+    def restorable(self, held: int, wanted: int) -> int:
+        """The longest prefix, of at most `wanted` tokens, that KV for `held` tokens can be cut back to."""
+        return min(held, wanted) if self.can_trim or wanted >= held else 0
 
-    def open(self) -> S: ...
+    def distrust(self, *, trims: bool, copies: bool) -> None:
+        """Replay from now on, where trimming or copying KV has proved wrong."""
+        self.can_trim &= not trims
+        self.can_copy &= not copies
 
+    @abstractmethod
+    def open(self, key: CacheKey = NO_KEY) -> S: ...
+
+    @abstractmethod
     def close(self, slot: S) -> None: ...
 
+    @abstractmethod
     def align(self, slot: S, tokens: Tokens) -> None:
-        """Make `slot` hold the longest prefix of `tokens` that needs no computing."""
+        """Make `slot` hold the longest restorable prefix of `tokens`."""
 
-    def fork(self, slot: S, twin: S, tokens: Tokens) -> None:
-        """Give the empty slot `twin` what `slot` has of `tokens`."""
-
+    @abstractmethod
     def activate(self, slot: S, length: int, promised: int) -> bool:
         """Bring `slot` onto the device and keep it there, if it can grow to `length` tokens while the
         other active slots grow by `promised`. It may come back shorter than it was."""
 
+    @abstractmethod
     def deactivate(self, slot: S) -> None:
-        """Allow `slot` to be parked."""
+        """Allow `slot` to be offloaded."""
 
+    @abstractmethod
     def reserve(self, slot: S, count: int) -> bool:
         """Make room for `count` more tokens, unless the active slots leave none or the slot lost its KV."""
 
-    def run(self, rows: Sequence[Row]) -> Logits:
-        """The rows' logits, one after another. They are valid until the next call."""
+    @abstractmethod
+    def locate(self, row: Row) -> Any:
+        """Where the model runner is to read and write this row's KV."""
 
     def commit(self, slot: S, tokens: list[int]) -> None:
         """Keep `tokens`, which are the start of what the row fed."""
+        slot.length += len(tokens)
 
+    @abstractmethod
     def cost(self, length: int) -> int:
         """The most of the budget that a slot of `length` tokens takes."""
 
-    def park(self, slot: S) -> None: ...
+    def fork(self, slot: S, twin: S, tokens: Tokens) -> None:
+        """Give the empty slot `twin` what `slot` has of `tokens`."""
+        self.align(twin, tokens)
 
-    def export(self, slot: S) -> KvImage | None: ...
+    def park(self, slot: S) -> None:
+        """Take an inactive slot's KV off the device."""
+        self.close(slot)
 
-    def import_kv(self, slot: S, tokens: Tokens, image: KvImage) -> None:
-        """Fill an empty slot from an image in this engine's layout, as far as there is room."""
+    def export_kv(self, slot: S) -> Copying[KvImage | None]:
+        """What `slot` holds when the copy starts, or as much of that as lasts until it is copied."""
+        yield 0
+        return None
 
-    def set_workload(self, workload_type: str) -> None:
-        """Pass on the kind of work that comes next, if the device cares."""
+    def import_kv(self, slot: S, image: KvImage) -> None:
+        """Fill an empty slot from an image with its key and this layout, as far as there is room."""
+
+    def match_prefix(self, tokens: Tokens, key: CacheKey = NO_KEY) -> int:
+        """How much of `tokens` a new slot would get from the prefix cache."""
+        return 0
 
     def reset_prefix_cache(self) -> None:
         """Drop the KV that no slot holds."""
 
-    def distrust(self, *, trims: bool, copies: bool) -> None:
-        """Replay from now on, where cutting or copying KV has proved wrong."""
+    @abstractmethod
+    def usage(self, slot: S) -> CacheUsage: ...
 
-    def holding(self, slot: S) -> CacheUsage: ...
-
-    def match_prefix(self, tokens: Tokens) -> int:
-        """How much of `tokens` a new slot would get for free."""
-
-    def use(self) -> KvUse: ...
+    @abstractmethod
+    def total_use(self) -> KvUse: ...
 
     def shutdown(self) -> None:
         """Free what the garbage collector would not."""
+
+
+def copy_now(copying: Copying[T]) -> T:
+    while True:
+        try:
+            next(copying)
+        except StopIteration as end:
+            result: T = end.value
+            return result
 
 
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:

@@ -1,15 +1,16 @@
-"""The paged engine's memory: which block has which page, and what gives way when pages run out."""
+"""The block pool: which block has which page, and what is evicted when pages run out."""
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from kvactors.events import BlockChanged, KvUse, Tier
-from kvactors.kvcache.base import Bytes
+from kvactors.kvcache.base import Bytes, CacheKey
 from kvactors.kvcache.offload import OffloadedBlock, OffloadStore
 from kvactors.kvcache.prefix_tree import Block
 
@@ -32,15 +33,17 @@ class Pages(Protocol):
 class Pool:
     """Blocks that nobody holds are evicted first, then those of idle conversations are parked.
 
-    Both go least recently used first. Slots let go from the leaf up, so the end of a log goes
-    before its start. Pinned blocks stay.
+    Both go least recently used first. Block tables release their last block first, so the end of a log
+    is evicted before its start. Pinned blocks, which running sequences use, stay.
     """
 
     def __init__(
         self, pages: Pages, offload: OffloadStore, report: Callable[[BlockChanged], None] | None
     ) -> None:
         self.pages, self.offload = pages, offload
-        self.root = Block(0, None, [], None)
+        self.roots: WeakValueDictionary[CacheKey, Block] = WeakValueDictionary()
+        """A prefix tree for each cache key. It lasts while a block or a block table refers to it."""
+        self.can_offload = True
         self.pinned = 0
         """Pinned blocks, and pages taken for a step that is not yet committed."""
         self._report = report
@@ -55,6 +58,9 @@ class Pool:
     @property
     def room(self) -> int:
         return self.pages.capacity - self.pinned
+
+    def root(self, key: CacheKey) -> Block:
+        return self.roots.setdefault(key, Block(0, None, [], None))
 
     def use(self) -> KvUse:
         size, cached = self.pages.page_bytes, len(self._unheld)
@@ -124,6 +130,9 @@ class Pool:
 
     def park(self, block: Block) -> None:
         assert block.page is not None
+        if not self.can_offload:
+            self.remove(block)
+            return
         data = np.empty(self.pages.page_bytes, np.uint8)
         self.pages.read(block.page, data)
         del self._idle[block]
@@ -191,7 +200,7 @@ class Pool:
 
     def _announce(self, block: Block, change: Literal["stored", "updated", "removed"]) -> None:
         if self._report:
-            parent = block.parent.id if block.parent and block.parent is not self.root else None
+            parent = (block.parent and block.parent.id) or None
             tier = block.offloaded.tier if block.offloaded else "device"
             self._report(
                 BlockChanged(change=change, block=block.id, parent=parent, tokens=block.tokens, tier=tier)

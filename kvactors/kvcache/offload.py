@@ -1,12 +1,14 @@
-"""Where parked KV waits: host memory, then disk, and then it is dropped. Oldest first."""
+"""Offloaded KV: in host memory, then on disk, and then dropped. The least recently used goes first."""
 
 import contextlib
+import heapq
 import logging
 import tempfile
-from collections import OrderedDict
+import threading
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,134 +16,163 @@ from kvactors.events import Tier
 from kvactors.kvcache.base import Bytes
 
 logger = logging.getLogger("kvactors")
+MAX_UNWRITTEN = 128 * 2**20
+"""A spill waits for the disk only while this many bytes are already queued for it."""
 
 
 class OffloadedBlock:
-    """Parked bytes. `moved` is told when they go to disk, or (with None) are dropped."""
+    """`moved` is told when it goes to disk, or (with None) is dropped."""
 
-    __slots__ = ("data", "moved", "size", "units")
+    __slots__ = ("data", "lost", "moved", "size", "tier", "units")
 
     def __init__(self, data: Bytes, moved: Callable[[Tier | None], None]) -> None:
         self.data: Bytes | None = data
-        self.size = data.size
+        """Until it has been written to disk."""
+        self.size, self.moved = data.size, moved
+        self.tier: Tier = "host"
         self.units: list[int] = []
-        self.moved = moved
-
-    @property
-    def tier(self) -> Tier:
-        return "disk" if self.data is None else "host"
+        self.lost = False
+        """It was discarded, or could not be written."""
 
 
-class OffloadStore:
-    """The disk tier is one unnamed temporary file: private, and gone even if the process is killed."""
+class SpillFile:
+    """One unnamed temporary file: private, and gone even if the process is killed.
 
-    def __init__(self, host_budget: int, disk_budget: int, unit: int, folder: Path) -> None:
-        """The file is handed out in pieces of `unit` bytes."""
-        self._host_budget, self._disk_units, self._unit, self._folder = (
-            host_budget,
-            disk_budget // unit,
-            unit,
-            folder,
-        )
-        self._host: OrderedDict[OffloadedBlock, None] = OrderedDict()
-        self._disk: OrderedDict[OffloadedBlock, None] = OrderedDict()
-        self._file: IO[Any] | None = None
-        self._free: list[int] = []
-        self._file_units = 0
-        self.host_bytes = 0
+    A thread writes to it while there is something to write, so that a slow disk holds up no step.
+    """
 
-    @property
-    def disk_bytes(self) -> int:
-        return (self._file_units - len(self._free)) * self._unit
+    def __init__(self, unit: int, folder: Path) -> None:
+        self._unit, self._folder = unit, folder
+        self._file: Any = None
+        self._position = threading.Lock()
+        self._changed = threading.Condition()
+        self._queue: deque[OffloadedBlock] = deque()
+        self._unwritten = 0
+        self._failing = False
 
-    def put(self, offloaded: OffloadedBlock) -> None:
-        """Any offloaded, this one included, may be moved or dropped to make room."""
-        # Room is made first, as other threads read `host_bytes` while the disk is written.
-        while (
-            offloaded.data is not None
-            and offloaded.size <= self._host_budget < self.host_bytes + offloaded.size
-        ):
-            self._spill(next(iter(self._host)))
-        if offloaded.data is None:
-            return  # Its owner let go of it meanwhile.
-        self._host[offloaded] = None
-        self.host_bytes += offloaded.size
-        if offloaded.size > self._host_budget:
-            self._spill(offloaded)
+    def write(self, block: OffloadedBlock) -> None:
+        """Writes happen in order, so a unit may be given to another block before the first is written."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._unwritten < MAX_UNWRITTEN)
+            if not self._queue:
+                threading.Thread(target=self._drain, name="kvactors-spill", daemon=True).start()
+            self._queue.append(block)
+            self._unwritten += block.size
 
-    def touch(self, offloaded: OffloadedBlock) -> None:
-        (self._disk if offloaded.data is None else self._host).move_to_end(offloaded)
-
-    def read(self, offloaded: OffloadedBlock) -> Bytes | None:
-        """Its bytes, or None if the disk failed."""
-        if offloaded.data is not None or self._file is None:
-            return offloaded.data
-        data = np.empty(offloaded.size, np.uint8)
+    def read(self, block: OffloadedBlock) -> Bytes | None:
+        data = np.empty(block.size, np.uint8)
         try:
-            for unit, piece in zip(offloaded.units, self._pieces(data), strict=True):
-                self._file.seek(unit * self._unit)
-                if self._file.readinto(piece) != len(piece):  # type: ignore[attr-defined]
-                    raise OSError("the file is too short")
+            self._transfer("readinto", block, data)
         except OSError as error:
             logger.warning("Cannot read parked KV back, so it will be recomputed: %s", error)
             return None
         return data
 
-    def discard(self, offloaded: OffloadedBlock) -> None:
-        if offloaded in self._host:
-            del self._host[offloaded]
-            self.host_bytes -= offloaded.size
-        self._disk.pop(offloaded, None)
-        self._free += offloaded.units
-        offloaded.data, offloaded.units = None, []
+    def flush(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._queue)
 
     def close(self) -> None:
-        for offloaded in [*self._host, *self._disk]:
-            self.discard(offloaded)
+        self.flush()
         if self._file is not None:
             with contextlib.suppress(OSError):
                 self._file.close()
 
-    def _spill(self, offloaded: OffloadedBlock) -> None:
-        needed = -(-offloaded.size // self._unit)
-        while self._disk and needed <= self._disk_units and self._room() < needed:
+    def _drain(self) -> None:
+        more = True
+        while more:
+            with self._changed:
+                block = self._queue[0]
+            try:
+                if (data := block.data) is not None:
+                    self._transfer("write", block, data)
+                    self._failing = False
+            except Exception as error:
+                if not self._failing:
+                    logger.warning("Cannot park KV on disk, so it will be recomputed: %s", error)
+                block.lost = self._failing = True
+            block.data = None
+            with self._changed:
+                self._unwritten -= self._queue.popleft().size
+                more = bool(self._queue)
+                self._changed.notify_all()
+
+    def _transfer(self, method: str, block: OffloadedBlock, data: Bytes) -> None:
+        for unit, at in zip(block.units, range(0, data.size, self._unit), strict=True):
+            piece = data[at : at + self._unit].data
+            with self._position:
+                if self._file is None:
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+                self._file.seek(unit * self._unit)
+                if getattr(self._file, method)(piece) != len(piece):
+                    raise OSError("the disk is full" if method == "write" else "the file is too short")
+
+
+class OffloadStore:
+    def __init__(self, host_budget: int, disk_budget: int, unit: int, folder: Path) -> None:
+        """Disk space is handed out in pieces of `unit` bytes."""
+        self.file = SpillFile(unit, folder)
+        self.host_bytes = self.disk_bytes = 0
+        self._host_budget, self._disk_budget, self._unit = host_budget, disk_budget, unit
+        self._host: OrderedDict[OffloadedBlock, None] = OrderedDict()
+        self._disk: OrderedDict[OffloadedBlock, None] = OrderedDict()
+        self._free: list[int] = []
+        """A heap: on a disk that is nearly full, the start of the file is the part that is sure to exist."""
+
+    def put(self, block: OffloadedBlock) -> None:
+        """Any block, this one included, may be moved or dropped to make room."""
+        while not block.lost and block.size <= self._host_budget < self.host_bytes + block.size:
+            self._spill(next(iter(self._host)))
+        if block.size > self._host_budget:
+            self._spill(block)
+        elif not block.lost:  # Its owner discards it if the block before it was dropped just now.
+            self._host[block] = None
+            self.host_bytes += block.size
+
+    def touch(self, block: OffloadedBlock) -> None:
+        (self._host if block.tier == "host" else self._disk).move_to_end(block)
+
+    def read(self, block: OffloadedBlock) -> Bytes | None:
+        """Its bytes, or None if the disk failed."""
+        data = block.data  # Read before `lost`, which the writer sets before it clears this.
+        return data if data is not None or block.lost else self.file.read(block)
+
+    def discard(self, block: OffloadedBlock) -> None:
+        self._leave_host(block)
+        if block in self._disk:
+            del self._disk[block]
+            self.disk_bytes -= len(block.units) * self._unit
+            for unit in block.units:
+                heapq.heappush(self._free, unit)
+        block.lost, block.data = True, None
+
+    def close(self) -> None:
+        for block in [*self._host, *self._disk]:
+            self.discard(block)
+        self.file.close()
+
+    def _spill(self, block: OffloadedBlock) -> None:
+        needed = -(-block.size // self._unit) * self._unit
+        if needed > self._disk_budget:
+            self._drop(block)
+        while not block.lost and self.disk_bytes + needed > self._disk_budget:
             self._drop(next(iter(self._disk)))
-        if offloaded.data is None:
-            return  # Its owner let go of it on hearing of those drops.
-        if self._room() < needed or not self._write(offloaded, offloaded.data):
-            self._drop(offloaded)
+        if block.lost:
             return
-        del self._host[offloaded]
-        self.host_bytes -= offloaded.size
-        offloaded.data = None
-        self._disk[offloaded] = None
-        offloaded.moved("disk")
+        self._leave_host(block)
+        for _ in range(needed // self._unit):
+            block.units.append(heapq.heappop(self._free) if self._free else self.disk_bytes // self._unit)
+            self.disk_bytes += self._unit
+        block.tier, self._disk[block] = "disk", None
+        self.file.write(block)
+        block.moved("disk")
 
-    def _write(self, offloaded: OffloadedBlock, data: Bytes) -> bool:
-        try:
-            if self._file is None:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
-            for piece in self._pieces(data):
-                if not self._free:
-                    self._free.append(self._file_units)
-                    self._file_units += 1
-                offloaded.units.append(self._free.pop())
-                self._file.seek(offloaded.units[-1] * self._unit)
-                if self._file.write(piece) != len(piece):
-                    raise OSError("the disk is full")
-        except OSError as error:
-            logger.warning("Cannot park KV on disk, so it will be recomputed: %s", error)
-            self._disk_units = self.disk_bytes // self._unit - len(offloaded.units)
-            return False
-        return True
+    def _leave_host(self, block: OffloadedBlock) -> None:
+        if block in self._host:
+            del self._host[block]
+            self.host_bytes -= block.size
 
-    def _drop(self, offloaded: OffloadedBlock) -> None:
-        self.discard(offloaded)
-        offloaded.moved(None)
-
-    def _room(self) -> int:
-        return self._disk_units - self.disk_bytes // self._unit
-
-    def _pieces(self, data: Bytes) -> list[memoryview]:
-        return [data[at : at + self._unit].data for at in range(0, data.size, self._unit)]
+    def _drop(self, block: OffloadedBlock) -> None:
+        self.discard(block)
+        block.moved(None)

@@ -1,16 +1,18 @@
-"""The paged engine: a conversation is a table of blocks in a shared pool, and one inference serves many."""
+"""The paged KV cache: a conversation is a block table, whose blocks it may share with others."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable
 
 import numpy as np
 
 from kvactors.events import BlockChanged, KvUse
 from kvactors.kvcache.base import (
+    NO_KEY,
+    CacheKey,
     CacheUsage,
     Capabilities,
+    Copying,
+    KvCache,
     KvImage,
-    Logits,
     Row,
     SequenceCache,
     Tokens,
@@ -21,46 +23,42 @@ from kvactors.kvcache.offload import OffloadStore
 from kvactors.kvcache.prefix_tree import Block
 
 
-class PagedKernel(Protocol):
-    """The device side of the engine."""
-
-    pages: Pages
-
-    def forward(self, rows: Sequence[Row], tables: Sequence[list[int]]) -> Logits:
-        """Feed each row after its slot's `length`, with its KV in the pages of its table."""
-
-
 class BlockTable(SequenceCache):
     """Every block but the last is full. The last may have more tokens than this table uses."""
 
-    __slots__ = ("active", "blocks", "parked", "spare")
+    __slots__ = ("active", "blocks", "parked", "root", "spare")
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, key: CacheKey, root: Block) -> None:
+        super().__init__(key)
+        self.root = root
         self.blocks: list[Block] = []
         self.spare: list[int] = []
         """Pages reserved for the coming step."""
         self.active = self.parked = False
 
 
-class PagedEngine:
+class PagedCache(KvCache[BlockTable]):
     def __init__(
         self,
-        kernel: PagedKernel,
+        pages: Pages,
         capabilities: Capabilities,
         offload: OffloadStore,
         report: Callable[[BlockChanged], None] | None = None,
     ) -> None:
-        self.capabilities = capabilities
-        self.can_trim = True
-        self.pool = Pool(kernel.pages, offload, report)
-        self._kernel = kernel
-        self._size = kernel.pages.page_tokens
+        super().__init__(capabilities, can_trim=True, can_copy=True)
+        self.pool = Pool(pages, offload, report)
+        self._size = pages.page_tokens
         self._writers: dict[Block, BlockTable] = {}
-        self._scratch = np.empty(kernel.pages.page_bytes, np.uint8)
+        """Who appends to each shared block in the coming step."""
+        self._scratch = np.empty(pages.page_bytes, np.uint8)
 
-    def open(self) -> BlockTable:
-        return BlockTable()
+    def distrust(self, *, trims: bool, copies: bool) -> None:
+        """Trimming and sharing both rest on copy-on-write here, so either doubt ends both."""
+        if trims or copies:
+            self.can_trim = self.can_copy = self.pool.can_offload = False
+
+    def open(self, key: CacheKey = NO_KEY) -> BlockTable:
+        return BlockTable(key, self.pool.root(key))
 
     def close(self, slot: BlockTable) -> None:
         self.deactivate(slot)
@@ -76,10 +74,10 @@ class PagedEngine:
             if shared < size:
                 break
         if not self.can_trim:
-            self._keep(slot, slot.length if own >= slot.length else 0)
+            self._keep(slot, self.restorable(slot.length, own))
             return
         whole = own // size
-        path, length = self._match(slot.blocks[whole - 1] if whole else self.pool.root, tokens, whole * size)
+        path, length = self._match(slot.blocks[whole - 1] if whole else slot.root, tokens, whole * size)
         if length <= own:
             self._keep(slot, own)
             return
@@ -89,9 +87,6 @@ class PagedEngine:
         slot.blocks, slot.length = slot.blocks + path, length
         if slot.active:
             self._wake(slot)
-
-    def fork(self, slot: BlockTable, twin: BlockTable, tokens: Tokens) -> None:
-        self.align(twin, tokens)
 
     def activate(self, slot: BlockTable, length: int, promised: int) -> bool:
         if self._pages(length + promised) - sum(block.pins > 0 for block in slot.blocks) > self.pool.room:
@@ -125,10 +120,9 @@ class PagedEngine:
         slot.spare = [self.pool.take_page() for _ in range(needed)]
         return True
 
-    def run(self, rows: Sequence[Row]) -> Logits:
-        return self._kernel.forward(
-            rows, [[b.page for b in row.slot.blocks] + row.slot.spare for row in rows]
-        )
+    def locate(self, row: Row) -> list[int]:
+        """The row's pages, in order."""
+        return [*(block.page for block in row.slot.blocks), *row.slot.spare]
 
     def commit(self, slot: BlockTable, tokens: list[int]) -> None:
         self._release_tip(slot)
@@ -142,7 +136,7 @@ class PagedEngine:
             slot.length += len(part)
             tip = slot.blocks[-1]
             if self.can_trim and len(tip.tokens) == self._size and (twin := tip.cover()):
-                # The same tokens were computed twice. One copy keeps the tree a tree.
+                # Two sequences computed the same block. Keep one, so that a prefix has one path.
                 self._take(slot, twin)
                 slot.blocks[-1] = twin
                 self._drop(slot, tip)
@@ -160,22 +154,24 @@ class PagedEngine:
             if block.page is not None and block.parkers == block.ref_count:
                 self.pool.park(block)
 
-    def export(self, slot: BlockTable) -> KvImage | None:
-        data = np.empty((len(slot.blocks), self._scratch.size), np.uint8)
-        count = next(
-            (i for i, block in enumerate(slot.blocks) if not self.pool.read(block, data[i])), len(data)
-        )
-        length = min(slot.length, count * self._size)
-        return (
-            KvImage(self.capabilities.layout, length, data[:count].reshape(-1))
-            if length and self.can_trim
-            else None
-        )
+    def export_kv(self, slot: BlockTable) -> Copying[KvImage | None]:
+        # Blocks only grow, so these need not be held: each keeps its first tokens until it is lost.
+        blocks, length = slot.blocks[:] if self.can_copy else [], slot.length
+        pages = np.empty((len(blocks), self._scratch.size), np.uint8)
+        tokens: list[int] = []
+        yield 0
+        for block, page in zip(blocks, pages, strict=True):
+            if not self.pool.read(block, page):
+                break
+            tokens += block.tokens[: length - len(tokens)]
+            yield page.size
+        data = pages[: self._pages(len(tokens))].reshape(-1)
+        return KvImage(self.capabilities.layout, tokens, data, slot.key) if tokens else None
 
-    def import_kv(self, slot: BlockTable, tokens: Tokens, image: KvImage) -> None:
-        tokens = list(tokens[: image.length])
+    def import_kv(self, slot: BlockTable, image: KvImage) -> None:
+        tokens = image.tokens
         self.align(slot, tokens)
-        if slot.length == len(tokens) or image.data.size != self.cost(image.length) or not self.can_trim:
+        if slot.length == len(tokens) or image.data.size != self.cost(image.length) or not self.can_copy:
             return
         self._keep(slot, slot.length - slot.length % self._size)
         if self.activate(slot, slot.length, 0):
@@ -185,34 +181,28 @@ class PagedEngine:
                 self.commit(slot, tokens[slot.length : slot.length + self._size])
             self.deactivate(slot)
 
-    def set_workload(self, workload_type: str) -> None:
-        """Only an NPU has such a setting."""
-
     def reset_prefix_cache(self) -> None:
         self.pool.reset_prefix_cache()
 
-    def distrust(self, *, trims: bool, copies: bool) -> None:
-        """Sharing and cutting both rest on copies here, so either doubt ends both."""
-        self.can_trim = self.can_trim and not (trims or copies)
-
-    def holding(self, slot: BlockTable) -> CacheUsage:
+    def usage(self, slot: BlockTable) -> CacheUsage:
         total = slot.length
         length = shared = parked = 0
         use = {"device": 0, "host": 0, "disk": 0}
         for block in slot.blocks[:]:
-            if block.lost:
-                break
             offloaded, count = block.offloaded, max(0, min(self._size, total - length))
+            if block.lost or (offloaded and offloaded.lost):
+                break
             length += count
             shared += count * (block.ref_count > 1)
             parked += count * (offloaded is not None)
             use[offloaded.tier if offloaded else "device"] += self._scratch.size
         return CacheUsage(length, shared, parked, KvUse(**use))
 
-    def match_prefix(self, tokens: Tokens) -> int:
-        return self._match(self.pool.root, list(tokens), 0)[1] if self.can_trim else 0
+    def match_prefix(self, tokens: Tokens, key: CacheKey = NO_KEY) -> int:
+        root = self.pool.roots.get(key)
+        return self._match(root, list(tokens), 0)[1] if root and self.can_trim else 0
 
-    def use(self) -> KvUse:
+    def total_use(self) -> KvUse:
         return self.pool.use()
 
     def shutdown(self) -> None:
@@ -222,7 +212,7 @@ class PagedEngine:
         return -(-length // self._size)
 
     def _last(self, slot: BlockTable) -> Block:
-        return slot.blocks[-1] if slot.blocks else self.pool.root
+        return slot.blocks[-1] if slot.blocks else slot.root
 
     def _match(self, parent: Block, tokens: list[int], length: int) -> tuple[list[Block], int]:
         """The blocks under `parent` that continue `tokens[:length]`, and the length they reach."""
@@ -263,7 +253,7 @@ class PagedEngine:
                 block.parkers -= 1
 
     def _copy_tip(self, slot: BlockTable, used: int) -> None:
-        """Through a buffer, so that the copy can take the original's page in a full pool."""
+        """Copy-on-write. It goes through a buffer, so that in a full pool it can take the original's page."""
         tip = slot.blocks[-1]
         assert tip.parent is not None
         self.pool.read(tip, self._scratch)

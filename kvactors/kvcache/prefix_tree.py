@@ -1,4 +1,4 @@
-"""The prefix index: a tree of KV blocks in which the path to a block spells the tokens before it."""
+"""The prefix cache's index: a tree of KV blocks in which the path to a block spells the tokens before it."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
@@ -17,7 +17,18 @@ class Block:
     would go, and matching compares tokens themselves: there is no hash to collide.
     """
 
-    __slots__ = ("children", "id", "offloaded", "page", "parent", "parkers", "pins", "ref_count", "tokens")
+    __slots__ = (
+        "__weakref__",
+        "children",
+        "id",
+        "offloaded",
+        "page",
+        "parent",
+        "parkers",
+        "pins",
+        "ref_count",
+        "tokens",
+    )
 
     def __init__(self, id: int, parent: "Block | None", tokens: list[int], page: int | None) -> None:
         self.id, self.parent, self.tokens = id, parent, tokens
@@ -26,10 +37,11 @@ class Block:
         self.offloaded: OffloadedBlock | None = None
         self.children: list[Block] = []
         self.ref_count = 0
+        """The block tables that hold it."""
         self.pins = 0
-        """Holders that are running."""
+        """Those of them that are running."""
         self.parkers = 0
-        """Holders that asked to be parked."""
+        """Those of them that asked to be parked."""
         if parent is not None:
             insort(parent.children, self, key=_TOKENS)
 

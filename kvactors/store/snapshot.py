@@ -41,6 +41,8 @@ class Snapshot(NamedTuple):
 
 
 def write(path: Path, header: Header, image: KvImage | None) -> None:
+    if image is not None and image.tokens != list(header.transcript.tokens[: image.length]):
+        image = None  # The file stores no tokens for the KV but the transcript's.
     if image is not None:
         header = msgspec.structs.replace(header, kv_layout=image.layout, kv_length=image.length)
     encoded = msgspec.msgpack.encode(header)
@@ -98,7 +100,8 @@ def read(path: Path) -> Snapshot:
         or (log.tokens and not log.entries)
     ):
         raise SnapshotError(f"{path} has an invalid header: its messages or KV do not fit its tokens.")
-    return Snapshot(header, KvImage(header.kv_layout, header.kv_length, data) if header.kv_length else None)
+    tokens = list(log.tokens[: header.kv_length])
+    return Snapshot(header, KvImage(header.kv_layout, tokens, data) if tokens else None)
 
 
 def _checksum(start: bytes, data: bytes | memoryview) -> bytes:

@@ -7,10 +7,10 @@ import pytest
 
 import kvactors as kv
 from kvactors.backends import paged, pages, state
-from kvactors.backends.stateful import StatefulEngine
+from kvactors.backends.stateful import StatefulRunner
 from kvactors.doctor import examine
 from kvactors.engine import factory, self_check
-from kvactors.kvcache.paged import PagedEngine
+from kvactors.kvcache.paged import PagedCache
 from tests.helpers import exactly, ids
 
 
@@ -52,7 +52,7 @@ def self_checked(monkeypatch):
 
 
 def break_cutting(monkeypatch):
-    inputs, copy_tip = StatefulEngine._inputs, PagedEngine._copy_tip
+    inputs, copy_tip = StatefulRunner._inputs, PagedCache._copy_tip
 
     def unmasked(self, slot, tokens, wanted):
         return inputs(self, slot, tokens, wanted) | {"attention_mask": [[1] * len(slot.mask)]}
@@ -61,8 +61,8 @@ def break_cutting(monkeypatch):
         copy_tip(self, slot, used)
         self.pool.pages.write(slot.blocks[-1].page, self._scratch * 0)
 
-    monkeypatch.setattr(StatefulEngine, "_inputs", unmasked)
-    monkeypatch.setattr(PagedEngine, "_copy_tip", blank)
+    monkeypatch.setattr(StatefulRunner, "_inputs", unmasked)
+    monkeypatch.setattr(PagedCache, "_copy_tip", blank)
 
 
 @pytest.mark.parametrize("broken", [False, True])

@@ -1,9 +1,11 @@
+import threading
+
 import pytest
 
 import kvactors as kv
-from kvactors.kvcache.offload import OffloadStore
+from kvactors.kvcache.offload import SpillFile
 from tests.hash_engine import assert_balanced
-from tests.helpers import computed, exactly, ids
+from tests.helpers import computed, exactly, ids, until
 
 TOKEN_BYTES = 512
 
@@ -156,10 +158,11 @@ def test_a_disk_that_fails_costs_only_recomputing(tiny, engine, oracle, monkeypa
         second.feed(ids(100, 1))
         first.park()
         assert first.stats().parked_tokens == 100
+        until(lambda: "kvactors-spill" not in [thread.name for thread in threading.enumerate()])
         monkeypatch.setattr(
-            OffloadStore, "_pieces", lambda *_: (_ for _ in ()).throw(OSError("no space left"))
+            SpillFile, "_transfer", lambda *_: (_ for _ in ()).throw(OSError("no space left"))
         )
         second.park()
-        assert second.kv_length == 0
+        until(lambda: second.kv_length == 0)
         assert [oracle.check(chat).usage.cached_tokens for chat in (first, second)] == [0, 0]
     assert "no space left" in caplog.text

@@ -8,7 +8,7 @@ import openvino.opset13 as ops
 import pytest
 
 import kvactors as kv
-from kvactors.backends.encoder_decoder import PairEngine
+from kvactors.backends.encoder_decoder import EncoderDecoderRunner
 from kvactors.models import export_encoder_decoder, load_model
 from kvactors.models.hub import find
 from tests.frontdoors.support import config, output, request, results, run
@@ -123,7 +123,7 @@ def test_the_input_survives_every_replay(pair, expected, monkeypatch):
             monkeypatch.undo()
             raise RuntimeError("the device was lost")
 
-        monkeypatch.setattr(PairEngine, "run", fail_once)
+        monkeypatch.setattr(EncoderDecoderRunner, "forward", fail_once)
         assert run(executor, request([], 4, conversation=chat)) == [whole[4:8]]
         assert executor.runtime.stats().devices[0].restarts == 1
         log = chat.tokens

@@ -1,0 +1,339 @@
+"""One device's work, a step at a time. It starts no thread and calls no user code."""
+
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from kvactors.backends.runner import Backend, Fault, gist
+from kvactors.engine.factory import EngineFactory
+from kvactors.engine.jobs import Align, Export, Fork, Free, Import, KvOp, Park, Update
+from kvactors.engine.queues import Queues
+from kvactors.engine.scheduler import Planned, plan_step
+from kvactors.engine.self_check import warm_up
+from kvactors.engine.sequence import Sequence
+from kvactors.errors import KvActorsError
+from kvactors.events import Event, KvUse, Stepped, StepRow
+from kvactors.kvcache.base import NO_KEY, CacheKey, CacheUsage, Copying, KvImage, Logits, Tokens
+from kvactors.sampling.ngram import Guess
+
+logger = logging.getLogger("kvactors")
+EXPORT_BYTES = 8 * 2**20
+"""How much KV one step copies out, so that a save does not hold up the replies."""
+MAX_PARALLEL = 16
+"""One job runs as at most this many sequences, and in at most a quarter of the batch."""
+
+
+class StepOutput(NamedTuple):
+    updates: dict[Sequence, Update]
+    """Deltas, endings and failures, for each added sequence that has any news."""
+    exported: list[tuple[Export, KvImage | None]]
+    events: list[Event]
+    """What the settings ask to be traced."""
+
+
+@dataclass
+class Totals:
+    steps: int = 0
+    computed: int = 0
+    cached: int = 0
+    generated: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    seconds: float = 0.0
+
+
+class Engine:
+    """A seq_id names one conversation's KV, and has at most one sequence at a time.
+
+    An error in a sequence's own work fails that sequence. Any other is raised as a `Fault`, after which
+    the caller must `release`, and may `rebuild`. The counters, `cache_usage`, `match_prefix` and `kv_use`
+    may be read from any thread; all else belongs to one thread.
+    """
+
+    def __init__(self, factory: EngineFactory) -> None:
+        self.totals = Totals()
+        self._factory, self._trace = factory, factory.settings.trace
+        self._queues = Queues(factory.settings.capacity_policy)
+        self._backend: Backend | None = None
+        self._jobs: dict[int, list[Sequence]] = {}
+        """By seq_id: the added sequence, then its helpers."""
+        self._helper_ids = itertools.count(-1, -1)
+        self._exports: deque[tuple[Export, Copying[KvImage | None]]] = deque()
+        self._exported: list[tuple[Export, KvImage | None]] = []
+        self._events: list[Event] = []
+        self.rebuild()
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has anything to do or to report."""
+        return bool(self._jobs or self._exports or self._exported or self._events)
+
+    @property
+    def running(self) -> int:
+        """How many jobs are past the queue."""
+        return len({sequence.root for sequence in list(self._queues.running)})
+
+    def add(self, seq_id: int, sequence: Sequence) -> None:
+        """`seq_id` is not negative. A sequence that it already has is aborted."""
+        self.abort(seq_id)
+        capabilities, backend = self.capabilities, self._backend
+        shares = capabilities.shares and backend is not None and backend.cache.can_trim
+        helpers = sequence.helpers(max(0, min(MAX_PARALLEL, capabilities.active // 4) - 1) if shares else 0)
+        self._jobs[seq_id] = [sequence, *helpers]
+        for each in self._jobs[seq_id]:
+            each.seq_id = seq_id if each is sequence else next(self._helper_ids)
+            self._enqueue(each)
+
+    def abort(self, seq_id: int) -> None:
+        """Drop its sequence, if it has one, without a word more about it. Its KV stays."""
+        for sequence in self._jobs.pop(seq_id, ()):
+            self._queues.remove(sequence)
+            self._queues.changed.pop(sequence, None)
+            if sequence is not sequence.root:
+                self._queues.free(sequence.seq_id)
+
+    def apply(self, op: KvOp) -> None:
+        """KV is only a cache, so an operation that cannot be done is skipped. None disturbs a job's KV."""
+        with _as_fault([]):
+            if isinstance(op, Free):
+                self.abort(op.seq_id)
+                self._queues.free(op.seq_id)
+            elif isinstance(op, Export):
+                self._start_export(op)
+            elif self._backend and (op.twin_id if isinstance(op, Fork) else op.seq_id) not in self._jobs:
+                self._change_kv(op)
+
+    def step(self) -> StepOutput:
+        """Plan a batch, run it, and record its results."""
+        plan: list[Planned] = []
+        with _as_fault(plan):
+            # News that a fault kept back goes out first: some of those sequences may be finished.
+            if not self._queues.changed and self._backend and not self._admit(self._backend):
+                plan += plan_step(self._queues, self.cost_model, self._propose)
+                if plan:
+                    self._run(self._backend, plan)
+        with _as_fault([]):
+            self._advance_export()
+            updates = self._collect()
+        output = StepOutput(updates, self._exported[:], self._events[:])
+        del self._exported[:], self._events[:]
+        return output
+
+    def release(self) -> None:
+        """Let go of the compiled model and all KV. The sequences stay, and replay after `rebuild`."""
+        backend, self._backend = self._backend, None
+        self._queues.detach()
+        self._exported += [(op, None) for op, _ in self._exports]
+        self._exports.clear()
+        if backend is not None:
+            backend.cache.shutdown()
+
+    def rebuild(self) -> None:
+        self.release()
+        backend = replace(self._factory, emit=self._events.append).build()
+        with _as_fault([]):
+            self.cost_model = warm_up(backend, self._factory.model.vocab_size)
+        self.capabilities = backend.cache.capabilities
+        self._queues.cache, self._backend = backend.cache, backend
+        for sequence in self._queues.waiting:
+            self._check_fit(sequence)
+
+    def cache_usage(self, seq_id: int) -> CacheUsage:
+        backend, slot = self._backend, self._queues.slots.get(seq_id)
+        return backend.cache.usage(slot) if backend and slot else CacheUsage()
+
+    def match_prefix(self, tokens: Tokens, key: CacheKey = NO_KEY) -> int:
+        """How much of `tokens` a new conversation would get from the prefix cache."""
+        return backend.cache.match_prefix(tokens, key) if (backend := self._backend) else 0
+
+    def kv_use(self) -> KvUse:
+        return backend.cache.total_use() if (backend := self._backend) else KvUse()
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._queues.add(sequence)
+        self._check_fit(sequence)
+
+    def _check_fit(self, sequence: Sequence) -> None:
+        """One that is too long is reported as outgrown before it can be admitted."""
+        if len(sequence.tokens) > self.capabilities.context:
+            self._queues.changed[sequence] = None
+
+    def _admit(self, backend: Backend) -> bool:
+        """Returns whether some sequence got logits that its slot had kept, which is a step in itself."""
+        served = False
+        for sequence in self._queues.admit():
+            if backend.set_workload:
+                backend.set_workload(sequence.options.workload_type)
+            if sequence.slot.length > sequence.wanted and sequence.slot.next_logits:
+                self._take(sequence, sequence.slot.next_logits[1][None], [])
+                self._count_cached(sequence)
+                served = True
+        return served
+
+    def _propose(self, sequence: Sequence, limit: int) -> list[Guess]:
+        try:
+            return sequence.draft(limit)
+        except Exception as error:
+            self._fail(sequence, error)
+            return []
+
+    def _run(self, backend: Backend, plan: list[Planned]) -> None:
+        started = time.perf_counter()
+        logits = backend.run([planned.row for planned in plan])
+        seconds = time.perf_counter() - started
+        if not (finite := np.isfinite(logits.max(axis=1))).all():
+            owners = [planned for planned in plan for _ in range(planned.row.logits)]
+            plan[:] = [planned for planned, ok in zip(owners, finite, strict=True) if not ok]
+            raise Fault("an inference returned NaN or infinity")
+        served = [(sequence, len(row.tokens)) for sequence, row, _ in plan]
+        fed = sum(count for _, count in served)
+        self.cost_model.observe(fed, seconds)
+        self._queues.charge(served)
+        self.totals.steps += 1
+        self.totals.computed += fed
+        self.totals.seconds += seconds
+        prefills, at = [planned.sequence.phase == "prefill" for planned in plan], 0
+        for planned in plan:
+            self._record(planned, logits[at : at + planned.row.logits])
+            at += planned.row.logits
+        if self._trace & {"steps", "tensors"}:
+            self._events.append(self._describe(plan, prefills, logits, seconds))
+
+    def _record(self, planned: Planned, logits: Logits) -> None:
+        (sequence, (slot, tokens, _), draft), cache = planned, self._queues.cache
+        known = len(tokens) - len(draft)
+        self._queues.changed[sequence] = None
+        sequence.computed += max(0, min(known, sequence.prompt_length - slot.length))
+        right = self._take(sequence, logits, draft) if slot.length + known > sequence.wanted else 0
+        cache.commit(slot, tokens[: known + right])
+        self._count_cached(sequence)
+        complete = not sequence.pending
+        slot.next_logits = (slot.length, logits[-1].copy()) if complete and not cache.can_trim else None
+        sequence.done |= complete and sequence.wanted == len(sequence.tokens)
+
+    def _take(self, sequence: Sequence, logits: Logits, draft: list[int]) -> int:
+        before, right = len(sequence.tokens), 0
+        sequence.phase, sequence.root.strikes = "decode", 0
+        try:
+            right = sequence.take(logits, draft)
+        except Exception as error:
+            self._fail(sequence, error)
+        self.totals.generated += len(sequence.tokens) - before
+        for counts in (sequence, self.totals):
+            counts.drafted += len(draft)
+            counts.accepted += right
+        return right
+
+    def _count_cached(self, sequence: Sequence) -> None:
+        if not sequence.prefilled and sequence.slot.length >= sequence.prompt_length:
+            sequence.prefilled = True
+            self.totals.cached += sequence.cached
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        if not isinstance(error, KvActorsError):
+            logger.error("Sampling failed for %s", sequence.name, exc_info=error)
+            error = KvActorsError(f"Sampling failed for this request: {type(error).__name__}: {error}")
+        sequence.root.error = error.with_traceback(None)  # Its frames would hold the step's logits.
+        self._queues.changed[sequence] = None
+
+    def _collect(self) -> dict[Sequence, Update]:
+        """Take the sequences that have ended off the queues, and report on all that have news."""
+        queues, context = self._queues, self.capabilities.context
+        for sequence in [sequence for sequence in queues.changed if sequence.done]:
+            queues.remove(sequence)
+            if sequence.next_part():
+                self._enqueue(sequence)
+        endings = {}
+        for root in dict.fromkeys(sequence.root for sequence in queues.changed):
+            lengths = [len(each.tokens) for each in self._jobs[root.seq_id] if not each.done]
+            outgrown = max(lengths) if lengths and max(lengths) > context and not root.error else 0
+            endings[root] = bool(root.error or outgrown or not lengths), outgrown
+        updates = {}
+        for root, (finished, outgrown) in endings.items():
+            updates[root] = root.report(finished)
+            updates[root].outgrown = outgrown
+            if finished:
+                self.abort(root.seq_id)
+        queues.changed.clear()
+        return updates
+
+    def _change_kv(self, op: Align | Fork | Park | Import) -> None:
+        queues, cache = self._queues, self._queues.cache
+        slot = queues.slots.get(op.seq_id)
+        if isinstance(op, Align):
+            key = (slot.key if slot else NO_KEY)._replace(salt=op.salt)
+            cache.align(queues.slot(op.seq_id, key), op.tokens)
+        elif isinstance(op, Import):
+            image = op.image
+            if image.layout == self.capabilities.layout and image.length <= self.capabilities.context:
+                queues.free(op.seq_id)
+                cache.import_kv(queues.slot(op.seq_id, image.cache_key), image)
+        elif slot and isinstance(op, Fork):
+            queues.free(op.twin_id)
+            cache.fork(slot, twin := queues.slot(op.twin_id, slot.key), op.tokens)
+            twin.next_logits = slot.next_logits if twin.length == slot.length else None
+        elif slot:
+            cache.park(slot)
+
+    def _start_export(self, op: Export) -> None:
+        if (slot := self._queues.slots.get(op.seq_id)) is None:
+            self._exported.append((op, None))
+        else:
+            self._exports.append((op, copying := self._queues.cache.export_kv(slot)))
+            next(copying)  # Now it is fixed which tokens the image has.
+
+    def _advance_export(self) -> None:
+        copied = 0
+        while self._exports and copied < EXPORT_BYTES:
+            op, copying = self._exports[0]
+            try:
+                copied += next(copying)
+            except StopIteration as end:
+                self._exports.popleft()
+                self._exported.append((op, end.value))
+
+    def _describe(self, plan: list[Planned], prefills: list[bool], logits: Logits, seconds: float) -> Stepped:
+        rows = [
+            StepRow(
+                actor=sequence.name,
+                prefill=prefill,
+                computed=len(row.tokens),
+                cached=sequence.cached,
+                generated=len(sequence.tokens) - sequence.prompt_length,
+                prefilled=min(row.slot.length, sequence.prompt_length),
+                logits=row.logits,
+                done=sequence.done,
+            )
+            for (sequence, row, _), prefill in zip(plan, prefills, strict=True)
+        ]
+        ids = [token for planned in plan for token in planned.row.tokens]
+        return Stepped(
+            device=self._factory.plan.label,
+            step=self.totals.steps,
+            seconds=seconds,
+            rows=rows,
+            running=sum(not sequence.done for sequence in self._queues.running),
+            queued=len(self._queues.waiting),
+            kv=self.kv_use(),
+            tensors={"input_ids": np.array(ids), "logits": logits.copy()} if "tensors" in self._trace else {},
+        )
+
+
+@contextmanager
+def _as_fault(suspects: list[Planned]) -> Iterator[None]:
+    """Turns any error into a `Fault` that names the sequences then in `suspects`."""
+    try:
+        yield
+    except Exception as error:
+        fault = error if isinstance(error, Fault) else Fault(gist(error))
+        fault.sequences = list(dict.fromkeys(planned.sequence.root for planned in suspects))
+        if fault is error:
+            raise
+        raise fault from error

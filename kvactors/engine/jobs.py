@@ -1,0 +1,112 @@
+"""What an engine is given, and what it reports. All of it is plain data that can cross processes."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kvactors.errors import KvActorsError
+from kvactors.kvcache.base import CacheKey, KvImage, Logits, Tokens
+from kvactors.options import Options
+from kvactors.replies import Delta, FinishReason
+
+Phase = Literal["queued", "prefill", "decode"]
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    name: str
+    """The conversation's, for traces."""
+    tokens: Tokens
+    options: Options
+    salt: str = ""
+    """Only jobs with equal salts share KV."""
+
+    @property
+    def cache_key(self) -> CacheKey:
+        return CacheKey(self.salt, tuple(self.options.encoder_tokens or ()))
+
+
+class GenerateJob(Job, frozen=True, kw_only=True):
+    limit: int
+    """The most tokens that the log may have."""
+    reply_start: int
+    """Where the open reply begins in `tokens`. Penalties and the grammar count from there."""
+    opening: bool = False
+    """Whether the next token is the first of a message's content."""
+    hints: tuple[bytes, ...] | None = None
+    """Packed token runs to draft from, besides the log. None turns speculation off."""
+    generated: Tokens = ()
+    """What another engine has already delivered of this reply."""
+
+
+class FeedJob(Job, frozen=True, kw_only=True):
+    """Its result is the logits of the positions from `wanted` on."""
+
+    wanted: int
+
+
+class ScoreJob(Job, frozen=True, kw_only=True):
+    """Its result is each continuation's summed log-probability after `tokens`."""
+
+    continuations: list[list[int]]
+
+
+class Update(Struct, kw_only=True):
+    """A job's progress in one step. Its last deltas come together with its ending."""
+
+    deltas: list[Delta] = []
+    phase: Phase = "queued"
+    cached: int = 0
+    """Prompt tokens that needed no computing."""
+    drafted: int = 0
+    accepted: int = 0
+    resumed: bool = False
+    """Whether the grammar continues what an earlier call wrote."""
+    finished: bool = False
+    """The job has left the engine: complete, unless `error` or `outgrown` is set."""
+    finish_reason: FinishReason | None = None
+    result: Logits | list[float] | None = None
+    error: KvActorsError | None = None
+    outgrown: int = 0
+    """The context that the job needs, if that is more than this engine has."""
+
+
+class Align(Struct, frozen=True):
+    """Hold the longest prefix of `tokens` that needs no computing, and let go of the rest."""
+
+    seq_id: int
+    tokens: Tokens
+    salt: str = ""
+
+
+class Fork(Struct, frozen=True):
+    """Give `twin_id` what `seq_id` has of `tokens`."""
+
+    seq_id: int
+    twin_id: int
+    tokens: Tokens
+
+
+class Park(Struct, frozen=True):
+    seq_id: int
+
+
+class Export(Struct, frozen=True):
+    """Copy the KV out. The image comes with a later step's output."""
+
+    seq_id: int
+
+
+class Import(Struct, frozen=True):
+    """Replace the KV with `image`, unless that has another layout or is too long."""
+
+    seq_id: int
+    image: KvImage
+
+
+class Free(Struct, frozen=True):
+    """Abort the job, if there is one, and let go of the KV."""
+
+    seq_id: int
+
+
+KvOp = Align | Fork | Park | Export | Import | Free
