@@ -121,7 +121,7 @@ class BlockingRuntime(RuntimeBase):
     @property
     def conversations(self) -> list[BlockingConversation]:
         """Those that are open, oldest first."""
-        return [BlockingConversation.of(actor) for actor in self._supervisor.living()]
+        return [BlockingConversation.of(actor) for actor in self._ctx.registry.living()]
 
     def __enter__(self) -> Self:
         return self
@@ -131,5 +131,5 @@ class BlockingRuntime(RuntimeBase):
 
 
 def start(model: Any, **settings: Any) -> BlockingRuntime:
-    """Load `model` and run it until `close` or the program's end. It takes `open_runtime`'s arguments."""
-    return BlockingRuntime(Supervisor(model, Settings.parse(settings)))
+    """Load `model` and run it until it is closed or out of use. It takes `open_runtime`'s arguments."""
+    return BlockingRuntime(Supervisor.local(model, Settings.parse(settings)))

@@ -1,25 +1,28 @@
 """The handle on one conversation. Its verbs are sugar for mailbox messages."""
 
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from kvactors import messages as mail
-from kvactors._threads import settle
+from kvactors._threads import wait, wait_shielded
 from kvactors._validation import refuse_unknown
+from kvactors.actors.actor import Actor
 from kvactors.actors.mailbox import Envelope
-from kvactors.actors.registry import Member
 from kvactors.display import Displayable
 from kvactors.dynamic import parse_dynamic_options
+from kvactors.errors import KvActorsError
 from kvactors.events import ActorStats
 from kvactors.kvcache.base import Logits
 from kvactors.options import OptionPatch, Options
 from kvactors.replies import Reply, Span
-from kvactors.turn import Pending, Sent, Turn, outcome_of, refuse_inside_stream
+from kvactors.turn import Pending, Sent, Turn, refuse_inside_stream, withdraw
 
 P = TypeVar("P", bound=OptionPatch)
 Ids = Sequence[int] | Any
 """Token ids: a list, a tuple or a NumPy array."""
+_handles: weakref.WeakValueDictionary[tuple[type, Actor], Any] = weakref.WeakValueDictionary()
 
 
 class ConversationBase(Displayable):
@@ -27,13 +30,13 @@ class ConversationBase(Displayable):
 
     _view = "ChatView"
 
-    def __init__(self, actor: Member) -> None:
-        self._actor = actor
+    def __init__(self, actor: Actor) -> None:
+        self._actor, self._lease = actor, actor.ctx.lease()
 
     @classmethod
-    def of(cls, actor: Member) -> Self:
+    def of(cls, actor: Actor) -> Self:
         """The one handle of this kind on `actor`."""
-        handle: Self = actor.handles.get(cls) or actor.handles.setdefault(cls, cls(actor))
+        handle: Self = _handles.get((cls, actor)) or _handles.setdefault((cls, actor), cls(actor))
         return handle
 
     @property
@@ -65,20 +68,20 @@ class ConversationBase(Displayable):
 
     @property
     def device(self) -> str:
-        return self.stats().device
+        return self._actor.binding.worker.label
 
     @property
     def engine(self) -> str:
-        return self._actor.engine
+        return self._actor.binding.worker.capabilities.kind
 
     @property
     def revision(self) -> int:
         """Rises when the log changes, and when a reply starts or ends. See `Rewind`."""
-        return self._actor.history.revision
+        return self._actor.revision
 
     @property
     def can_redo(self) -> bool:
-        return self._actor.history.can_redo
+        return bool(self._actor.history.undone)
 
     @property
     def closed(self) -> bool:
@@ -94,11 +97,11 @@ class ConversationBase(Displayable):
 
     def encode(self, text: str) -> list[int]:
         """As the runtime's `encode`."""
-        return self._actor.processor.encode(text)
+        return self._actor.ctx.processor.encode(text)
 
     def decode(self, tokens: Ids) -> str:
         """As the runtime's `decode`."""
-        return self._actor.processor.decode(tokens)
+        return self._actor.ctx.processor.decode(tokens)
 
     def submit(
         self, prompt: str | None = None, *, tokens: Ids | None = None, **options: Any
@@ -106,7 +109,7 @@ class ConversationBase(Displayable):
         """Start a reply and return at once. Raises Overloaded if the mailbox is full."""
         envelope = self._envelope(_patch(mail.Generate, options, prompt=prompt, tokens=tokens))
         self._actor.mailbox.post(envelope, waits=False)
-        return Pending(self._actor.mailbox, envelope)
+        return Pending(self._actor, envelope)
 
     def tell(self, message: mail.Message) -> Sent:
         """Send without waiting. A later failure is logged and becomes an event."""
@@ -120,12 +123,13 @@ class ConversationBase(Displayable):
             f"{stats.tokens} tokens, KV {stats.kv_length}/{stats.max_context}>"
         )
 
-    def _envelope(self, message: mail.Message, **kind: bool) -> Envelope:
+    def _envelope(self, message: mail.Message, *, streamed: bool = False, watched: bool = True) -> Envelope:
         message = mail.validated(message)
         if isinstance(message, OptionPatch):
             # Refused now, and not when its turn comes.
-            self._actor.processor.merge(self.options, message.changes())
-        return Envelope(message, **kind)
+            self._actor.ctx.processor.merge(self.options, message.changes())
+        # A stream that nobody refers to can never be read, so it is its Turn that keeps the runtime open.
+        return Envelope(message, None if streamed else self._lease, streamed=streamed, watched=watched)
 
     def _post(self, envelope: Envelope, *, waits: bool) -> Envelope | None:
         """Returns the envelope whose outcome ends the matter."""
@@ -134,8 +138,6 @@ class ConversationBase(Displayable):
             return mailbox.cancel()
         if isinstance(envelope.message, mail.Close):
             return mailbox.close()
-        if waits:
-            refuse_inside_stream(mailbox)
         mailbox.post(envelope, waits=waits)
         return envelope
 
@@ -146,13 +148,19 @@ class Conversation(ConversationBase):
     async def ask(self, message: mail.Message) -> Any:
         """Send a message and wait for its outcome."""
         envelope = self._envelope(message)
-        decisive = self._post(envelope, waits=True)
-        if decisive is envelope:
-            result = await outcome_of(self._actor.mailbox, envelope)
-            return Conversation.of(result) if isinstance(message, mail.Fork) and result else result
-        if decisive is not None:
-            await settle(decisive.outcome)
-        return None
+        if isinstance(message, mail.Cancel | mail.Close):
+            if (decisive := self._post(envelope, waits=True)) is not None:
+                await wait_shielded(decisive.outcome)
+            return None
+        refuse_inside_stream(self._actor)
+        try:
+            self._post(envelope, waits=True)
+            result = await wait(envelope.outcome)
+            return Conversation.of(result) if isinstance(result, Actor) else result
+        except BaseException as error:
+            if not isinstance(error, KvActorsError):  # The caller was cancelled or interrupted.
+                await withdraw(self._actor, envelope, type(error))
+            raise
 
     async def generate(
         self, /, prompt: str | None = None, *, tokens: Ids | None = None, **options: Any
@@ -164,7 +172,7 @@ class Conversation(ConversationBase):
     def stream(self, prompt: str | None = None, *, tokens: Ids | None = None, **options: Any) -> Turn:
         """As `generate`, as a context manager over deltas. The log keeps only the deltas that are read."""
         message = _patch(mail.Generate, options, prompt=prompt, tokens=tokens)
-        return Turn(self._actor.mailbox, self._envelope(message, streamed=True))
+        return Turn(self._actor, self._envelope(message, streamed=True))
 
     async def set_options(self, /, **options: Any) -> None:
         """Change the defaults, all or nothing."""

@@ -43,3 +43,12 @@ class TimedOut(KvActorsError, TimeoutError):
 
 class Closed(KvActorsError):
     """The conversation or runtime was closed."""
+
+
+def as_error(error: BaseException, what: str) -> KvActorsError:
+    """`error` itself if it is one of ours. Else one that says that `what` failed, and has it as its cause."""
+    if isinstance(error, KvActorsError):
+        return error
+    wrapped = KvActorsError(f"{what} failed: {type(error).__name__}: {error}")
+    wrapped.__cause__ = error
+    return wrapped

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -14,9 +14,11 @@ from kvactors.replies import FinishReason, Usage
 
 logger = logging.getLogger("kvactors")
 
+T = TypeVar("T")
 Tier = Literal["device", "host", "disk"]
 Trace = Literal["steps", "blocks", "tensors"]
-ActorState = Literal["idle", "queued", "prefill", "decode", "parked", "closed"]
+ActorState = Literal["idle", "queued", "prefill", "decode", "stalled", "parked", "closed"]
+Change = Literal["spawned", "forked", "rewound", "redone", "parked", "saved", "moved", "closed"]
 DeviceState = Literal["idle", "busy", "restarting", "retired", "closed"]
 
 
@@ -62,6 +64,7 @@ class DeviceStats(msgspec.Struct, frozen=True, kw_only=True):
 class ActorStats(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     state: ActorState
+    """The state "stalled" means that a stream's reader has left deltas unread for a second or more."""
     device: str
     queued: int
     """Messages in its mailbox."""
@@ -98,7 +101,7 @@ class Event(msgspec.Struct, kw_only=True, tag=True):
 
 class ActorChanged(Event):
     actor: str
-    change: Literal["spawned", "forked", "rewound", "redone", "parked", "saved", "moved", "closed"]
+    change: Change
     tokens: int
 
 
@@ -166,6 +169,16 @@ class BlockChanged(Event):
     """With "created": how many blocks the device holds."""
 
 
+def call_back(callback: Callable[[T], object], value: T, what: str) -> None:
+    """Runs a user's function. Whatever it raises, even SystemExit, is logged and ends no thread of ours."""
+    try:
+        callback(value)
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            raise
+        logger.exception("%s failed", what)
+
+
 class EventLog:
     """A bounded record of recent events. Traced events go to the listener alone, as they are many."""
 
@@ -183,10 +196,7 @@ class EventLog:
                 self._recent.append(event)
             logger.debug("%s", event)
         if self._listener is not None:
-            try:
-                self._listener(event)
-            except Exception:
-                logger.exception("The on_event listener failed")
+            call_back(self._listener, event, "The on_event listener")
 
     def since(self, after: int) -> list[Event]:
         with self._lock:

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from kvactors._threads import run_blocking
 from kvactors._validation import refuse_unknown
-from kvactors.actors.supervisor import model_for
 from kvactors.blocking import BlockingRuntime, start
 from kvactors.errors import InvalidRequest
 from kvactors.kvcache.base import Logits
 from kvactors.runtime import Runtime
 from kvactors.settings import Settings
+from kvactors.workers.local import model_for
 
 _INPUTS = {
     "input_ids": "sequence_length",

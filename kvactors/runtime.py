@@ -4,12 +4,10 @@ import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from kvactors._threads import off_loop
-from kvactors._validation import checked
-from kvactors.actors.registry import Registry
+from kvactors._threads import in_new_thread
+from kvactors._validation import checked, checked_path
 from kvactors.actors.supervisor import Supervisor
 from kvactors.conversation import Conversation, Ids
 from kvactors.display import Displayable
@@ -29,26 +27,26 @@ class RuntimeBase(Displayable):
 
     _view = "Dashboard"
 
-    def __init__(self, supervisor: Registry[Any]) -> None:
-        self._supervisor = supervisor
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor, self._ctx, self._lease = supervisor, supervisor.ctx, supervisor.lease()
 
     @property
     def model(self) -> str:
-        return self._supervisor.processor.model.name
+        return self._ctx.processor.model.name
 
     @property
     def vocab_size(self) -> int:
-        return self._supervisor.processor.model.vocab_size
+        return self._ctx.processor.model.vocab_size
 
     @property
     def max_context(self) -> int:
         """The longest log that some device can serve."""
-        return self._supervisor.context
+        return self._ctx.router.context
 
     @property
     def devices(self) -> list[str]:
         """Each worker's label."""
-        return [device.name for device in self._supervisor.device_stats()]
+        return [worker.label for worker in self._ctx.router.workers]
 
     @property
     def closed(self) -> bool:
@@ -56,23 +54,23 @@ class RuntimeBase(Displayable):
 
     def stats(self, *, actors: bool = True) -> Stats:
         """Without `actors` it takes the same time however many there are."""
-        devices = self._supervisor.device_stats()
-        return Stats(devices, [actor.stats() for actor in self._supervisor.living()] if actors else [])
+        devices = [worker.stats() for worker in self._ctx.router.workers]
+        return Stats(devices, [actor.stats() for actor in self._ctx.registry.living()] if actors else [])
 
     def events(self, after: int = 0) -> list[Event]:
         """The latest 4,096 events, oldest first, or those of them with an id above `after`."""
-        return self._supervisor.events.since(after)
+        return self._ctx.events.since(after)
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`. Unlike in a message, a marker such as <|im_end|> becomes a control token."""
-        return self._supervisor.processor.encode(text)
+        return self._ctx.processor.encode(text)
 
     def decode(self, tokens: Ids) -> str:
         """The text of `tokens`, markers included."""
-        return self._supervisor.processor.decode(tokens)
+        return self._ctx.processor.decode(tokens)
 
     def __repr__(self) -> str:
-        state = "closed" if self.closed else f"{len(self._supervisor.actors)} conversations"
+        state = "closed" if self.closed else f"{len(self._ctx.registry)} conversations"
         return f"<Runtime {self.model} on {', '.join(self.devices)}: {state}>"
 
 
@@ -86,7 +84,7 @@ class Runtime(RuntimeBase):
     @property
     def conversations(self) -> list[Conversation]:
         """Those that are open, oldest first."""
-        return [Conversation.of(actor) for actor in self._supervisor.living()]
+        return [Conversation.of(actor) for actor in self._ctx.registry.living()]
 
     async def spawn(
         self,
@@ -117,15 +115,17 @@ class Runtime(RuntimeBase):
         self, path: PathLike, *, name: str | None = None, device: str | None = None
     ) -> Conversation:
         """Resume a saved conversation, under its saved name if that is free."""
-        return Conversation.of(await self._supervisor.load(_path(path), name, device))
+        return Conversation.of(await self._supervisor.load(checked_path(path), name, device))
 
     async def save(self, folder: PathLike, *, kv: bool = True) -> None:
         """Save every conversation into `folder`."""
-        await archive.save(self.conversations, _path(folder), kv, self._supervisor.check_open)
+        await archive.save(
+            self.conversations, checked_path(folder), kv, self._ctx.registry.check_open, self._ctx.files
+        )
 
     async def restore(self, folder: PathLike) -> list[Conversation]:
         """Load all that `save` wrote into `folder`, or nothing."""
-        return await archive.restore(self.load, _path(folder))
+        return await archive.restore(self.load, checked_path(folder))
 
     async def close(self) -> None:
         """Close every conversation and stop every thread. It can be repeated."""
@@ -139,14 +139,9 @@ async def open_runtime(model: Any, **settings: Any) -> AsyncIterator[Runtime]:
     The settings are the fields of `kvactors.settings.Settings`, such as `devices`, `engine`,
     `weights`, `kv_precision`, `kv_budget`, `host_budget`, `max_context` and `speculate`.
     """
-    runtime = Runtime(
-        await off_loop(partial(Supervisor, model, Settings.parse(settings)), Supervisor.begin_closing)
-    )
+    start = partial(Supervisor.local, model, Settings.parse(settings))
+    runtime = Runtime(await in_new_thread(start, Supervisor.begin_closing))
     try:
         yield runtime
     finally:
         await runtime.close()
-
-
-def _path(path: PathLike) -> Path:
-    return Path(checked(path, str, "path")).expanduser()

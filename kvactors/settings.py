@@ -48,6 +48,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     trace: frozenset[Trace] = frozenset()
     tokenizer: Any = None
     on_event: Any = None
+    stream_timeout: Annotated[float, Meta(gt=0)] = 5.0
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Settings":

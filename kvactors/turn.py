@@ -1,47 +1,57 @@
 """Replies in progress: a stream of deltas, or a result to collect later."""
 
-import concurrent.futures
+import math
+import threading
+import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
-from kvactors._threads import run_blocking, settle, wait
-from kvactors.actors.mailbox import Envelope, Mailbox
-from kvactors.errors import InvalidRequest
+import anyio
+
+from kvactors._threads import Promise, in_runtime_thread, run_blocking, until_done, wait, wait_shielded
+from kvactors.actors.actor import Actor
+from kvactors.actors.callbacks import Callbacks
+from kvactors.actors.mailbox import Envelope
+from kvactors.errors import InvalidRequest, KvActorsError, TimedOut
+from kvactors.events import call_back
 from kvactors.replies import Delta, Reply
 
 T = TypeVar("T")
-_open_streams: ContextVar[tuple[tuple[Mailbox, Envelope], ...]] = ContextVar("open_streams", default=())
+_open_streams: ContextVar[tuple[tuple[Actor, Envelope, object], ...]] = ContextVar("streams", default=())
 
 
-def refuse_inside_stream(mailbox: Mailbox) -> None:
-    """Waiting for a mailbox from inside the stream block that holds it could never end."""
-    if any(held is mailbox and not envelope.output.released.done() for held, envelope in _open_streams.get()):
-        raise InvalidRequest(
-            "This conversation is busy with the stream block that you are in. "
-            "Read the stream to its end or leave the block first."
-        )
+def refuse_inside_stream(actor: Actor) -> None:
+    """A stream's reader would wait for itself. A task that it started inherits the context, but may wait."""
+    for held, envelope, reader in _open_streams.get():
+        if held is actor and not envelope.output.released.done() and reader == _current_task():
+            raise InvalidRequest(
+                "This conversation is busy with the stream block that you are in. "
+                "Read the stream to its end or leave the block first."
+            )
 
 
-async def outcome_of(mailbox: Mailbox, envelope: Envelope) -> Any:
-    """If the caller is cancelled or interrupted, so is the message, and the log has settled on return."""
-    try:
-        return await wait(envelope.outcome)
-    except BaseException as error:
-        if not envelope.outcome.done():
-            mailbox.cancel(envelope)
-            if not isinstance(error, GeneratorExit):
-                await settle(envelope.outcome)
-        raise
+async def withdraw(actor: Actor, envelope: Envelope, cause: type[BaseException] | None) -> None:
+    """Cancel a message, and wait until the log shows how it ended. A fork's twin is closed again."""
+
+    def close_twin() -> Envelope | None:
+        twin = None if envelope.outcome.error() else envelope.outcome.result()
+        return twin.mailbox.close() if isinstance(twin, Actor) else None
+
+    envelope.outcome.listen(close_twin)  # It holds even if the wait below is broken off.
+    actor.mailbox.cancel(envelope)
+    if cause is not GeneratorExit:  # A coroutine that is being closed may not wait.
+        await wait_shielded(envelope.outcome)
+        if (closing := close_twin()) is not None:
+            await wait_shielded(closing.outcome)
 
 
 class Turn:
     """An async context manager over a reply's deltas. Leaving it early cancels the reply."""
 
-    def __init__(self, mailbox: Mailbox, envelope: Envelope) -> None:
-        self._mailbox, self._envelope = mailbox, envelope
+    def __init__(self, actor: Actor, envelope: Envelope) -> None:
+        self._actor, self._envelope, self._lease = actor, envelope, actor.ctx.lease()
         self._entered = self._reported = False
 
     @property
@@ -57,19 +67,22 @@ class Turn:
     async def __aenter__(self) -> Self:
         if self._entered:
             raise InvalidRequest("A stream can be entered only once.")
-        refuse_inside_stream(self._mailbox)
-        self._mailbox.post(self._envelope, waits=True)
+        refuse_inside_stream(self._actor)
+        still_open = (each for each in _open_streams.get() if not each[1].outcome.done())
+        _open_streams.set((*still_open, (self._actor, self._envelope, _current_task())))
+        try:
+            self._actor.mailbox.post(self._envelope, waits=True)
+        except BaseException:
+            self._actor.mailbox.cancel(self._envelope)
+            raise
         self._entered = True
-        _open_streams.set((*_open_streams.get(), (self._mailbox, self._envelope)))
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        _open_streams.set(tuple(pair for pair in _open_streams.get() if pair[1] is not self._envelope))
-        self._mailbox.cancel(self._envelope)
-        if kind is not GeneratorExit:
-            await settle(self._envelope.outcome)
+        await withdraw(self._actor, self._envelope, kind)
+        _open_streams.set(tuple(each for each in _open_streams.get() if each[1] is not self._envelope))
         if kind is None and not self._reported:
             self._envelope.outcome.result()
 
@@ -79,7 +92,7 @@ class Turn:
     async def __anext__(self) -> Delta:
         if not self._entered:
             raise InvalidRequest("A stream is a context manager: use `with chat.stream(...) as turn`.")
-        while isinstance(item := self._envelope.output.take(), Future):
+        while isinstance(item := self._envelope.output.take(), Promise):
             await wait(item)
         if item is None:
             self._reported = True
@@ -91,44 +104,75 @@ class Turn:
 class Pending(Generic[T]):
     """A message that has been sent. Await it, or call `result`."""
 
-    def __init__(self, mailbox: Mailbox, envelope: Envelope) -> None:
-        self._mailbox, self._envelope = mailbox, envelope
+    def __init__(self, actor: Actor, envelope: Envelope) -> None:
+        self._actor, self._envelope = actor, envelope
+        self._callbacks: Callbacks | None = None
+        self._lock = threading.Lock()
 
     def done(self) -> bool:
-        return self._envelope.outcome.done()
+        return self._envelope.outcome.done() and self._callbacks_to_await() is None
 
     def cancel(self) -> None:
         """The result is then a reply with what had been generated."""
-        self._mailbox.cancel(self._envelope)
+        self._actor.mailbox.cancel(self._envelope)
 
     def deltas(self) -> list[Delta]:
         """What has been generated so far."""
         return self._envelope.output.delivered()
 
     def result(self, timeout: float | None = None) -> T:
-        """Blocks. After `timeout` seconds it raises TimeoutError, and the reply goes on."""
+        """Blocks. After `timeout` seconds it raises TimedOut, a TimeoutError, and the reply goes on."""
+        if timeout is None and not self.done():
+            return run_blocking(self._wait())
         if timeout is not None and not self.done():
-            refuse_inside_stream(self._mailbox)
-            if not concurrent.futures.wait([self._envelope.outcome], timeout).done:
-                raise TimeoutError(f"The reply was not finished after {timeout:g} s.")
-        return self._envelope.outcome.result() if self.done() else run_blocking(self._wait())
+            if timeout > 0:
+                run_blocking(self._until_done(timeout))
+            if not self.done():
+                raise TimedOut(f"The reply was not finished after {timeout:g} s.")
+        result: T = self._envelope.outcome.result()
+        return result
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
-        """It is called in one of the runtime's threads, so it must be quick and must not block."""
-        self._envelope.outcome.add_done_callback(lambda _: callback(self))
+        """It is called in one of the runtime's threads, where it may `tell` and `submit` but not wait."""
+        self._own_callbacks().on_done(lambda: call_back(callback, self, "A done callback"))
 
     def add_delta_callback(self, callback: Callable[[Delta], object]) -> None:
         """It gets every delta in order, earlier ones included, under the rules of `add_done_callback`."""
-        self._envelope.output.watch(callback)
+        self._own_callbacks().on_delta(callback)
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._wait().__await__()
 
     async def _wait(self) -> T:
-        if not self.done():
-            refuse_inside_stream(self._mailbox)
-        result: T = await outcome_of(self._mailbox, self._envelope)
+        try:
+            await self._until_done(math.inf)
+        except BaseException as error:
+            if not isinstance(error, KvActorsError):  # The waiter was cancelled or interrupted.
+                await withdraw(self._actor, self._envelope, type(error))
+            raise
+        result: T = self._envelope.outcome.result()
         return result
+
+    async def _until_done(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        if not self._envelope.outcome.done():
+            refuse_inside_stream(self._actor)
+        await until_done(self._envelope.outcome, timeout)
+        while (finished := self._callbacks_to_await()) and (left := deadline - time.monotonic()) > 0:
+            await until_done(finished, min(left, 0.1))
+
+    def _callbacks_to_await(self) -> Promise[None] | None:
+        callbacks = self._callbacks
+        return (
+            callbacks.finished if callbacks and callbacks.holding_back and not in_runtime_thread() else None
+        )
+
+    def _own_callbacks(self) -> Callbacks:
+        with self._lock:
+            if self._callbacks is None:
+                ctx = self._actor.ctx
+                self._callbacks = Callbacks(self._envelope, ctx.callbacks, ctx.settings.stream_timeout)
+            return self._callbacks
 
 
 class Sent:
@@ -136,3 +180,10 @@ class Sent:
 
     def __await__(self) -> Generator[Any, None, None]:
         yield from ()
+
+
+def _current_task() -> object:
+    try:
+        return anyio.get_current_task().id
+    except RuntimeError:  # No event loop runs here.
+        return threading.current_thread()

@@ -135,7 +135,7 @@ def audit(engine):
 
 def assert_balanced(rt):
     """Audits each paged device, once it has done all that it was sent."""
-    for worker in rt._supervisor.router.workers:
+    for worker in rt._ctx.router.workers:
         if worker.alive and worker.capabilities.kind == "paged":
             worker.call(Free(2**62)).result()
             assert audit(worker.engine) == []

@@ -1,38 +1,49 @@
-"""A conversation's actor. It takes one message at a time, and each happens whole or changes nothing."""
+"""A conversation's actor. It takes one message at a time, and each happens whole or changes nothing.
 
+A verb changes nothing itself: it returns an `Outcome`, which `Actor._commit` alone makes the new state.
+"""
+
+import asyncio
+import logging
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from kvactors import messages
-from kvactors._threads import off_loop
+from kvactors._threads import until_done
+from kvactors._validation import checked_path
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
-from kvactors.actors.history import History
-from kvactors.actors.input_processor import InputProcessor
+from kvactors.actors.history import DraftHints, History
 from kvactors.actors.mailbox import Envelope, Mailbox
 from kvactors.actors.replying import Replying
-from kvactors.actors.scoring import Scorer
-from kvactors.engine.sequence import Feeding
-from kvactors.errors import Closed, ContextOverflow, InvalidRequest
-from kvactors.events import ActorChanged, ActorState, ActorStats, MessageFailed, Replied
-from kvactors.kvcache.base import Logits
+from kvactors.engine.jobs import FeedJob, Job, ScoreJob, Update
+from kvactors.errors import Closed, InvalidRequest, KvActorsError, TimedOut, as_error
+from kvactors.events import ActorChanged, ActorState, ActorStats, Change, MessageFailed, Replied
 from kvactors.options import Options
 from kvactors.replies import Delta, Reply, Usage
 from kvactors.store import snapshot
-from kvactors.text.composer import clean_messages
 from kvactors.text.transcript import Transcript
 
+logger = logging.getLogger("kvactors")
+M = TypeVar("M")
+T = TypeVar("T")
+READER_TICK = 0.25
+STALLED_SECONDS = 1.0
+_COMPUTING = (messages.Generate, messages.Feed, messages.Choose, messages.Score)
 
-class Parent(Protocol):
-    def enrol(
-        self, name: str | None, history: History, options: Options, binding: DeviceBinding
-    ) -> "Actor": ...
 
-    def release(self, actor: "Actor") -> None: ...
+class Outcome(NamedTuple):
+    result: Any = None
+    history: History | None = None
+    options: Options | None = None
+    change: Change | None = None
+    """What to announce."""
+    realign: bool = False
+    """Whether the device may now hold KV that the log does not need, or lack KV that is cached."""
 
 
 class Actor:
@@ -40,38 +51,23 @@ class Actor:
 
     def __init__(
         self,
-        ctx: RuntimeContext,
-        parent: Parent,
         name: str,
+        ctx: RuntimeContext,
         history: History,
         options: Options,
         binding: DeviceBinding,
+        hints: DraftHints | None = None,
     ) -> None:
-        self.ctx, self.name, self.binding = ctx, name, binding
+        self.name, self.ctx, self.binding = name, ctx, binding
         self.history, self.options = history, options
+        self.revision = 0
         self.mailbox = Mailbox(name, ctx.settings.mailbox_size, partial(ctx.start_task, self._serve))
-        self.handles: dict[type, Any] = {}
-        """The objects through which users know it."""
-        self._parent = parent
+        self._hints = hints or DraftHints()
         self._replying: Replying | None = None
         self._usage = Usage(0, 0, 0)
         self._ttft: float | None = None
         self._rate = 0.0
         binding.on_move = partial(self.announce, "moved")
-
-    @property
-    def processor(self) -> InputProcessor:
-        return self.ctx.processor
-
-    @property
-    def engine(self) -> str:
-        return self.binding.worker.capabilities.kind
-
-    @property
-    def prompt(self) -> Transcript | None:
-        """What the reply in progress follows."""
-        replying = self._replying
-        return replying.prompt if replying else None
 
     @property
     def log(self) -> Transcript:
@@ -85,216 +81,280 @@ class Actor:
         return replying.length if replying else len(self.history.log.tokens)
 
     def stats(self) -> ActorStats:
-        holding, length, job = self.binding.holding(), self.length, self.binding.job
-        state: ActorState = job.phase if job else "parked" if holding.parked else "idle"
+        binding, length, replying = self.binding, self.length, self._replying
+        usage, assignment = binding.usage(), binding.assignment
+        state: ActorState = "parked" if usage.parked else "idle"
+        if replying and replying.envelope.output.unread_seconds >= STALLED_SECONDS:
+            state = "stalled"
+        elif assignment or (replying and replying.envelope.output.unread):
+            state = assignment.phase if assignment else "decode"
         return ActorStats(
             name=self.name,
             state="closed" if self.mailbox.closed else state,
-            device=self.binding.worker.label,
+            device=binding.worker.label,
             queued=len(self.mailbox),
             tokens=length,
-            kv_length=min(holding.length, length),
-            shared_tokens=min(holding.shared, length),
-            parked_tokens=min(holding.parked, length),
-            kv=holding.use,
+            kv_length=min(usage.length, length),
+            shared_tokens=min(usage.shared, length),
+            parked_tokens=min(usage.parked, length),
+            kv=usage.use,
             max_context=self.ctx.router.context,
             prompt_tokens=self._usage.prompt_tokens,
             cached_tokens=self._usage.cached_tokens,
             generated_tokens=self._usage.completion_tokens,
             ttft=self._ttft,
             tokens_per_second=self._rate,
-            moves=self.binding.moves,
+            moves=binding.moves,
         )
 
-    def announce(self, change: Any) -> None:
+    def announce(self, change: Change) -> None:
         device = self.binding.worker.label
         self.ctx.events.emit(ActorChanged(device=device, actor=self.name, change=change, tokens=self.length))
 
     async def _serve(self) -> None:
         await self.mailbox.serve(self._handle)
 
-    async def _handle(self, envelope: Envelope) -> Any:
-        message = envelope.message
+    async def _handle(self, envelope: Envelope) -> None:
+        """Gives `envelope` its one outcome, whatever happens."""
+        message, result, error = envelope.message, None, None
+        timeout = self._timeout(message)
+        timer = timeout and asyncio.get_running_loop().call_later(timeout, envelope.halted.set, "timeout")
         try:
-            return await _HANDLERS[type(message)](self, message, envelope)
-        except Exception as error:
-            device, kind = self.binding.worker.label, type(message).__name__
-            self.ctx.events.emit(
-                MessageFailed(device=device, actor=self.name, message=kind, error=str(error))
-            )
-            if isinstance(message, messages.Generate | messages.Feed | messages.Choose | messages.Score):
-                self._realign()
-            raise
-
-    async def _generate(self, message: messages.Generate, envelope: Envelope) -> Reply:
-        processor, before, limit = self.processor, self.history.log, self.ctx.router.context
-        options = processor.merge(self.options, message.changes())
-        if message.tokens and message.prompt is None:
-            processor.check_tokens(message.tokens)
-            prompt = before.with_raw(message.tokens, processor.tokenizer, new_turn=True)
-        elif message.tokens:
-            raise InvalidRequest("Give a prompt or tokens, not both.")
-        else:
-            prompt = await self._opened(message.prompt, options)
-        replying = Replying(
-            self.ctx, envelope, processor.fit(before, prompt, options, limit, reply=True), options
-        )
-        self._replying = replying
-        self.history.revision += 1
-        try:
-            reply = await replying.run(self.name, self.binding, self.history.hints)
-            if reply.tokens or reply.finish_reason == "stop":
-                self.history.advance(replying.log())
-        finally:
+            outcome = await _VERBS[type(message)](self, message, envelope)
+            # A cancelled reply keeps what was delivered. Any other cancelled verb leaves nothing.
+            if envelope.withdrawn and not isinstance(message, messages.Generate | messages.Fork):
+                outcome = Outcome(realign=True)
+            await self._commit(outcome)
+            result = outcome.result
+        except BaseException as raised:  # A panic in a Rust library is no Exception.
+            error = self._failed(envelope, raised)
+        if timer:
+            timer.cancel()
+        if self._replying and self._replying.envelope is envelope:
             self._replying = None
-            self.history.revision += 1
-        if reply.finish_reason not in ("eos", "length"):
-            self._realign()
-        return self._replied(reply)
+            self.revision += 1
+        envelope.finish(result, error)
 
-    async def _feed(self, message: messages.Feed, envelope: Envelope) -> Logits | None:
-        processor, before = self.processor, self.history.log
-        processor.check_tokens(message.tokens)
-        log = (
-            before.with_raw(message.tokens, processor.tokenizer, new_turn=False) if message.tokens else before
-        )
-        log = processor.fit(before, log, self.options, self.ctx.router.context, reply=False)
-        count = {"last": 1, "all": len(message.tokens), None: 0}[message.logits]
-        if count > len(log.tokens):
-            raise InvalidRequest("The conversation is empty, so there are no logits to return.")
-        job = Feeding(self.name, log.tokens, len(log.tokens) - count, self.options)
-        await self.binding.run(job, envelope)
-        if not job.done:
-            raise Closed("The feed was cancelled, or its conversation closed, before it was done.")
-        if message.tokens:
-            self.history.advance(log)
-        logits = np.concatenate(job.logits or [np.empty((0, processor.model.vocab_size), np.float32)])
-        return None if message.logits is None else logits if message.logits == "all" else logits[0]
+    async def _commit(self, outcome: Outcome) -> None:
+        """The one place where a conversation changes. Its sender has heard nothing yet."""
+        if outcome.history is not None:
+            before, after = self.history.log, outcome.history.log
+            if len(after.tokens) < len(before.tokens):
+                self._hints.note(before, len(after.tokens))
+            elif self._hints.shared:
+                self._hints.note(after, len(before.tokens))
+            self.history = outcome.history
+            self.revision += 1
+        if outcome.options is not None:
+            self.options = outcome.options
+        if outcome.realign:
+            self.binding.align(self.history.log.tokens)
+        if outcome.change is not None:
+            self.announce(outcome.change)
+        if isinstance(outcome.result, Reply):
+            self._replied(outcome.result)
 
-    async def _choose(self, message: messages.Choose, envelope: Envelope) -> Reply:
-        processor, limit = self.processor, self.ctx.router.context
-        prompt = await self._opened(message.prompt, self.options)
-        prompt = processor.fit(self.history.log, prompt, self.options, limit, reply=True)
-        reply = await self._scorer(envelope, prompt).choose(message.choices)
-        self.history.advance(processor.answered(prompt, [Delta(reply.text, reply.tokens)]))
-        self._realign()
-        return self._replied(reply)
+    def _failed(self, envelope: Envelope, raised: BaseException) -> KvActorsError:
+        kind, device = type(envelope.message).__name__, self.binding.worker.label
+        error = as_error(raised, kind)
+        if not envelope.watched or error is not raised:
+            logger.warning("%s: %s failed: %r", self.name, kind, raised, exc_info=error is not raised)
+        self.ctx.events.emit(MessageFailed(device=device, actor=self.name, message=kind, error=str(error)))
+        if isinstance(envelope.message, _COMPUTING):
+            self.binding.align(self.history.log.tokens)
+        return error
 
-    async def _score(self, message: messages.Score, envelope: Envelope) -> float:
-        total = await self._scorer(envelope, await self._opened(None, self.options)).score(message.text)
-        self._realign()
-        return total
-
-    async def _append(self, message: messages.Append, envelope: Envelope) -> None:
-        processor, before, limit = self.processor, self.history.log, self.ctx.router.context
-        added = clean_messages([message.fields | {"role": message.role, "content": message.content}])
-        log = await processor.add(before, added, self.options, limit, reply=False)
-        self.history.advance(processor.fit(before, log, self.options, limit, reply=False))
-        self._realign()
-
-    async def _set_options(self, message: messages.SetOptions, envelope: Envelope) -> None:
-        options = self.processor.merge(self.options, message.changes())
-        if message.json_schema or message.regex:
-            await self.processor.check_grammar(options)
-        self.options = options
-
-    async def _set_dynamic_options(self, message: messages.SetDynamicOptions, envelope: Envelope) -> None:
-        options = self.options.merge(
-            {} if message.workload_type is None else {"workload_type": message.workload_type}
-        )
-        if message.keep is not None and message.keep < self.length:
-            await self._rewind(messages.Rewind(to=message.keep), envelope)
-        self.options = options
-
-    async def _rewind(self, message: messages.Rewind, envelope: Envelope) -> None:
-        log = self.history.log
-        self.history.check_revision(message.revision)
-        if message.to is None:
-            starts, turns = log.turns(), 1 if message.turns is None else message.turns
-            if not 0 <= turns <= len(starts):
-                raise InvalidRequest(f"Cannot rewind {turns} turns: the conversation has {len(starts)}.")
-            self.history.rewind(log.before(starts[-turns]) if turns else log)
-        elif message.turns is None:
-            self.history.rewind(self.history.first(message.to, self.processor.tokenizer))
-        else:
-            raise InvalidRequest("Give rewind turns= or to=, not both.")
-        self._realign()
-        self.announce("rewound")
-
-    async def _redo(self, message: messages.Redo, envelope: Envelope) -> None:
-        self.history.redo()
-        tokens = self.history.log.tokens
-        await self.binding.use(lambda engine, slot: engine.align(slot, tokens))
-        self.announce("redone")
-
-    async def _fork(self, message: messages.Fork, envelope: Envelope) -> "Actor":
-        log = self.history.first(message.to, self.processor.tokenizer)
-        binding = await self.binding.fork(log.tokens)
-        twin = self._parent.enrol(message.name, self.history.fork(log), self.options, binding)
-        twin.announce("forked")
-        return twin
-
-    async def _save(self, message: messages.Save, envelope: Envelope) -> None:
-        header = self.processor.header(self.name, self.history.log, self.options)
-        image = await self.binding.export() if message.kv else None
-        await off_loop(partial(snapshot.write, Path(message.path).expanduser(), header, image))
-        self.announce("saved")
-
-    async def _park(self, message: messages.Park, envelope: Envelope) -> None:
-        await self.binding.use(lambda engine, slot: engine.park(slot))
-        self.announce("parked")
-
-    async def _move(self, message: messages.Move, envelope: Envelope) -> None:
-        target = self.ctx.router.named(message.device)
-        if self.length > target.capabilities.context:
-            raise ContextOverflow(
-                self.length, 0, target.capabilities.context, f"It does not fit {target.label}."
-            )
-        await self.binding.move(target, self.history.log.tokens)
-        self.binding.pin = target
-
-    async def _close(self, message: messages.Close, envelope: Envelope) -> None:
-        self.binding.vacate()
-        await self.binding.flush()
-        self._parent.release(self)
-        self.announce("closed")
-
-    async def _opened(self, prompt: str | None, options: Options) -> Transcript:
-        """The log with `prompt` added, ready for the next token of a reply."""
-        log = self.history.log
-        if prompt is not None or log.awaits_reply:
-            added = [] if prompt is None else [{"role": "user", "content": prompt}]
-            log = await self.processor.add(log, added, options, self.ctx.router.context, reply=True)
-        if not log.tokens:
-            raise InvalidRequest("The conversation is empty, so there is nothing to continue. Give a prompt.")
-        return log
-
-    def _scorer(self, envelope: Envelope, prompt: Transcript) -> Scorer:
-        return Scorer(self.ctx, self.name, self.binding, envelope, prompt, self.options)
-
-    def _realign(self) -> None:
-        self.binding.align(self.history.log.tokens)
-
-    def _replied(self, reply: Reply) -> Reply:
-        usage, worker = reply.usage, self.binding.worker
-        self._usage += usage
-        self._ttft, self._rate = reply.ttft, reply.tokens_per_second
+    def _replied(self, reply: Reply) -> None:
+        worker, self._ttft, self._rate = self.binding.worker, reply.ttft, reply.tokens_per_second
+        self._usage += reply.usage
         if reply.ttft is not None:
-            worker.meter.note_ttft(reply.ttft)
+            worker.note_ttft(reply.ttft)
         self.ctx.events.emit(
             Replied(
                 device=worker.label,
                 actor=self.name,
                 finish_reason=reply.finish_reason,
-                usage=usage,
+                usage=reply.usage,
                 ttft=reply.ttft,
                 tokens_per_second=self._rate,
             )
         )
-        return reply
+
+    def _timeout(self, message: messages.Message) -> float | None:
+        if isinstance(message, messages.Generate) and isinstance(message.timeout, float | None):
+            return message.timeout
+        return self.options.timeout if isinstance(message, _COMPUTING) else None
+
+    async def _generate(self, message: messages.Generate, envelope: Envelope) -> Outcome:
+        prompt, options = await self._prepare(self.ctx.processor.for_generate, message)
+        replying = self._replying = Replying(self.ctx, envelope, prompt, options)
+        self.revision += 1
+        output, hints = envelope.output, tuple(self._hints.recent) if self.ctx.settings.speculate else None
+        watching = asyncio.create_task(self._watch_reader(envelope)) if output.has_reader else None
+        try:
+            await replying.run(self.name, self.binding, hints)
+        except BaseException:
+            output.released.set("cancelled")
+            raise
+        finally:
+            output.end()
+            if watching is not None:
+                await watching
+        reply = replying.reply()
+        kept = reply.tokens or reply.finish_reason == "stop"
+        history = self.history.advanced(replying.log()) if kept else None
+        return Outcome(reply, history, realign=reply.finish_reason not in ("eos", "length"))
+
+    async def _watch_reader(self, envelope: Envelope) -> None:
+        """Until a stream has been read. A reader that lags holds up no save, and other mail only so long.
+
+        Time is counted in ticks, so that none passes while the process is suspended.
+        """
+        output, lagging = envelope.output, 0.0
+        while not await until_done(output.released, READER_TICK):
+            lagging = lagging + READER_TICK if output.unread else 0.0
+            output.unread_seconds += READER_TICK if output.unread else 0.0
+            while lagging >= STALLED_SECONDS and (save := self.mailbox.take_first(messages.Save)):
+                await self._handle(save)
+            if output.unread_seconds >= self.ctx.settings.stream_timeout and len(self.mailbox):
+                logger.warning("%s: a stream was ended, as its reader had stalled and mail waits", self.name)
+                envelope.halt("timeout")
+
+    async def _feed(self, message: messages.Feed, envelope: Envelope) -> Outcome:
+        log, wanted = await self._prepare(self.ctx.processor.for_feed, message)
+        job = FeedJob(name=self.name, tokens=log.tokens, options=self.options, wanted=wanted)
+        logits = np.asarray((await self._run(job, envelope)).result)
+        result = None if message.logits is None else logits if message.logits == "all" else logits[0]
+        return Outcome(result, self.history.advanced(log) if message.tokens else None)
+
+    async def _choose(self, message: messages.Choose, envelope: Envelope) -> Outcome:
+        processor, choices = self.ctx.processor, message.choices
+        prompt, answers = await self._prepare(processor.for_choose, message)
+        job = ScoreJob(name=self.name, tokens=prompt.tokens, options=self.options, continuations=answers)
+        last = await self._run(job, envelope)
+        totals, used, elapsed = np.asarray(last.result), len(prompt.tokens), time.monotonic() - envelope.sent
+        best, shares = int(totals.argmax()), np.exp(totals - totals.max())
+        reply = Reply(
+            text=choices[best],
+            tokens=answers[best],
+            finish_reason="eos",
+            usage=Usage(used, min(used, last.cached), len(answers[best])),
+            ttft=elapsed,
+            duration=elapsed,
+            probabilities=dict(zip(choices, (shares / shares.sum()).tolist(), strict=True)),
+        )
+        log = processor.answered(prompt, [Delta(reply.text, reply.tokens)])
+        return Outcome(reply, self.history.advanced(log), realign=True)
+
+    async def _score(self, message: messages.Score, envelope: Envelope) -> Outcome:
+        prompt, tokens = await self._prepare(self.ctx.processor.for_score, message)
+        if not tokens:
+            return Outcome(0.0)
+        job = ScoreJob(name=self.name, tokens=prompt.tokens, options=self.options, continuations=[tokens])
+        return Outcome(float(np.sum((await self._run(job, envelope)).result or 0)), realign=True)
+
+    async def _append(self, message: messages.Append, envelope: Envelope) -> Outcome:
+        log = await self._prepare(self.ctx.processor.for_append, message)
+        return Outcome(history=self.history.advanced(log), realign=True)
+
+    async def _set_options(self, message: messages.SetOptions, envelope: Envelope) -> Outcome:
+        processor = self.ctx.processor
+        options = await self._prepare(processor.for_set_options, message)
+        if message.json_schema or message.regex:
+            await processor.check_grammar(options)
+        return Outcome(options=options)
+
+    async def _set_dynamic_options(self, message: messages.SetDynamicOptions, envelope: Envelope) -> Outcome:
+        workload, keep = message.workload_type, message.keep
+        options = self.options.merge({} if workload is None else {"workload_type": workload})
+        if keep is None or keep >= self.length:
+            return Outcome(options=options)
+        return (await self._rewind(messages.Rewind(to=keep), envelope))._replace(options=options)
+
+    async def _rewind(self, message: messages.Rewind, envelope: Envelope) -> Outcome:
+        log = self.history.log
+        if message.revision not in (None, self.revision):
+            raise InvalidRequest(
+                "The conversation has changed since that rewind was chosen, so nothing was rewound."
+            )
+        if message.to is None:
+            starts, turns = log.turns(), 1 if message.turns is None else message.turns
+            if not 0 <= turns <= len(starts):
+                raise InvalidRequest(f"Cannot rewind {turns} turns: the conversation has {len(starts)}.")
+            log = log.before(starts[-turns]) if turns else log
+        elif message.turns is None:
+            log = self._first(message.to)
+        else:
+            raise InvalidRequest("Give rewind turns= or to=, not both.")
+        return Outcome(history=self.history.rewound(log), change="rewound", realign=True)
+
+    async def _redo(self, message: messages.Redo, envelope: Envelope) -> Outcome:
+        history = self.history.redone()
+        await self.binding.recall(history.log.tokens)
+        return Outcome(history=history, change="redone")
+
+    async def _fork(self, message: messages.Fork, envelope: Envelope) -> Outcome:
+        """A sender that has stopped waiting closes the twin itself, as it may stop at any moment."""
+        log, hints, binding = self._first(message.to), self._hints, self.binding.beside()
+        twin = self.ctx.registry.add(
+            message.name, lambda name: Actor(name, self.ctx, History(log), self.options, binding, hints)
+        )
+        hints.note(self.history.log, len(log.tokens))
+        hints.shared = True
+        await binding.enter_as_fork(self.binding, log.tokens)
+        twin.announce("forked")
+        return Outcome(twin)
+
+    async def _save(self, message: messages.Save, envelope: Envelope) -> Outcome:
+        """Beside a stream whose reader lags, it saves what has been read, and no KV."""
+        path, header = (
+            checked_path(message.path),
+            self.ctx.processor.header(self.name, self.log, self.options),
+        )
+        image = await self.binding.export(envelope.halted) if message.kv and not self._replying else None
+        if not envelope.withdrawn:
+            await self.ctx.files.run(partial(snapshot.write, path, header, image))
+        return Outcome(change="saved")
+
+    async def _park(self, message: messages.Park, envelope: Envelope) -> Outcome:
+        await self.binding.park(envelope.halted)
+        return Outcome(change="parked")
+
+    async def _move(self, message: messages.Move, envelope: Envelope) -> Outcome:
+        await self.binding.move(message.device, self.history.log.tokens, envelope.halted)
+        return Outcome()
+
+    async def _close(self, message: messages.Close, envelope: Envelope) -> Outcome:
+        if not self.ctx.registry.closed:  # Otherwise its worker is about to end.
+            await self.binding.leave()
+        self.ctx.registry.remove(self.name, self)
+        return Outcome(change="closed")
+
+    async def _prepare(self, prepare: Callable[[Transcript, Options, int, M], T], message: M) -> T:
+        log, options = self.history.log, self.options
+        work = partial(prepare, log, options, self.ctx.router.context, message)
+        return await self.ctx.processor.run(work, log, (message, options))
+
+    async def _run(self, job: Job, envelope: Envelope) -> Update:
+        """For a job that is of use only whole."""
+        if (last := await self.binding.run(lambda: job, envelope.halted, lambda _: None)) is not None:
+            return last
+        verb = type(envelope.message).__name__.lower()
+        if envelope.halted.result() == "timeout":
+            raise TimedOut(f"{verb} was not done after its timeout of {job.options.timeout:g} s.")
+        raise Closed(f"{verb} was cancelled, or its conversation closed, before it was done.")
+
+    def _first(self, count: int | None) -> Transcript:
+        """The log's first `count` tokens, or all of it."""
+        log = self.history.log
+        if count is not None and not 0 <= count <= len(log.tokens):
+            raise InvalidRequest(
+                f"to={count} is out of range: the conversation has {len(log.tokens)} tokens."
+            )
+        return log if count is None else log.cut(count, self.ctx.processor.tokenizer)
 
 
-_HANDLERS: dict[type, Callable[[Actor, Any, Envelope], Awaitable[Any]]] = {
+_VERBS: dict[type, Callable[[Actor, Any, Envelope], Awaitable[Outcome]]] = {
     messages.Generate: Actor._generate,
     messages.Feed: Actor._feed,
     messages.Choose: Actor._choose,

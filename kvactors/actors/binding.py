@@ -1,172 +1,159 @@
-"""Where a conversation's KV lives, and how its work gets done wherever that turns out to be."""
+"""Where a conversation's KV lives, and how its jobs get done wherever that turns out to be."""
 
 import itertools
-import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
 
-import anyio
-
-from kvactors._threads import resolve, wait
-from kvactors.actors.mailbox import Envelope
-from kvactors.engine.sequence import Sequence
-from kvactors.errors import ContextOverflow, DeviceFailed, InvalidRequest
-from kvactors.kvcache.base import CacheUsage, Engine, KvImage, SequenceCache, Tokens
+from kvactors._threads import Promise, until_done, wait
+from kvactors.engine.jobs import Align, Export, Fork, Free, GenerateJob, Import, Job, KvOp, Park, Update
+from kvactors.errors import ContextOverflow, DeviceFailed
+from kvactors.kvcache.base import CacheUsage, KvImage, Tokens
 from kvactors.options import Options
-from kvactors.workers import placement
-from kvactors.workers.worker import Worker
+from kvactors.replies import FinishReason
+from kvactors.workers.base import Assignment, Worker
+from kvactors.workers.placement import Need, can_copy
+from kvactors.workers.router import Pin, Router
 
-T = TypeVar("T")
+MAX_LOSSES = 3
+"""A job that sees this many worker processes die may be what kills them."""
+PATIENCE = 2.0
+"""Seconds to wait for a device that has no jobs, in case it is hung in the step of one that was cancelled."""
 _seq_ids = itertools.count()
 
 
-class Router:
-    """The workers, and the jobs that are on them."""
-
-    def __init__(self, workers: list[Worker]) -> None:
-        self.workers = workers
-        self.in_flight: dict[Sequence, tuple[DeviceBinding, float]] = {}
-
-    @property
-    def context(self) -> int:
-        """The longest log that some device can serve."""
-        alive = [worker for worker in self.workers if worker.alive]
-        return max(worker.capabilities.context for worker in alive or self.workers)
-
-    def named(self, label: str) -> Worker:
-        for worker in self.workers:
-            if isinstance(label, str) and worker.label == label.upper():
-                if not worker.alive:
-                    raise DeviceFailed(f"{worker.label} was retired: {worker.failure}.")
-                return worker
-        raise InvalidRequest(
-            f"Unknown device {label!r}. This runtime has: {', '.join(w.label for w in self.workers)}."
-        )
-
-    def settle(self, tokens: Tokens, options: Options, device: str | None) -> "DeviceBinding":
-        """A place for a new conversation. Even with no device left it can be read and saved."""
-        pin = None if device is None else self.named(device)
-        need = placement.Need(tokens, options.max_tokens, options.workload_type == "Efficient")
-        return DeviceBinding(self, placement.choose(self.workers, need, pin) or self.workers[0], pin)
-
-    def rebalance(self) -> None:
-        """Call back jobs that wait on one device while another is idle, if they would now go there."""
-        idle = {worker: 0.0 for worker in self.workers if worker.alive and not worker.backlog}
-        for job, (binding, load) in reversed(list(self.in_flight.items()) if idle else []):
-            home = binding.worker
-            if job.phase == "queued" or home.backlog > home.capabilities.rows:
-                need = binding.need(job)._replace(load=load + sum(idle.values()))
-                if (target := placement.choose(self.workers, need, binding.pin)) in idle:
-                    # Counted twice, as home loses what the target gains.
-                    idle[target] += load + placement.occupancy(target, need)
-                    binding.bound_for = target
-                    home.withdraw(job)
-
-
 class DeviceBinding:
-    __slots__ = ("_router", "bound_for", "job", "moves", "on_move", "pin", "seq_id", "worker")
+    __slots__ = ("_router", "assignment", "moves", "on_move", "pin", "seq_id", "worker")
 
-    def __init__(self, router: Router, worker: Worker, pin: Worker | None) -> None:
+    def __init__(self, router: Router, worker: Worker, pin: Pin) -> None:
+        """It takes up no room on `worker` until it is entered there."""
         self._router, self.worker, self.pin = router, worker, pin
         self.seq_id = next(_seq_ids)
-        self.job: Sequence | None = None
-        self.bound_for: Worker | None = None
+        self.assignment: Assignment | None = None
         self.moves = 0
         self.on_move: Callable[[], None] | None = None
-        worker.residents.add(self.seq_id)
 
-    def holding(self) -> CacheUsage:
-        return self.worker.holding(self.seq_id)
+    @classmethod
+    def place(cls, router: Router, tokens: Tokens, options: Options, device: str | None) -> "DeviceBinding":
+        """For a new conversation. Even with no device left it can be read and saved."""
+        pin = () if device is None else router.named(device)
+        need = Need(tokens, options.max_tokens, options.workload_type == "Efficient", len(tokens))
+        return cls(router, router.choose(need, pin) or router.workers[0], pin)
 
-    def need(self, job: Sequence) -> placement.Need:
-        held = min(self.holding().length, len(job.tokens))
-        return placement.Need(
-            job.tokens, job.remaining, job.options.workload_type == "Efficient", self.worker, held
-        )
+    def beside(self) -> "DeviceBinding":
+        return DeviceBinding(self._router, self.worker, self.pin)
 
-    async def run(self, job: Sequence, envelope: Envelope, deadline: float = math.inf) -> None:
-        """Returns when the job is done or the envelope is halted, however many devices that takes."""
-        self.job = job
-        try:
-            while not job.done and not envelope.halted.done():
-                await self._run_once(job, envelope, deadline)
-        finally:
-            self.job = self.bound_for = None
+    def usage(self) -> CacheUsage:
+        return self.worker.cache_usage(self.seq_id)
+
+    async def run(
+        self, remainder: Callable[[], Job], halted: Promise[FinishReason], deliver: Callable[[Update], None]
+    ) -> Update | None:
+        """The job's last update, or None if it was halted. Each worker in turn is given the `remainder`."""
+        pin, context, losses = self.pin, 0, 0
+        while not halted.done():
+            assignment = Assignment(self.seq_id, remainder(), deliver)
+            with self._router.route(assignment, self._need(assignment.job, context), pin) as route:
+                self.assignment = assignment
+                halted.listen(stop := partial(assignment.ended.set, None))
+                try:
+                    await self._move(route.worker, assignment.job.tokens, halted)
+                    route.worker.submit(assignment)
+                    await wait(assignment.ended)
+                finally:
+                    route.worker.release(assignment)
+                    halted.unlisten(stop)
+                    self.assignment = None
+            last = assignment.last
+            if last.error is not None:
+                raise last.error
+            if last.finished and not last.outgrown:
+                return last
+            if (losses := losses + assignment.lost) == MAX_LOSSES:
+                raise DeviceFailed(
+                    f"{MAX_LOSSES} workers died while serving this message, so it was given up. "
+                    "The conversation is as it was before."
+                )
+            pin, context = [route.redirect] if route.redirect else self.pin, max(context, last.outgrown)
+        return None
+
+    async def enter(self, tokens: Tokens, image: KvImage | None) -> None:
+        """Take `image` if it suits this device, and otherwise what the prefix cache has of `tokens`."""
+        self.worker.residents.add(self.seq_id)
+        if image is not None and image.layout == self.worker.capabilities.layout:
+            await wait(self.worker.call(Import(self.seq_id, image)))
+        elif tokens:
+            self.align(tokens)
+
+    async def enter_as_fork(self, parent: "DeviceBinding", tokens: Tokens) -> None:
+        self.worker.residents.add(self.seq_id)
+        await self._apply_soon(Fork(parent.seq_id, self.seq_id, tokens))
+
+    async def leave(self) -> None:
+        self.worker.residents.discard(self.seq_id)
+        await self._apply_soon(Free(self.seq_id))
 
     def align(self, tokens: Tokens) -> None:
         """Let go of the KV that `tokens` do not need, without waiting for the device."""
-        seq_id = self.seq_id
-        self.worker.send(lambda queues: queues.engine.align(queues.slot(seq_id), tokens))
+        self.worker.call(Align(self.seq_id, tokens))
 
-    async def use(self, action: Callable[[Engine[Any], SequenceCache], T]) -> T | None:
-        seq_id = self.seq_id
-        return await wait(self.worker.call(lambda queues: action(queues.engine, queues.slot(seq_id))))
+    async def recall(self, tokens: Tokens) -> None:
+        """Take back what is still cached of `tokens`."""
+        await self._apply_soon(Align(self.seq_id, tokens))
 
-    async def export(self) -> KvImage | None:
-        return await self.use(lambda engine, slot: engine.export(slot))
+    async def park(self, halted: Promise[FinishReason]) -> None:
+        await self._apply(Park(self.seq_id), halted)
 
-    async def import_kv(self, tokens: Tokens, image: KvImage | None) -> None:
-        """Take `image` if it suits this device, and in any case what the prefix cache has."""
-        if image is not None and image.layout == self.worker.capabilities.layout:
-            await self.use(lambda engine, slot: engine.import_kv(slot, tokens, image))
-        else:
-            self.align(tokens)
+    async def export(self, halted: Promise[FinishReason]) -> KvImage | None:
+        return await self._apply(Export(self.seq_id), halted)
 
-    def neighbour(self) -> "DeviceBinding":
-        return DeviceBinding(self._router, self.worker, self.pin)
+    async def move(self, device: str, tokens: Tokens, halted: Promise[FinishReason]) -> None:
+        """Go to `device`, and stay there."""
+        pin = self._router.named(device)
+        target = self._router.choose(Need(tokens, 0, False, len(tokens), self.worker), pin)
+        if target is None or target not in pin:
+            limit = max(worker.capabilities.context for worker in pin)
+            raise ContextOverflow(len(tokens), 0, limit, f"It does not fit {device.upper()}.")
+        await self._move(target, tokens, halted)
+        if self.worker is target:
+            self.pin = pin
 
-    async def fork(self, tokens: Tokens) -> "DeviceBinding":
-        twin, seq_id = self.neighbour(), self.seq_id
-        await wait(self.worker.call(lambda up: up.engine.fork(up.slot(seq_id), up.slot(twin.seq_id), tokens)))
-        return twin
-
-    async def move(self, target: Worker, tokens: Tokens) -> None:
-        if target is self.worker:
+    async def _move(self, target: Worker, tokens: Tokens, halted: Promise[FinishReason]) -> None:
+        source = self.worker
+        if target is source:
             return
-        image = (
-            await self.export() if self.holding().length and placement.can_copy(self.worker, target) else None
-        )
-        self.vacate()
+        image = await self.export(halted) if self.usage().length and can_copy(source, target) else None
+        if halted.done():
+            return
+        source.residents.discard(self.seq_id)
+        source.call(Free(self.seq_id))
         self.worker = target
         target.residents.add(self.seq_id)
-        await self.import_kv(tokens, image)
+        if image is not None:
+            await self._apply(Import(self.seq_id, image), halted)
+        self.align(tokens)
         self.moves += 1
         target.moves += 1
         if self.on_move is not None:
             self.on_move()
 
-    def vacate(self) -> None:
-        seq_id = self.seq_id
-        self.worker.residents.discard(seq_id)
-        self.worker.send(lambda queues: queues.vacate(seq_id))
-
-    async def flush(self) -> None:
-        """Wait until the device has obeyed all that it was sent."""
-        await wait(self.worker.call(lambda _: None))
-
-    async def _run_once(self, job: Sequence, envelope: Envelope, deadline: float) -> None:
-        router, bound_for, self.bound_for = self._router, self.bound_for, None
-        need = self.need(job)
-        worker = placement.choose(router.workers, need, bound_for or self.pin)
-        if worker is None:
-            if any(each.alive for each in router.workers):
-                raise ContextOverflow(
-                    len(job.tokens), 0, router.context, "The device that had room has failed."
-                )
-            reasons = "; ".join(f"{each.label}: {each.failure}" for each in router.workers)
-            raise DeviceFailed(f"No device is left ({reasons}). Conversations can still be read and saved.")
-        load = placement.occupancy(worker, need)
-        worker.load += load
+    async def _apply(self, op: KvOp, halted: Promise[FinishReason]) -> KvImage | None:
+        call = self.worker.call(op)
+        halted.listen(give_up := partial(call.set, None))
         try:
-            await self.move(worker, job.tokens[: job.wanted])
-            left = worker.submit(job, self.seq_id)
-            router.in_flight[job] = self, load
-            envelope.halted.add_done_callback(lambda _: worker.withdraw(job))
-            with anyio.CancelScope(deadline=deadline) as timer:
-                await wait(left)
-            if timer.cancelled_caught:
-                resolve(envelope.halted, "timeout")
-                await wait(left)
+            return await wait(call)
         finally:
-            worker.load -= load
-            router.in_flight.pop(job, None)
+            halted.unlisten(give_up)
+
+    async def _apply_soon(self, op: KvOp) -> None:
+        """Waits for an idle device, so that the statistics show the change, but never for others' steps."""
+        call = self.worker.call(op)
+        if not self.worker.backlog:
+            await until_done(call, PATIENCE)
+
+    def _need(self, job: Job, context: int) -> Need:
+        tokens, left = job.tokens, 0
+        if isinstance(job, GenerateJob):
+            tokens, left = (*tokens, *job.generated), job.options.max_tokens - len(job.generated)
+        held = min(self.usage().length, len(tokens)) if len(self._router.workers) > 1 else 0
+        efficient = job.options.workload_type == "Efficient"
+        return Need(tokens, left, efficient, max(context, len(tokens)), self.worker, held)

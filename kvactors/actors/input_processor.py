@@ -1,41 +1,127 @@
-"""The model's text side as actors need it: checking input, and composing logs that fit the context."""
+"""From a message to checked options and tokens: a log that fits the context.
 
-from collections.abc import Sequence
+Each `for_` method takes a conversation's log, its options, the context limit and a message. It changes
+nothing, so any thread can run it.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from kvactors._threads import off_loop
+import msgspec
+
+from kvactors._threads import ThreadPool
 from kvactors._validation import checked
+from kvactors.engine.sequence import SequenceFactory
 from kvactors.errors import ContextOverflow, InvalidRequest
+from kvactors.messages import Append, Choose, Feed, Generate, Score, SetOptions
 from kvactors.models import Model
 from kvactors.options import Options
 from kvactors.replies import Delta
-from kvactors.sampling.grammar import Grammars
 from kvactors.store.snapshot import Header
-from kvactors.text.composer import Composer
-from kvactors.text.template import ChatMessage, Template
-from kvactors.text.tokenizer import Tokenizer
+from kvactors.text.composer import clean_messages
+from kvactors.text.model_text import ModelText
+from kvactors.text.template import ChatMessage
 from kvactors.text.transcript import Transcript
 
+T = TypeVar("T")
 MAX_CHARS_PER_TOKEN = 32
 """Text with more characters than this for each token of the context is refused without being read."""
-_QUICK_CHARS, _QUICK_MESSAGES = 2000, 50
+MAX_CHOICES, MAX_CHOICE_CHARS, MAX_STOP_TOKENS = 1024, 2**20, 2**16
+_QUICK_BYTES, _QUICK_MESSAGES, _QUICK_TOKENS = 2500, 50, 4096
 _ADVICE = "Rewind, send less, raise max_context or kv_budget, or set on_overflow='drop_oldest'."
 
 
 class InputProcessor:
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.tokenizer = Tokenizer.load(model.tokenizer)
-        self.composer = Composer(Template(self.tokenizer))
-        marker = self.tokenizer.encode(self.composer.end_of_turn.strip())
-        self.end_of_turn = [token for token in marker[-1:] if token in self.tokenizer.control_ids]
-        named = self.tokenizer.controls.get(self.tokenizer.named().get("eos_token", ""))
-        self.eos_tokens = frozenset(
-            [*model.eos_tokens, *self.end_of_turn, *([] if named is None else [named])]
-        )
-        self.grammars = Grammars(self.tokenizer, model.vocab_size, self.eos_tokens)
+    def __init__(self, model: Model, text: ModelText, sequences: SequenceFactory) -> None:
+        self.model, self.tokenizer, self._text, self._sequences = model, text.tokenizer, text, sequences
         self.defaults = Options.from_generation_config(model.generation)
+        # Two pools, so that slow grammars hold up no prompt.
+        self._text_pool, self._grammar_pool = ThreadPool("text", 2), ThreadPool("grammar-check", 2)
+
+    def close(self) -> None:
+        self._text_pool.close()
+        self._grammar_pool.close()
+
+    async def run(self, work: Callable[[], T], log: Transcript, given: object) -> T:
+        """Does `work` off the event loop, unless `log` and what is `given` are too small to matter."""
+        quick = len(log.entries) < _QUICK_MESSAGES and len(log.tokens) < _QUICK_TOKENS
+        return work() if quick and _size(given) < _QUICK_BYTES else await self._text_pool.run(work)
+
+    async def check_grammar(self, options: Options) -> None:
+        if options.constrained:
+            await self._grammar_pool.run(partial(self._sequences.check, options))
+
+    def for_spawn(self, messages: Sequence[ChatMessage], options: Options, limit: int) -> Transcript:
+        empty = Transcript()
+        return self._fit(empty, self._add(empty, messages, options, limit, reply=False), options, limit, 0)
+
+    def for_generate(
+        self, log: Transcript, options: Options, limit: int, message: Generate
+    ) -> tuple[Transcript, Options]:
+        options = self.merge(options, message.changes())
+        if not message.tokens:
+            prompt = self._opened(log, message.prompt, options, limit)
+        elif message.prompt is None:
+            prompt = self._with_tokens(log, message.tokens, limit, new_turn=True)
+        else:
+            raise InvalidRequest("Give a prompt or tokens, not both.")
+        return self._fit(log, prompt, options, limit, 1), options
+
+    def for_append(self, log: Transcript, options: Options, limit: int, message: Append) -> Transcript:
+        added = clean_messages([message.fields | {"role": message.role, "content": message.content}])
+        return self._fit(log, self._add(log, added, options, limit, reply=False), options, limit, 0)
+
+    def for_feed(
+        self, log: Transcript, options: Options, limit: int, message: Feed
+    ) -> tuple[Transcript, int]:
+        """The new log, and the first position whose logits are wanted."""
+        fed = self._with_tokens(log, message.tokens, limit, new_turn=False) if message.tokens else log
+        fed = self._fit(log, fed, options, limit, 0)
+        count = {"last": 1, "all": len(message.tokens), None: 0}[message.logits]
+        if count > len(fed.tokens):
+            raise InvalidRequest("The conversation is empty, so there are no logits to return.")
+        return fed, len(fed.tokens) - count
+
+    def for_choose(
+        self, log: Transcript, options: Options, limit: int, message: Choose
+    ) -> tuple[Transcript, list[list[int]]]:
+        choices = message.choices
+        if not 0 < len(choices) <= MAX_CHOICES or not all(choices) or len(set(choices)) < len(choices):
+            raise InvalidRequest(f"choose needs 1 to {MAX_CHOICES} different choices, none of them empty.")
+        if (total := sum(map(len, choices))) > MAX_CHOICE_CHARS:
+            raise InvalidRequest(
+                f"The choices have {total} characters in all; the limit is {MAX_CHOICE_CHARS}."
+            )
+        prompt = self._fit(log, self._opened(log, message.prompt, options, limit), options, limit, 1)
+        # With its end of turn, a choice is not favoured for being the start of another.
+        return prompt, [self._spelled(prompt, choice, self._text.end_of_turn, limit) for choice in choices]
+
+    def for_score(
+        self, log: Transcript, options: Options, limit: int, message: Score
+    ) -> tuple[Transcript, list[int]]:
+        prompt = self._opened(log, None, options, limit)
+        return prompt, self._spelled(prompt, message.text, [], limit)
+
+    def for_set_options(self, log: Transcript, options: Options, limit: int, message: SetOptions) -> Options:
+        return self.merge(options, message.changes())
+
+    def merge(self, options: Options, changes: ChatMessage) -> Options:
+        options = options.merge(changes)
+        self.check_options(options)
+        if changes.get("stop_tokens") and (count := sum(map(len, options.stop_tokens))) > MAX_STOP_TOKENS:
+            raise InvalidRequest(f"stop_tokens has {count} ids in all; the limit is {MAX_STOP_TOKENS}.")
+        if changes.get("template_args"):
+            _check_size(_size(options.template_args), 0, self.model.max_context)
+        return options
+
+    def check_options(self, options: Options) -> None:
+        """Raises if they do not suit this model."""
+        self.check_tokens(list(options.logit_bias or ()), "logit_bias")
+        self.check_tokens([token for stop in options.stop_tokens for token in stop], "stop_tokens")
+        if options.stop or options.constrained:
+            self.require_tokenizer("A stop string" if options.stop else "A json_schema or regex")
+        self._check_encoder_input(options.encoder_tokens)
 
     def encode(self, text: str) -> list[int]:
         self.require_tokenizer("Encoding text")
@@ -60,16 +146,32 @@ class InputProcessor:
             wrong = next(token for token in tokens if not 0 <= token < size)
             raise InvalidRequest(f"The id {wrong} in {what} is outside the vocabulary, 0 to {size - 1}.")
 
-    def merge(self, options: Options, changes: ChatMessage) -> Options:
-        options = options.merge(changes)
-        self.check_tokens(list(options.logit_bias or ()), "logit_bias")
-        self.check_tokens([token for stop in options.stop_tokens for token in stop], "stop_tokens")
-        if options.stop or options.constrained:
-            self.require_tokenizer("A stop string" if options.stop else "A json_schema or regex")
-        self._check_source(options.encoder_tokens)
-        return options
+    def opens_reply(self, prompt: Transcript) -> bool:
+        """Whether the next token is a reply's first, where SentencePiece drops a space."""
+        last = prompt.entries[-1]
+        return self.tokenizer.chats and last.role == "assistant" and last.body == len(prompt.tokens)
 
-    def _check_source(self, tokens: list[int] | None) -> None:
+    def answered(self, prompt: Transcript, deltas: Sequence[Delta]) -> Transcript:
+        """`prompt` with a reply, or the start of one."""
+        tokens = [token for delta in deltas for token in delta.tokens]
+        return prompt.extended(
+            tokens,
+            self.tokenizer,
+            ended=bool(tokens) and tokens[-1] in self._text.eos_tokens,
+            logprobs=[logprob for delta in deltas for logprob in delta.logprobs or ()],
+        )
+
+    def header(self, name: str, log: Transcript, options: Options) -> Header:
+        return Header(
+            name=name,
+            model=self.model.name,
+            model_fingerprint=self.model.fingerprint,
+            tokenizer_fingerprint=self._text.fingerprint,
+            options=options,
+            transcript=log,
+        )
+
+    def _check_encoder_input(self, tokens: list[int] | None) -> None:
         name, limit = self.model.name, self.model.max_context
         if self.model.encoder is None:
             if tokens is not None:
@@ -81,65 +183,65 @@ class InputProcessor:
         else:
             self.check_tokens(tokens, "the encoder's input")
 
-    async def check_grammar(self, options: Options) -> None:
-        if options.constrained:
-            await off_loop(partial(self.grammars.compile, options))
+    def _opened(self, log: Transcript, prompt: str | None, options: Options, limit: int) -> Transcript:
+        """`log` with `prompt` added, ready for the next token of a reply."""
+        if prompt is not None or log.awaits_reply:
+            added = [] if prompt is None else [{"role": "user", "content": prompt}]
+            log = self._add(log, added, options, limit, reply=True)
+        if not log.tokens:
+            raise InvalidRequest("The conversation is empty, so there is nothing to continue. Give a prompt.")
+        return log
 
-    def check_size(self, characters: int, used: int, limit: int) -> None:
-        if characters:
-            self.require_tokenizer("Text")
-        if characters > limit * MAX_CHARS_PER_TOKEN:
-            advice = (
-                f"The text has {characters} characters and was refused unread; the count asked is a floor."
-            )
-            raise ContextOverflow(used, characters // MAX_CHARS_PER_TOKEN, limit, advice)
+    def _with_tokens(self, log: Transcript, tokens: list[int], limit: int, *, new_turn: bool) -> Transcript:
+        self.check_tokens(tokens)
+        if len(tokens) > limit:
+            raise ContextOverflow(len(log.tokens), len(tokens) + new_turn, limit, _ADVICE)
+        return log.with_raw(tokens, self.tokenizer, new_turn=new_turn)
 
-    async def add(
+    def _add(
         self, log: Transcript, messages: Sequence[ChatMessage], options: Options, limit: int, *, reply: bool
     ) -> Transcript:
-        sizes = [len(message["content"]) for message in messages]
+        if any(message["content"] for message in messages):
+            self.require_tokenizer("Text")
+        sizes = [len(message["content"]) + _size({**message, "content": ""}) for message in messages]
         # Under drop_oldest a long history is fine, as long as each message fits.
-        self.check_size(
-            sum(sizes) if options.on_overflow == "error" else max(sizes, default=0), len(log.tokens), limit
-        )
-        add = partial(self.composer.add, log, messages, reply=reply, args=options.template_args)
-        quick = sum(sizes) < _QUICK_CHARS and len(log.entries) + len(messages) < _QUICK_MESSAGES
-        return add() if quick else await off_loop(add)
+        size = sum(sizes) if options.on_overflow == "error" else max(sizes, default=0)
+        _check_size(size, len(log.tokens), limit)
+        return self._text.composer.add(log, messages, reply=reply, args=options.template_args)
 
-    def answered(self, prompt: Transcript, deltas: Sequence[Delta]) -> Transcript:
-        """`prompt` with a reply, or the start of one."""
-        tokens = [token for delta in deltas for token in delta.tokens]
-        return prompt.extended(
-            tokens,
-            self.tokenizer,
-            ended=bool(tokens) and tokens[-1] in self.eos_tokens,
-            logprobs=[logprob for delta in deltas for logprob in delta.logprobs or ()],
-        )
+    def _spelled(self, prompt: Transcript, text: str, ending: list[int], limit: int) -> list[int]:
+        if text:
+            self.require_tokenizer("Text")
+        _check_size(len(text), used := len(prompt.tokens), limit)
+        tokens = self.tokenizer.spell(text.encode(), opening=self.opens_reply(prompt)) + ending
+        if used + len(tokens) > limit:
+            raise ContextOverflow(used, len(tokens), limit)
+        return tokens
 
-    def header(self, name: str, log: Transcript, options: Options) -> Header:
-        return Header(
-            name=name,
-            model=self.model.name,
-            model_fingerprint=self.model.fingerprint,
-            tokenizer_fingerprint=self.tokenizer.fingerprint,
-            options=options,
-            transcript=log,
-        )
-
-    def fit(
-        self, before: Transcript, log: Transcript, options: Options, limit: int, *, reply: bool
+    def _fit(
+        self, before: Transcript, log: Transcript, options: Options, limit: int, room: int
     ) -> Transcript:
-        """`log`, which grew from `before`, within `limit` and with room to `reply` if that is to come."""
-        fitted = log
-        if options.on_overflow == "drop_oldest":
-            target = limit - (min(options.max_tokens, limit // 2) if reply else 0)
+        """`log`, which grew from `before`, within `limit`. `room` is 1 if a reply is to follow, else 0."""
+        fitted, target = log, limit - room * min(options.max_tokens, limit // 2)
+        if options.on_overflow == "drop_oldest" and len(log.tokens) > target:
             starts = [log.entries[index].start for index in log.turns()]
             for turns, start in enumerate(starts[1:], 1):
                 if len(fitted.tokens) <= target:
                     break
                 if len(log.tokens) - (start - starts[0]) <= target or turns == len(starts) - 1:
-                    fitted = self.composer.drop_oldest(log, turns, options.template_args)
-        if len(fitted.tokens) + reply > limit:
+                    fitted = self._text.composer.drop_oldest(log, turns, options.template_args)
+        if len(fitted.tokens) + room > limit:
             used = len(before.tokens)
-            raise ContextOverflow(used, len(log.tokens) + reply - used, limit, _ADVICE)
+            raise ContextOverflow(used, len(log.tokens) + room - used, limit, _ADVICE)
         return fitted
+
+
+def _size(value: object) -> int:
+    """About how many characters plain data has, keys and all."""
+    return len(msgspec.msgpack.encode(value))
+
+
+def _check_size(characters: int, used: int, limit: int) -> None:
+    if characters > limit * MAX_CHARS_PER_TOKEN:
+        advice = f"The input has about {characters} characters and was refused unread, so it may need more."
+        raise ContextOverflow(used, characters // MAX_CHARS_PER_TOKEN, limit, advice)

@@ -1,124 +1,144 @@
-"""An actor's mailbox. Any thread may post to it."""
+"""An actor's mailbox. Any thread may post to it.
 
-import logging
+Ctrl-C can stop a sender between any two lines here. So senders only add work, in an order that is safe
+to break off, and the serving loop finishes whatever they left half done.
+"""
+
+import itertools
+import os
 import threading
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from typing import Any
 
-from kvactors._threads import resolve
+from kvactors._threads import Promise, check_process
 from kvactors.actors.output_stream import OutputStream
-from kvactors.errors import Closed, KvActorsError, Overloaded
+from kvactors.errors import Closed, Overloaded
 from kvactors.messages import Close, Generate, Message
 from kvactors.replies import FinishReason, Reply, Usage
 
-logger = logging.getLogger("kvactors")
-
 
 class Envelope:
-    """A message with the slot for its one outcome."""
+    """A message with the promise of its one outcome."""
 
-    def __init__(self, message: Message, *, streamed: bool = False, watched: bool = True) -> None:
-        """Without `watched` nobody waits for the outcome, so a failure is logged."""
-        self.message, self.watched = message, watched
+    def __init__(
+        self, message: Message, lease: object = None, *, streamed: bool = False, watched: bool = True
+    ) -> None:
+        """`lease` is kept until there is an outcome. Without `watched`, a failure is logged."""
+        self.message, self.watched, self._lease = message, watched, lease
         self.sent = time.monotonic()
-        self.outcome: Future[Any] = Future()
-        self.halted: Future[FinishReason] = Future()
+        self.outcome: Promise[Any] = Promise()
+        self.halted: Promise[FinishReason] = Promise()
+        """Done when its work on a device must stop."""
+        self.withdrawn = False
+        """Whether it was cancelled, as opposed to timed out or overtaken by a Close."""
         self.output = OutputStream(streamed)
-        self.outcome.add_done_callback(self.output.end)
 
-    def halt(self) -> None:
-        self.output.abandon()
-        resolve(self.halted, "cancelled")
+    def halt(self, reason: FinishReason = "cancelled") -> None:
+        self.halted.set(reason)
+        self.output.abandon(reason)
+
+    def finish(self, result: Any = None, error: Exception | None = None) -> None:
+        self._lease = None
+        self.outcome.set(result) if error is None else self.outcome.fail(error)
+        self.output.end()
+
+    def skip(self) -> None:
+        """Give the outcome of a message that was cancelled before its turn."""
+        nothing = Reply(text="", tokens=[], finish_reason="cancelled", usage=Usage(0, 0, 0))
+        self.finish(nothing if isinstance(self.message, Generate) else None)
 
 
 class Mailbox:
-    """Ordered, and bounded for senders who do not wait. One who waits for the outcome is a bound already."""
-
-    __slots__ = ("_capacity", "_closing", "_envelopes", "_lock", "_name", "_served", "_wake", "current")
+    __slots__ = ("_capacity", "_closing", "_current", "_lock", "_name", "_pid", "_queue", "_serving", "_wake")
 
     def __init__(self, name: str, capacity: int, wake: Callable[[], None]) -> None:
-        """`wake` is called when there is mail and `serve` is not running."""
+        """`wake` must start `serve` on the loop."""
         self._name, self._capacity, self._wake = name, capacity, wake
-        self._envelopes: deque[Envelope] = deque()
-        self._lock = threading.Lock()
-        self._served = False
+        self._queue: OrderedDict[Envelope, None] = OrderedDict()
+        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._serving = False
+        self._current: Envelope | None = None
         self._closing: Envelope | None = None
-        self.current: Envelope | None = None
 
     def __len__(self) -> int:
-        return len(self._envelopes)
+        return len(self._queue)
 
     @property
     def closed(self) -> bool:
         return self._closing is not None
 
     def post(self, envelope: Envelope, *, waits: bool) -> None:
+        """A sender that `waits` for the outcome skips the size limit: it cannot flood the mailbox."""
+        check_process(self._pid)
         with self._lock:
-            if self._closing is not None:
+            if self.closed:
                 raise self._closed_error()
-            if not waits and len(self._envelopes) >= self._capacity:
-                raise Overloaded(
-                    f"{self._name} has {len(self._envelopes)} messages waiting. Use ask, which waits."
-                )
-            self._add(envelope)
-
-    async def serve(self, handle: Callable[[Envelope], Awaitable[Any]]) -> None:
-        """Give each envelope its one outcome, until none is left."""
-        while (envelope := self._next()) is not None:
-            try:
-                result = await handle(envelope)
-            except Exception as error:
-                if not envelope.watched or not isinstance(error, KvActorsError):
-                    logger.warning("%s: %s failed: %r", self._name, type(envelope.message).__name__, error)
-                envelope.outcome.set_exception(error)
-            else:
-                envelope.outcome.set_result(result)
-
-    def _next(self) -> Envelope | None:
-        with self._lock:
-            self.current = self._envelopes.popleft() if self._envelopes else None
-            self._served = self.current is not None
-            return self.current
+            if not waits and len(self) >= self._capacity:
+                raise Overloaded(f"{self._name} has {len(self)} messages waiting. Use ask, which waits.")
+            if not self._serving:
+                self._wake()
+            self._queue[envelope] = None
 
     def cancel(self, envelope: Envelope | None = None) -> Envelope | None:
         """Cancel `envelope`, or else the reply that is in progress or first in line. Returns which."""
+        check_process(self._pid)
         with self._lock:
             if envelope is None:
-                live = (each for each in (self.current, *self._envelopes) if each and not each.outcome.done())
-                envelope = next((each for each in live if isinstance(each.message, Generate)), None)
-            queued = envelope in self._envelopes and envelope is not self._closing
-            if envelope is not None and queued:
-                self._envelopes.remove(envelope)
-        if envelope is not None:
-            envelope.halt()
-            if queued:
-                nothing = Reply(text="", tokens=[], finish_reason="cancelled", usage=Usage(0, 0, 0))
-                envelope.outcome.set_result(nothing if isinstance(envelope.message, Generate) else None)
+                live = (
+                    e for e in itertools.chain([self._current], self._queue) if e and not e.outcome.done()
+                )
+                if (envelope := next((e for e in live if isinstance(e.message, Generate)), None)) is None:
+                    return None
+            envelope.withdrawn = True
+            begun = envelope is self._current
+        envelope.halt()
+        if not begun:
+            envelope.skip()
+            with self._lock:
+                self._queue.pop(envelope, None)
         return envelope
 
     def close(self) -> Envelope:
-        """Cancel what is in progress and fail what is queued. Returns the Close that the actor gets last."""
+        """Halt what is in progress and fail what is queued. Returns the Close that the actor gets last."""
+        check_process(self._pid)
         with self._lock:
-            if self._closing is not None:
-                return self._closing
-            stranded, current = list(self._envelopes), self.current
-            self._envelopes.clear()
-            self._closing = Envelope(Close())
-            self._add(self._closing)
+            if self._closing is None:
+                self._wake()
+                self._closing = Envelope(Close())
+            current = self._current
         if current is not None:
             current.halt()
-        for envelope in stranded:
-            envelope.outcome.set_exception(self._closed_error())
         return self._closing
 
-    def _add(self, envelope: Envelope) -> None:
-        self._envelopes.append(envelope)
-        if not self._served:
-            self._served = True
-            self._wake()
+    def take_first(self, kind: type[Message]) -> Envelope | None:
+        """The next message, if it is a `kind`, for the actor to serve beside the one in progress."""
+        with self._lock:
+            first = next(iter(self._queue), None)
+            if first is None or not isinstance(first.message, kind):
+                return None
+            del self._queue[first]
+            return first
+
+    async def serve(self, handle: Callable[[Envelope], Awaitable[None]]) -> None:
+        """Has `handle` finish each envelope in turn, until none is left."""
+        if self._serving:
+            return
+        while (envelope := self._next()) is not None:
+            if envelope.withdrawn:
+                envelope.skip()
+            elif self.closed and envelope is not self._closing:
+                envelope.finish(error=self._closed_error())
+            else:
+                await handle(envelope)
+
+    def _next(self) -> Envelope | None:
+        with self._lock:
+            last = None if self._closing is None or self._closing.outcome.done() else self._closing
+            self._current = self._queue.popitem(last=False)[0] if self._queue else last
+            self._serving = self._current is not None
+            return self._current
 
     def _closed_error(self) -> Closed:
         return Closed(f"The conversation {self._name} is closed.")

@@ -1,88 +1,75 @@
 """A reply's deltas on their way from a device to whoever asked."""
 
-import logging
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 
-from kvactors._threads import resolve
-from kvactors.replies import Delta
-
-logger = logging.getLogger("kvactors")
-Watcher = Callable[[Delta], object]
+from kvactors._threads import Promise
+from kvactors.replies import Delta, FinishReason
 
 
 class OutputStream:
-    """The device adds deltas and never waits. Only those that a stream's reader takes count as delivered."""
+    """The device adds deltas and never waits. With a reader, only those that it takes count as delivered."""
 
-    def __init__(self, streamed: bool) -> None:
-        self._streamed = streamed
-        self._deltas: list[Delta] = []
-        self._watchers: tuple[Watcher, ...] = ()
-        self._taken = 0
+    def __init__(self, has_reader: bool) -> None:
+        self.has_reader = has_reader
+        self.deltas: list[Delta] = []
+        self.delivered_tokens = 0
+        self.unread_seconds = 0.0
+        """How long the reader has left deltas waiting since it last took one."""
+        self.on_put: Callable[[], object] | None = None
+        self.released: Promise[FinishReason] = Promise()
+        """Done when no more will be read. It holds the reason to report if some were left unread."""
+        self._read = 0
         self._ended = self._abandoned = False
-        self._lock = threading.RLock()  # A watcher may cancel the reply.
-        self._news: Future[None] | None = None
-        self.released: Future[None] = Future()
-        """Done when no reader will take more."""
-        if not streamed:
-            self.released.set_result(None)
+        self._lock = threading.Lock()
+        self._news: Promise[None] | None = None
 
     @property
-    def complete(self) -> bool:
-        """Whether every delta was delivered."""
-        return not self._streamed or self._taken == len(self._deltas)
+    def unread(self) -> int:
+        return len(self.deltas) - self._read if self.has_reader else 0
 
     def delivered(self) -> list[Delta]:
-        return self._deltas[: self._taken if self._streamed else None]
+        return self.deltas[: self._read if self.has_reader else None]
 
-    def put(self, delta: Delta) -> None:
-        with self._lock:
-            self._deltas.append(delta)
-            watchers = self._watchers
-        for watcher in watchers:
-            _tell(watcher, delta)
-        self._announce()
+    def put(self, deltas: Sequence[Delta]) -> None:
+        self.deltas += deltas
+        if self.has_reader:
+            self._wake_reader()
+        else:
+            self.delivered_tokens += sum(len(delta.tokens) for delta in deltas)
+        if self.on_put is not None:
+            self.on_put()
 
-    def watch(self, watcher: Watcher) -> None:
-        """`watcher` gets every delta once and in order, starting with those that are already here."""
-        with self._lock:
-            for delta in self._deltas:
-                _tell(watcher, delta)
-            self._watchers += (watcher,)
-
-    def end(self, _: object = None) -> None:
+    def end(self) -> None:
+        """No more will be put."""
         self._ended = True
-        self._announce()
+        self._wake_reader()
 
-    def take(self) -> Delta | Future[None] | None:
-        """The next delta, or a future to wait for before asking again, or None at the end."""
+    def take(self) -> Delta | Promise[None] | None:
+        """The next delta, or a promise to wait for before asking again, or None at the end."""
         with self._lock:
-            ended = self._ended or self._abandoned
-            if self._taken < len(self._deltas) and not self._abandoned:
-                self._taken += 1
-                return self._deltas[self._taken - 1]
+            ended = self._ended or self._abandoned  # Read first, so that no last delta is missed.
+            if self.unread and not self._abandoned:
+                delta = self.deltas[self._read]
+                self.delivered_tokens += len(delta.tokens)
+                self.unread_seconds, self._read = 0.0, self._read + 1
+                return delta
             if not ended:
-                self._news = self._news or Future()
+                if self._news is None or self._news.done():
+                    self._news = Promise()
                 return self._news
-        resolve(self.released, None)
+        self.released.set("cancelled")
         return None
 
-    def abandon(self) -> None:
+    def abandon(self, reason: FinishReason) -> None:
+        """The reader gets no more."""
         with self._lock:
             self._abandoned = True
-        resolve(self.released, None)
-        self._announce()
+        self.released.set(reason)
+        self._wake_reader()
 
-    def _announce(self) -> None:
+    def _wake_reader(self) -> None:
         with self._lock:
-            news, self._news = self._news, None
+            news = self._news
         if news is not None:
-            news.set_result(None)
-
-
-def _tell(watcher: Watcher, delta: Delta) -> None:
-    try:
-        watcher(delta)
-    except Exception:  # It would otherwise pass for a fault of the device.
-        logger.exception("A delta callback failed")
+            news.set(None)

@@ -1,103 +1,99 @@
 """One reply, from a composed prompt to the log that keeps what was delivered."""
 
-import math
+import secrets
 import time
-from collections.abc import Iterable
-from functools import partial
 
-import anyio
+from msgspec.structs import replace
 
-from kvactors._threads import off_loop, wait
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Envelope
-from kvactors.engine.sequence import Generation
+from kvactors.engine.jobs import GenerateJob, Update
 from kvactors.errors import ContextOverflow
 from kvactors.options import STRUCT_KEY, Options
 from kvactors.replies import FinishReason, Reply, Usage
-from kvactors.sampling.grammar import Constraint
-from kvactors.sampling.ngram import Drafter
-from kvactors.sampling.sampler import Sampler
-from kvactors.text.detokenizer import DeltaStream
 from kvactors.text.transcript import Transcript
 
 
 class Replying:
     def __init__(self, ctx: RuntimeContext, envelope: Envelope, prompt: Transcript, options: Options) -> None:
-        self._ctx, self._envelope, self.prompt, self._options = ctx, envelope, prompt, options
-        self._tokenizer = ctx.processor.tokenizer
+        self.envelope, self._output, self._prompt = envelope, envelope.output, prompt
+        self._processor, self._limit = ctx.processor, ctx.router.context
+        # Fixed here, so that a reply that changes workers goes on with the same draws.
+        self._options = replace(options, seed=secrets.randbits(63)) if options.seed is None else options
+        self._last = Update()
+        self._cached = self._drafted = self._accepted = 0
+        self._first_at: float | None = None
+        self._finished_at = envelope.sent
+        self._reason: FinishReason = "cancelled"
 
     @property
     def length(self) -> int:
-        return len(self.prompt.tokens) + sum(len(delta.tokens) for delta in self._envelope.output.delivered())
+        return len(self._prompt.tokens) + self._output.delivered_tokens
 
     def log(self) -> Transcript:
         """The prompt and what has been delivered so far. Safe from any thread."""
-        return self._ctx.processor.answered(self.prompt, self._envelope.output.delivered())
+        return self._processor.answered(self._prompt, self._output.delivered())
 
-    async def run(self, name: str, binding: DeviceBinding, hints: Iterable[bytes]) -> Reply:
-        envelope, options, prompt = self._envelope, self._options, self.prompt
-        deadline = anyio.current_time() + (options.timeout or math.inf)
-        written = prompt.tokens[prompt.reply_start :]
-        compile_grammar = partial(self._ctx.processor.grammars.compile, options, written)
-        constraint = await off_loop(compile_grammar) if options.constrained else None
-        job = self._job(name, constraint, hints)
+    async def run(self, name: str, binding: DeviceBinding, hints: tuple[bytes, ...] | None) -> None:
+        prompt, halted = self._prompt, self.envelope.halted
+        job = GenerateJob(
+            name=name,
+            tokens=prompt.tokens,
+            options=self._options,
+            limit=self._limit,
+            reply_start=prompt.reply_start,
+            opening=self._processor.opens_reply(prompt),
+            hints=hints,
+        )
+
+        def remainder() -> GenerateJob:
+            self._add_counts()
+            return replace(job, generated=tuple(t for delta in self._output.deltas for t in delta.tokens))
+
         try:
-            await binding.run(job, envelope, deadline)
+            last = await binding.run(remainder, halted, self._receive)
+            self._reason = last.finish_reason if last and last.finish_reason else halted.result()
         except ContextOverflow:
-            if len(job.tokens) == job.prompt_length:
+            if self._first_at is None:
                 raise
-            job.finish("length")
-        if not job.done:
-            job.finish(envelope.halted.result())
-        finished = time.monotonic()
-        envelope.output.end()
-        await wait(envelope.output.released)
+            self._reason = "length"
+        self._add_counts()
+        self._finished_at = time.monotonic()
 
-        deltas = envelope.output.delivered()
-        text, tokens = (
-            "".join(delta.text for delta in deltas),
-            [token for delta in deltas for token in delta.tokens],
-        )
-        reason: FinishReason = (
-            job.finish_reason if job.finish_reason and envelope.output.complete else "cancelled"
-        )
+    def reply(self) -> Reply:
+        """The reply as it was delivered, once no more will be."""
+        output, prompt, options, sent = self._output, self._prompt, self._options, self.envelope.sent
+        deltas = output.delivered()
+        text = "".join(delta.text for delta in deltas)
+        tokens = [token for delta in deltas for token in delta.tokens]
         schema, document = options.json_schema, None
-        if schema is not None and constraint is not None:
-            document = self._tokenizer.content([*written, *tokens]) if constraint.resumed else text
+        if schema is not None:
+            written = [*prompt.tokens[prompt.reply_start :], *tokens]
+            document = self._processor.tokenizer.content(written) if self._last.resumed else text
+        logprobs = [each for delta in deltas for each in delta.logprobs or ()]
         return Reply(
             text=text,
             tokens=tokens,
-            finish_reason=reason,
-            usage=Usage(
-                job.prompt_length,
-                job.cached if job.first_token_at else 0,
-                len(tokens),
-                job.drafted,
-                job.accepted,
-            ),
-            ttft=job.first_token_at and job.first_token_at - envelope.sent,
-            duration=finished - envelope.sent,
-            logprobs=None
-            if options.logprobs is None
-            else [each for d in deltas for each in d.logprobs or ()],
+            finish_reason=output.released.result() if output.unread else self._reason,
+            usage=Usage(len(prompt.tokens), self._cached, len(tokens), self._drafted, self._accepted),
+            ttft=self._first_at and self._first_at - sent,
+            duration=self._finished_at - sent,
+            logprobs=None if options.logprobs is None else logprobs,
             document=document,
             struct=str(schema[STRUCT_KEY]) if schema and STRUCT_KEY in schema else None,
         )
 
-    def _job(self, name: str, constraint: Constraint | None, hints: Iterable[bytes]) -> Generation:
-        ctx, options, tokens = self._ctx, self._options, self.prompt.tokens
-        last = self.prompt.entries[-1]
-        opening = self._tokenizer.chats and last.role == "assistant" and last.body == len(tokens)
-        return Generation(
-            name,
-            tokens,
-            options,
-            limit=ctx.router.context,
-            eos_tokens=ctx.processor.eos_tokens,
-            sampler=Sampler(options, tokens, self.prompt.reply_start),
-            stream=DeltaStream(self._tokenizer, options.stop, tokens, opening),
-            constraint=constraint,
-            drafter=Drafter(tokens, hints) if ctx.settings.speculate else None,
-            deliver=self._envelope.output.put,
-        )
+    def _receive(self, update: Update) -> None:
+        self._last = update
+        if update.phase == "decode":
+            self._cached = min(self._cached, update.cached) if self._first_at else update.cached
+            self._first_at = self._first_at or time.monotonic()
+        if update.deltas:
+            self._output.put(update.deltas)
+
+    def _add_counts(self) -> None:
+        """Each worker counts its own drafts from zero."""
+        self._drafted += self._last.drafted
+        self._accepted += self._last.accepted
+        self._last = Update(resumed=self._last.resumed)

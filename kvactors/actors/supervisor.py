@@ -1,141 +1,224 @@
-"""The supervisor owns this machine's device workers, and the actors that use them."""
+"""The supervisor owns a runtime's actors, the loop that serves them, and the workers that they use."""
 
-import logging
-import threading
-from collections.abc import Iterator
+import atexit
+import os
+import weakref
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
 
 import anyio
-from msgspec.structs import replace
 
-from kvactors._threads import run_blocking, wait
+from kvactors._threads import (
+    Promise,
+    ThreadPool,
+    loop_caller,
+    run_blocking,
+    start_thread,
+    until_done,
+    wait_shielded,
+)
 from kvactors.actors.actor import Actor
-from kvactors.actors.binding import DeviceBinding, Router
+from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.history import History
 from kvactors.actors.input_processor import InputProcessor
 from kvactors.actors.registry import Registry
-from kvactors.backends.devices import DevicePlan, plan_devices
-from kvactors.engine.factory import EngineFactory
-from kvactors.errors import KvActorsError
-from kvactors.events import BlockChanged, DeviceStats, EventLog
+from kvactors.engine.sequence import SequenceFactory
+from kvactors.errors import InvalidRequest, SnapshotError
+from kvactors.events import EventLog
 from kvactors.kvcache.base import KvImage
-from kvactors.models import Model, load_model
+from kvactors.models import Model
 from kvactors.options import Options
 from kvactors.settings import Settings
+from kvactors.store import snapshot
+from kvactors.text.model_text import ModelText
 from kvactors.text.transcript import Transcript
-from kvactors.workers.worker import Worker
+from kvactors.workers.base import Worker
+from kvactors.workers.local import LocalWorkers
+from kvactors.workers.router import Router
+from kvactors.workers.worker import LocalWorker
 
-logger = logging.getLogger("kvactors")
 TICK = 0.1
 MAX_HOLD = 0.5
+MAX_CALLBACK_THREADS = 256
 
 
-class Supervisor(Registry[Actor]):
-    def __init__(self, source: Any, settings: Settings) -> None:
-        """Blocks until the devices are ready."""
-        plans = plan_devices(settings)
-        model = model_for(source, settings)
-        super().__init__(EventLog(settings.on_event))
-        workers = [_start_worker(model, plan, settings, self.events) for plan in plans]
-        try:
-            self.processor = InputProcessor(model)  # While the workers compile.
-            _ = self.processor.tokenizer.fingerprint
-            self._router = Router(run_blocking(_working(workers, plans)))
-        except BaseException:
-            for worker in workers:
-                worker.stop()
-            for worker in workers:
-                worker.join()  # A program that exits while one compiles would crash.
-            raise
-        self.ctx = RuntimeContext(settings, self.processor, self._router, self.events, self._start_loop())
+class WorkerGroup(Protocol):
+    """Workers that have started on one model: this machine's, or a cluster's."""
+
+    model: Model
+    text: ModelText
+    sequences: SequenceFactory
 
     @property
-    def context(self) -> int:
-        return self._router.context
+    def workers(self) -> Sequence[Worker]: ...
 
-    def device_stats(self) -> list[DeviceStats]:
-        return [worker.stats() for worker in self._router.workers]
+    async def watch(self) -> None:
+        """Looks after the workers until it is cancelled."""
 
-    async def admit(
-        self, name: str | None, log: Transcript, options: Options, device: str | None, image: KvImage | None
+    def stop(self) -> None: ...
+
+
+class _Lease:
+    """The runtime closes when this is gone."""
+
+
+class Supervisor:
+    """The loop has a thread of its own, so that handles work from any loop, or from none."""
+
+    def __init__(self, group: WorkerGroup, settings: Settings, events: EventLog) -> None:
+        self._group, self._pid = group, os.getpid()
+        self._lease: weakref.ref[_Lease] | None = None
+        self._closing: Promise[None] = Promise()
+        self._ended: Promise[None] = Promise()
+        started: Promise[RuntimeContext] = Promise()
+        main = partial(self._main, settings, events, started)
+        self._thread = start_thread(partial(self._run, main, started), "kvactors-supervisor")
+        try:
+            atexit.register(self._close_at_exit)
+            self.ctx = started.result()
+        except BaseException:
+            self.begin_closing()
+            raise
+
+    @classmethod
+    def local(cls, source: Any, settings: Settings) -> "Supervisor":
+        """On this machine's devices. Blocks until they are ready."""
+        events = EventLog(settings.on_event)
+        return cls(LocalWorkers(source, settings, events), settings, events)
+
+    @property
+    def closed(self) -> bool:
+        return self._closing.done()
+
+    def lease(self) -> object:
+        if self._lease is None or (lease := self._lease()) is None:
+            self._lease = weakref.ref(lease := _Lease())
+        return lease
+
+    async def spawn(
+        self, messages: list[dict[str, Any]], name: str | None, device: str | None, changes: Any
     ) -> Actor:
-        actor = self.enrol(name, History(log), options, self._router.settle(log.tokens, options, device))
-        if log.tokens:
-            fits = len(log.tokens) <= actor.binding.worker.capabilities.context
-            await actor.binding.import_kv(log.tokens, image if fits else None)
-        actor.announce("spawned")
-        return actor
+        self.ctx.registry.check_open()
+        processor = self.ctx.processor
+        options = processor.merge(processor.defaults, changes)
+        await processor.check_grammar(options)
+        compose = partial(processor.for_spawn, messages, options, self.ctx.router.context)
+        log = await processor.run(compose, Transcript(), (messages, options))
+        return await self._admit(name, log, options, device, None)
+
+    async def load(self, path: Path, name: str | None, device: str | None) -> Actor:
+        self.ctx.registry.check_open()
+        processor, (header, image) = (
+            self.ctx.processor,
+            await self.ctx.files.run(partial(snapshot.read, path)),
+        )
+        if header.tokenizer_fingerprint != processor.tokenizer.fingerprint:
+            raise SnapshotError(
+                f"{path} was saved with another tokenizer, that of {header.model}. Load that model."
+            )
+        try:
+            processor.check_tokens(header.transcript.tokens)
+            processor.check_options(header.options)
+        except InvalidRequest as error:
+            raise SnapshotError(f"{path} does not suit this model: {error}") from None
+        if name is None and self.ctx.registry.get(header.name) is None:
+            name = header.name
+        return await self._admit(name, header.transcript, header.options, device, image)
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """The devices pause, for MAX_HOLD at most, until what the block submits has reached them."""
-        arrived = threading.Event()
+        arrived: Promise[None] = Promise()
 
         async def release() -> None:
-            arrived.set()
+            arrived.set(None)
 
-        for worker in self._router.workers:
-            worker.send(lambda _: arrived.wait(MAX_HOLD))
+        for worker in self.ctx.router.workers:
+            if isinstance(worker, LocalWorker):
+                worker.hold(arrived, MAX_HOLD)
         try:
             yield
         finally:
             self.ctx.start_task(release)  # Behind the tasks of the actors that got mail.
 
-    def enrol(self, name: str | None, history: History, options: Options, binding: DeviceBinding) -> Actor:
+    def begin_closing(self) -> None:
+        self._closing.set(None)
+
+    async def close(self) -> None:
+        """A forked child has nothing to close: the threads are its parent's."""
+        if self._pid == os.getpid():
+            self.ctx.registry.close()
+            self.begin_closing()
+            await wait_shielded(self._ended)
+            self._thread.join()
+
+    def _close_at_exit(self) -> None:
+        run_blocking(self.close())
+
+    async def _admit(
+        self, name: str | None, log: Transcript, options: Options, device: str | None, image: KvImage | None
+    ) -> Actor:
+        binding, made = DeviceBinding.place(self.ctx.router, log.tokens, options, device), []
+
+        def make(free: str) -> Actor:
+            made.append(Actor(free, self.ctx, History(log), options, binding))
+            return made[0]
+
         try:
-            return self.register(name, lambda free: Actor(self.ctx, self, free, history, options, binding))
-        except KvActorsError:
-            binding.vacate()
+            actor = self.ctx.registry.add(name, make)
+            await binding.enter(log.tokens, image)
+            actor.announce("spawned")
+        except BaseException:
+            for actor in made:
+                await wait_shielded(actor.mailbox.close().outcome)
             raise
+        return actor
 
-    async def _watch(self) -> None:
-        router = self._router
-        while True:
-            await anyio.sleep(TICK)
-            for worker in router.workers:
-                worker.check_pulse()
-            if len(router.workers) > 1:
-                router.rebalance()
-
-    def _stop(self) -> None:
-        for worker in self._router.workers:
-            worker.stop()
-        for worker in self._router.workers:
-            worker.join()
-
-
-def model_for(source: Any, settings: Settings, **more: Any) -> Model:
-    """`source` as a Model, unless it is one. `more` goes to `load_model`."""
-    if isinstance(source, Model):
-        return source
-    return load_model(
-        source,
-        weights=settings.weights,
-        max_context=settings.max_context,
-        tokenizer=settings.tokenizer,
-        **more,
-    )
-
-
-def _start_worker(model: Model, plan: DevicePlan, settings: Settings, events: EventLog) -> Worker:
-    def report(event: BlockChanged) -> None:
-        events.emit(replace(event, device=plan.label))
-
-    return Worker(
-        EngineFactory(model, plan, settings, report if "blocks" in settings.trace else None), events
-    )
-
-
-async def _working(workers: list[Worker], plans: list[DevicePlan]) -> list[Worker]:
-    errors = []
-    for worker, plan in zip(workers, plans, strict=True):
+    def _run(self, main: Callable[[], Awaitable[None]], started: Promise[RuntimeContext]) -> None:
         try:
-            await wait(worker.ready)
-        except KvActorsError as error:
-            errors.append(error)
-            if plan.required or len(errors) == len(workers):
-                raise errors[0] from None
-            logger.warning("Skipping %s: %s", plan.label, error)
-    return [worker for worker in workers if worker.ready.exception() is None]
+            anyio.run(main)
+        except BaseException as error:
+            if started.done():
+                raise
+            started.fail(error)
+        finally:
+            try:
+                self._group.stop()
+                if started.error() is None:
+                    ctx = started.result()
+                    for pool in (ctx.processor, ctx.files, ctx.callbacks):
+                        pool.close()
+            finally:
+                atexit.unregister(self._close_at_exit)
+                self._ended.set(None)
+
+    async def _main(self, settings: Settings, events: EventLog, started: Promise[RuntimeContext]) -> None:
+        group = self._group
+        processor = InputProcessor(group.model, group.text, group.sequences)
+        async with anyio.create_task_group() as tasks:
+            ctx = RuntimeContext(
+                settings=settings,
+                processor=processor,
+                router=Router(group.workers),
+                registry=Registry(),
+                events=events,
+                files=ThreadPool("files", 4),
+                callbacks=ThreadPool("callbacks", 1),
+                start_task=partial(loop_caller(), tasks.start_soon),
+                lease=self.lease,
+            )
+            started.set(ctx)
+            tasks.start_soon(group.watch)
+            while not await until_done(self._closing, TICK):
+                ctx.router.rebalance()
+                ctx.callbacks.grow_if_stuck(MAX_CALLBACK_THREADS)
+                if self._lease is not None and self._lease() is None:
+                    self.begin_closing()
+            ctx.registry.close()
+            for closing in [actor.mailbox.close() for actor in ctx.registry.living()]:
+                await until_done(closing.outcome)
+            tasks.cancel_scope.cancel()

@@ -1,15 +1,16 @@
-"""Conversations spread over Ray actors, each of which runs a runtime of its own."""
+"""Conversations spread over Ray actors, whose devices are workers like any other."""
 
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any
 
-from kvactors._threads import off_loop
+from kvactors._threads import in_new_thread
 from kvactors._validation import checked
-from kvactors.cluster.coordinator import Coordinator, Layout
+from kvactors.actors.supervisor import Supervisor
+from kvactors.cluster.coordinator import Layout, RemoteWorkers
 from kvactors.cluster.node import WorkerInfo
+from kvactors.events import EventLog
 from kvactors.runtime import Runtime
 from kvactors.settings import Settings
 
@@ -19,13 +20,13 @@ __all__ = ["Cluster", "WorkerInfo", "open_cluster"]
 class Cluster(Runtime):
     """A runtime whose devices belong to Ray workers, from `open_cluster`."""
 
-    def __init__(self, coordinator: Coordinator) -> None:
-        super().__init__(coordinator)
-        self._coordinator = coordinator
+    def __init__(self, group: RemoteWorkers, settings: Settings, events: EventLog) -> None:
+        super().__init__(Supervisor(group, settings, events))
+        self._nodes = group.nodes
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        return [node.info() for node in self._coordinator.nodes]
+        return [node.info() for node in self._nodes]
 
 
 @asynccontextmanager
@@ -43,9 +44,12 @@ async def open_cluster(
     `ray_options` go to each actor's `.options()`. The settings are `open_runtime`'s, for each worker.
     """
     given = {"model": model, "workers": workers, "address": address, "start_timeout": start_timeout}
-    layout = checked(given, Layout, "argument")
-    start = partial(Coordinator, layout, Settings.parse(settings), ray_options or {})
-    cluster = Cluster(await off_loop(start, Coordinator.begin_closing))
+    layout, parsed = checked(given, Layout, "argument"), Settings.parse(settings)
+    events = EventLog(parsed.on_event)
+    cluster = await in_new_thread(
+        lambda: Cluster(RemoteWorkers(layout, parsed, ray_options or {}, events), parsed, events),
+        lambda started: started._supervisor.begin_closing(),
+    )
     try:
         yield cluster
     finally:

@@ -1,4 +1,4 @@
-"""The coordinator owns a cluster's workers and its conversations' logs. Ray places and restarts workers."""
+"""Starting a cluster's Ray actors. Ray places and restarts them; the usual router sends them jobs."""
 
 import os
 from collections.abc import Mapping
@@ -8,31 +8,19 @@ from typing import Annotated, Any
 
 import anyio
 import msgspec
-import psutil
 from msgspec import Meta
 from msgspec.structs import replace
 
-from kvactors._threads import settle, wait
-from kvactors.actors.history import History
-from kvactors.actors.input_processor import InputProcessor
-from kvactors.actors.mailbox import Envelope
-from kvactors.actors.registry import Registry
+from kvactors.backends.host import cpu_count, free_memory
 from kvactors.cluster.host import Host
 from kvactors.cluster.launch import connection, import_ray
-from kvactors.cluster.node import Node
-from kvactors.cluster.placement import Place, Placement
-from kvactors.cluster.proxy import Proxy
-from kvactors.cluster.seat import NOTHING, Seat
+from kvactors.cluster.node import Node, Speeds
 from kvactors.cluster.wire import Greeting
+from kvactors.engine.sequence import SequenceFactory
 from kvactors.errors import DeviceFailed, InvalidRequest, KvActorsError, ModelError
-from kvactors.events import DeviceStats, EventLog
-from kvactors.kvcache.base import KvImage
-from kvactors.options import Options
+from kvactors.events import EventLog
 from kvactors.settings import Settings
-from kvactors.text.transcript import Transcript
-
-MAX_REQUESTS = 100_000
-"""In progress on one worker. At Ray's default of 1,000, a cancel could wait behind the replies."""
+from kvactors.text.model_text import ModelText
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -42,11 +30,11 @@ class Layout(msgspec.Struct, frozen=True):
     start_timeout: Annotated[float, Meta(gt=0, le=86400)]
 
 
-class Coordinator(Registry[Proxy]):
-    def __init__(self, layout: Layout, settings: Settings, ray_options: Mapping[str, Any]) -> None:
+class RemoteWorkers:
+    def __init__(
+        self, layout: Layout, settings: Settings, ray_options: Mapping[str, Any], events: EventLog
+    ) -> None:
         """Blocks until every worker is ready."""
-        super().__init__(EventLog(settings.on_event))
-        self.settings = settings
         ray = import_ray()
         local = layout.address is None and not ray.is_initialized()
         theirs = replace(_shared(settings, layout.workers) if local else settings, on_event=None)
@@ -56,52 +44,23 @@ class Coordinator(Registry[Proxy]):
             for handle in handles:
                 stack.callback(ray.kill, handle)
             greetings = _greetings(ray, handles, layout.start_timeout)
-            self.processor = InputProcessor(greetings[0].model)
+            self.model = model = greetings[0].model
+            self.text = ModelText(model.tokenizer, model.eos_tokens)
+            self.sequences = SequenceFactory(self.text.tokenizer, model.vocab_size, self.text.eos_tokens)
+            speeds: Speeds = {}
             self.nodes = [
-                Node(f"W{index}", handle, greeting, self.events)
+                Node(f"W{index}", handle, greeting, events, speeds)
                 for index, (handle, greeting) in enumerate(zip(handles, greetings, strict=True))
             ]
+            self.workers = [worker for node in self.nodes for worker in node.workers.values()]
             self._resources = stack.pop_all()
-        self.placement = Placement(self.nodes)
-        self.start_task = self._start_loop()
 
-    @property
-    def context(self) -> int:
-        """What every worker can serve, as a conversation may have to go to any of them."""
-        return min(node.context for node in self.nodes)
-
-    def device_stats(self) -> list[DeviceStats]:
-        return [device for node in self.nodes for device in node.devices()]
-
-    async def admit(
-        self, name: str | None, log: Transcript, options: Options, device: str | None, image: KvImage | None
-    ) -> Proxy:
-        place = None if device is None else self.placement.named(device)
-        proxy = self.enrol(name, History(log), options, place, image)
-        envelope = Envelope(NOTHING)
-        try:
-            proxy.ready.set_result(None)
-            proxy.mailbox.post(envelope, waits=True)
-            await wait(envelope.outcome)
-        except BaseException:
-            await settle(proxy.mailbox.close().outcome)
-            raise
-        return proxy
-
-    def enrol(
-        self, name: str | None, history: History, options: Options, place: Place | None, image: KvImage | None
-    ) -> Proxy:
-        def make(free: str) -> Proxy:
-            return Proxy(self, free, history, options, Seat(self.placement, free, place, image))
-
-        return self.register(name, make)
-
-    async def _watch(self) -> None:
+    async def watch(self) -> None:
         async with anyio.create_task_group() as group:
             for node in self.nodes:
-                group.start_soon(node.watch)
+                group.start_soon(node.run)
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         for node in self.nodes:
             node.stop()
         self._resources.close()
@@ -109,7 +68,7 @@ class Coordinator(Registry[Proxy]):
 
 def _shared(settings: Settings, workers: int) -> Settings:
     """Workers on one machine divide what a runtime alone there would take."""
-    free, cores = psutil.virtual_memory().available, psutil.cpu_count(logical=False) or 1
+    free, cores = free_memory(), cpu_count()
     devices = len(settings.devices or "1")
     defaults = {
         "threads": max(1, cores // workers),
@@ -124,7 +83,6 @@ def _start_host(ray: Any, model: str, settings: Settings, ray_options: Mapping[s
         "num_cpus": 1,
         "scheduling_strategy": "SPREAD",
         "max_restarts": settings.max_restarts,
-        "max_concurrency": MAX_REQUESTS,
         **ray_options,
     }
     try:

@@ -1,168 +1,127 @@
-"""The Ray actor: a runtime that serves requests. All that it holds is a cache of what its caller knows."""
+"""The Ray actor: one machine's workers, driven from the caller's process. It holds only KV and jobs."""
 
 import dataclasses
-import itertools
 import os
+import pickle
+import secrets
 import socket
 from collections import deque
-from collections.abc import AsyncIterator
-from concurrent.futures import Future
-from typing import Any, NoReturn
+from functools import partial
+from typing import NoReturn
 
-from msgspec.structs import replace
-
-from kvactors import messages
-from kvactors._threads import wait
-from kvactors.actors.actor import Actor
-from kvactors.actors.mailbox import Envelope
-from kvactors.actors.supervisor import Supervisor
-from kvactors.cluster.wire import Greeting, Outcome, Progress, Pulse, Request, unpack
+from kvactors._threads import Promise, until_done
+from kvactors.cluster.wire import Abort, Apply, Command, DeviceReport, Greeting, Report, Submit
+from kvactors.engine.jobs import Fork, Free, KvOp, Update
 from kvactors.errors import Closed, KvActorsError, ModelError
-from kvactors.events import Event
-from kvactors.replies import Delta
+from kvactors.events import Event, EventLog
+from kvactors.kvcache.base import KvImage
 from kvactors.settings import Settings
+from kvactors.workers.base import Assignment, Call, Worker
+from kvactors.workers.local import LocalWorkers
 
 MAX_UNSENT_EVENTS = 65_536
-MAX_EARLY_CANCELS = 4096
+REPORT_SECONDS = 0.25
 
 
 class Host:
-    """Its caller sends one request at a time for each conversation."""
+    """Ray does not order an async actor's calls, so the caller has one `obey` and one `report` under way.
+
+    Both carry pickles of their own, as the arrays that Ray would hand over are read-only.
+    """
 
     def __init__(self, model: str, settings: Settings) -> None:
         self._events: deque[Event] = deque(maxlen=MAX_UNSENT_EVENTS)
-        self._pulses = itertools.count()
-        self._envelopes: dict[int, tuple[Actor, Envelope]] = {}
-        self._cancelled: deque[int] = deque(maxlen=MAX_EARLY_CANCELS)
-        self._epoch = 0
-        self._forgotten: list[Envelope] = []
+        self._answers: deque[tuple[int, Update | KvImage | None, Worker, int]] = deque()
+        self._assigned: dict[int, tuple[Worker, Assignment]] = {}
+        self._news: Promise[None] = Promise()
+        self._session = ""
         self._failure: KvActorsError | None = None
         try:
-            self._supervisor = Supervisor(model, replace(settings, on_event=self._events.append))
+            self._group = LocalWorkers(model, settings, EventLog(self._events.append, size=0))
+            self._workers = {worker.label: worker for worker in self._group.workers}
         except KvActorsError as error:
             self._failure = error  # Raised here, it would reach the caller as the text of a traceback.
 
     async def greet(self) -> Greeting | KvActorsError:
+        """Starts a session, and forgets the work of an earlier one whose connection broke."""
         if self._failure is not None:
             return self._failure
-        processor = self._supervisor.processor
-        model, encoder = processor.model, processor.model.encoder
+        for ticket in list(self._assigned):
+            self._release(ticket)
+        for worker in self._workers.values():
+            while worker.residents:
+                worker.call(Free(worker.residents.pop()))
+        self._session, model = secrets.token_hex(8), self._group.model
         model = dataclasses.replace(
             model,
             read_graph=_no_graph,
-            encoder=encoder and dataclasses.replace(encoder, read_graph=_no_graph),
-            tokenizer=None if model.tokenizer is None else processor.tokenizer,
+            encoder=model.encoder and dataclasses.replace(model.encoder, read_graph=_no_graph),
+            tokenizer=None if model.tokenizer is None else self._group.text.tokenizer,
             folder=None,
         )
-        return Greeting(model, socket.gethostname(), os.getpid(), self._pulse())
+        return Greeting(self._session, model, socket.gethostname(), os.getpid(), self._report())
 
-    async def pulse(self, epoch: int) -> Pulse:
-        await self._enter(epoch)
-        return self._pulse()
+    async def obey(self, session: str, pickled: bytes) -> None:
+        self._check(session)
+        commands: list[Command] = pickle.loads(pickled)
+        for command in commands:
+            match command:
+                case Submit(ticket, device, seq_id, job):
+                    worker = self._workers[device]
+                    assignment = Assignment(seq_id, job, partial(self._answer, ticket, worker, seq_id))
+                    assignment.ended.listen(partial(self._answer, ticket, worker, seq_id, None))
+                    self._assigned[ticket] = worker, assignment
+                    worker.residents.add(seq_id)
+                    worker.submit(assignment)
+                case Abort(ticket):
+                    self._release(ticket)
+                case Apply(ticket, device, op):
+                    self._apply(ticket, self._workers[device], op)
 
-    async def cancel(self, ticket: int) -> None:
-        if ticket in self._envelopes:
-            actor, envelope = self._envelopes[ticket]
-            actor.mailbox.cancel(envelope)
-        else:
-            self._cancelled.append(ticket)  # It may have overtaken its request.
+    async def report(self, session: str) -> bytes:
+        """Waits for answers, but not so long that the statistics go stale."""
+        self._news = Promise()
+        if not self._answers:
+            await until_done(self._news, REPORT_SECONDS)
+        self._check(session)
+        for worker in self._workers.values():
+            worker.check_watchdog()
+        return pickle.dumps(self._report())
 
-    async def serve(self, request: Request) -> AsyncIterator[Progress | Outcome]:
-        actor = result = error = None
-        rest = Progress([], None)
-        try:
-            actor = await self._actor(request)
-            envelope = self._envelope(actor, request)
-            if isinstance(envelope.message, messages.Generate):
-                async for progress, last in self._progress(actor, envelope.message, envelope):
-                    if last:
-                        rest = progress
-                    else:
-                        yield progress
-            result = await self._result(actor, envelope)
-        except Exception as raised:
-            error = raised
-        finally:
-            self._envelopes.pop(request.ticket, None)
-        if actor is None:
-            yield Outcome(result, error, rest, request.log, request.options, None, self._pulse())
-        else:
-            yield Outcome(result, error, rest, actor.log, actor.options, actor.stats(), self._pulse())
+    def _apply(self, ticket: int, worker: Worker, op: KvOp) -> None:
+        seq_id = op.twin_id if isinstance(op, Fork) else op.seq_id
+        (worker.residents.discard if isinstance(op, Free) else worker.residents.add)(seq_id)
+        call: Call = worker.call(op)
+        call.listen(lambda: self._answer(ticket, worker, seq_id, call.result()))
 
-    async def _enter(self, epoch: int) -> None:
-        if epoch > self._epoch:
-            self._epoch = epoch
-            self._forgotten = [actor.mailbox.close() for actor in self._supervisor.living()]
-        for closing in self._forgotten:
-            await wait(closing.outcome)
-        self._forgotten = []
+    def _answer(self, ticket: int, worker: Worker, seq_id: int, answer: Update | KvImage | None) -> None:
+        self._answers.append((ticket, answer, worker, seq_id))
+        self._news.set(None)
 
-    async def _actor(self, request: Request) -> Actor:
-        """The conversation as the caller has it."""
-        await self._enter(request.epoch)
-        if request.epoch < self._epoch:
-            raise Closed("The conversation has gone to another worker.")
-        actor = self._supervisor.actors.get(request.name)
-        if actor is None:
-            # Ray's arrays are read-only views of its object store.
-            image = request.image and request.image._replace(data=request.image.data.copy())
-            return await self._supervisor.admit(
-                request.name, request.log, request.options, request.device, image
-            )
-        actor.options = request.options
-        if actor.log != request.log:
-            actor.history.rewind(request.log)
-            actor.binding.align(request.log.tokens)
-        return actor
+    def _release(self, ticket: int) -> None:
+        if ticket in self._assigned:
+            worker, assignment = self._assigned.pop(ticket)
+            worker.release(assignment)
 
-    def _envelope(self, actor: Actor, request: Request) -> Envelope:
-        message = unpack(request.message)
-        if isinstance(message, messages.Close):
-            return actor.mailbox.close()
-        envelope = Envelope(message, streamed=isinstance(message, messages.Generate))
-        if not isinstance(message, messages.Save):
-            actor.mailbox.post(envelope, waits=True)
-            self._envelopes[request.ticket] = actor, envelope
-            if request.ticket in self._cancelled:
-                actor.mailbox.cancel(envelope)
-        return envelope
+    def _report(self) -> Report:
+        answers = [self._answers.popleft() for _ in range(len(self._answers))]
+        for ticket, answer, _, _ in answers:
+            if answer is None or (isinstance(answer, Update) and answer.finished):
+                self._release(ticket)
+        touched = {(worker, seq_id) for _, _, worker, seq_id in answers}
+        return Report(
+            [(ticket, answer) for ticket, answer, _, _ in answers],
+            {(worker.label, seq_id): worker.cache_usage(seq_id) for worker, seq_id in touched},
+            [
+                DeviceReport(w.stats(), w.capabilities, w.cost_model, w.failure)
+                for w in self._workers.values()
+            ],
+            [self._events.popleft() for _ in range(len(self._events))],
+        )
 
-    async def _result(self, actor: Actor, envelope: Envelope) -> Any:
-        if isinstance(envelope.message, messages.Save):
-            return await actor.binding.export()  # The path is on the caller's machine.
-        result = await wait(envelope.outcome)
-        return result.stats() if isinstance(result, Actor) else result
-
-    async def _progress(
-        self, actor: Actor, message: messages.Generate, envelope: Envelope
-    ) -> AsyncIterator[tuple[Progress, bool]]:
-        """Deltas as they come, and whether they are the last.
-
-        One that may end the reply waits for the outcome, so that a caller who loses this worker is never
-        left with a whole reply and no word that it was.
-        """
-        options = actor.options.merge(message.changes())
-        endings = actor.processor.eos_tokens | {token for stop in options.stop_tokens for token in stop}
-        deltas: list[Delta] = []
-        prompt, room = None, None
-        while (item := envelope.output.take()) is not None:
-            if isinstance(item, Future):
-                if deltas and room and deltas[-1].tokens[-1] not in endings:
-                    yield Progress(deltas, prompt), False
-                    deltas, prompt = [], None
-                await wait(item)
-                continue
-            if room is None:
-                prompt = actor.prompt
-                assert prompt is not None
-                room = min(options.max_tokens, self._supervisor.context - len(prompt.tokens))
-            deltas.append(item)
-            room -= len(item.tokens)
-        yield Progress(deltas, prompt), True
-
-    def _pulse(self) -> Pulse:
-        events = [self._events.popleft() for _ in range(len(self._events))]
-        return Pulse(next(self._pulses), self._supervisor.device_stats(), events)
+    def _check(self, session: str) -> None:
+        if session != self._session:
+            raise Closed("the worker was restarted")
 
 
 def _no_graph() -> NoReturn:

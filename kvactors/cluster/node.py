@@ -1,21 +1,24 @@
-"""The caller's view of one worker: whether it is there, what it holds, and requests to it."""
+"""The caller's connection to one Ray actor: commands out, reports in, and taking it back after a restart."""
 
-from collections.abc import Callable
+import pickle
+from collections import deque
 from typing import Any, Literal
 
 import anyio
 import msgspec
 from msgspec.structs import replace
 
-from kvactors.actors.mailbox import Envelope
+from kvactors._threads import Promise, wait
 from kvactors.cluster.launch import import_ray
-from kvactors.cluster.prefixes import Prefixes
-from kvactors.cluster.wire import Greeting, Outcome, Progress, Pulse, Request
+from kvactors.cluster.remote import RemoteWorker
+from kvactors.cluster.wire import Command, Greeting, Report
+from kvactors.engine.cost_model import StepCostModel
 from kvactors.errors import KvActorsError
-from kvactors.events import DeviceChanged, DeviceStats, EventLog, KvUse
+from kvactors.events import DeviceChanged, EventLog
 
-PULSE_SECONDS = 0.25
 State = Literal["up", "restarting", "retired", "closed"]
+Speeds = dict[tuple[str, str, str], StepCostModel]
+"""By machine, device and engine. Workers on the same hardware share one, so that noise moves nobody."""
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
@@ -27,122 +30,95 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     restarts: int
 
 
-class Lost(Exception):
-    """The worker went away before it answered."""
-
-
 class Node:
-    """It changes only on the coordinator's loop, but any thread may read it."""
+    """It changes only on the supervisor's loop, but any thread may read it and send commands."""
 
-    def __init__(self, name: str, handle: Any, greeting: Greeting, events: EventLog) -> None:
-        self.name, self._handle, self._events = name, handle, events
-        self._errors = import_ray().exceptions
-        self._fingerprint = greeting.model.fingerprint
-        self.state: State = "up"
-        self.failure = ""
-        self.epoch = 0
-        self.residents: set[str] = set()
-        self._meet(greeting)
-
-    @property
-    def context(self) -> int:
-        return max(device.max_context for device in self._pulse.devices)
+    def __init__(self, name: str, handle: Any, greeting: Greeting, events: EventLog, speeds: Speeds) -> None:
+        self._name, self._handle, self._greeting = name, handle, greeting
+        self._events, self._speeds = events, speeds
+        self._state: State = "up"
+        self._restarts = 0
+        self._outbox: deque[Command] = deque()
+        self._has_mail: Promise[None] = Promise()
+        self.workers = {d.stats.name: RemoteWorker(name, d, self._send) for d in greeting.report.devices}
+        self._note(greeting.report)
 
     def info(self) -> WorkerInfo:
-        return WorkerInfo(self.name, self.state, self._host, self._pid, len(self.residents), self.epoch)
+        greeting, residents = self._greeting, sum(len(worker.residents) for worker in self.workers.values())
+        return WorkerInfo(self._name, self._state, greeting.host, greeting.pid, residents, self._restarts)
 
-    def label(self, device: str) -> str:
-        return f"{self.name}/{device}"
-
-    def devices(self) -> list[DeviceStats]:
-        absent: dict[str, Any] = {}
-        if self.state != "up":
-            nothing = dict.fromkeys(("conversations", "running", "queued", "tokens_per_second"), 0)
-            absent = {"state": self.state, "kv": KvUse(), **nothing}
-        return [
-            replace(device, name=self.label(device.name), restarts=device.restarts + self.epoch, **absent)
-            for device in self._pulse.devices
-        ]
-
-    async def serve(
-        self, request: Request, envelope: Envelope | None, on_progress: Callable[[Progress], None] | None
-    ) -> Outcome:
-        """Halting `envelope` cancels the request."""
-        waiting = True
-        if envelope is not None:
-            envelope.halted.add_done_callback(
-                lambda _: waiting and self._handle.cancel.remote(request.ticket)
-            )
-        try:
-            async for reference in self._handle.serve.remote(request):
-                frame = await reference
-                if self.epoch != request.epoch:
-                    break
-                if on_progress is not None:
-                    on_progress(frame.rest if isinstance(frame, Outcome) else frame)
-                if isinstance(frame, Outcome):
-                    self._note(frame.pulse)
-                    return frame
-        except self._errors.RayError as error:
-            self._lose(request.epoch, error)
-        finally:
-            waiting = False
-        raise Lost
-
-    async def watch(self) -> None:
-        """Keeps the statistics fresh, and takes the worker back when Ray has restarted it."""
-        while self.state != "retired":
-            await anyio.sleep(PULSE_SECONDS)
-            if self.state == "restarting":
-                await self._rejoin()
-                continue
-            epoch = self.epoch
+    async def run(self) -> None:
+        while self._state == "up":
             try:
-                self._note(await self._handle.pulse.remote(epoch))
-            except self._errors.RayError as error:
-                self._lose(epoch, error)
+                async with anyio.create_task_group() as group:
+                    group.start_soon(self._send_commands)
+                    while any(worker.alive for worker in self.workers.values()):
+                        self._note(pickle.loads(await self._handle.report.remote(self._greeting.session)))
+                    group.cancel_scope.cancel()
+                self._lose("retired", "all its devices were retired")
+            except ExceptionGroup as errors:
+                await self._rejoin(_first_line(errors.exceptions[0]))
 
     def stop(self) -> None:
-        self.state = "closed"
+        self._lose("closed", "the runtime is closed")
 
-    def _meet(self, greeting: Greeting) -> None:
-        self._host, self._pid, self._pulse = greeting.host, greeting.pid, greeting.pulse
-        self.prefixes = Prefixes(sum(d.kv_budget // max(1, d.bytes_per_token) for d in self._pulse.devices))
+    def _send(self, command: Command) -> None:
+        self._outbox.append(command)
+        self._has_mail.set(None)
 
-    def _note(self, pulse: Pulse) -> None:
-        if pulse.number > self._pulse.number:
-            self._pulse = pulse
-        for event in pulse.events:
-            self._events.emit(replace(event, device=self.label(event.device)))
-        if self.state == "up" and all(device.state == "retired" for device in pulse.devices):
-            self._retire("all its devices were retired")
+    async def _send_commands(self) -> None:
+        while True:
+            self._has_mail = Promise()
+            if commands := [self._outbox.popleft() for _ in range(len(self._outbox))]:
+                await self._handle.obey.remote(self._greeting.session, pickle.dumps(commands))
+            else:
+                await wait(self._has_mail)
 
-    def _lose(self, epoch: int, error: Exception) -> None:
-        if epoch == self.epoch and self.state == "up":
-            self.state, self.failure = "restarting", _first_line(error)
-            self.epoch += 1
-            self.residents.clear()
+    def _note(self, report: Report) -> None:
+        for device in report.devices:
+            hardware = self._greeting.host, device.stats.name.partition("#")[0], device.stats.engine
+            shared = self._speeds.setdefault(hardware, device.cost_model)
+            if report.answers:
+                vars(shared).update(vars(device.cost_model))
+            self.workers[device.stats.name].note(device._replace(cost_model=shared))
+        for (name, seq_id), usage in report.usage.items():
+            self.workers[name].note_usage(seq_id, usage)
+        for event in report.events:
+            self._events.emit(replace(event, device=f"{self._name}/{event.device}"))
+        for ticket, answer in report.answers:
+            for worker in self.workers.values():
+                worker.receive(ticket, answer)
 
-    async def _rejoin(self) -> None:
+    async def _rejoin(self, reason: str) -> None:
+        self._restarts += 1
+        self._lose("restarting", reason)
         try:
             # Ray sends this again for as long as the actor may still come back.
             greeting = await self._handle.greet.options(max_task_retries=-1).remote()
-        except self._errors.RayError as error:
+        except import_ray().exceptions.RayError as error:
             greeting = KvActorsError(_first_line(error))
         if isinstance(greeting, KvActorsError):
-            self._retire(str(greeting))
-        elif greeting.model.fingerprint != self._fingerprint:
-            self._retire("it came back with another model")
+            self._lose("retired", str(greeting))
+        elif _identity(greeting) != _identity(self._greeting):
+            self._lose("retired", "it came back with another model or other devices")
         else:
-            self._meet(greeting)
-            self.state = "up"
-            self._events.emit(DeviceChanged(device=self.name, change="restarted", reason=self.failure))
+            self._greeting, self._state = greeting, "up"
+            self._note(greeting.report)
+            self._events.emit(DeviceChanged(device=self._name, change="restarted", reason=reason))
 
-    def _retire(self, reason: str) -> None:
-        self.state, self.failure = "retired", reason
-        self.residents.clear()
-        self._events.emit(DeviceChanged(device=self.name, change="retired", reason=reason))
+    def _lose(self, state: Literal["restarting", "retired", "closed"], reason: str) -> None:
+        self._state = state
+        self._outbox.clear()
+        for worker in self.workers.values():
+            worker.lose(state, reason)
+        if state == "retired":
+            self._events.emit(DeviceChanged(device=self._name, change="retired", reason=reason))
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def _identity(greeting: Greeting) -> object:
+    return greeting.model.fingerprint, [device.stats.name for device in greeting.report.devices]
+
+
+def _first_line(error: BaseException) -> str:
+    cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raised in its traceback.
+    return str(cause).strip().partition("\n")[0] or type(cause).__name__

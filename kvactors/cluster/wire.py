@@ -1,75 +1,57 @@
-"""What passes between the caller's process and a worker. Ray serialises these envelopes."""
+"""What passes between the caller's process and a Ray actor. Only KV and jobs do: no conversation."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
-
-from kvactors.errors import InvalidRequest
-from kvactors.events import ActorStats, DeviceStats, Event
-from kvactors.kvcache.base import KvImage
-from kvactors.messages import Message
+from kvactors.engine.cost_model import StepCostModel
+from kvactors.engine.jobs import Job, KvOp, Update
+from kvactors.events import DeviceStats, Event
+from kvactors.kvcache.base import CacheUsage, Capabilities, KvImage
 from kvactors.models import Model
-from kvactors.options import Options
-from kvactors.replies import Delta
-from kvactors.text.transcript import Transcript
-
-_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
-class Request(NamedTuple):
-    """A message with the conversation that it is for. Any worker can serve it, and it can be sent again."""
-
+class Submit(NamedTuple):
     ticket: int
-    epoch: int
-    """Rises each time the caller gives the worker up for lost. Older conversations are then forgotten."""
-    name: str
-    log: Transcript
-    options: Options
-    device: str | None
-    image: KvImage | None
-    message: bytes
+    device: str
+    seq_id: int
+    job: Job
 
 
-class Pulse(NamedTuple):
-    number: int
-    """Rises with each pulse, as they may arrive out of order."""
-    devices: list[DeviceStats]
+class Abort(NamedTuple):
+    ticket: int
+
+
+class Apply(NamedTuple):
+    ticket: int
+    device: str
+    op: KvOp
+
+
+Command = Submit | Abort | Apply
+
+
+class DeviceReport(NamedTuple):
+    stats: DeviceStats
+    capabilities: Capabilities
+    cost_model: StepCostModel
+    failure: str
+
+
+class Report(NamedTuple):
+    """What has happened since the last one."""
+
+    answers: list[tuple[int, Update | KvImage | None]]
+    """By ticket: a job's updates and then None when it has ended, or the result of an operation."""
+    usage: dict[tuple[str, int], CacheUsage]
+    """By device and seq_id, for those that the answers concern."""
+    devices: list[DeviceReport]
     events: list[Event]
-    """Those since the last pulse."""
 
 
 class Greeting(NamedTuple):
+    session: str
+    """Goes with every later call, so that neither side mistakes a restarted peer for the one it knew."""
     model: Model
     """With its tokenizer and without its graph, so that the caller needs none of its files."""
     host: str
     pid: int
-    pulse: Pulse
-
-
-class Progress(NamedTuple):
-    deltas: list[Delta]
-    prompt: Transcript | None
-    """What the reply follows. Only a request's first progress has it."""
-
-
-class Outcome(NamedTuple):
-    """A request's last frame."""
-
-    result: Any
-    error: Exception | None
-    rest: Progress
-    log: Transcript
-    options: Options
-    stats: ActorStats | None
-    pulse: Pulse
-
-
-def pack(message: Message) -> bytes:
-    try:
-        return msgspec.msgpack.encode(message)
-    except OverflowError:
-        raise InvalidRequest(f"A number in {type(message).__name__} does not fit in 64 bits.") from None
-
-
-def unpack(data: bytes) -> Message:
-    return _decoder.decode(data)
+    report: Report

@@ -22,6 +22,7 @@ class ExecutorConfig(Settings, frozen=True, kw_only=True):
     debug_tensor_names: list[Literal["input_ids", "logits"]] = []  # noqa: RUF012 (msgspec copies it)
     debug_tensors_max_iterations: Bound = 16
     event_buffer_max_size: Bound = 0
+    max_untaken_responses: Count = 100_000
 
 
 def validated(config: ExecutorConfig | None) -> ExecutorConfig:

@@ -3,7 +3,7 @@
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
@@ -51,24 +51,26 @@ class Executor:
         """`model` and `encoder` are each a hub id, a folder, an IR's .xml file or an openvino.Model."""
         self._config = config = validated(config)
         loaded = sources.load(model, encoder, config)
-        self._responses, self._recorder = ResponseQueue(), Recorder(config)
+        self._responses, self._recorder = ResponseQueue(config.max_untaken_responses), Recorder(config)
         size = config.event_buffer_max_size
         self._kv_events = KVCacheEventManager(size, loaded.max_context) if size else None
         self._pending: dict[int, Pending[Reply]] = {}
         self._admission = threading.Lock()
         """Held while requests are enqueued. The runtime's threads never take it."""
         self._accepting = True
-        self._supervisor = Supervisor(loaded, replace(config, on_event=self._on_event))
+        # The listener does not refer to the executor, or the runtime's threads would keep both alive.
+        listener = partial(_on_event, self._recorder, self._kv_events, config.on_event)
+        self._supervisor = Supervisor.local(loaded, replace(config, on_event=listener))
         self.runtime = BlockingRuntime(self._supervisor)
         """For the conversations that requests name: spawn, rewind, fork, save or close them here."""
         if self._kv_events is not None:
             self._kv_events.start()
-            if not any(device.engine == "paged" for device in self.runtime.stats().devices):
-                self.runtime.close()
-                raise InvalidRequest(
-                    "KV cache events describe the paged engine's blocks, and no device runs that engine. "
-                    "Leave event_buffer_max_size at 0."
-                )
+        if size and not any(device.engine == "paged" for device in self.runtime.stats().devices):
+            self.runtime.close()
+            raise InvalidRequest(
+                "KV cache events describe the paged engine's blocks, and no device runs that engine. "
+                "Leave event_buffer_max_size at 0."
+            )
 
     @classmethod
     def from_buffers(
@@ -107,13 +109,13 @@ class Executor:
             chats = {name: chat for name in names if name and (chat := self._conversation(name))}
             batch = self._prepare(requests, names, chats)
             self._check_room(names, chats)
-            seats = self._seat(batch, names, chats)
+            targets = self._spawn_missing(batch, names, chats)
             # An idle device would otherwise make a static batch of the first request alone.
             batched = self._config.capacity_policy == "static_batch" and len(batch) > 1
             with self._supervisor.together() if batched else nullcontext():
                 return [
                     self._submit(prepared, chat, kept=name is not None)
-                    for prepared, chat, name in zip(batch, seats, names, strict=True)
+                    for prepared, chat, name in zip(batch, targets, names, strict=True)
                 ]
 
     @overload
@@ -214,7 +216,7 @@ class Executor:
         return conversation.name
 
     def _conversation(self, name: str) -> BlockingConversation | None:
-        actor = self._supervisor.actors.get(name)
+        actor = self._supervisor.ctx.registry.get(name)
         return None if actor is None else BlockingConversation.of(actor)
 
     def _prepare(
@@ -240,6 +242,10 @@ class Executor:
                 f"{unfinished} requests are unfinished, and {len(names)} more would pass max_queue_size, "
                 f"which is {limit}. Await some responses first."
             )
+        if (untaken := self._responses.untaken) >= self._config.max_untaken_responses:
+            raise Overloaded(
+                f"{untaken} responses are untaken, which is max_untaken_responses. Await them first."
+            )
         for name, count in Counter(name for name in names if name is not None).items():
             if name in chats and chats[name].closed:
                 raise Closed(f"The conversation {name} is closed.")
@@ -249,40 +255,42 @@ class Executor:
                     f"which is {self._config.mailbox_size}. Await some of its responses first."
                 )
 
-    def _seat(
+    def _spawn_missing(
         self, batch: list[PreparedRequest], names: list[str | None], chats: dict[str, BlockingConversation]
     ) -> list[BlockingConversation]:
         """A conversation for each request. If one cannot be spawned, none is left behind."""
         # Random, so that no request can name a conversation that is about to be thrown away.
-        seats = [f"request-{secrets.token_hex(8)}" if name is None else name for name in names]
+        chosen = [f"request-{secrets.token_hex(8)}" if name is None else name for name in names]
         spawned: dict[str, BlockingConversation] = {}
         try:
-            for prepared, name in zip(batch, seats, strict=True):
+            for prepared, name in zip(batch, chosen, strict=True):
                 if name not in chats and name not in spawned:
                     spawned[name] = self.runtime.spawn(name=name, **prepared.defaults)
         except BaseException:
             for chat in spawned.values():
                 chat.close()
             raise
-        return [chats.get(name) or spawned[name] for name in seats]
+        return [chats.get(name) or spawned[name] for name in chosen]
 
     def _submit(self, prepared: PreparedRequest, chat: BlockingConversation, *, kept: bool) -> int:
-        request_id = self._responses.open()
-        self._recorder.follow(request_id, chat)
+        request_id, responses, pending = self._responses.last_id + 1, self._responses, None
         finish = partial(self._finish, request_id, None if kept else chat)
         try:
+            responses.open(request_id)
+            self._recorder.follow(request_id, chat)
             pending = self._pending[request_id] = chat.submit(tokens=prepared.tokens, **prepared.options)
+            # Not left to the done callback, which may run after the conversation's next request has begun.
+            pending._envelope.outcome.listen(partial(self._recorder.forget, request_id))
+            if prepared.streaming:
+                pending.add_delta_callback(lambda delta: responses.post(prepared.partial(request_id, delta)))
+            pending.add_done_callback(lambda done: finish(prepared.final(request_id, done)))
         except BaseException as error:
             # Only a use of `runtime` since the checks, or Ctrl-C, gets here. Earlier requests are under way.
             finish(prepared.failed(request_id, error))
+            if pending is not None:
+                pending.cancel()
             if not isinstance(error, KvActorsError):
                 raise
-            return request_id
-        if prepared.streaming:
-            pending.add_delta_callback(
-                lambda delta: self._responses.post(prepared.partial(request_id, delta))
-            )
-        pending.add_done_callback(lambda _: finish(prepared.final(request_id, pending)))
         return request_id
 
     def _finish(self, request_id: int, spent: BlockingConversation | None, last: Response) -> None:
@@ -292,13 +300,19 @@ class Executor:
             spent.tell(Close())  # Its blocks stay in the prefix cache.
         self._responses.post(last)
 
-    def _on_event(self, event: Event) -> None:
-        if isinstance(event, Stepped):
-            self._recorder.record(event)
-        elif isinstance(event, BlockChanged) and self._kv_events is not None:
-            self._kv_events.record(event)
-        if self._config.on_event is not None:
-            self._config.on_event(event)
+
+def _on_event(
+    recorder: Recorder,
+    kv_events: KVCacheEventManager | None,
+    listener: Callable[[Event], object] | None,
+    event: Event,
+) -> None:
+    if isinstance(event, Stepped):
+        recorder.record(event)
+    elif isinstance(event, BlockChanged) and kv_events is not None:
+        kv_events.record(event)
+    if listener is not None:
+        listener(event)
 
 
 def _shut_down() -> Closed:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from kvactors.errors import Closed
 from kvactors.events import BlockChanged, Tier
-from kvactors.executor.waiting import Timeout, wait_until
+from kvactors.executor.waiting import Timeout, Waiters, deadline_of
 
 LEVELS: tuple[Tier, ...] = get_args(Tier)
 """A cache level is an index into this: device, host, disk."""
@@ -68,7 +68,7 @@ class KVCacheEventManager:
 
     def __init__(self, size: int, window_size: int) -> None:
         self._size, self._window_size = size, window_size
-        self._news = threading.Condition()
+        self._lock, self._waiters = threading.Lock(), Waiters()
         self._unread: OrderedDict[int, KVCacheEvent] = OrderedDict()
         self._ids = itertools.count()
         self._blocks: dict[str, dict[int, tuple[int, int]]] = {}
@@ -77,10 +77,10 @@ class KVCacheEventManager:
 
     def get_latest_events(self, timeout: Timeout = None) -> list[KVCacheEvent]:
         """The events since the last call. If there are none, it waits for one, the timeout or shutdown."""
-        with self._news:
-            if self._closed and not self._unread:
-                raise Closed("The executor is shut down, and all its events have been read.")
-            wait_until(self._news, lambda: self._unread or self._closed, timeout)
+        if self._closed and not self._unread:
+            raise Closed("The executor is shut down, and all its events have been read.")
+        self._waiters.wait(None, lambda: self._unread or self._closed, deadline_of(timeout))
+        with self._lock:
             events = list(self._unread.values())
             self._unread.clear()
         return events
@@ -90,12 +90,11 @@ class KVCacheEventManager:
         self._started = True
 
     def close(self) -> None:
-        with self._news:
-            self._closed = True
-            self._news.notify_all()
+        self._closed = True
+        self._waiters.wake(None)
 
     def record(self, change: BlockChanged) -> None:
-        with self._news:
+        with self._lock:
             if change.change == "created":
                 self._blocks[change.device] = {}
                 self._add(change, KVCacheCreatedData([change.capacity]))
@@ -127,5 +126,5 @@ class KVCacheEventManager:
         self._unread[event_id] = KVCacheEvent(event_id, data, self._window_size, change.device)
         if len(self._unread) > self._size:
             self._unread.popitem(last=False)
-        self._news.notify_all()
+        self._waiters.wake(None)
         return event_id

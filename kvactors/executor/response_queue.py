@@ -1,72 +1,119 @@
 """Responses on their way from the runtime's threads to whoever awaits them. Each is handed out once."""
 
+import math
 import threading
+import time
 from collections.abc import Sequence
+from functools import partial
+
+from msgspec.structs import replace
 
 from kvactors.executor.requests import Response
-from kvactors.executor.waiting import Timeout, wait_until
+from kvactors.executor.waiting import Timeout, Waiters, deadline_of
+
+_ANY, _DRAINED = "any", "drained"
 
 
 class ResponseQueue:
-    """It forgets a request when its last response is taken, so it never grows with finished work."""
+    """It forgets a request when its last response is taken.
 
-    def __init__(self) -> None:
-        self._news = threading.Condition()
+    Once it holds `capacity` responses, a stream's next tokens join its last untaken response.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._lock, self._waiters = threading.Lock(), Waiters()
         self._unfinished: set[int] = set()
         self._ready: dict[int, list[Response]] = {}
-        self._last_id = 0
+        self.last_id = self.untaken = 0
         self.closed = False
 
     @property
     def unfinished(self) -> int:
         return len(self._unfinished)
 
-    def open(self) -> int:
-        """A new request's id."""
-        with self._news:
-            self._last_id += 1
-            self._unfinished.add(self._last_id)
-            return self._last_id
+    def open(self, request_id: int) -> None:
+        self.last_id = request_id
+        self._unfinished.add(request_id)
 
     def post(self, response: Response) -> None:
-        with self._news:
-            self._ready.setdefault(response.request_id, []).append(response)
-            if response.result is None or response.result.is_final:
-                self._unfinished.remove(response.request_id)
-            self._news.notify_all()
+        """Anything after a request's final response is dropped."""
+        request_id, final = response.request_id, response.result is None or response.result.is_final
+        with self._lock:
+            if request_id not in self._unfinished:
+                return
+            ready = self._ready.setdefault(request_id, [])
+            if ready and not final and self.untaken >= self._capacity:
+                ready[-1] = _joined(ready[-1], response)
+            else:
+                ready.append(response)
+                self.untaken += 1
+            if final:
+                self._unfinished.remove(request_id)
+        self._waiters.wake(request_id)
+        self._waiters.wake(_ANY, everyone=False)
+        if not self._unfinished:
+            self._waiters.wake(_DRAINED)
 
     def count(self, request_id: int | None) -> int:
-        with self._news:
-            if request_id is None:
-                return sum(map(len, self._ready.values()))
-            return len(self._ready.get(request_id, ()))
+        return self.untaken if request_id is None else len(self._ready.get(request_id, ()))
 
     def take_any(self, timeout: Timeout) -> list[Response]:
-        with self._news:
-            wait_until(self._news, lambda: self._ready or self.closed, timeout)
-            ready, self._ready = self._ready, {}
-        return [response for responses in ready.values() for response in responses]
+        deadline = deadline_of(timeout)
+        taken: list[Response] = []
+
+        def take() -> bool:
+            with self._lock:
+                if not taken:
+                    taken.extend(response for responses in self._ready.values() for response in responses)
+                    self._ready, self.untaken = {}, 0
+            return bool(taken) or self.closed
+
+        try:
+            self._waiters.wait(_ANY, take, deadline)
+        finally:
+            if self._ready:  # This thread may have been the one that was woken for them.
+                self._waiters.wake(_ANY, everyone=False)
+        return taken
 
     def take(self, ids: Sequence[int], timeout: Timeout) -> list[list[Response]]:
         """Waits until each id has a response or can never have one, as when another thread took its last."""
-        with self._news:
-            wait_until(
-                self._news, lambda: all(i in self._ready or i not in self._unfinished for i in ids), timeout
-            )
-            return [self._take(request_id) for request_id in ids]
+        deadline, missing = deadline_of(timeout), ids
+        while True:
+            for request_id in missing:
+                self._waiters.wait(request_id, partial(self._answered, request_id), deadline)
+            with self._lock:
+                missing = [request_id for request_id in ids if not self._answered(request_id)]
+                if not missing or time.monotonic() >= deadline:
+                    return [self._take(request_id) for request_id in ids]
 
     def close(self) -> None:
         """Waits for every request to finish. Those who are waiting still get what they wait for."""
-        with self._news:
-            wait_until(self._news, lambda: not self._unfinished, None)
-            self.closed = True
-            self._news.notify_all()
+        self._waiters.wait(_DRAINED, lambda: not self._unfinished, math.inf)
+        self.closed = True
+        self._waiters.wake(_ANY)
+
+    def _answered(self, request_id: int) -> bool:
+        return request_id in self._ready or request_id not in self._unfinished
 
     def _take(self, request_id: int) -> list[Response]:
         if request_id in self._ready or request_id in self._unfinished:
-            return self._ready.pop(request_id, [])
-        if 0 < request_id <= self._last_id:
+            self.untaken -= len(taken := self._ready.pop(request_id, []))
+            return taken
+        if 0 < request_id <= self.last_id:
             error = f"Request {request_id} has finished, and its last response was already taken."
         else:
             error = f"The request id {request_id} is unknown. Use one that enqueue_request returned."
         return [Response(request_id, error=error)]
+
+
+def _joined(first: Response, second: Response) -> Response:
+    earlier, later = first.result, second.result
+    assert earlier is not None and later is not None
+    result = replace(
+        earlier,
+        output_token_ids=earlier.output_token_ids + later.output_token_ids,
+        text=earlier.text if later.text is None else f"{earlier.text}{later.text}",
+        logprobs=earlier.logprobs and earlier.logprobs + (later.logprobs or []),
+    )
+    return replace(first, result=result)

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 import openvino as ov
 from msgspec.structs import replace
 
-from kvactors.actors.supervisor import model_for
 from kvactors.errors import InvalidRequest
 from kvactors.models import Model, export_encoder_decoder, ir
 from kvactors.models.files import GRAPH, read_json
 from kvactors.models.hub import find
 from kvactors.settings import Settings
+from kvactors.workers.local import model_for
 
 ENCODER_GRAPH, DECODER_GRAPH = "openvino_encoder_model.xml", "openvino_decoder_model.xml"
 Source: TypeAlias = str | os.PathLike[str] | ov.Model

@@ -87,7 +87,7 @@ class Recorder:
 
     def forget(self, request_id: int) -> None:
         with self._lock:
-            del self._followed[request_id]
+            self._followed.pop(request_id, None)
 
     def drain(self, queue: deque[T]) -> list[T]:
         with self._lock:

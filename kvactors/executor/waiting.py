@@ -1,26 +1,50 @@
-"""Timeouts, for the calls that block."""
+"""Blocking until there is news, for any number of threads."""
 
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from datetime import timedelta
 
+from kvactors._threads import Promise
 from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
 
 Timeout = float | timedelta | None
 
 
-def wait_until(news: threading.Condition, ready: Callable[[], object], timeout: Timeout) -> None:
-    """Returns when `ready()` holds or the time is up. The caller holds `news`."""
-    deadline = time.monotonic() + _seconds(timeout)
-    # In slices, because Ctrl-C does not interrupt a lock on Windows.
-    while not ready() and (left := deadline - time.monotonic()) > 0:
-        news.wait(min(left, 0.1))
+class Waiters:
+    """Like a condition variable, but news on a topic wakes only those who wait for that topic."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._topics: dict[Hashable, dict[Promise[None], None]] = {}
+
+    def wait(self, topic: Hashable, ready: Callable[[], object], deadline: float) -> None:
+        """Returns when `ready()` holds or the time is up."""
+        while not ready() and (left := deadline - time.monotonic()) > 0:
+            news: Promise[None] = Promise()
+            try:
+                with self._lock:
+                    self._topics.setdefault(topic, {})[news] = None
+                if not ready():
+                    news.block(left)
+            finally:
+                with self._lock:
+                    self._topics.get(topic, {}).pop(news, None)
+                    if not self._topics.get(topic):
+                        self._topics.pop(topic, None)
+
+    def wake(self, topic: Hashable, *, everyone: bool = True) -> None:
+        """Without `everyone`, only the one who has waited longest."""
+        with self._lock:
+            for news in self._topics.get(topic, ()):
+                news.set(None)
+                if not everyone:
+                    break
 
 
-def _seconds(timeout: Timeout) -> float:
+def deadline_of(timeout: Timeout) -> float:
     if timeout is None:
         return math.inf
     seconds = (
@@ -28,4 +52,4 @@ def _seconds(timeout: Timeout) -> float:
     )
     if not seconds >= 0:
         raise InvalidRequest(f"timeout is seconds, 0 or more, not {seconds}. None waits without limit.")
-    return seconds
+    return time.monotonic() + seconds

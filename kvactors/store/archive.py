@@ -9,8 +9,9 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from kvactors._threads import off_loop
+from kvactors._threads import ThreadPool
 from kvactors.errors import Closed, SnapshotError
+from kvactors.messages import Close
 from kvactors.store.snapshot import write_atomically
 
 INDEX = "conversations.json"
@@ -22,6 +23,8 @@ class Saveable(Protocol):
 
     async def save(self, path: Path, *, kv: bool) -> object: ...
 
+    def tell(self, message: Close) -> object: ...
+
     async def close(self) -> None: ...
 
 
@@ -29,14 +32,19 @@ C = TypeVar("C", bound=Saveable)
 
 
 async def save(
-    conversations: Sequence[Saveable], folder: Path, kv: bool, check_open: Callable[[], None]
+    conversations: Sequence[Saveable],
+    folder: Path,
+    kv: bool,
+    check_open: Callable[[], None],
+    pool: ThreadPool,
 ) -> None:
     """A conversation that closes meanwhile is left out. If the runtime closes, the earlier list stays."""
     check_open()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SnapshotError(f"Cannot make the folder {folder}: {error.strerror}.") from None
+    except (OSError, ValueError) as error:
+        problem = getattr(error, "strerror", None) or error
+        raise SnapshotError(f"Cannot make the folder {folder}: {problem}.") from None
     files = []
     for chat in conversations:
         # Names may differ only in case or in characters that no file name can have.
@@ -48,7 +56,7 @@ async def save(
             check_open()
         else:
             files.append(file)
-    await off_loop(partial(write_atomically, folder / INDEX, [msgspec.json.encode(files)]))
+    await pool.run(partial(write_atomically, folder / INDEX, [msgspec.json.encode(files)]))
 
 
 async def restore(load: Callable[[Path], Awaitable[C]], folder: Path) -> list[C]:
@@ -62,6 +70,8 @@ async def restore(load: Callable[[Path], Awaitable[C]], folder: Path) -> list[C]
         for file in files:
             loaded.append(await load(folder / Path(file).name))
     except BaseException:
+        for chat in loaded:  # All are told first, in case the caller is interrupted again.
+            chat.tell(Close())
         for chat in loaded:
             await chat.close()
         raise

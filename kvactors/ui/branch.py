@@ -19,7 +19,7 @@ _ids = itertools.count(1)
 
 
 def is_busy(stats: ActorStats) -> bool:
-    return stats.state in ("queued", "prefill", "decode")
+    return stats.state in ("queued", "prefill", "decode", "stalled")
 
 
 class Branch:

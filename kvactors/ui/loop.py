@@ -4,6 +4,7 @@ The kernel's own loop would not do: it stands still while a cell runs, and a vie
 """
 
 import asyncio
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -37,6 +38,9 @@ class UiLoop:
 
     def cancel(self, owner: object) -> None:
         """End the jobs of `owner`. If they were the last, the thread is gone on return."""
+        # At exit, when the collector closes every widget, no other thread runs or can be started.
+        if not self._jobs or sys.is_finalizing():
+            return
         ended = self.start(None, partial(self._cancel, owner))
         if threading.current_thread() is not self._thread and (thread := ended.result()) is not None:
             thread.join()

@@ -1,13 +1,10 @@
 """A tree of conversations, one of them shown, and what clicks do to them. Both widgets hold one."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 from kvactors import messages
-from kvactors._threads import off_loop, wait
-from kvactors.blocking import BlockingConversation
+from kvactors._threads import Promise, wait
 from kvactors.errors import InvalidRequest, KvActorsError
 from kvactors.kvcache.base import common_prefix
 from kvactors.replies import Reply
@@ -102,8 +99,8 @@ class ChatPane:
             options["logprobs"] = self._alternatives
         pending = branch.chat.submit(prompt, **options)
         # Not `await pending`, with which closing the view would cancel the reply.
-        done: Future[object] = Future()
-        pending.add_done_callback(done.set_result)
+        done: Promise[object] = Promise()
+        pending.add_done_callback(done.set)
         await wait(done)
         return pending.result()
 
@@ -157,12 +154,8 @@ class ChatPane:
             await self._reply(branch)
 
     async def _fork(self, branch: Branch, to: int) -> None:
-        chat = branch.chat
-        twin: Chat
-        if isinstance(chat, BlockingConversation):  # The fork's handle is of the kind that the user gave.
-            twin = await off_loop(partial(chat.fork, to=to))
-        else:
-            twin = await chat.fork(to=to)
+        # The fork's handle is of the kind that the user gave.
+        twin = type(branch.chat).of((await branch.chat.aio.fork(to=to))._actor)
         self._branches.append(Branch(twin, branch, to, forked_here=True))
         self._show(twin)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Collection
 
 from kvactors.engine.sequence import Sequence
 
@@ -22,17 +23,18 @@ class RestartBudget:
     def spent(self) -> bool:
         return len(self._faults) > self._allowed
 
-    def blame(self, present: list[Sequence]) -> Sequence | None:
+    def blame(self, present: Collection[Sequence]) -> Sequence | None:
         """Note a fault. Returns the job that has been shown to cause it, if any."""
         now = time.monotonic()
         while self._faults and self._faults[0] < now - WINDOW:
             self._faults.popleft()
         for job in present:
             job.strikes += 1
-        if len(present) != 1 or present[0].strikes == 1:
+        alone = next(iter(present)) if len(present) == 1 else None
+        if alone is None or alone.strikes == 1:
             self._faults.append(now)
-        elif present[0].strikes >= MAX_STRIKES:
+        elif alone.strikes >= MAX_STRIKES:
             if self._faults:
                 self._faults.pop()  # Its first fault was not the device's either.
-            return present[0]
+            return alone
         return None

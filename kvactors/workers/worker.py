@@ -1,266 +1,271 @@
-"""A device's thread: it runs step after step, and takes commands in between."""
+"""A device's thread: it steps the engine, obeys commands between steps, and rebuilds after a fault."""
 
 import logging
-import queue
-import threading
+import math
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from functools import partial
+from queue import SimpleQueue
+from typing import NamedTuple
 
-from kvactors._threads import resolve, start_thread
+from kvactors._threads import Promise, ThreadPool, start_thread
 from kvactors.backends.inference import CANCEL_GRACE
-from kvactors.engine.cost_model import StepCostModel
-from kvactors.engine.factory import EngineFactory, gist
-from kvactors.engine.queues import Queues
-from kvactors.engine.scheduler import BadLogits, Planned, Scheduler
-from kvactors.engine.self_check import warm_up
-from kvactors.engine.sequence import Sequence
-from kvactors.errors import DeviceFailed, KvActorsError, ModelError
-from kvactors.events import DeviceChanged, DeviceState, DeviceStats, EventLog, KvUse
-from kvactors.kvcache.base import CacheUsage, Capabilities, Engine, Stuck
+from kvactors.backends.runner import Fault, Stuck, gist
+from kvactors.engine.engine import Engine
+from kvactors.engine.factory import EngineFactory
+from kvactors.engine.jobs import Export, KvOp, Update
+from kvactors.engine.sequence import Sequence, SequenceFactory
+from kvactors.errors import DeviceFailed, KvActorsError, ModelError, as_error
+from kvactors.events import DeviceChanged, DeviceState, DeviceStats, Event, EventLog, KvUse
+from kvactors.kvcache.base import CacheUsage, Tokens
+from kvactors.workers.base import Assignment, Call, Worker
 from kvactors.workers.metrics import Meter
 from kvactors.workers.restarts import RestartBudget
-from kvactors.workers.tracing import describe_step
+from kvactors.workers.watchdog import Watchdog
 
 logger = logging.getLogger("kvactors")
-T = TypeVar("T")
-Command = tuple[Callable[[Queues], Any], Future[Any] | None]
 
 
-class Worker:
-    """Its public methods are safe from any thread, and none of them waits for the device."""
+class Add(NamedTuple):
+    assignment: Assignment
+    sequence: Sequence
 
-    capabilities: Capabilities
-    cost_model: StepCostModel
 
-    def __init__(self, factory: EngineFactory, events: EventLog) -> None:
-        self.label = factory.plan.label
-        self.ready: Future[None] = Future()
-        self.meter = Meter()
-        self.load = 0.0
-        """An estimate of the seconds of work that it has been given."""
-        self.failure = ""
-        self.residents: set[int] = set()
-        self.moves = self.restarts = 0
-        self._factory, self._settings, self._events = factory, factory.settings, events
-        self._budget = RestartBudget(factory.settings.max_restarts)
-        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
-        self._jobs: dict[Sequence, Future[None]] = {}
-        self._calls: set[Future[Any]] = set()
-        self._lock = threading.Lock()
-        self._recording = threading.Lock()
-        """Held while jobs are changed, so that none is handed on with half a step in it."""
-        self._state: DeviceState = "idle"
-        self._busy_since: float | None = None
-        self._abandoned = False
-        self._thread = start_thread(self._main, f"kvactors-{self.label}")
+class Abort(NamedTuple):
+    assignment: Assignment
 
-    @property
-    def alive(self) -> bool:
-        return self._state not in ("retired", "closed")
 
-    @property
-    def engine(self) -> Engine[Any] | None:
-        """For its read-only methods."""
-        return getattr(self._scheduler.queues, "engine", None) if self._state == "idle" else None
+class Apply(NamedTuple):
+    op: KvOp
+    call: Call
 
-    @property
-    def backlog(self) -> int:
-        return len(self._jobs)
 
-    def holding(self, seq_id: int) -> CacheUsage:
-        engine, slot = self.engine, self._scheduler.queues.slots.get(seq_id)
-        return engine.holding(slot) if engine and slot else CacheUsage()
+class Hold(NamedTuple):
+    """Take no step until `released`, or for `seconds` at most."""
 
-    def submit(self, job: Sequence, seq_id: int) -> Future[None]:
-        """The future ends when the job leaves this device, done or not."""
-        future: Future[None] = Future()
-        with self._lock:
-            if self.alive:
-                self._jobs[job] = future
-                self._commands.put((lambda queues: queues.add(job, seq_id), None))
-            else:
-                future.set_result(None)
-        return future
+    released: Promise[None]
+    seconds: float
 
-    def withdraw(self, job: Sequence) -> None:
-        def remove(queues: Queues) -> None:
-            if job in queues.running or job in queues.waiting:
-                self._scheduler.finish(job)
 
-        self.send(remove)
+Command = Add | Abort | Apply | Hold
 
-    def send(self, command: Callable[[Queues], object]) -> None:
-        if self.alive:
-            self._commands.put((command, None))
 
-    def call(self, command: Callable[[Queues], T]) -> Future[T | None]:
-        """The result is None if the device fails first. Commands only move KV, which can be recomputed."""
-        future: Future[T | None] = Future()
-        with self._lock:
-            if self.alive:
-                self._calls.add(future)
-                self._commands.put((command, future))
-            else:
-                future.set_result(None)
-        return future
+class LocalWorker(Worker):
+    engine: Engine
+    """Other threads may use only its read-only methods."""
+    sequences: SequenceFactory
+    """Set by its owner, who makes it while the device compiles."""
 
-    def check_pulse(self) -> None:
-        """Give up on a thread that has outstayed the watchdog and its own attempt to cancel."""
-        since, limit = self._busy_since, self._settings.watchdog + CANCEL_GRACE + 1
-        if self.alive and since is not None and time.monotonic() - since > limit:
-            self._abandoned = True
-            self._end("retired", f"it did not answer for {limit:g} s")
+    def __init__(self, factory: EngineFactory, events: EventLog, grammar_pool: ThreadPool) -> None:
+        super().__init__(factory.plan.label)
+        self.ready: Promise[None] = Promise()
+        self.plan = factory.plan
+        self._events, self._grammar_pool = events, grammar_pool
+        self._budget, self._restarts = RestartBudget(factory.settings.max_restarts), 0
+        self._meter, self._watchdog = Meter(), Watchdog()
+        # An inference first gets the time to cancel itself, which a restart can follow.
+        self._step_limit = factory.settings.watchdog + CANCEL_GRACE + 1
+        self._commands: SimpleQueue[Command | None] = SimpleQueue()
+        self._added: dict[Sequence, Assignment] = {}
+        self._exports: dict[int, Call] = {}
+        self._thread = start_thread(partial(self._main, factory), f"kvactors-{self.label}")
+
+    def cache_usage(self, seq_id: int) -> CacheUsage:
+        return self.engine.cache_usage(seq_id) if self.alive else CacheUsage()
+
+    def kv_use(self) -> KvUse:
+        return self.engine.kv_use() if self.alive else KvUse()
+
+    def match_prefix(self, tokens: Tokens) -> int:
+        return self.engine.match_prefix(tokens)
+
+    def hold(self, released: Promise[None], seconds: float) -> None:
+        self._commands.put(Hold(released, seconds))
+
+    def check_watchdog(self) -> None:
+        """Abandons a thread that does not return. Call it several times a second."""
+        if self.alive and self._watchdog.expired():
+            self._end("retired", f"it did not answer for {self._watchdog.limit:.0f} s")
 
     def stop(self) -> None:
         self._end("closed", "the runtime is closed")
 
     def join(self) -> None:
-        if not self._abandoned:
-            self._thread.join(self._settings.watchdog)
+        while self._thread.is_alive() and not self._watchdog.expired():
+            self._thread.join(0.1)
 
-    def stats(self) -> DeviceStats:
-        engine, totals, running = self.engine, self._scheduler.totals, len(self._scheduler.queues.running)
-        running = min(running, self.backlog)
+    def _device_stats(self) -> DeviceStats:
+        engine, capabilities, totals = self.engine, self.capabilities, self.engine.totals
         return DeviceStats(
             name=self.label,
-            engine=self.capabilities.kind,
-            state="busy" if self._state == "idle" and self._jobs else self._state,
-            max_context=self.capabilities.context,
-            kv_budget=self.capabilities.budget,
-            bytes_per_token=self.capabilities.bytes_per_token,
-            kv=engine.use() if engine else KvUse(),
-            conversations=len(self.residents),
-            running=running,
-            queued=self.backlog - running,
+            engine=capabilities.kind,
+            state=self.state,
+            max_context=capabilities.context,
+            kv_budget=capabilities.budget,
+            bytes_per_token=capabilities.bytes_per_token,
+            kv=KvUse(),
+            conversations=0,
+            running=engine.running,
+            queued=0,
             steps=totals.steps,
             computed_tokens=totals.computed,
             cached_tokens=totals.cached,
             generated_tokens=totals.generated,
             drafted_tokens=totals.drafted,
             accepted_tokens=totals.accepted,
-            tokens_per_second=self.meter.tokens_per_second(),
-            ttft=self.meter.ttft,
+            tokens_per_second=self._meter.tokens_per_second(),
+            ttft=None,
             busy_seconds=totals.seconds,
-            restarts=self.restarts,
-            moves=self.moves,
+            restarts=self._restarts,
+            moves=0,
         )
 
-    def _main(self) -> None:
+    def _start(self, assignment: Assignment) -> None:
+        if assignment.job.options.constrained:
+            self._grammar_pool.start(partial(self._build, assignment))
+        else:
+            self._build(assignment)
+
+    def _build(self, assignment: Assignment) -> None:
         try:
-            self._scheduler = Scheduler(
-                Queues(self._build(), self._settings.capacity_policy), self.cost_model
-            )
-        except Exception as error:
-            self._state = "retired"
-            known = isinstance(error, KvActorsError)
-            self.ready.set_exception(
-                error if known else ModelError(f"{self.label} cannot run the model: {gist(error)}")
-            )
+            if not assignment.ended.done():
+                assignment.sequence = self.sequences.build(assignment.job)
+                self._commands.put(Add(assignment, assignment.sequence))
+        except BaseException as error:  # A panic in a Rust library is no Exception.
+            assignment.receive(Update(finished=True, error=as_error(error, "Preparing the request")))
+
+    def _abort(self, assignment: Assignment) -> None:
+        self._commands.put(Abort(assignment))
+
+    def _apply(self, op: KvOp, call: Call) -> None:
+        self._commands.put(Apply(op, call))
+
+    def _main(self, factory: EngineFactory) -> None:
+        started = time.monotonic()
+        try:
+            self.engine = Engine(factory)
+            self._emit(self.engine.step().events)  # The block events of the warm-up.
+        except BaseException as error:
+            self.state = "retired"
+            unknown = ModelError(f"{self.label} cannot run the model: {gist(error)}")
+            self.ready.fail(error if isinstance(error, KvActorsError) else unknown)
             return
-        self.ready.set_result(None)
-        while self.alive:
-            self._turn()
-        self._scheduler.queues.clear()
-
-    def _build(self) -> Engine[Any]:
-        engine = self._factory.build()
-        self.cost_model = warm_up(engine, self._factory.model.vocab_size)
-        self.capabilities = engine.capabilities
-        return engine
-
-    def _turn(self) -> None:
-        scheduler, plan = self._scheduler, []
+        self._rebuild_limit = self._step_limit + 3 * (time.monotonic() - started)
+        self._built()
+        self.ready.set(None)
         try:
-            self._obey(block=not (scheduler.queues.running or scheduler.queues.waiting))
-            self._busy_since = time.monotonic()
-            if self.alive and (plan := scheduler.plan()):
-                self._step(plan)
-        except Exception as error:
-            self._busy_since = None
-            self._recover(error, error.jobs if isinstance(error, BadLogits) else [p.ticket.job for p in plan])
-        self._busy_since = None
-        self._hand_back()
+            while self.alive:
+                try:
+                    self._work()
+                except Fault as fault:
+                    self._recover(fault)
+        except BaseException as error:
+            logger.exception("The thread of %s failed", self.label)
+            self._end("retired", gist(error))
+        self._added.clear()
+        self.engine.release()
 
-    def _obey(self, block: bool) -> None:
-        """Only the commands that are there now, so that a flood of them cannot stop the steps."""
-        for _ in range(max(self._commands.qsize(), block)):
-            command, future = self._commands.get()
-            self._busy_since, result = time.monotonic(), None
-            try:
-                result = command(self._scheduler.queues) if self.alive else None
-            finally:
-                if future is not None:
-                    self._calls.discard(future)
-                    resolve(future, result)
-        self._hand_back()
+    def _built(self) -> None:
+        self.capabilities, self.cost_model = self.engine.capabilities, self.engine.cost_model
 
-    def _step(self, plan: list[Planned]) -> None:
-        scheduler, trace = self._scheduler, self._settings.trace
-        logits = scheduler.run(plan)
-        with self._recording:
-            if not self.alive:
+    def _emit(self, events: list[Event]) -> None:
+        for event in events if self.alive else ():
+            self._events.emit(event)
+
+    def _work(self) -> None:
+        """Obeys only the commands that are there now, so that a flood of them cannot stop the steps."""
+        applied: list[Call] = []
+        for _ in range(max(self._commands.qsize(), not self.engine.busy)):
+            self._watchdog.allow(math.inf)
+            if (command := self._commands.get()) is None or not self.alive:
                 return
-            scheduler.record(plan, logits)
-        self.meter.note_total(scheduler.totals.generated)
-        if trace & {"steps", "tensors"}:
-            self._events.emit(
-                describe_step(self.label, scheduler, plan, logits if "tensors" in trace else None)
-            )
+            self._obey(command, applied)
+        # With no job this step only reports block events, which a caller should find there on return.
+        if self.engine.busy and not self._added:
+            self._step()
+        for call in applied:
+            self._answer(call, None)
+        if self._added:
+            self._step()
 
-    def _hand_back(self) -> None:
-        while self._scheduler.finished:
-            job, error = self._scheduler.finished.pop(0)
-            with self._lock:
-                future = self._jobs.pop(job, None)
-            if future is not None and error is not None:
-                future.set_exception(error)
-            elif future is not None:
-                future.set_result(None)
+    def _obey(self, command: Command, applied: list[Call]) -> None:
+        if isinstance(command, Hold):
+            command.released.block(command.seconds)
+            return
+        self._watchdog.allow(self._step_limit)
+        match command:
+            case Add(assignment, sequence) if not assignment.ended.done():
+                self._added[sequence] = assignment
+                self.engine.add(assignment.seq_id, sequence)
+            case Abort(assignment):
+                self._remove(assignment)
+            case Apply(Export() as op, call):
+                self._exports[id(op)] = call
+                self.engine.apply(op)
+            case Apply(op, call):
+                self.engine.apply(op)
+                applied.append(call)
 
-    def _recover(self, error: Exception, present: list[Sequence]) -> None:
-        scheduler = self._scheduler
-        with self._recording:
-            if not self.alive:
-                return
-            self._state = "restarting"
-        logger.debug("%s had a fault", self.label, exc_info=error)
-        scheduler.queues.clear()
-        if (culprit := self._budget.blame(present)) is not None:
-            scheduler.finish(
-                culprit, DeviceFailed(f"This request keeps making {self.label} fail: {gist(error)}.")
-            )
-        while self.alive and not self._budget.spent and not isinstance(error, Stuck):
-            error.__traceback__ = None  # It holds the old engine's memory.
+    def _step(self) -> None:
+        self._watchdog.allow(self._step_limit)
+        output = self.engine.step()
+        self._meter.note_total(self.engine.totals.generated)
+        self._emit(output.events)
+        for op, image in output.exported:
+            if (call := self._exports.pop(id(op), None)) is not None:
+                self._answer(call, image)
+        for sequence, update in output.updates.items():
+            assignment = self._added[sequence]
+            assignment.receive(update)
+            if assignment.ended.done():
+                self._remove(assignment)
+
+    def _remove(self, assignment: Assignment) -> None:
+        if assignment.sequence is not None and assignment.sequence in self._added:
+            del self._added[assignment.sequence]
+            self.engine.abort(assignment.seq_id)
+
+    def _recover(self, fault: Fault) -> None:
+        logger.debug("%s had a fault", self.label, exc_info=fault)
+        reason, stuck, culprit = gist(fault), isinstance(fault, Stuck), self._budget.blame(fault.sequences)
+        fault.__traceback__ = fault.__cause__ = fault.__context__ = None  # They hold the old engine's memory.
+        self._become("restarting")
+        self._watchdog.allow(self._rebuild_limit)
+        self.engine.release()
+        self._exports.clear()
+        self._drop_calls()
+        failed = self._added.get(culprit) if culprit else None
+        if failed is not None:
+            self._remove(failed)
+        while self.alive and not stuck and not self._budget.spent and self.state == "restarting":
+            self._watchdog.allow(self._rebuild_limit)
             try:
-                scheduler.queues.engine = self._build()
-                scheduler.cost_model = self.cost_model
+                self.engine.rebuild()
             except Exception as again:
-                error = again
+                reason, stuck = gist(again), isinstance(again, Stuck)
                 self._budget.blame([])
-                continue
-            with self._lock:
-                self._state = "idle" if self.alive else self._state
-            self.restarts += 1
-            logger.warning("%s was restarted: %s", self.label, gist(error))
-            self._events.emit(DeviceChanged(device=self.label, change="restarted", reason=gist(error)))
-            return
-        self._hand_back()
-        self._end("retired", gist(error))
+            else:
+                self._restarts += 1
+                self._built()
+                if self._become("idle"):
+                    logger.warning("%s was restarted: %s", self.label, reason)
+                    self._events.emit(DeviceChanged(device=self.label, change="restarted", reason=reason))
+        if failed is not None:
+            error = DeviceFailed(f"This request keeps making {self.label} fail: {gist(fault)}.")
+            failed.receive(Update(finished=True, error=error))
+        if self.state == "restarting":
+            self._end("retired", reason)
+
+    def _become(self, state: DeviceState, failure: str = "") -> bool:
+        """Returns False if it was retired or closed, which is final."""
+        with self._lock:
+            if alive := self.alive:
+                self.failure, self.state = failure, state
+        return alive
 
     def _end(self, state: DeviceState, reason: str) -> None:
-        with self._recording, self._lock:
-            if not self.alive:
-                return
-            self._state, self.failure = state, reason
-            jobs, self._jobs = self._jobs, {}
-            calls = list(self._calls)
-        self._commands.put((lambda _: None, None))
-        if state == "retired":
-            logger.error("%s was retired: %s", self.label, reason)
-            self._events.emit(DeviceChanged(device=self.label, change="retired", reason=reason))
-        for job in jobs:
-            job.strikes = 0
-        for future in (*jobs.values(), *calls):
-            resolve(future, None)
+        if self._become(state, reason):
+            self._commands.put(None)
+            if state == "retired":
+                logger.error("%s was retired: %s", self.label, reason)
+                self._events.emit(DeviceChanged(device=self.label, change="retired", reason=reason))
+            self._drop_work()

@@ -8,7 +8,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.backends import inference
-from kvactors.kvcache.base import Fault
+from kvactors.backends.runner import Fault
 from kvactors.workers import worker
 from tests.hash_engine import assert_balanced
 from tests.helpers import exactly, ids, until

@@ -29,7 +29,7 @@ class Steps(list):
         pending = [
             rt.spawn(name=name).submit(tokens=ids(5, name), **options) for name, options in work.items()
         ]
-        until(lambda: rt.stats().devices[0].queued >= len(work))
+        until(lambda: rt.stats().devices[0].queued > len(work))  # The held step has yet to hand the first back.
         self.gate.set()
         for each in (first, *pending):
             each.result()
@@ -79,7 +79,7 @@ def test_efficient_work_yields_to_default_work(tiny, engine, steps):
 def test_workers_on_one_cpu_get_labels_threads_and_a_share_of_the_crowd(tiny, engine):
     with kv.start(tiny, devices=["CPU", "cpu"], engine=engine, threads=2) as rt:
         assert rt.devices == ["CPU", "CPU#2"]
-        assert [worker._factory.plan.threads for worker in rt._supervisor.ctx.router.workers] == [1, 1]
+        assert [worker.plan.threads for worker in rt._supervisor.ctx.router.workers] == [1, 1]
         for pending in [rt.spawn().submit(tokens=ids(20, n), **exactly(30)) for n in range(24)]:
             pending.result()
         assert all(device.generated_tokens for device in rt.stats().devices)

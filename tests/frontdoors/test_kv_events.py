@@ -6,8 +6,10 @@ import pytest
 
 import kvactors as kv
 from kvactors.backends.paged import OpenVinoPagedKernel
+from kvactors.engine.jobs import Free
 from kvactors.executor import KVCacheCreatedData, KVCacheRemovedData, KVCacheStoredData, KVCacheUpdatedData
 from tests.frontdoors.support import PAGE, config, request, run
+from tests.hash_engine import tree_blocks
 from tests.helpers import ids, until
 
 
@@ -41,20 +43,17 @@ class Mirror:
 def cached_blocks(executor):
     """Read from the pool itself, on its own thread, once that has done all it was sent."""
 
-    def read(queues):
-        root, levels = queues.engine.pool.root, ["device", "host", "disk"]
-        return {
-            block.id: (
-                block.parent.id or None,
-                block.tokens,
-                levels.index(block.offloaded.tier) if block.offloaded else 0,
-            )
-            for block in root.subtree()
-            if block is not root
-        }
-
     until(lambda: not any(chat.closed for chat in executor.runtime.conversations))
-    return executor._supervisor.ctx.router.workers[0].call(read).result()
+    worker, levels = executor._supervisor.ctx.router.workers[0], ["device", "host", "disk"]
+    worker.call(Free(10**9)).result()  # Answered once the device has done all that it was sent.
+    return {
+        block.id: (
+            block.parent.id or None,
+            block.tokens,
+            levels.index(block.offloaded.tier) if block.offloaded else 0,
+        )
+        for block in tree_blocks(worker.engine._queues.cache.pool)
+    }
 
 
 def test_replaying_the_events_gives_the_cached_blocks(tiny):

@@ -1,0 +1,79 @@
+"""Calling a reply's callbacks on a thread of the pool, where one that blocks holds up no other reply."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from kvactors._threads import Promise, ThreadPool
+from kvactors.actors.mailbox import Envelope
+from kvactors.events import call_back
+from kvactors.replies import Delta
+
+DONE_PATIENCE = 0.5
+"""Seconds that those who wait for a reply also wait for one of its done callbacks."""
+
+
+class Callbacks:
+    """They run one at a time: every delta in order, and then the done callbacks."""
+
+    def __init__(self, envelope: Envelope, pool: ThreadPool, patience: float) -> None:
+        """`patience` is as DONE_PATIENCE, for a delta callback."""
+        self._envelope, self._pool, self._patience = envelope, pool, patience
+        self._readers: list[Callable[[], None]] = []
+        self._on_done: deque[Callable[[], object]] = deque()
+        self._running, self._news, self._overdue_at = threading.Lock(), False, 0.0
+        self.finished: Promise[None] = Promise()
+        envelope.output.on_put = self._schedule
+        if envelope.outcome.done():
+            self.finished.set(None)
+        else:
+            envelope.outcome.listen(self._schedule)
+
+    @property
+    def holding_back(self) -> bool:
+        """Whether a waiter should wait on, so that the callbacks have run when it gets the reply."""
+        blocked = self._running.locked() and time.monotonic() > self._overdue_at > 0
+        return not self.finished.done() and not blocked
+
+    def on_delta(self, callback: Callable[[Delta], object]) -> None:
+        """The caller's own thread passes it the deltas that are already here."""
+        deltas, lock, told = self._envelope.output.deltas, threading.RLock(), 0
+
+        def catch_up() -> None:
+            nonlocal told
+            with lock:
+                while told < len(deltas):
+                    told += 1
+                    self._overdue_at = time.monotonic() + self._patience
+                    call_back(callback, deltas[told - 1], "A delta callback")
+
+        catch_up()
+        self._readers.append(catch_up)
+        catch_up() if self._envelope.outcome.done() else self._schedule()
+
+    def on_done(self, callback: Callable[[], object]) -> None:
+        if self.finished.done():
+            callback()
+        else:
+            self._on_done.append(callback)
+            self._schedule()
+
+    def _schedule(self) -> None:
+        self._news = True
+        if not self._running.locked() and (self._readers or self._envelope.outcome.done()):
+            self._pool.start(self._run)
+
+    def _run(self) -> None:
+        while self._news and self._running.acquire(blocking=False):
+            self._news, over = False, self._envelope.outcome.done()
+            for catch_up in self._readers[:]:
+                catch_up()
+            if over:
+                while self._on_done:
+                    self._overdue_at = time.monotonic() + DONE_PATIENCE
+                    self._on_done.popleft()()
+                self._envelope.output.on_put = None
+                self.finished.set(None)
+            self._overdue_at = 0.0
+            self._running.release()

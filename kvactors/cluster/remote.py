@@ -1,0 +1,101 @@
+"""A device in a Ray actor, as a worker like any other."""
+
+import itertools
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from kvactors.cluster.prefixes import Prefixes
+from kvactors.cluster.wire import Abort, Apply, Command, DeviceReport, Submit
+from kvactors.engine.jobs import Align, KvOp, Update
+from kvactors.events import DeviceState, DeviceStats, KvUse
+from kvactors.kvcache.base import CacheUsage, KvImage, Tokens
+from kvactors.workers.base import Assignment, Call, Worker
+
+_tickets = itertools.count()
+
+
+class RemoteWorker(Worker):
+    """It answers questions from the actor's last report, and sends commands without waiting."""
+
+    copy_cost = 0.5  # KV crosses the network twice, by way of the caller.
+
+    def __init__(self, node: str, report: DeviceReport, send: Callable[[Command], None]) -> None:
+        self.device = report.stats.name
+        """Its label within the actor."""
+        super().__init__(f"{node}/{self.device}")
+        self._send, self._deaths = send, 0
+        self._waiting: dict[int, Assignment | Call] = {}
+        self._tickets: dict[Assignment, int] = {}
+        self.note(report)
+        self._forget_kv()
+
+    def note(self, report: DeviceReport) -> None:
+        stats, self.capabilities, self.cost_model, self.failure = report
+        self._stats, self.state = stats, "idle" if stats.state == "busy" else stats.state
+        self.reachable = True
+
+    def note_usage(self, seq_id: int, usage: CacheUsage) -> None:
+        if seq_id in self.residents:
+            self._usage[seq_id] = usage
+        else:
+            self._usage.pop(seq_id, None)
+
+    def receive(self, ticket: int, answer: Update | KvImage | None) -> None:
+        waiting = self._waiting.get(ticket)
+        if isinstance(waiting, Assignment):
+            waiting.receive(answer) if isinstance(answer, Update) else waiting.end()
+        elif waiting is not None and not isinstance(answer, Update):
+            del self._waiting[ticket]
+            self._answer(waiting, answer)
+
+    def lose(self, state: DeviceState, reason: str) -> None:
+        """Its process is gone: for good, or until it sends a report again."""
+        died, self.reachable = self.reachable, False
+        self.state, self.failure = state, reason
+        self._deaths += died
+        self._waiting.clear()
+        self._forget_kv()
+        self._drop_work(lost=died)
+
+    def release(self, assignment: Assignment) -> None:
+        super().release(assignment)
+        self._waiting.pop(self._tickets.pop(assignment, -1), None)
+
+    def cache_usage(self, seq_id: int) -> CacheUsage:
+        return self._usage.get(seq_id, CacheUsage())
+
+    def kv_use(self) -> KvUse:
+        return self._stats.kv if self.reachable else KvUse()
+
+    def match_prefix(self, tokens: Tokens) -> int:
+        return self._prefixes.known(tuple(tokens))
+
+    def _device_stats(self) -> DeviceStats:
+        stats = replace(self._stats, restarts=self._stats.restarts + self._deaths)
+        return stats if self.reachable else replace(stats, running=0, tokens_per_second=0.0)
+
+    def _start(self, assignment: Assignment) -> None:
+        ticket = self._tickets[assignment] = next(_tickets)
+        self._waiting[ticket] = assignment
+        self._note_prefix(assignment.job.tokens)
+        self._send(Submit(ticket, self.device, assignment.seq_id, assignment.job))
+
+    def _abort(self, assignment: Assignment) -> None:
+        if assignment in self._tickets:
+            self._send(Abort(self._tickets[assignment]))
+
+    def _apply(self, op: KvOp, call: Call) -> None:
+        if self.reachable:
+            self._waiting[ticket := next(_tickets)] = call
+            if isinstance(op, Align):
+                self._note_prefix(op.tokens)  # So that a crowd that starts together is placed together.
+            self._send(Apply(ticket, self.device, op))
+
+    def _note_prefix(self, tokens: Tokens) -> None:
+        with self._lock:
+            self._prefixes.note(tuple(tokens))
+
+    def _forget_kv(self) -> None:
+        self._usage: dict[int, CacheUsage] = {}
+        self._prefixes = Prefixes(self.capabilities.budget // max(1, self.capabilities.bytes_per_token))

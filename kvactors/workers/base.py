@@ -1,0 +1,167 @@
+"""What the router knows of a worker, whether its device is in this process or on another machine."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from kvactors._threads import Promise
+from kvactors.engine.cost_model import StepCostModel
+from kvactors.engine.jobs import Job, KvOp, Phase, Update
+from kvactors.engine.sequence import Sequence
+from kvactors.events import DeviceState, DeviceStats, KvUse
+from kvactors.kvcache.base import CacheUsage, Capabilities, KvImage, Tokens
+
+Call = Promise[KvImage | None]
+
+
+class Assignment:
+    """One job on one worker. If it ends before the job is finished, the job can go on anywhere."""
+
+    def __init__(self, seq_id: int, job: Job, deliver: Callable[[Update], None]) -> None:
+        """`deliver` runs in the worker's thread, so it must be quick and call no user code."""
+        self.seq_id, self.job, self._deliver = seq_id, job, deliver
+        self.last = Update()
+        self.sequence: Sequence | None = None
+        """The job's progress, if it runs in this process."""
+        self.ended: Promise[None] = Promise()
+        self.lost = False
+        """Whether it ended because its worker's process died."""
+        self._lock = threading.Lock()
+
+    @property
+    def phase(self) -> Phase:
+        return (self.sequence or self.last).phase
+
+    def receive(self, update: Update) -> None:
+        with self._lock:
+            if not self.ended.done():
+                self.last = update
+                self._deliver(update)
+        if update.finished or self.ended.done():
+            self.ended.set(None)
+
+    def end(self) -> None:
+        """On return nothing more is delivered, even by a thread that was given up for hung."""
+        with self._lock:
+            self.ended.set(None)
+
+
+class Worker(ABC):
+    """Runs jobs and KV operations in the order given. No method waits for the device."""
+
+    capabilities: Capabilities
+    cost_model: StepCostModel
+    copy_cost = 0.05
+    """Moving a token's KV to or from it, as a share of computing that KV."""
+    reachable = True
+    """False while its process is being replaced. It still takes jobs, which wait."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.state: DeviceState = "idle"
+        self.failure = ""
+        self.load = 0.0
+        """An estimate of the seconds of work that it has been given."""
+        self.residents: set[int] = set()
+        """The seq_id of each conversation that lives here."""
+        self.moves = 0
+        self._ttft: float | None = None
+        self._assigned: set[Assignment] = set()
+        self._calls: set[Call] = set()
+        self._lock = threading.Lock()
+
+    @property
+    def alive(self) -> bool:
+        return self.state not in ("retired", "closed")
+
+    @property
+    def backlog(self) -> int:
+        return len(self._assigned)
+
+    def submit(self, assignment: Assignment) -> None:
+        """Whoever submits an assignment must `release` it."""
+        with self._lock:
+            self._assigned.add(assignment)
+        self._start(assignment) if self.alive else assignment.end()
+
+    def release(self, assignment: Assignment) -> None:
+        """End `assignment` at once. The device drops an unfinished job after the step that it is in."""
+        assignment.end()
+        with self._lock:
+            self._assigned.discard(assignment)
+        if self.alive and not assignment.last.finished:
+            self._abort(assignment)
+
+    def call(self, op: KvOp) -> Call:
+        """Its result is an Export's image. It is None if the device fails first: KV can be recomputed."""
+        call: Call = Promise()
+        with self._lock:
+            self._calls.add(call)
+        if self.alive:
+            self._apply(op, call)
+        if self.state != "idle":
+            self._answer(call, None)
+        return call
+
+    def note_ttft(self, seconds: float) -> None:
+        self._ttft = seconds if self._ttft is None else 0.8 * self._ttft + 0.2 * seconds
+
+    def stats(self) -> DeviceStats:
+        device, backlog = self._device_stats(), self.backlog
+        running = min(device.running, backlog)
+        return replace(
+            device,
+            name=self.label,
+            state="busy" if self.state == "idle" and backlog else self.state,
+            kv=self.kv_use(),
+            conversations=len(self.residents),
+            running=running,
+            queued=backlog - running,
+            ttft=self._ttft,
+            moves=self.moves,
+        )
+
+    @abstractmethod
+    def cache_usage(self, seq_id: int) -> CacheUsage: ...
+
+    @abstractmethod
+    def kv_use(self) -> KvUse: ...
+
+    @abstractmethod
+    def match_prefix(self, tokens: Tokens) -> int:
+        """How much of `tokens` a new conversation would get from the prefix cache."""
+
+    @abstractmethod
+    def _device_stats(self) -> DeviceStats:
+        """Right in all but the fields that `stats` fills in."""
+
+    @abstractmethod
+    def _start(self, assignment: Assignment) -> None: ...
+
+    @abstractmethod
+    def _abort(self, assignment: Assignment) -> None: ...
+
+    @abstractmethod
+    def _apply(self, op: KvOp, call: Call) -> None: ...
+
+    def _answer(self, call: Call, image: KvImage | None) -> None:
+        call.set(image)
+        with self._lock:
+            self._calls.discard(call)
+
+    def _drop_calls(self) -> None:
+        with self._lock:
+            calls = list(self._calls)
+        for call in calls:
+            self._answer(call, None)
+
+    def _drop_work(self, *, lost: bool = False) -> None:
+        """Hand every job back, for the router to place elsewhere."""
+        with self._lock:
+            assigned = list(self._assigned)
+        for assignment in assigned:
+            assignment.lost = lost
+            assignment.end()
+        self._drop_calls()
