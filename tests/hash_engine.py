@@ -13,6 +13,7 @@ from kvactors.kvcache.base import Capabilities
 from kvactors.kvcache.offload import OffloadStore
 from kvactors.kvcache.paged import PagedCache
 from kvactors.models import cache_dir
+from tests.helpers import until
 
 PAGE_TOKENS = 4
 PAGE_BYTES = PAGE_TOKENS * 4
@@ -137,6 +138,7 @@ def assert_balanced(rt):
     """Audits each paged device, once it has done all that it was sent."""
     for worker in rt._ctx.router.workers:
         if worker.alive and worker.capabilities.kind == "paged":
+            until(lambda worker=worker: worker.state != "restarting")
             worker.call(Free(2**62)).result()
             assert audit(worker.engine) == []
             assert len(worker.engine._queues.slots) <= len(rt.conversations)

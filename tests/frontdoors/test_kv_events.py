@@ -110,7 +110,7 @@ def test_shutdown_wakes_those_who_wait(tiny):
         manager = executor.get_kv_cache_event_manager()
         manager.get_latest_events()
         waiters = [pool.submit(manager.get_latest_events), pool.submit(executor.await_responses)]
-        until(lambda: manager._news._waiters and executor._responses._news._waiters)
+        until(lambda: manager._waiters._topics and executor._responses._waiters._topics)
     assert [waiter.result() for waiter in waiters] == [[], []]
     with pytest.raises(kv.Closed):
         manager.get_latest_events()
