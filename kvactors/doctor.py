@@ -25,6 +25,8 @@ class Verdict(msgspec.Struct, frozen=True):
     errors: dict[str, float] = {}
     """For each check, the largest difference from a fresh run in a top log-probability."""
     failure: str = ""
+    kernels: str = ""
+    kernels_note: str = ""
 
     @property
     def passed(self) -> bool:
@@ -38,12 +40,12 @@ def examine(model: Any, device: Device, **settings: Any) -> Verdict:
             firsts = random.Random(0).sample(range(rt.vocab_size), 16)
             text = rt.encode(_TEXT * 4)[:70]
             observed = {name: check(rt, lambda: [firsts.pop(), *text]) for name, check in CHECKS.items()}
-            engine = rt.stats().devices[0].engine
+            ran = rt.stats().devices[0]
         with start(model, devices=[device], **settings) as rt:
             errors = {name: max(_error(rt, *pair) for pair in pairs) for name, pairs in observed.items()}
     except KvActorsError as error:
         return Verdict(device.name, device.engine or "auto", failure=str(error))
-    return Verdict(device.name, engine, errors)
+    return Verdict(device.name, ran.engine, errors, kernels=ran.kernels, kernels_note=ran.kernels_note)
 
 
 def _error(rt: BlockingRuntime, log: list[int], reply: Reply) -> float:

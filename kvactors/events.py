@@ -19,6 +19,7 @@ Tier = Literal["device", "host", "disk"]
 Trace = Literal["steps", "blocks", "tensors"]
 ActorState = Literal["idle", "queued", "prefill", "decode", "stalled", "parked", "closed"]
 Change = Literal["spawned", "forked", "rewound", "redone", "parked", "saved", "moved", "closed"]
+Kernels = Literal["native", "stock"]
 DeviceState = Literal["idle", "busy", "restarting", "retired", "closed"]
 
 
@@ -59,6 +60,10 @@ class DeviceStats(msgspec.Struct, frozen=True, kw_only=True):
     restarts: int
     moves: int
     """Conversations that moved here."""
+    kernels: Kernels = "stock"
+    """Whether it runs kvactors' own CPU kernels or OpenVINO's stock operations."""
+    kernels_note: str = ""
+    """The native kernels' instruction set, or why they were wanted and could not be used."""
 
 
 class ActorStats(msgspec.Struct, frozen=True, kw_only=True):

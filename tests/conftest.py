@@ -59,13 +59,13 @@ def smol(engine):
 
 @pytest.fixture(scope="session")
 def oracle(tiny):
-    with kv.start(tiny, devices=["CPU"], engine="stateful") as runtime:
+    with kv.start(tiny, devices=["CPU"], engine="stateful", kernels="stock") as runtime:
         yield Oracle(runtime)
 
 
 @pytest.fixture(scope="session")
 def smol_oracle():
-    with kv.start(SMOLLM, devices=["CPU"], engine="stateful") as runtime:
+    with kv.start(SMOLLM, devices=["CPU"], engine="stateful", kernels="stock") as runtime:
         yield Oracle(runtime)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import openvino as ov
 
 from kvactors.backends.inference import infer
+from kvactors.kernels.build import Unavailable
 from kvactors.kernels.graph import PAGE, page_bytes, paged_graph
 from kvactors.kernels.memory import mapped
 from kvactors.kernels.operations import Operations
@@ -69,6 +70,11 @@ class NativeRunner:
         self._logits: Logits = self._request.get_output_tensor(0).data
         self._embed = Embedding(operations.weights[spec.embedding.name], spec.hidden_size)
         self._frequencies, self._amplitude = np.array(spec.rope.frequencies, np.float32), spec.rope.amplitude
+
+    def check_shared(self) -> None:
+        """Call it after an inference. Several streams on several sockets make OpenVINO copy constants."""
+        if not self.pages.memory[0].any():
+            raise Unavailable("OpenVINO made a copy of the KV cache")
 
     def forward(self, rows: Sequence[Row], tables: Sequence[list[int]]) -> Logits:
         tokens: list[_Token] = []

@@ -25,13 +25,20 @@ def chat(
     weights: common.WeightsOption = "int8",
     kv_budget: common.BudgetOption = None,
     max_context: common.ContextOption = None,
+    kernels: common.KernelsOption = "auto",
 ) -> None:
     """Chat with a model. Type /help inside for rewinding, forking and saving."""
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):  # Windows edits lines without it.
             import readline  # noqa: F401
     with kv.start(
-        model, devices=device, engine=engine, weights=weights, kv_budget=kv_budget, max_context=max_context
+        model,
+        devices=device,
+        engine=engine,
+        weights=weights,
+        kv_budget=kv_budget,
+        max_context=max_context,
+        kernels=kernels,
     ) as rt:
         main = rt.spawn(system, name="main")
         if temperature is not None:

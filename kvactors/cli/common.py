@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from kvactors.events import ActorStats
+from kvactors.events import ActorStats, DeviceStats
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -19,6 +19,9 @@ DevicesOption = Annotated[
     typer.Option("--device", "-d", help="CPU, GPU or NPU. Repeat it for several. Default: all."),
 ]
 EngineOption = Annotated[str, typer.Option(help="auto, paged or stateful.")]
+KernelsOption = Annotated[
+    str, typer.Option(help="On a CPU: auto, native (kvactors' own) or stock (OpenVINO's).")
+]
 WeightsOption = Annotated[str, typer.Option(help="int8, int4, f16 or f32.")]
 BudgetOption = Annotated[str | None, typer.Option(help="KV memory for each device, such as 2GiB.")]
 ContextOption = Annotated[int | None, typer.Option(help="The longest conversation, in tokens.")]
@@ -35,6 +38,10 @@ def printable(text: str) -> str:
 
 def complain(error: object) -> None:
     _errors.print(Text.assemble(("Error: ", "bold red"), printable(str(error))), soft_wrap=True)
+
+
+def describe(device: DeviceStats) -> str:
+    return f"{device.name} ({device.engine} engine, {device.kernels} kernels)"
 
 
 def gauge(stats: ActorStats, width: int = 20) -> Text:

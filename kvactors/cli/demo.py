@@ -24,12 +24,14 @@ def demo(
     device: common.DevicesOption = None,
     engine: common.EngineOption = "auto",
     weights: common.WeightsOption = "int8",
+    kernels: common.KernelsOption = "auto",
 ) -> None:
     """Stream several conversations at once, rewind one and take another path. Needs no input."""
-    with kv.start(model, devices=device, engine=engine, weights=weights) as rt:
+    with kv.start(model, devices=device, engine=engine, weights=weights, kernels=kernels) as rt:
         chats = {name: rt.spawn(name=name, max_tokens=64) for name in _QUESTIONS}
         trip = chats["trip"]
-        _heading(f"{len(chats)} conversations at once: {rt.model} on {', '.join(rt.devices)} ({trip.engine})")
+        devices = ", ".join(map(common.describe, rt.stats().devices))
+        _heading(f"{len(chats)} conversations at once: {rt.model} on {devices}")
         _show({chats[name]: question for name, question in _QUESTIONS.items()})
 
         _heading("One of them goes on")

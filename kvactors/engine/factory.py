@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -13,6 +13,7 @@ from kvactors.backends import graphs
 from kvactors.backends.compile import compile_properties, make_core
 from kvactors.backends.devices import DevicePlan
 from kvactors.backends.encoder_decoder import EncoderDecoderLayout, EncoderDecoderRunner
+from kvactors.backends.native import NativeRunner
 from kvactors.backends.npu import NpuCache, NpuRunner
 from kvactors.backends.paged import OpenVinoPagedKernel
 from kvactors.backends.runner import Backend, Fault, gist
@@ -20,7 +21,10 @@ from kvactors.backends.state import StateLayout
 from kvactors.backends.stateful import REQUEST_BYTES, StatefulCache, StatefulRunner
 from kvactors.engine.self_check import probe, self_check
 from kvactors.errors import InvalidRequest, KvActorsError, ModelError
-from kvactors.events import BlockChanged, Event
+from kvactors.events import BlockChanged, Event, Kernels
+from kvactors.kernels.build import Unavailable
+from kvactors.kernels.graph import replace_linears
+from kvactors.kernels.operations import Operations
 from kvactors.kvcache.base import Capabilities
 from kvactors.kvcache.offload import OffloadStore
 from kvactors.kvcache.paged import PagedCache
@@ -39,10 +43,12 @@ class EngineFactory:
     settings: Settings
     emit: Callable[[Event], None] | None = None
     """Takes the block pool's events. The engine sets it."""
+    kernels: Kernels = "stock"
+    kernels_note: str = ""
 
     def build(self) -> Backend:
         try:
-            backend = self._choose()
+            backend = self._choose_kernels()
             if self.plan.kind == "GPU":  # An NPU neither trims nor copies KV.
                 self_check(backend, self.model.vocab_size, self.plan.label)
         except KvActorsError:
@@ -58,7 +64,37 @@ class EngineFactory:
             return None
         return lambda event: emit(msgspec.structs.replace(event, device=label))
 
-    def _choose(self) -> Backend:
+    def _choose_kernels(self) -> Backend:
+        if self.plan.kind != "CPU" or self.settings.kernels == "stock":
+            return self._choose_engine()
+        try:
+            operations = Operations(self.model, activation_bits=16 if self.settings.exact else 8)
+            return replace(self, kernels="native", kernels_note=operations.isa)._native(operations)
+        except (Unavailable, RuntimeError, Fault) as error:
+            reason = gist(error)
+            if self.settings.kernels == "native":
+                raise ModelError(f"Cannot run {self.model.name} with kernels='native': {reason}.") from error
+        backend = replace(self, kernels_note=reason)._choose_engine()
+        warn_of_stock_kernels(reason)
+        return backend
+
+    def _native(self, operations: Operations) -> Backend:
+        if self.plan.engine == "stateful":
+            if self.settings.kv_precision == "f32":
+                raise Unavailable("with f32 KV, the stateful engine computes in f32 throughout")
+            return self._stateful(operations)
+        runner = NativeRunner(
+            operations,
+            self.settings,
+            self._compile,
+            budget=self.plan.kv_budget,
+            context=self.model.max_context,
+        )
+        backend = self._paged_on(runner, runner.layout)
+        runner.check_shared()
+        return backend
+
+    def _choose_engine(self) -> Backend:
         wanted = self.plan.engine
         if self.model.encoder is not None:
             if wanted == "paged" or self.plan.kind == "NPU":
@@ -93,23 +129,26 @@ class EngineFactory:
             ov.Core().get_property(plan.name, "GPU_DEVICE_MAX_ALLOC_MEM_SIZE") if plan.kind == "GPU" else None
         )
         kernel = OpenVinoPagedKernel(compiled, plan.kv_budget, self.settings.watchdog, largest)
-        pages = kernel.pages
+        # A plugin is free to rearrange its pages from one release to the next.
+        return self._paged_on(kernel, f"{plan.kind}/{ov.get_version().split('-')[0]}/{kernel.layout}")
+
+    def _paged_on(self, runner: NativeRunner | OpenVinoPagedKernel, layout: str) -> Backend:
+        pages = runner.pages
         self._require_budget(pages.page_bytes)
         capabilities = self._capabilities(
             "paged",
             context=pages.capacity * pages.page_tokens,
             budget=pages.capacity * pages.page_bytes,
             bytes_per_token=pages.page_bytes // pages.page_tokens,
-            # A plugin is free to rearrange its pages from one release to the next.
-            layout=f"{plan.kind}/{ov.get_version().split('-')[0]}/{kernel.layout}",
+            layout=layout,
             rows=self.settings.max_batch,
             shares=True,
         )
-        cache = PagedCache(pages, capabilities, self._offload(pages.page_bytes), self.report)
-        probe(backend := Backend(cache, kernel))  # Some shapes compile, and fail only when they run.
+        paged = PagedCache(pages, capabilities, self._offload(pages.page_bytes), self.report)
+        probe(backend := Backend(paged, runner))  # Some shapes compile, and fail only when they run.
         return backend
 
-    def _stateful(self) -> Backend:
+    def _stateful(self, operations: Operations | None = None) -> Backend:
         graph, plan, precision = self.model.read_graph(), self.plan, self.settings.kv_precision
         encoder = self.model.encoder
         layout = (
@@ -119,6 +158,8 @@ class EngineFactory:
         )
         self._require_budget(REQUEST_BYTES + layout.size(32))
         graphs.select_rows(graph, axis=1)
+        if operations is not None:
+            replace_linears(operations, graph)
         compiled = self._compile(graph)
         capabilities = self._capabilities(
             "stateful",
@@ -154,6 +195,8 @@ class EngineFactory:
 
     def _capabilities(self, kind: str, *, context: int, layout: str, **given: Any) -> Capabilities:
         usual: dict[str, Any] = {
+            "kernels": self.kernels,
+            "kernels_note": self.kernels_note,
             "rows": 1,
             "active": self.settings.max_batch,
             "chunk": self.settings.prefill_chunk,
@@ -176,3 +219,13 @@ class EngineFactory:
             raise InvalidRequest(
                 f"kv_budget is {self.plan.kv_budget} bytes, but this model needs at least {least}."
             )
+
+
+@cache
+def warn_of_stock_kernels(reason: str) -> None:
+    """Cached, so that a process hears each reason once."""
+    logger.warning(
+        "Using OpenVINO's stock operations, because %s. They are slower than kvactors' kernels, often by "
+        "half or more, and not exact to the bit. kernels='stock' chooses them without this warning.",
+        reason,
+    )

@@ -1,5 +1,6 @@
 """Compiles the C++ sources for this CPU and the installed OpenVINO, whose extensions fit one release only."""
 
+import contextlib
 import os
 import platform
 import shlex
@@ -93,13 +94,18 @@ def _best_library() -> Library | str:
     try:
         *faster, plainest = cpu_isas()
         for isa in faster:
-            try:
+            with contextlib.suppress(Unavailable):  # An old compiler lacks the newer instructions.
                 return build(isa)
-            except Unavailable:  # An old compiler lacks the newer instructions.
-                continue
         return build(plainest)
     except (Unavailable, OSError) as reason:
         return str(reason)
+
+
+def build_all() -> None:
+    """For a cache that goes to other machines, as in a container image. Skips what the compiler cannot do."""
+    for isa in platform_isas():
+        with contextlib.suppress(Unavailable):
+            build(isa)
 
 
 def build(isa: Isa) -> Library:

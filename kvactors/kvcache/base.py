@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kvactors.events import KvUse
+from kvactors.events import Kernels, KvUse
 
 Logits = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -35,6 +35,8 @@ class Capabilities:
     """How many prompt tokens one inference takes."""
     shares: bool = False
     """Whether conversations share the KV of a common prefix."""
+    kernels: Kernels = "stock"
+    kernels_note: str = ""
 
 
 class CacheKey(NamedTuple):

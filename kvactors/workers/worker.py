@@ -98,6 +98,8 @@ class LocalWorker(Worker):
         return DeviceStats(
             name=self.label,
             engine=capabilities.kind,
+            kernels=capabilities.kernels,
+            kernels_note=capabilities.kernels_note,
             state=self.state,
             max_context=capabilities.context,
             kv_budget=capabilities.budget,

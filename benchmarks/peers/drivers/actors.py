@@ -95,6 +95,7 @@ def _start(setup: Setup) -> kv.BlockingRuntime:
     return kv.start(
         str(setup.model.checkpoint),
         devices=["CPU"],
+        kernels="native",  # As by default, but a fallback would be an error.
         weights=setup.runtime.weights,
         exact=setup.runtime.exact,
         threads=setup.threads,
