@@ -13,8 +13,8 @@ MIN_GAIN = 1.04
 class StepCostModel:
     """A step costs about `base` seconds to read the weights, and `per_token` for each token in it.
 
-    Kernels change with the size of a step (on a CPU, 5 tokens cost nearly twice what 4 do), so each
-    range of sizes also has a measured factor.
+    Small steps are off that line: while a step is bound by memory, more tokens are nearly free, and
+    kernels change with its size. So each range of sizes also has a measured factor.
     """
 
     base: float
