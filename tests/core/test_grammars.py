@@ -1,0 +1,89 @@
+"""Compiling a grammar is bounded, and happens once."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import kvactors as kv
+from kvactors.models import load_model
+from kvactors.sampling import grammar
+from kvactors.text.tokenizer import Tokenizer
+
+
+@pytest.fixture
+def grammars(tiny):
+    model = load_model(tiny)
+    return grammar.Grammars(Tokenizer.load(model.tokenizer), model.vocab_size, frozenset([2]))
+
+
+def chain(length, link):
+    """Definitions that each refer to the next, through `link`."""
+    definitions = {str(n): link({"$ref": f"#/$defs/{n + 1}"}) for n in range(length)}
+    return {"json_schema": {"$defs": definitions | {str(length): {"type": "null"}}, "$ref": "#/$defs/0"}}
+
+
+def either(n):
+    return {"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]}
+
+
+HOSTILE = {
+    "optional characters": ({"regex": "ab" + "x?" * 40_000}, "40000 groups and quantifiers"),
+    "in a pattern": ({"json_schema": {"anyOf": [{"pattern": "(x|)" * 9000}]}}, "groups and quantifiers"),
+    "in a key": ({"json_schema": {"patternProperties": {"x*" * 9000: {}}}}, "groups and quantifiers"),
+    "optional properties": (
+        {"json_schema": {"properties": {f"{n:x}": {} for n in range(8000)}}},
+        "more than",
+    ),
+    "2**40 alternatives": ({"json_schema": {"allOf": [either(n) for n in range(40)]}}, "too large"),
+    "references": (chain(2500, lambda ref: ref), "too deeply"),
+    "references in allOf": (chain(1500, lambda ref: {"allOf": [ref]}), "too deeply"),
+}
+
+
+@pytest.mark.parametrize(("options", "cause"), HOSTILE.values(), ids=HOSTILE)
+def test_a_grammar_past_a_limit_is_refused_and_the_next_is_served(grammars, options, cause):
+    with pytest.raises(kv.InvalidRequest, match=cause):
+        grammars.compile(kv.Options(**options))
+    assert (~grammars.compile(kv.Options(regex="[ab]")).banned()).sum() == 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        chain(64, lambda ref: {"type": "array", "items": ref}),
+        {"json_schema": {"enum": [f"port {n}" for n in range(5000)]}},
+        {"json_schema": {"type": "object", "properties": {"next": {"$ref": "#"}}}},
+    ],
+)
+def test_large_and_recursive_grammars_are_taken(grammars, options):
+    assert not grammars.compile(kv.Options(**options)).banned().all()
+
+
+def test_each_is_compiled_once_and_the_cache_is_bounded(grammars, monkeypatch):
+    compiled, real = [], grammars._compile
+    monkeypatch.setattr(grammars, "_compile", lambda *key: compiled.append(key[1]) or real(*key))
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(grammars.compile, [kv.Options(regex="ab")] * 20)
+    first.accept(int(first.banned().argmin()))
+    assert all((other.banned() != first.banned()).any() for other in others)
+    for _ in range(2):
+        with pytest.raises(kv.InvalidRequest):
+            grammars.compile(kv.Options(regex="(a"))
+    assert compiled == ["ab", "(a"]
+    for n in range(2 * grammar.MAX_CACHED):
+        grammars.compile(kv.Options(regex=str(n)))
+    assert len(grammars._cache) == grammar.MAX_CACHED
+
+
+def test_the_trial_process_comes_back_after_it_exits_and_goes_with_its_owner():
+    trial = grammar._Trial()
+    assert trial.problem('start: "a"') is None
+    first = trial._child
+    first.stdin.close()
+    first.stdin = first.stdout  # Like a broken pipe, it refuses a write with OSError.
+    assert trial.problem('start: "b"') is None
+    second = trial._child
+    del trial
+    gc.collect()
+    assert (first.returncode, second.returncode is not None) == (0, True)
