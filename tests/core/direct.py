@@ -35,7 +35,7 @@ class Driver:
         self.tokens = defaultdict(list)
         self.endings = {}
         self.batches = []
-        """For each step, the seq_ids that made progress."""
+        """For each step, the seq_ids that got logits."""
         self.exported = {}
 
     def add(self, seq_id, job):
@@ -51,7 +51,9 @@ class Driver:
             if update.finished:
                 assert sequence.seq_id not in self.endings
                 self.endings[sequence.seq_id] = update
-        self.batches.append([sequence.seq_id for sequence, update in output.updates.items() if update.deltas])
+        self.batches.append(
+            [sequence.seq_id for sequence, update in output.updates.items() if update.phase == "decode"]
+        )
         self.exported |= {op.seq_id: image for op, image in output.exported}
         return output
 
