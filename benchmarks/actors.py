@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 import psutil
 
 import kvactors as kv
-from kvactors.engine.queues import Queues
+from kvactors.backends.runner import Backend
+from kvactors.engine.jobs import Free
 from kvactors.kvcache.base import Row
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -82,33 +83,34 @@ def batching() -> Figures:
 
 
 def overhead() -> Figures:
-    """Against greedy decoding straight on the same engine, in the worker's own thread."""
+    """Against greedy decoding straight on the same backend, while its worker is idle."""
 
-    def bare(queues: Queues, logs: list[list[int]], steps: int) -> float:
-        engine, slots = queues.engine, [queues.engine.open() for _ in logs]
+    def bare(backend: Backend, logs: list[list[int]], steps: int) -> float:
+        cache, slots = backend.cache, [backend.cache.open() for _ in logs]
         for slot, log in zip(slots, logs, strict=True):
-            engine.align(slot, log)
-            engine.activate(slot, len(log), 0)
+            cache.align(slot, log)
+            cache.activate(slot, len(log), 0)
         tokens, started = noise(len(logs)), time.perf_counter()
         for _ in range(steps):
             rows = [Row(slot, [token], 1) for slot, token in zip(slots, tokens, strict=True)]
             for slot in slots:
-                engine.reserve(slot, 1)
-            tokens = engine.run(rows).argmax(axis=1).tolist()
+                cache.reserve(slot, 1)
+            tokens = backend.run(rows).argmax(axis=1).tolist()
             for row in rows:
-                engine.commit(row.slot, row.tokens)
+                cache.commit(row.slot, row.tokens)
         seconds = time.perf_counter() - started
         for slot in slots:
-            engine.close(slot)
+            cache.close(slot)
         return seconds
 
     with start(engine="paged") as rt:
-        worker = rt._supervisor.ctx.router.workers[0]
+        worker = rt._ctx.router.workers[0]
         for count, steps in ((1, 64), (16, 48)):
             chats, ratios = fed(rt, count, 128), []
             logs = [chat.tokens for chat in chats]
             for _ in range(9):
-                alone = worker.call(lambda queues, logs=logs, steps=steps: bare(queues, logs, steps)).result()
+                worker.call(Free(2**62)).result()  # It has now obeyed the rewinds.
+                alone = bare(worker.engine._backend, logs, steps)
                 ratios.append(decode(chats, steps) / alone)
                 for chat in chats:
                     chat.rewind(to=128)

@@ -250,16 +250,12 @@ class Engine:
             queues.remove(sequence)
             if sequence.next_part():
                 self._enqueue(sequence)
-        endings = {}
-        for root in dict.fromkeys(sequence.root for sequence in queues.changed):
-            lengths = [len(each.tokens) for each in self._jobs[root.seq_id] if not each.done]
-            outgrown = max(lengths) if lengths and max(lengths) > context and not root.error else 0
-            endings[root] = bool(root.error or outgrown or not lengths), outgrown
         updates = {}
-        for root, (finished, outgrown) in endings.items():
-            updates[root] = root.report(finished)
-            updates[root].outgrown = outgrown
-            if finished:
+        for root in dict.fromkeys(sequence.root for sequence in queues.changed):
+            longest = max((len(each.tokens) for each in self._jobs[root.seq_id] if not each.done), default=0)
+            update = updates[root] = root.report(finished=bool(root.error) or not 0 < longest <= context)
+            if update.finished:
+                update.outgrown = 0 if root.error else longest
                 self.abort(root.seq_id)
         queues.changed.clear()
         return updates
