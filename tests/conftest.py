@@ -32,7 +32,7 @@ def private_cache(tmp_path_factory, pytestconfig):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVACTORS_CACHE", str(kept))
-        with contextlib.suppress(Unavailable):  # Then tests/kernels fails, and the rest still run.
+        with contextlib.suppress(Unavailable):  # tests/kernels reports it.
             library()
         patch.setenv("KVACTORS_CACHE", str(shutil.copytree(kept, folder, dirs_exist_ok=True)))
         yield
