@@ -28,6 +28,8 @@ class Process(msgspec.Struct):
     peak_bytes: int
     settings: dict[str, Any]
     measurements: dict[str, Measurement]
+    other_load: float = 0.0
+    """The mean number of CPUs that other processes, or the hypervisor, took meanwhile."""
 
 
 class Accuracy(msgspec.Struct):

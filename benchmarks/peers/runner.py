@@ -112,7 +112,7 @@ def _prepare(plan: Plan, model: str, files: ModelFiles, name: str, results: Resu
 
 def _time(job: worker.Job, results: Results) -> None:
     label = f"round {job.round}, {job.model}, {job.runtime}{' speculating' * job.speculate}"
-    started = perf_counter()
+    started, before = perf_counter(), _others_cpu_seconds()
     try:
         process = _spawn(job, Process, TIMEOUT)
     except subprocess.SubprocessError as error:
@@ -121,9 +121,18 @@ def _time(job: worker.Job, results: Results) -> None:
         results.failures.append(f"{label}: {', '.join(job.workloads)}: exit status {status}")
         print(f"{label}: FAILED", file=sys.stderr)
     else:
+        seconds = perf_counter() - started
+        process.other_load = (_others_cpu_seconds() - before) / seconds
         results.processes.append(process)
         figures = ", ".join(f"{name} {median(m.values):.4g}" for name, m in process.measurements.items())
-        print(f"{label} ({perf_counter() - started:.0f} s): {figures}", file=sys.stderr)
+        print(f"{label} ({seconds:.0f} s, other load {process.other_load:.2f}): {figures}", file=sys.stderr)
+
+
+def _others_cpu_seconds() -> float:
+    """The machine's busy time so far, less that of the finished processes that this one started."""
+    machine, own = psutil.cpu_times()._asdict(), os.times()
+    busy = sum(machine.get(kind, 0) for kind in ("user", "nice", "system", "steal"))
+    return busy - own.children_user - own.children_system
 
 
 def _jobs(plan: Plan, model: str, files: ModelFiles, round_: int, scratch: Path) -> Iterator[worker.Job]:

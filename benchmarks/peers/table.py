@@ -10,6 +10,8 @@ from .summary import Figure, Row, number, summarise
 from .workloads import ROOM
 
 MISSING = "-"
+BUSY = 0.1
+"""CPUs of other load that spoil a timing. llama.cpp's threads spin, so it can lose most of its speed."""
 
 
 def render(results: Results) -> str:
@@ -17,6 +19,12 @@ def render(results: Results) -> str:
     sections = [
         f"{results.machine}. Threads: {results.threads}.",
         *(f"**Failed:** {failure}" for failure in results.failures),
+        *(
+            f"**Disturbed:** round {p.round}, {p.model}, {p.runtime} ({', '.join(p.measurements)}): "
+            f"other work took {p.other_load:.2f} CPUs."
+            for p in results.processes
+            if p.other_load > BUSY
+        ),
         _table(
             ["Model", "Runtime", "Weights (MB)", "Positions", "Mean KL", "99th percentile", "Same top token"],
             _accuracy(results),

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,17 +22,17 @@ class Actors:
         self._setup = setup
         self._runtime = _start(setup)
         self._chats: list[Chat] = []
-        self._engine: str | None = None
         charged = self._runtime.stats().devices[0].bytes_per_token
         if charged != setup.model.f16_bytes_per_token():
             self._runtime.close()
             raise RuntimeError(f"kvactors charges {charged} bytes a token, so its room is not the peers'.")
 
     def settings(self) -> dict[str, Any]:
+        device = msgspec.structs.asdict(self._runtime.stats().devices[0])
         return {
             "kvactors": version("kvactors"),
             "openvino": version("openvino"),
-            "engine": self._engine,
+            **{name: value for name, value in device.items() if name.startswith(("engine", "kernels"))},
             "weights": self._setup.runtime.weights,
             "exact": self._setup.runtime.exact,
         }
@@ -74,7 +75,6 @@ class Actors:
 
     def _keep(self, chat: Chat) -> Chat:
         self._chats.append(chat)
-        self._engine = chat.engine
         return chat
 
 
