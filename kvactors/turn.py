@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Generator
 from contextvars import ContextVar
 from types import TracebackType
@@ -19,13 +20,18 @@ from kvactors.events import call_back
 from kvactors.replies import Delta, Reply
 
 T = TypeVar("T")
-_open_streams: ContextVar[tuple[tuple[Actor, Envelope, object], ...]] = ContextVar("streams", default=())
+_open_streams: ContextVar[tuple["weakref.ref[Turn]", ...]] = ContextVar("open_streams", default=())
 
 
 def refuse_inside_stream(actor: Actor) -> None:
     """A stream's reader would wait for itself. A task that it started inherits the context, but may wait."""
-    for held, envelope, reader in _open_streams.get():
-        if held is actor and not envelope.output.released.done() and reader == _current_task():
+    for reference in _open_streams.get():
+        if (
+            (turn := reference())
+            and turn._actor is actor
+            and turn._blocks_mail()
+            and turn._reader == _current_task()
+        ):
             raise InvalidRequest(
                 "This conversation is busy with the stream block that you are in. "
                 "Read the stream to its end or leave the block first."
@@ -53,6 +59,7 @@ class Turn:
     def __init__(self, actor: Actor, envelope: Envelope) -> None:
         self._actor, self._envelope, self._lease = actor, envelope, actor.ctx.lease()
         self._entered = self._reported = False
+        self._reader: object = None
 
     @property
     def reply(self) -> Reply:
@@ -68,8 +75,11 @@ class Turn:
         if self._entered:
             raise InvalidRequest("A stream can be entered only once.")
         refuse_inside_stream(self._actor)
-        still_open = (each for each in _open_streams.get() if not each[1].outcome.done())
-        _open_streams.set((*still_open, (self._actor, self._envelope, _current_task())))
+        still_open = (
+            each for each in _open_streams.get() if (turn := each()) and not turn._envelope.outcome.done()
+        )
+        _open_streams.set((*still_open, weakref.ref(self)))
+        self._reader = _current_task()
         try:
             self._actor.mailbox.post(self._envelope, waits=True)
         except BaseException:
@@ -82,7 +92,6 @@ class Turn:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         await withdraw(self._actor, self._envelope, kind)
-        _open_streams.set(tuple(each for each in _open_streams.get() if each[1] is not self._envelope))
         if kind is None and not self._reported:
             self._envelope.outcome.result()
 
@@ -99,6 +108,11 @@ class Turn:
             await wait(self._envelope.outcome)
             raise StopAsyncIteration
         return item
+
+    def _blocks_mail(self) -> bool:
+        """Not once its reader has stalled for good, as when Ctrl-C skipped the block's exit."""
+        output, limit = self._envelope.output, self._actor.ctx.settings.stream_timeout
+        return not output.released.done() and output.unread_seconds < limit
 
 
 class Pending(Generic[T]):

@@ -13,7 +13,7 @@ from kvactors.runtime import Runtime
 from kvactors.ui import assets, commands
 from kvactors.ui.branch import Chat
 from kvactors.ui.chat import checked_chat
-from kvactors.ui.dashboard_model import SURVEY_SECONDS, DashboardModel
+from kvactors.ui.dashboard_model import SAMPLE_SECONDS, DashboardModel
 from kvactors.ui.live import LiveWidget, ViewState
 from kvactors.ui.pane import ChatPane
 
@@ -32,7 +32,7 @@ class Dashboard(LiveWidget):
         self.runtime = runtime
         self._model = DashboardModel(runtime)
         self._overview: ViewState = {}
-        self._surveyed = -math.inf
+        self._sampled_at = -math.inf
         self._pane = self._new_pane()
         super().__init__(**traits)
 
@@ -50,8 +50,8 @@ class Dashboard(LiveWidget):
 
     def _draw(self) -> ViewState:
         # Reading every actor is the dear part, so it is done less often than the open chat is drawn.
-        if time.monotonic() - self._surveyed >= SURVEY_SECONDS or self.runtime.closed:
-            self._surveyed, self._overview = time.monotonic(), self._model.take()
+        if time.monotonic() - self._sampled_at >= SAMPLE_SECONDS or self.runtime.closed:
+            self._sampled_at, self._overview = time.monotonic(), self._model.take()
         chat = self.selected
         if chat is not None and self._pane.find(chat) is None:
             self._pane = self._new_pane()

@@ -6,7 +6,7 @@ from typing import Any
 from kvactors.events import ActorStats, DeviceChanged, DeviceStats, Event, MessageFailed
 from kvactors.runtime import RuntimeBase
 
-SURVEY_SECONDS = 0.25
+SAMPLE_SECONDS = 0.25
 SAMPLES = 240
 _QUIET_SAMPLES = 4
 _FAILURES = 5
@@ -33,7 +33,7 @@ class DashboardModel:
             "model": runtime.model,
             "closed": closed,
             "limit": runtime.max_context,
-            "window": [SAMPLES, SAMPLES * SURVEY_SECONDS],
+            "window": [SAMPLES, SAMPLES * SAMPLE_SECONDS],
             "devices": [self._lane(device, closed) for device in stats.devices],
             # The prefix keeps a name such as "7" or "__proto__" an ordinary key in JavaScript.
             "actors": {} if closed else {f"@{actor.name}": _row(actor) for actor in stats.actors},

@@ -129,7 +129,9 @@ class LocalWorker(Worker):
 
     def _build(self, assignment: Assignment) -> None:
         try:
-            if not assignment.ended.done():
+            if assignment.ended.done():
+                assignment.end()
+            else:
                 assignment.sequence = self.sequences.build(assignment.job)
                 self._commands.put(Add(assignment, assignment.sequence))
         except BaseException as error:  # A panic in a Rust library is no Exception.
@@ -195,7 +197,9 @@ class LocalWorker(Worker):
             return
         self._watchdog.allow(self._step_limit)
         match command:
-            case Add(assignment, sequence) if not assignment.ended.done():
+            case Add(assignment) if assignment.ended.done():
+                assignment.end()  # Again, in case Ctrl-C stopped its canceller before the actor was woken.
+            case Add(assignment, sequence):
                 self._added[sequence] = assignment
                 self.engine.add(assignment.seq_id, sequence)
             case Abort(assignment):

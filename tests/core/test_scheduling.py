@@ -29,7 +29,9 @@ class Steps(list):
         pending = [
             rt.spawn(name=name).submit(tokens=ids(5, name), **options) for name, options in work.items()
         ]
-        until(lambda: rt.stats().devices[0].queued > len(work))  # The held step has yet to hand the first back.
+        until(
+            lambda: rt.stats().devices[0].queued > len(work)
+        )  # The held step has yet to hand the first back.
         self.gate.set()
         for each in (first, *pending):
             each.result()
