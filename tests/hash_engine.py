@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from array import array
 from collections import Counter
 
 import numpy as np
@@ -9,10 +10,12 @@ import numpy as np
 from kvactors.backends.runner import Backend
 from kvactors.engine.factory import EngineFactory
 from kvactors.engine.jobs import Free
+from kvactors.engine.sequence import Generation
 from kvactors.kvcache.base import Capabilities
 from kvactors.kvcache.offload import OffloadStore
 from kvactors.kvcache.paged import PagedCache
 from kvactors.models import cache_dir
+from tests.helpers import until
 from tests.helpers import until
 
 PAGE_TOKENS = 4
@@ -21,7 +24,7 @@ PAGE_BYTES = PAGE_TOKENS * 4
 
 def entry(cache, token):
     """A token's KV: a hash of everything before it, and itself."""
-    return zlib.crc32(np.array([*cache, token], np.uint32).tobytes())
+    return zlib.crc32(array("I", [*cache, token]))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,6 +46,8 @@ class Faults:
         self.copy_hook = lambda label: None
         """Called before each page is read or written."""
         self.build_hook = lambda label: None
+        self.sample_hook = lambda: None
+        """Called before each token is drawn."""
         self.caches = {}
 
 
@@ -102,6 +107,8 @@ def install_hash_engine(monkeypatch):
         faults.caches[plan.label] = PagedCache(kernel, capabilities, offload, factory.report)
         return Backend(faults.caches[plan.label], kernel)
 
+    draw = Generation._next
+    monkeypatch.setattr(Generation, "_next", lambda *args: faults.sample_hook() or draw(*args))
     monkeypatch.setattr(EngineFactory, "build", build)
     return faults
 
@@ -134,11 +141,18 @@ def audit(engine):
     return [name for name, holds in results.items() if not holds]
 
 
+def _has_caught_up(worker):
+    """A restart answers the calls that wait without obeying them, so one that met a restart proves nothing."""
+    before = worker.state, worker.stats().restarts
+    worker.call(Free(2**62)).result()
+    return before == (worker.state, worker.stats().restarts) and before[0] == "idle"
+
+
 def assert_balanced(rt):
     """Audits each paged device, once it has done all that it was sent."""
     for worker in rt._ctx.router.workers:
         if worker.alive and worker.capabilities.kind == "paged":
             until(lambda worker=worker: worker.state != "restarting")
-            worker.call(Free(2**62)).result()
+            until(functools.partial(_has_caught_up, worker))
             assert audit(worker.engine) == []
             assert len(worker.engine._queues.slots) <= len(rt.conversations)

@@ -1,4 +1,7 @@
-"""Defaults in a container. The cgroup files are made up; their names and formats are the kernel's."""
+"""Start-up. The cgroup files are made up; their names and formats are the kernel's."""
+
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -60,3 +63,16 @@ def test_without_limits_openvino_chooses_and_workers_divide_the_affinity(contain
     container("3:cpu:/\n", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000})
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: [4, 5, 6, 7], raising=False)
     assert [plan.threads for plan in (*plans("CPU"), *plans("CPU", "CPU"))] == [None, 2, 2]
+
+
+def test_openvinos_type_tables_are_built_on_import():
+    """Building them runs Python code under a C++ lock, so two workers that both did it would deadlock."""
+    program = """
+import sys, kvactors, openvino as ov
+called = []
+sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+ov.Type.f16.to_dtype()
+sys.setprofile(None)
+print(called)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

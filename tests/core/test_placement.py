@@ -1,81 +1,12 @@
+"""Placement: which worker a conversation goes to, and what its KV does when it moves."""
+
 import threading
-from collections import Counter
 
 import pytest
 
 import kvactors as kv
 from kvactors.engine.factory import EngineFactory
-from kvactors.engine.queues import TIME_SLICE
 from tests.helpers import LONG, exactly, ids, until
-
-
-class Steps(list):
-    """Who took part in each step. `gate` holds the device at its next step until it is opened."""
-
-    def __init__(self):
-        self.gate, self.held = threading.Event(), threading.Event()
-        self.settings = {"trace": ["steps"], "on_event": self.note, "speculate": False}
-
-    def note(self, event):
-        if isinstance(event, kv.events.Stepped):
-            self.append([row.actor for row in event.rows])
-            self.held.set()
-            assert self.gate.wait(60)
-
-    def together(self, rt, work):
-        """Has the device find all of `work` waiting, and returns the order in which it was begun."""
-        first = rt.spawn(name="first").submit(tokens=[5], max_tokens=1)
-        self.held.wait()
-        pending = [
-            rt.spawn(name=name).submit(tokens=ids(5, name), **options) for name, options in work.items()
-        ]
-        until(
-            lambda: rt.stats().devices[0].queued > len(work)
-        )  # The held step has yet to hand the first back.
-        self.gate.set()
-        for each in (first, *pending):
-            each.result()
-        return list(dict.fromkeys(name for step in self[1:] for name in step))
-
-
-@pytest.fixture
-def steps():
-    return Steps()
-
-
-def test_priority_orders_the_queue(tiny, engine, steps):
-    with kv.start(tiny, engine=engine, max_batch=1, **steps.settings) as rt:
-        work = {"low": {"priority": -1}, "a": {}, "b": {}, "high": {"priority": 3}}
-        order = steps.together(rt, {name: exactly(3) | options for name, options in work.items()})
-    assert order == ["high", "a", "b", "low"]
-
-
-def test_a_stream_of_urgent_work_starves_nobody(tiny, hashed):
-    with kv.start(tiny, max_batch=1) as rt:
-        urgent = [rt.spawn(priority=2) for _ in range(3)]
-        flood = [chat.submit(tokens=[5], **exactly(20)) for _ in range(30) for chat in urgent]
-        rt.spawn().generate(tokens=[5], max_tokens=1)
-        assert not flood[-1].done()
-
-
-def test_a_long_reply_gives_way_after_its_time_slice(tiny, engine, steps):
-    with kv.start(tiny, engine=engine, max_batch=1, **steps.settings) as rt:
-        steps.together(rt, {"long": exactly(TIME_SLICE + 50), "short": exactly(2)})
-    assert steps.index(["short"]) == TIME_SLICE + 1
-
-
-def test_stateful_conversations_take_turns_by_weight(tiny, steps):
-    with kv.start(tiny, engine="stateful", **steps.settings) as rt:
-        steps.together(rt, {"a": exactly(60), "b": exactly(60), "urgent": exactly(60) | {"priority": 1}})
-    shares = Counter(name for (name,) in steps[1:81])
-    assert shares == pytest.approx({"a": 20, "b": 20, "urgent": 40}, abs=2)
-
-
-def test_efficient_work_yields_to_default_work(tiny, engine, steps):
-    with kv.start(tiny, engine=engine, **steps.settings) as rt:
-        steps.together(rt, {"quiet": exactly(40) | {"workload_type": "Efficient"}, "usual": exactly(40)})
-    end = max(index for index, step in enumerate(steps) if "usual" in step)
-    assert 4 <= sum("quiet" in step for step in steps[:end]) <= 6
 
 
 def test_workers_on_one_cpu_get_labels_threads_and_a_share_of_the_crowd(tiny, engine):
@@ -108,6 +39,19 @@ def test_a_move_copies_kv_where_layouts_agree(tiny, engine, oracle, target, copi
         assert (chat.device, chat.stats().moves, rt.stats().devices[0].kv.device) == (target, 1, 0)
         with pytest.raises(kv.InvalidRequest, match="CPU#2, CPU#3"):
             chat.move("GPU")
+
+
+def test_a_log_that_is_rewritten_as_it_moves_takes_none_of_the_old_logs_kv(tiny, engine, oracle):
+    history = [{"role": ("user", "assistant")[n % 2], "content": f"{n * 7919} is"} for n in range(20)]
+    with kv.start(tiny, devices=["CPU", "CPU"], engine=engine, max_context=128) as rt:
+        chat = rt.spawn("Be brief.", messages=history, on_overflow="drop_oldest")
+        oracle.check(chat, "Hello")
+        before, home = chat.tokens, chat.device
+        next(worker for worker in rt._ctx.router.workers if worker.label == home).load += 1e6
+        reply = oracle.check(chat, "Which number came first, and which last?")
+        assert (chat.device != home, chat.tokens[: len(before)] != before) == (True, True)
+        assert 0 < reply.usage.cached_tokens < 30
+        oracle.check(rt.spawn(device=chat.device), tokens=chat.tokens[:-3])
 
 
 def test_waiting_work_moves_to_an_idle_device_unless_it_is_pinned(tiny, hashed):

@@ -1,0 +1,267 @@
+"""Random verbs and faults on the hash engine, each checked against a fresh run.
+
+The state machine and the soak both drive this. Every choice comes from the `random.Random` passed in.
+"""
+
+import contextlib
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import kvactors as kv
+from kvactors.sampling.sampler import Sampler, logprobs
+from tests.hash_engine import PAGE_BYTES, entry, fresh_logits, logits_after
+
+CONTEXT = 96
+MAX_CHATS = 8
+# So few likely tokens that conversations often share a prefix by chance.
+OPTIONS = {"logit_bias": {40: 9.0, 41: 9.0}, "temperature": 1.0, "seed": 1, "ignore_eos": True}
+FAULTS = ("inference", "nan", "copy", "rebuild", "sampling", "listener")
+
+
+class Injector:
+    """Arms faults, each of which happens once, after some more calls at its place."""
+
+    def __init__(self, hashed):
+        self.fired, self._armed = Counter(), {}
+        hashed.hook = lambda label, rows: "nan" if self._due("nan") else self._fail("inference")
+        hashed.copy_hook = lambda label: self._fail("copy")
+        hashed.build_hook = lambda label: self._fail("rebuild")
+        hashed.sample_hook = lambda: self._fail("sampling")
+
+    def arm(self, random):
+        place = random.choice(FAULTS)
+        self._armed[place] = random.randrange(1 if place == "rebuild" else 6)
+
+    def disarm(self):
+        self._armed.clear()
+
+    def on_event(self, event):
+        self._fail("listener")
+
+    def _due(self, place):
+        if (left := self._armed.pop(place, None)) == 0:
+            self.fired[place] += 1
+        elif left:
+            self._armed[place] = left - 1
+        return left == 0
+
+    def _fail(self, place):
+        if self._due(place):
+            raise RuntimeError(f"injected in {place}")
+
+
+def start(model, injector, pages, host, disk):
+    """Two workers, whose budgets are given in pages."""
+    return kv.start(
+        model,
+        devices=["CPU", "CPU"],
+        prefill_chunk=5,
+        max_batch=8,
+        max_restarts=10**6,
+        kv_budget=pages * PAGE_BYTES,
+        host_budget=2 * host * PAGE_BYTES,
+        disk_budget=2 * disk * PAGE_BYTES,
+        on_event=injector.on_event,
+    )
+
+
+def some_tokens(random):
+    return [random.randint(40, 41) for _ in range(random.randint(1, 9))]
+
+
+def raise_in_callback(_):
+    raise SystemExit("injected in a callback")
+
+
+class Client:
+    """Some conversations, and the token log that each should have."""
+
+    VERBS = (
+        *("spawn", "generate_together", "say", "say_beside_a_crowd", "feed", "score", "choose"),
+        *("leave_stream", "cancel", "rewind", "rewind_into_header", "redo", "fork", "park", "move"),
+        "save_close_and_load",
+    )
+
+    def __init__(self, rt, file):
+        self.rt, self.file = rt, file
+        self.logs, self.undone = {}, {}
+        self.calls = 0
+        self.seen = Counter()
+        """How often each notable thing happened, to show that a run has reached it."""
+
+    def check_logs(self):
+        for chat, log in self.logs.items():
+            assert chat.tokens == log
+            assert chat.kv_length <= len(log)
+
+    def close(self):
+        for chat in list(self.logs):
+            self._close(chat)
+
+    def spawn(self, random):
+        self.calls += 1
+        system = random.choice([None, "is the"])
+        chat = self.rt.spawn(system, on_overflow=random.choice(["drop_oldest", "drop_oldest", "error"]), **OPTIONS)
+        self._adopt(chat, chat.tokens, random)
+
+    def generate_together(self, random):
+        asked = {self._pick(random): some_tokens(random) for _ in range(random.randint(1, 4))}
+        counts = {chat: random.randint(1, 12) for chat in asked}
+        pending = {chat: chat.submit(tokens=asked[chat], max_tokens=counts[chat]) for chat in asked}
+        for chat, each in pending.items():
+            if random.random() < 0.2:
+                each.add_delta_callback(raise_in_callback)
+                each.add_done_callback(raise_in_callback)
+            with self._may_fail_sampling():
+                assert len(each.result().tokens) == counts[chat]
+                self._expect(chat, self.logs[chat] + asked[chat], each.result())
+
+    def say(self, random, chat=None):
+        """In text, with no room made first: the oldest turns are dropped, or the message is refused."""
+        chat = chat or self._pick(random, room=0)
+        text, before, home = " the and is"[: random.randint(1, 11)] * 2, self.logs[chat], chat.device
+        with self._may_fail_sampling(), contextlib.suppress(kv.ContextOverflow):
+            reply = chat.generate(text, max_tokens=random.randint(1, 12))
+            prompt = chat.tokens[: -len(reply.tokens)]
+            assert self.rt.decode(prompt).endswith(f"{text}<|im_end|>\n<|im_start|>assistant\n")
+            self._expect(chat, prompt, reply)
+            rewritten = prompt[: len(before)] != before
+            self.seen.update(rewritten=rewritten, rewritten_and_moved=rewritten and chat.device != home)
+
+    def say_beside_a_crowd(self, random):
+        """Its device is kept busy, so that placement may take it elsewhere."""
+        chat = self._pick(random, room=0)
+        crowd = [self.rt.spawn(device=chat.device, **OPTIONS) for _ in range(4)]
+        for each in crowd:
+            each.submit(tokens=[40], max_tokens=CONTEXT // 2)
+        self.calls += 3 * len(crowd) + 1
+        for _ in range(2):
+            self.say(random, chat)
+        for each in crowd:
+            each.close()
+
+    def feed(self, random):
+        chat, tokens = self._pick(random), some_tokens(random)
+        with self._may_fail_sampling():
+            logits = chat.feed(tokens)
+            self.logs[chat], self.undone[chat] = self.logs[chat] + tokens, []
+            np.testing.assert_array_equal(logits, fresh_logits(self.logs[chat], self.rt.vocab_size))
+
+    def score(self, random):
+        chat = self._pick(random)
+        if self.logs[chat] and chat.spans[-1].role == "raw":
+            with self._may_fail_sampling():
+                assert chat.score("EF") == pytest.approx(self._score(self.logs[chat], self.rt.encode("EF")))
+
+    def choose(self, random):
+        chat, choices = self._pick(random, room=40), ["E", "F", "EF", "FFE"]
+        with self._may_fail_sampling():
+            reply = chat.choose("E", choices)
+            prompt = chat.tokens[: -len(reply.tokens)]
+            scores = np.array([self._score(prompt, self.rt.encode(f"{c}<|im_end|>")) for c in choices])
+            assert list(reply.probabilities.values()) == pytest.approx(np.exp(logprobs(scores)), abs=1e-4)
+            self.logs[chat], self.undone[chat] = prompt + reply.tokens, []
+
+    def leave_stream(self, random):
+        chat, tokens = self._pick(random), some_tokens(random)
+        read = random.randint(0, 3)
+        with self._may_fail_sampling():
+            with chat.stream(tokens=tokens, max_tokens=8) as turn:
+                for _ in range(read):
+                    next(turn, None)
+            self._expect(chat, self.logs[chat] + tokens, turn.reply)
+
+    def cancel(self, random):
+        chat, tokens = self._pick(random), some_tokens(random)
+        pending = chat.submit(tokens=tokens, max_tokens=12)
+        pending.add_delta_callback(lambda _: pending.cancel()) if random.randint(0, 1) else pending.cancel()
+        with self._may_fail_sampling():
+            self._expect(chat, self.logs[chat] + tokens, pending.result())
+
+    def rewind(self, random):
+        chat = self._pick(random, room=0)
+        self._cut(chat, random.randint(0, 99) % (len(self.logs[chat]) + 1))
+
+    def rewind_into_header(self, random):
+        chat, which = self._pick(random, room=0), random.randint(0, 99)
+        if inside := [at for span in chat.spans for at in range(span.start + 1, span.body + 1)]:
+            self._cut(chat, inside[which % len(inside)])
+            self.seen["header"] += 1
+        else:
+            self.calls -= 1
+
+    def redo(self, random):
+        if self.undone[chat := self._pick(random, room=0)]:
+            chat.redo()
+            self.logs[chat] = self.undone[chat].pop()
+        else:
+            self.calls -= 1
+
+    def fork(self, random):
+        chat = self._pick(random, room=0)
+        keep = min(random.randint(0, 99), len(self.logs[chat]))
+        self._adopt(chat.fork(to=keep), self.logs[chat][:keep], random)
+
+    def park(self, random):
+        self._pick(random, room=0).park()
+
+    def move(self, random):
+        self._pick(random, room=0).move(random.choice(self.rt.devices))
+
+    def save_close_and_load(self, random):
+        chat = self._pick(random, room=0)
+        log = self.logs[chat]
+        chat.save(self.file, kv=bool(random.randint(0, 1)))
+        self._close(chat)
+        self.calls += 1
+        self._adopt(self.rt.load(self.file), log, random)
+
+    def _pick(self, random, room=24):
+        """A conversation with room for that many more tokens."""
+        self.calls += 1
+        chat = list(self.logs)[random.randint(0, 99) % len(self.logs)]
+        if len(self.logs[chat]) + room > CONTEXT:
+            self._cut(chat, 20)
+            self.calls += 1
+        return chat
+
+    def _adopt(self, chat, log, random):
+        which = random.randint(0, 99)
+        if len(self.logs) == MAX_CHATS:
+            self._close(list(self.logs)[which % MAX_CHATS])
+        self.logs[chat], self.undone[chat] = log, []
+
+    def _close(self, chat):
+        self.calls += 1
+        chat.close()
+        del self.logs[chat], self.undone[chat]
+
+    def _cut(self, chat, keep):
+        chat.rewind(to=keep)
+        self.undone[chat] = [*self.undone[chat][-20:], self.logs[chat]]
+        self.logs[chat] = self.logs[chat][:keep]
+
+    def _expect(self, chat, prompt, reply):
+        sampler, cache = Sampler(chat.options, prompt, 0), []
+        for at, token in enumerate(prompt + reply.tokens):
+            if at >= len(prompt):
+                assert token == sampler.draw(logits_after(cache[-1], self.rt.vocab_size), at)
+            cache.append(entry(cache, token))
+        if reply.tokens:
+            self.logs[chat], self.undone[chat] = prompt + reply.tokens, []
+
+    def _score(self, prompt, tokens):
+        rows = (fresh_logits(prompt + tokens[:at], self.rt.vocab_size) for at in range(len(tokens)))
+        return sum(float(logprobs(row)[token]) for row, token in zip(rows, tokens, strict=True))
+
+    @contextlib.contextmanager
+    def _may_fail_sampling(self):
+        """The one injected fault that a caller sees. It must leave the log as it was."""
+        try:
+            yield
+        except kv.KvActorsError as error:
+            if "injected in sampling" not in str(error):
+                raise
+            self.seen["failed"] += 1
