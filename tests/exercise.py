@@ -103,7 +103,9 @@ class Client:
     def spawn(self, random):
         self.calls += 1
         system = random.choice([None, "is the"])
-        chat = self.rt.spawn(system, on_overflow=random.choice(["drop_oldest", "drop_oldest", "error"]), **OPTIONS)
+        chat = self.rt.spawn(
+            system, on_overflow=random.choice(["drop_oldest", "drop_oldest", "error"]), **OPTIONS
+        )
         self._adopt(chat, chat.tokens, random)
 
     def generate_together(self, random):

@@ -42,13 +42,13 @@ def test_remote_pages_grow_and_are_copied_through_regions(tiny, oracle, monkeypa
 
 @pytest.fixture
 def self_checked(monkeypatch):
-    choose = factory.EngineFactory._choose
+    choose = factory.EngineFactory._choose_kernels
 
     def choose_and_check(self):
         self_check.self_check(engine := choose(self), self.model.vocab_size, "GPU")
         return engine
 
-    monkeypatch.setattr(factory.EngineFactory, "_choose", choose_and_check)
+    monkeypatch.setattr(factory.EngineFactory, "_choose_kernels", choose_and_check)
 
 
 def break_cutting(monkeypatch):
