@@ -16,7 +16,6 @@ from kvactors.kvcache.offload import OffloadStore
 from kvactors.kvcache.paged import PagedCache
 from kvactors.models import cache_dir
 from tests.helpers import until
-from tests.helpers import until
 
 PAGE_TOKENS = 4
 PAGE_BYTES = PAGE_TOKENS * 4
@@ -142,7 +141,7 @@ def audit(engine):
 
 
 def _has_caught_up(worker):
-    """A restart answers the calls that wait without obeying them, so one that met a restart proves nothing."""
+    """A restart answers waiting calls without obeying them, so a call that met one proves nothing."""
     before = worker.state, worker.stats().restarts
     worker.call(Free(2**62)).result()
     return before == (worker.state, worker.stats().restarts) and before[0] == "idle"

@@ -30,7 +30,7 @@ def test_remote_pages_grow_and_are_copied_through_regions(tiny, oracle, monkeypa
 
     monkeypatch.setattr(ov, "RemoteTensor", ov.Tensor)
     monkeypatch.setattr(paged, "HostPages", remote)
-    with kv.start(tiny, engine="paged") as rt:
+    with kv.start(tiny, engine="paged", kernels="stock") as rt:
         early = rt.spawn()
         early.feed(ids(70))
         rt.spawn().feed(ids(5000, 1))
