@@ -1,17 +1,21 @@
 """Whether cost follows the work: `python -m benchmarks.growth [NAME ...]`. Run it on a quiet machine.
 
 Each workload runs at a usual size and at ten times that size. The figure is the process's CPU time for
-one item, less the time inside inferences, on a tiny model that leaves the runtime's own cost in view.
+one item, less that of the inferences, on a tiny model that leaves the runtime's own cost in view.
 """
 
 import asyncio
+import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 import kvactors as kv
 from tests.tiny import write_tiny_model
@@ -21,7 +25,10 @@ SETTINGS: dict[str, Any] = {"devices": ["CPU"], "threads": 1, "kv_budget": "256M
 
 def cpu_outside_inference(rt: kv.BlockingRuntime, work: Callable[[], object]) -> float:
     def spent() -> float:
-        return time.process_time() - sum(device.busy_seconds for device in rt.stats(actors=False).devices)
+        """Inferences run in OpenVINO's threads, which Python does not list."""
+        ours = {thread.native_id for thread in threading.enumerate()}
+        others = (thread for thread in psutil.Process().threads() if thread.id not in ours)
+        return time.process_time() - sum(thread.user_time + thread.system_time for thread in others)
 
     rt.spawn().generate("Warm up.", max_tokens=2)
     before = spent()
@@ -78,6 +85,7 @@ if __name__ == "__main__":
         tiny = write_tiny_model(folder, max_position_embeddings=32768)
         for name in sys.argv[1:] or WORKLOADS:
             workload, usual = WORKLOADS[name]
-            small, large = (workload(tiny, count) / count * 1000 for count in (usual, 10 * usual))
+            small = statistics.median(workload(tiny, usual) for _ in range(3)) / usual * 1000
+            large = workload(tiny, 10 * usual) / (10 * usual) * 1000
             figures = f"{usual:,} and {10 * usual:,} | {small:.2f} and {large:.2f} ms | {large / small:.2f}"
             print(f"| {workload.__doc__} | {figures} |", flush=True)

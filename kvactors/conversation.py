@@ -1,6 +1,7 @@
 """The handle on one conversation. Its verbs are sugar for mailbox messages."""
 
 import os
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
@@ -22,7 +23,7 @@ from kvactors.turn import Pending, Sent, Turn, refuse_inside_stream, withdraw
 P = TypeVar("P", bound=OptionPatch)
 Ids = Sequence[int] | Any
 """Token ids: a list, a tuple or a NumPy array."""
-_handles: weakref.WeakValueDictionary[tuple[type, Actor], Any] = weakref.WeakValueDictionary()
+_making_handle = threading.Lock()
 
 
 class ConversationBase(Displayable):
@@ -36,8 +37,11 @@ class ConversationBase(Displayable):
     @classmethod
     def of(cls, actor: Actor) -> Self:
         """The one handle of this kind on `actor`."""
-        handle: Self = _handles.get((cls, actor)) or _handles.setdefault((cls, actor), cls(actor))
-        return handle
+        with _making_handle:
+            handle: Self | None = actor.handles[cls]() if cls in actor.handles else None
+            if handle is None:
+                actor.handles[cls] = weakref.ref(handle := cls(actor))
+            return handle
 
     @property
     def name(self) -> str:

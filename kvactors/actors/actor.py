@@ -6,6 +6,7 @@ A verb changes nothing itself: it returns an `Outcome`, which `Actor._commit` al
 import asyncio
 import logging
 import time
+import weakref
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -61,6 +62,8 @@ class Actor:
         self.name, self.ctx, self.binding = name, ctx, binding
         self.history, self.options = history, options
         self.revision = 0
+        self.handles: dict[type, weakref.ref[Any]] = {}
+        """Weak, as handles keep the runtime open. A weak dictionary's callbacks could swallow a Ctrl-C."""
         self.mailbox = Mailbox(name, ctx.settings.mailbox_size, partial(ctx.start_task, self._serve))
         self._hints = hints or DraftHints()
         self._replying: Replying | None = None

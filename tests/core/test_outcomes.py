@@ -26,8 +26,7 @@ def interrupted(action, at):
     places = itertools.count()
 
     def check(frame, event, argument):
-        # Python ignores what a weak reference's callback raises, so an interrupt there is merely lost.
-        if event in ("call", "c_return") and "weakref" not in frame.f_code.co_filename and next(places) == at:
+        if event in ("call", "c_return") and next(places) == at:
             raise KeyboardInterrupt
 
     try:
