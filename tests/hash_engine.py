@@ -151,7 +151,6 @@ def assert_balanced(rt):
     """Audits each paged device, once it has done all that it was sent."""
     for worker in rt._ctx.router.workers:
         if worker.alive and worker.capabilities.kind == "paged":
-            until(lambda worker=worker: worker.state != "restarting")
             until(functools.partial(_has_caught_up, worker))
             assert audit(worker.engine) == []
             assert len(worker.engine._queues.slots) <= len(rt.conversations)
