@@ -215,6 +215,8 @@ class Actor:
         """
         output, lagging = envelope.output, 0.0
         while not await until_done(output.released, READER_TICK):
+            if output.ended and not output.unread:  # The reader has it all, and may never ask for the end.
+                output.released.set("cancelled")
             lagging = lagging + READER_TICK if output.unread else 0.0
             output.unread_seconds += READER_TICK if output.unread else 0.0
             while lagging >= STALLED_SECONDS and (save := self.mailbox.take_first(messages.Save)):

@@ -20,7 +20,7 @@ class OutputStream:
         self.released: Promise[FinishReason] = Promise()
         """Done when no more will be read. It holds the reason to report if some were left unread."""
         self._read = 0
-        self._ended = self._abandoned = False
+        self.ended = self._abandoned = False
         self._lock = threading.Lock()
         self._news: Promise[None] | None = None
 
@@ -42,13 +42,13 @@ class OutputStream:
 
     def end(self) -> None:
         """No more will be put."""
-        self._ended = True
+        self.ended = True
         self._wake_reader()
 
     def take(self) -> Delta | Promise[None] | None:
         """The next delta, or a promise to wait for before asking again, or None at the end."""
         with self._lock:
-            ended = self._ended or self._abandoned  # Read first, so that no last delta is missed.
+            ended = self.ended or self._abandoned  # Read first, so that no last delta is missed.
             if self.unread and not self._abandoned:
                 delta = self.deltas[self._read]
                 self.delivered_tokens += len(delta.tokens)

@@ -53,7 +53,7 @@ class RemoteWorker(Worker):
         """Its process is gone: for good, or until it sends a report again."""
         died, self.reachable = self.reachable, False
         self.state, self.failure = state, reason
-        self._deaths += died
+        self._deaths += state == "restarting"
         self._waiting.clear()
         self._forget_kv()
         self._drop_work(lost=died)

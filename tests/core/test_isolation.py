@@ -167,6 +167,13 @@ def test_a_stalled_reader_shows_blocks_no_save_and_is_ended_only_for_waiting_mai
         assert rt.restore(tmp_path)[0].messages[-1]["content"] == first.text
 
 
+def test_a_reader_that_stops_at_the_last_delta_holds_nothing(start):
+    with start(stream_timeout=600) as rt, (chat := rt.spawn()).stream("Hello", max_tokens=1) as turn:
+        next(turn)
+        until(chat.submit("More", max_tokens=1).done)
+        assert turn.reply.finish_reason == "length"
+
+
 async def test_a_task_started_inside_a_stream_block_waits_its_turn(start):
     with start() as rt:
         chat = await rt.aio.spawn()

@@ -12,7 +12,7 @@ import pytest
 import kvactors as kv
 from kvactors.text.composer import Composer
 from tests.hash_engine import assert_balanced
-from tests.helpers import exactly, until
+from tests.helpers import exactly
 
 
 @pytest.fixture
@@ -191,8 +191,8 @@ def test_callbacks_have_run_when_the_result_is_there(rt, hashed):
     pending.add_delta_callback(seen.append)
     pending.add_done_callback(lambda done: seen.append(done.result()))
     gate.set()
-    until(lambda: pending.done() and seen and isinstance(seen[-1], kv.Reply))
-    assert seen == [*pending.deltas(), pending.result()]
+    reply = pending.result()
+    assert seen == [*pending.deltas(), reply]
 
 
 @pytest.mark.parametrize(("accepted", "rate"), [(0, 5 / 0.01), (4, 6 / 0.02), (5, 6 / 0.11)])
