@@ -169,7 +169,7 @@ class _Trial:
             if code == grammar_trial.NOT_STARTED:
                 raise KvActorsError(f"Cannot check the grammar: {sys.executable} fails to run llguidance.")
             if code != grammar_trial.IDLE:
-                return _PROBLEMS.get(code, "it nests, or chains references, too deeply.")
+                return _PROBLEMS.get(code, "it nests too deeply, through $ref or optional properties.")
 
 
 def _stop(child: "subprocess.Popen[bytes]") -> None:

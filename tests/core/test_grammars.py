@@ -33,7 +33,11 @@ HOSTILE = {
     "in a key": ({"json_schema": {"patternProperties": {"x*" * 9000: {}}}}, "groups and quantifiers"),
     "optional properties": (
         {"json_schema": {"properties": {f"{n:x}": {} for n in range(8000)}}},
-        "more than",
+        "too deeply",
+    ),
+    "a large multiple": (
+        {"json_schema": {"type": "integer", "multipleOf": 999_983, "minimum": -(10**18), "maximum": 10**18}},
+        "takes more than",
     ),
     "2**40 alternatives": ({"json_schema": {"allOf": [either(n) for n in range(40)]}}, "too large"),
     "references": (chain(2500, lambda ref: ref), "too deeply"),
