@@ -77,11 +77,12 @@ def test_the_operations_under_sanitizers(tmp_path):
     run("g++", *FLAGS, *STRICT, *EXTENSION_FLAGS, "-fsyntax-only", SOURCES / "extension.cpp")
     runtimes = [run("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
     environment = {
-        "CXX": " ".join(["g++", *SANITIZERS]),
+        "CXX": f"sh -c 'g++ \"$@\" -O0 {' '.join(SANITIZERS)}' sh",  # The last -O counts, and this is quickest.
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit.
+        "TBB_ENABLE_SANITIZERS": "1",  # Or it loads its parts in a way that ASan refuses.
     }
-    options = ["-q", "-o", f"cache_dir={tmp_path}", "--timeout=800"]
+    options = ["-q", "-s", "-o", f"cache_dir={tmp_path}", "--timeout=800"]
     run(sys.executable, "-m", "pytest", *options, HERE / "test_operations.py", env=os.environ | environment)
     (library,) = tmp_path.rglob("kernels.so")
     assert b"__asan_report" in library.read_bytes()
