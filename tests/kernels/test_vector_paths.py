@@ -77,7 +77,8 @@ def test_the_operations_under_sanitizers(tmp_path):
     run("g++", *FLAGS, *STRICT, *EXTENSION_FLAGS, "-fsyntax-only", SOURCES / "extension.cpp")
     runtimes = [run("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
     environment = {
-        "CXX": f"sh -c 'g++ \"$@\" -O0 {' '.join(SANITIZERS)}' sh",  # The last -O counts, and this is quickest.
+        # The last -O counts, and this one compiles quickest.
+        "CXX": f"sh -c 'g++ \"$@\" -O0 {' '.join(SANITIZERS)}' sh",
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit.
         "TBB_ENABLE_SANITIZERS": "1",  # Or it loads its parts in a way that ASan refuses.
