@@ -7,9 +7,9 @@ import numpy as np
 import openvino as ov
 
 from kvactors.backends.inference import infer
+from kvactors.backends.pages import untouched
 from kvactors.kernels.build import Unavailable
 from kvactors.kernels.graph import PAGE, page_bytes, paged_graph
-from kvactors.kernels.memory import mapped
 from kvactors.kernels.operations import Operations
 from kvactors.kernels.pack import Embedding
 from kvactors.kvcache.base import Bytes, Logits, Row
@@ -28,7 +28,7 @@ class NativePages:
 
     def __init__(self, page_bytes: int, budget: int) -> None:
         self.page_bytes, self.capacity = page_bytes, budget // page_bytes
-        self.memory = mapped(-1, max(self.capacity, 1) * page_bytes).reshape(-1, page_bytes)
+        self.memory = untouched(max(self.capacity, 1), page_bytes)
 
     def prepare(self, page: int) -> None:
         """The operating system does it."""

@@ -41,7 +41,7 @@ class HostPages(_Pages):
 
     def __init__(self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int) -> None:
         super().__init__(compiled, request, budget)
-        self._arrays = [_untouched(max(self.capacity, 1), size) for size in self._sizes]
+        self._arrays = [untouched(max(self.capacity, 1), size) for size in self._sizes]
         for port, shape, array in zip(self._ports, self._shapes, self._arrays, strict=True):
             request.set_tensor(port, ov.Tensor(array, ov.Shape([len(array), *shape]), port.element_type))
 
@@ -101,8 +101,8 @@ class RemotePages(_Pages):
         )
 
 
-def _untouched(pages: int, size: int) -> Bytes:
-    """NumPy would ask for huge pages, so that the first token cost 2 MB in every one of the tensors."""
+def untouched(pages: int, size: int) -> Bytes:
+    """NumPy would ask for huge pages, whose first use costs 2 MB a tensor and is slow in a VM."""
     private = mmap.ACCESS_COPY if os.name == "posix" else mmap.ACCESS_WRITE
     memory = mmap.mmap(-1, pages * size, access=private)
     return np.frombuffer(memory, np.uint8).reshape(pages, size)

@@ -225,7 +225,7 @@ class EngineFactory:
 def warn_of_stock_kernels(reason: str) -> None:
     """Cached, so that a process hears each reason once."""
     logger.warning(
-        "Using OpenVINO's stock operations, because %s. They are slower than kvactors' kernels, often by "
-        "half or more, and not exact to the bit. kernels='stock' chooses them without this warning.",
+        "Using OpenVINO's stock operations, because %s. They are slower than kvactors' kernels (about half "
+        "the speed on one conversation) and not exact to the bit. kernels='stock' silences this.",
         reason,
     )

@@ -3,8 +3,8 @@
 import openvino as ov
 import openvino.opset13 as ops
 
-from kvactors.kernels.memory import Bytes
 from kvactors.kernels.operations import Operations, shared_constant
+from kvactors.kernels.pack import Bytes
 from kvactors.models.spec import Decoder, Projection
 
 PAGE = 32

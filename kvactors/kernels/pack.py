@@ -3,7 +3,10 @@
 No weight changes its value, so the kernels and the stock operations run the same model.
 """
 
+import contextlib
 import json
+import mmap
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -14,7 +17,6 @@ from numpy.typing import NDArray
 
 from kvactors.errors import ModelError
 from kvactors.kernels.build import Unavailable
-from kvactors.kernels.memory import HUGE_PAGE, Bytes, mapped
 from kvactors.models.cache import cached
 from kvactors.models.model import Built
 from kvactors.models.spec import Decoder, Projection
@@ -24,7 +26,10 @@ VERSION = 1
 GROUP, PANEL, STEPS = 64, 32, 16
 _HEADER_BYTES = 2 * PANEL * 4
 _PANELS_AT_ONCE = 32
+_HUGE_PAGE = 2 * 2**20
 _DATA, _INDEX = "packed.bin", "packed.json"
+
+Bytes = NDArray[np.uint8]
 
 
 class Packed(NamedTuple):
@@ -46,7 +51,12 @@ def packed_weights(built: Built, read_graph: Callable[[], ov.Model]) -> dict[str
         raise Unavailable(f"the weights cannot be packed in the cache ({error.__cause__})") from error
     with (folder / _DATA).open("rb") as file:
         # Copy-on-write only because OpenVINO refuses a read-only array. Nothing writes to it.
-        data = mapped(file.fileno(), 0)
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        # Fewer TLB misses make a step about a tenth quicker. Linux may be built without huge pages.
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    data = np.frombuffer(memory, np.uint8)
     index = json.loads((folder / _INDEX).read_bytes())
     return {name: Packed(data[start:stop], bits) for name, (start, stop, bits) in index.items()}
 
@@ -133,7 +143,7 @@ class _Writer:
         for piece in pieces:
             self._pending += piece.tobytes()
             # Written in whole huge pages, the file is also cached and mapped in them.
-            self.flush(len(self._pending) // HUGE_PAGE * HUGE_PAGE)
+            self.flush(len(self._pending) // _HUGE_PAGE * _HUGE_PAGE)
         self.index[name] = start, self._file.tell() + len(self._pending), bits
 
 
