@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import openvino as ov
 
-from kvactors.backends.inference import infer
+from kvactors.backends import inference
 from kvactors.backends.pages import untouched
 from kvactors.kernels.build import Unavailable
 from kvactors.kernels.graph import PAGE, page_bytes, paged_graph
@@ -103,5 +103,5 @@ class NativeRunner:
         # to f32 hides the differences between NumPy's code paths.
         angles = (places[:, :1].astype(np.float32) * self._frequencies).astype(np.float64)
         rope[:, :half], rope[:, half:] = np.cos(angles) * self._amplitude, np.sin(angles) * self._amplitude
-        infer(self._request, self._watchdog)
+        inference.infer(self._request, self._watchdog)
         return self._logits[: sum(wanted)]

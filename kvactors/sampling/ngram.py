@@ -8,8 +8,8 @@ from kvactors.kvcache.base import Tokens
 
 MAX_DRAFT = 15
 MAX_MATCH = 12
-MIN_CHANCE = 0.1
-"""A cheap first cut. The cost model decides: where a step is bound by memory, a guess is nearly free."""
+MIN_CHANCE = 0.2
+"""A cheap first cut, before the cost model weighs a guess against its measured cost."""
 _WIDTH = 4
 # How often a guess is right after a match of each length, before a reply has shown its own rate. These are
 # SmolLM2-135M's rates on MT-Bench at temperature 0.7, smoothed and rounded down.
