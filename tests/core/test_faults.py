@@ -71,7 +71,8 @@ def test_on_real_openvino_a_stream_carries_on_after_a_fault(rt, oracle, monkeypa
 
 
 def test_a_real_inference_past_the_watchdog_is_cancelled(tiny, oracle, monkeypatch):
-    with kv.start(tiny, engine="paged", prefill_chunk=8000) as rt:
+    # The stock operations take the whole prompt in one inference, which is sure to outlast the limit.
+    with kv.start(tiny, engine="paged", kernels="stock", prefill_chunk=8000) as rt:
         limits, infer = iter([0.001]), inference.infer
         monkeypatch.setattr(inference, "infer", lambda request, limit: infer(request, next(limits, limit)))
         oracle.check(rt.spawn(), tokens=ids(6000))
