@@ -31,7 +31,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     devices: Annotated[list[str | Device], Meta(min_length=1)] | None = None
     engine: EngineName = "auto"
     kernels: Literal["auto", "native", "stock"] = "auto"
-    weights: Literal["int8", "int4", "f16", "f32"] = "int8"
+    weights: Literal["int8", "int4", "int4-sym", "f16", "f32"] = "int8"
     kv_precision: Literal["f16", "f32"] = "f16"
     kv_budget: Size | None = None
     host_budget: Size | None = None

@@ -22,7 +22,7 @@ EngineOption = Annotated[str, typer.Option(help="auto, paged or stateful.")]
 KernelsOption = Annotated[
     str, typer.Option(help="On a CPU: auto, native (kvactors' own) or stock (OpenVINO's).")
 ]
-WeightsOption = Annotated[str, typer.Option(help="int8, int4, f16 or f32.")]
+WeightsOption = Annotated[str, typer.Option(help="int8, int4, int4-sym (for NPUs), f16 or f32.")]
 BudgetOption = Annotated[str | None, typer.Option(help="KV memory for each device, such as 2GiB.")]
 ContextOption = Annotated[int | None, typer.Option(help="The longest conversation, in tokens.")]
 

@@ -22,11 +22,11 @@ class Operations:
         built = model.built
         if built is None:
             raise Unavailable("the kernels need a model that `kvactors convert` built from safetensors")
-        if built.weights not in ("int8", "int4"):
+        if built.weights not in ("int8", "int4", "int4-sym"):
             raise Unavailable(f"the kernels need int8 or int4 weights, not {built.weights}")
-        path, self.isa = library()
+        self.library, self.isa = library()
         self.spec, self.weights = built.spec, packed_weights(built, model.read_graph)
-        self._factory, self._activation_bits = node_factory(path), activation_bits
+        self._factory, self._activation_bits = node_factory(self.library), activation_bits
 
     def linear(
         self,

@@ -122,13 +122,20 @@ class _Writer:
         assert values is not None
         assert scales is not None
         rows, count = projection.rows, 0 if zeros is None else scales.data.size
-        return _Matrix(
+        matrix = _Matrix(
             values.data.reshape(-1).view(np.uint8).reshape(rows, -1),
             scales.data.reshape(rows, -1),
             (np.empty(0, np.uint8) if zeros is None else _nibbles(zeros.data))[:count].reshape(
                 rows, count // rows
             ),
             np.zeros(rows, np.float32) if bias is None else bias.data.reshape(rows),
+        )
+        if values.get_element_type() != ov.Type.i4:
+            return matrix
+        # A signed code is an unsigned one with the zero point 8, and a long group is several short ones.
+        spread = matrix.scales.repeat(projection.columns // GROUP // matrix.scales.shape[1], axis=1)
+        return _Matrix(
+            matrix.values ^ np.uint8(0x88), spread, np.full(spread.shape, 8, np.uint8), matrix.bias
         )
 
     def _add_panels(self, name: str, parts: Sequence[_Matrix]) -> None:

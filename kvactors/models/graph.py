@@ -17,7 +17,7 @@ from kvactors.errors import ModelError
 from kvactors.models.checkpoint import Checkpoint
 from kvactors.models.files import GRAPH
 from kvactors.models.ir import facts_of, record_facts
-from kvactors.models.model import ROWS_TENSOR
+from kvactors.models.model import ROWS_TENSOR, SYMMETRIC_GROUP
 from kvactors.models.quantize import Compressor, Matrix
 from kvactors.models.spec import Decoder, Layer, Projection
 
@@ -30,7 +30,9 @@ def write_graph(decoder: Decoder, paths: list[Path], weights: str, folder: Path)
     """Converts the safetensors files at `paths` to an IR in `folder`."""
     checkpoint = Checkpoint(paths)
     with tempfile.TemporaryFile(dir=folder) as scratch:
-        compressor = Compressor(scratch, weights, checkpoint.size)
+        widths = (decoder.hidden_size, decoder.mlp_size, decoder.heads * decoder.head_size)
+        by_row = any(width % SYMMETRIC_GROUP for width in widths)
+        compressor = Compressor(scratch, weights, checkpoint.size, by_row=by_row)
         graph = _Builder(decoder, checkpoint, compressor).build()
         # Some checkpoints store the RoPE frequencies, or a second copy of a tied embedding.
         unused = [n for n in checkpoint.unread if not n.endswith(("rotary_emb.inv_freq", "lm_head.weight"))]
@@ -108,8 +110,11 @@ class _Builder:
     def matrix(self, projection: Projection) -> Matrix:
         parts, columns = projection.parts, projection.columns
         blocks = (self.checkpoint.blocks(f"{name}.weight", (rows, columns)) for name, rows in parts.items())
+        sensitive = projection.sensitive
+        if self.compressor.weights == "int4-sym":  # Intel's format for NPUs has 4 bits in every layer.
+            sensitive = projection in (self.decoder.embedding, self.decoder.head)
         matrix = self.compressor.matrix(
-            chain.from_iterable(blocks), (projection.rows, columns), sensitive=projection.sensitive
+            chain.from_iterable(blocks), (projection.rows, columns), sensitive=sensitive
         )
         for suffix, node in (("weight", matrix.values), ("scales", matrix.scales), ("zeros", matrix.zeros)):
             if node is not None:

@@ -209,7 +209,7 @@ def _build(source: Source, config: dict[str, Any], weights: str, max_context: in
 
 def _export(source: Source, config: dict[str, Any], task: str, weights: str) -> Path:
     def build(folder: Path) -> None:
-        export.export(source, str(config.get("model_type")), task, weights, folder)
+        export.export(source, config, task, weights, folder)
         if task == export.DECODER:
             _write_digest(partial(ir.read_ir, folder), folder)
 

@@ -12,7 +12,9 @@ from kvactors.models.spec import Decoder
 ROWS_TENSOR = "kvactors.rows"
 """Names the tensor, [batch, positions, hidden], after which no position depends on another."""
 
-WEIGHT_FORMATS = ("int8", "int4", "f16", "f32")
+WEIGHT_FORMATS = ("int8", "int4", "int4-sym", "f16", "f32")
+SYMMETRIC_GROUP = 128
+"""Under int4-sym, unless one of the model's widths is no multiple of it. Then each row is one group."""
 
 
 @dataclass(frozen=True)

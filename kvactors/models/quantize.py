@@ -11,11 +11,19 @@ from numpy.typing import NDArray
 
 from kvactors.errors import ModelError
 from kvactors.models.checkpoint import Floats
+from kvactors.models.model import SYMMETRIC_GROUP
 
 # The NPU plugin unpacks groups only in multiples of 64.
 INT4_GROUP = 64
 
-_TYPES = {"f32": ov.Type.f32, "f16": ov.Type.f16, "int8": ov.Type.i8, "int4": ov.Type.u4}
+_TYPES = {
+    "f32": ov.Type.f32,
+    "f16": ov.Type.f16,
+    "int8": ov.Type.i8,
+    "int4": ov.Type.u4,
+    "int4-sym": ov.Type.i4,
+}
+_CLIPS = (1.0, 0.9, 0.8, 0.7, 0.6)
 # Scales are stored as f16, and must not round to zero.
 _SMALLEST_SCALE = float(np.finfo(np.float16).smallest_subnormal)
 
@@ -48,32 +56,34 @@ class Matrix:
 class Compressor:
     """Keeps finished matrices in a mapped scratch file, so that memory holds one block at a time."""
 
-    def __init__(self, scratch: IO[bytes], weights: str, values: int) -> None:
-        self._scratch, self._weights = scratch, weights
+    def __init__(self, scratch: IO[bytes], weights: str, values: int, *, by_row: bool) -> None:
+        """With `by_row`, int4-sym has a scale for each row rather than for each group."""
+        self._scratch, self.weights, self._by_row = scratch, weights, by_row
         # An upper bound, with room for alignment; what is never written takes no disk on most systems.
         size = values * max(_TYPES[weights].bitwidth // 8, 1) + (1 << 20)
         self._mapped = np.memmap(scratch, np.uint8, "w+", shape=size)
         scratch.seek(0)
 
     def matrix(self, blocks: Iterable[Floats], shape: tuple[int, int], *, sensitive: bool = False) -> Matrix:
-        """Under int4, a `sensitive` matrix, or one that does not divide into groups, stays int8."""
+        """With 4 bits, a `sensitive` matrix, or one that does not divide into groups, stays int8."""
         rows, columns = shape
-        kind = self._weights
-        if kind == "int4" and (sensitive or columns % INT4_GROUP):
+        kind = self.weights
+        if _TYPES[kind].bitwidth == 4 and (sensitive or columns % INT4_GROUP):
             kind = "int8"
+        group = {"int4": INT4_GROUP, "int4-sym": None if self._by_row else SYMMETRIC_GROUP}.get(kind)
+        row = [columns] if group is None else [columns // group, group]
         start = self._scratch.seek(-self._scratch.tell() % 64, 1)
         extras = []
         for block in blocks:
-            values, *rest = _ENCODERS[kind](block)
+            values, *rest = _ENCODERS[kind](block.reshape(len(block), *row))
             # Through the file and not the map, a full disk is an OSError instead of a crash.
             self._scratch.write(values.tobytes())
             extras.append(rest)
         self._scratch.flush()
         stored = self._mapped[start : self._scratch.tell()]
-        layout = [rows, columns // INT4_GROUP, INT4_GROUP] if kind == "int4" else [rows, columns]
         scales, zeros = [*(np.concatenate(parts) for parts in zip(*extras, strict=True)), None, None][:2]
         return Matrix(
-            _constant(stored, layout, _TYPES[kind], shared=True),
+            _constant(stored, [rows, *row], _TYPES[kind], shared=True),
             None if scales is None else ops.constant(scales),
             None if zeros is None else _constant(_pack(zeros), list(zeros.shape), ov.Type.u4, shared=False),
         )
@@ -102,9 +112,8 @@ def _int8(block: Floats) -> tuple[NDArray[Any], ...]:
     return np.rint(block / scales.astype(np.float32)).clip(-127, 127).astype(np.int8), scales
 
 
-def _int4(block: Floats) -> tuple[NDArray[Any], ...]:
+def _int4(groups: Floats) -> tuple[NDArray[Any], ...]:
     """Asymmetric, with a scale and a zero point for each group of a row."""
-    groups = block.reshape(len(block), -1, INT4_GROUP)
     low = np.minimum(groups.min(axis=2, keepdims=True), 0)
     high = np.maximum(groups.max(axis=2, keepdims=True), 0)
     scales = _half(np.maximum((high - low) / 15, _SMALLEST_SCALE))
@@ -114,9 +123,28 @@ def _int4(block: Floats) -> tuple[NDArray[Any], ...]:
     return _pack(values.astype(np.uint8)), scales, zeros.astype(np.uint8)
 
 
+def _int4_symmetric(groups: Floats) -> tuple[NDArray[Any], ...]:
+    """Codes run from -8 to 7, so a scale takes the sign that puts the group's extreme at -8.
+
+    Clipping the extreme refines all the other weights, so each group takes the clip with the least error.
+    """
+    extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=-1, keepdims=True), axis=-1)
+
+    def codes(scales: NDArray[np.float16]) -> Any:
+        return np.rint(groups / scales.astype(np.float32)).clip(-8, 7)
+
+    tried = [
+        _half(np.copysign(np.maximum(np.abs(extreme) * c / 8, _SMALLEST_SCALE), -extreme)) for c in _CLIPS
+    ]
+    errors = [np.square(codes(scales) * scales - groups).sum(axis=-1, keepdims=True) for scales in tried]
+    best = np.choose(np.argmin(errors, axis=0), tried)
+    return _pack(codes(best).astype(np.int8).view(np.uint8) & 15), best
+
+
 _ENCODERS = {
     "f32": lambda block: (block,),
     "f16": lambda block: (_half(block),),
     "int8": _int8,
     "int4": _int4,
+    "int4-sym": _int4_symmetric,
 }

@@ -25,7 +25,8 @@ def compile_(graph):
 
 
 @pytest.mark.parametrize(
-    ("variant", "weights"), [(name, ("int8", "int4")[i % 2]) for i, name in enumerate(VARIANTS)]
+    ("variant", "weights"),
+    [*((name, ("int8", "int4")[i % 2]) for i, name in enumerate(VARIANTS)), ("phi3-window", "int4-sym")],
 )
 def test_both_graphs_compute_what_the_stock_graph_does(tmp_path, variant, weights):
     model = load_model(write_tiny_model(tmp_path / variant, **VARIANTS[variant]), weights=weights)

@@ -62,7 +62,7 @@ def test_smollm2_matches_transformers():
 
 def test_an_optimum_export_loads_as_it_is(tmp_path):
     folder = write_tiny_model(tmp_path / "m", model_type="mistral", sliding_window=9)
-    export.export(find(folder), "mistral", export.DECODER, "f32", tmp_path / "ir")
+    export.export(find(folder), {"model_type": "mistral"}, export.DECODER, "f32", tmp_path / "ir")
     model, expected = load_model(tmp_path / "ir"), reference(folder, TOKENS)
     assert (model.windows, model.rewinds_by_mask) == ((9, 9), False)
     assert_matches(model, expected)

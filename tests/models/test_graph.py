@@ -101,7 +101,8 @@ def test_rows_can_be_gathered_at_the_named_tensor(folder):
 
 
 @pytest.mark.parametrize(
-    ("weights", "most_kl", "most_bytes"), [("f16", 1e-5, 0.51), ("int8", 0.01, 0.27), ("int4", 0.1, 0.2)]
+    ("weights", "most_kl", "most_bytes"),
+    [("f16", 1e-5, 0.51), ("int8", 0.01, 0.27), ("int4", 0.1, 0.2), ("int4-sym", 0.4, 0.17)],
 )
 def test_compressed_weights_are_small_and_close(folder, weights, most_kl, most_bytes):
     models = [load_model(folder, weights=name) for name in ("f32", weights)]

@@ -81,7 +81,7 @@ def test_bfloat16_reads_exactly(folder):
     assert load_model(folder, weights="f32").fingerprint == narrow
 
 
-@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("weights", ["int8", "int4", "int4-sym"])
 def test_zero_rows_and_widths_that_fit_no_group(tmp_path, weights):
     folder = write_tiny_model(tmp_path / "odd", intermediate_size=75)
     edit_tensors(folder, lambda tensors: {k: v * ("up_proj" not in k) for k, v in tensors.items()})
