@@ -1,18 +1,33 @@
 """Checks on a user's own hardware that rewinding, forking, parking and batching change no answer."""
 
+import platform
 import random
+import time
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any
 
 import msgspec
+import openvino as ov
 
+from kvactors.backends import host
+from kvactors.backends.devices import DevicePlan, describe_device
+from kvactors.backends.npu_config import weight_format
 from kvactors.blocking import BlockingRuntime, start
+from kvactors.engine import self_check
 from kvactors.engine.self_check import TOLERANCE
+from kvactors.engine.verdicts import forget_verdicts, known_verdicts
 from kvactors.errors import KvActorsError
+from kvactors.models import Model
 from kvactors.replies import Reply
 from kvactors.sampling.sampler import logprobs
-from kvactors.settings import Device
+from kvactors.settings import Device, Settings
+from kvactors.workers.local import model_for
 
+F16_TOLERANCE = 3 * TOLERANCE
+"""For a GPU or NPU, where splitting a prompt elsewhere already changes the rounding."""
+WATCHDOG = 600.0
+"""A driver may compile kernels during the first inferences."""
 _PROBE: dict[str, Any] = {"max_tokens": 1, "temperature": 0, "logprobs": 5}
 _TEXT = "The tide came in twice a day, and twice a day the keeper wrote its height in a green book. "
 Observed = list[tuple[list[int], Reply]]
@@ -27,14 +42,26 @@ class Verdict(msgspec.Struct, frozen=True):
     failure: str = ""
     kernels: str = ""
     kernels_note: str = ""
+    limit: float = TOLERANCE
+    """The most that any of `errors` may be."""
+    replayed: list[str] = []
+    """The checks in which no KV was reused. An NPU, and a model that cannot mask, replay by design."""
+    self_checks: dict[str, self_check.Verdict] = {}
+    """What the start-up check, made afresh, found for each backend that was tried."""
+    seconds: float = 0.0
 
     @property
     def passed(self) -> bool:
-        return not self.failure and all(error <= TOLERANCE for error in self.errors.values())
+        sound = not self.failure and all(verdict.passed for verdict in self.self_checks.values())
+        return sound and all(error <= self.limit for error in self.errors.values())
 
 
 def examine(model: Any, device: Device, **settings: Any) -> Verdict:
     """The fresh runs get a runtime of their own, where no prefix cache can answer for them."""
+    started, name = time.monotonic(), device.name.upper()
+    model = model_for(model, Settings.parse(settings))
+    forget_verdicts(model, name, device.engine)
+    settings = {"watchdog": WATCHDOG} | settings
     try:
         with start(model, devices=[device], **settings) as rt:
             firsts = random.Random(0).sample(range(rt.vocab_size), 16)
@@ -44,8 +71,47 @@ def examine(model: Any, device: Device, **settings: Any) -> Verdict:
         with start(model, devices=[device], **settings) as rt:
             errors = {name: max(_error(rt, *pair) for pair in pairs) for name, pairs in observed.items()}
     except KvActorsError as error:
-        return Verdict(device.name, device.engine or "auto", failure=str(error))
-    return Verdict(device.name, ran.engine, errors, kernels=ran.kernels, kernels_note=ran.kernels_note)
+        verdict = Verdict(device.name, device.engine or "auto", failure=str(error))
+    else:
+        replayed = [
+            check
+            for check, pairs in observed.items()
+            if not all(each.usage.cached_tokens for _, each in pairs)
+        ]
+        verdict = Verdict(
+            device.name,
+            ran.engine,
+            errors,
+            kernels=ran.kernels,
+            kernels_note=ran.kernels_note,
+            replayed=replayed,
+        )
+    return msgspec.structs.replace(
+        verdict,
+        limit=TOLERANCE if name == "CPU" else F16_TOLERANCE,
+        self_checks=known_verdicts(model, name, device.engine),
+        seconds=round(time.monotonic() - started, 1),
+    )
+
+
+def hardware_report(model: Model, plans: list[DevicePlan], verdicts: list[Verdict]) -> dict[str, Any]:
+    """Plain data for a bug report: the software, the devices, the model and every figure."""
+    return {
+        "passed": all(verdict.passed for verdict in verdicts),
+        "kvactors": version("kvactors"),
+        "openvino": ov.get_version(),
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "cores": host.cpu_count(),
+        "free_memory": host.free_memory(),
+        "devices": {plan.name: describe_device(plan) for plan in plans},
+        "model": {
+            "name": model.name,
+            "weights": weight_format(model.read_graph()),
+            "fingerprint": model.fingerprint,
+        },
+        "results": [msgspec.to_builtins(verdict) | {"passed": verdict.passed} for verdict in verdicts],
+    }
 
 
 def _error(rt: BlockingRuntime, log: list[int], reply: Reply) -> float:

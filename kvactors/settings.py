@@ -39,6 +39,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_context: Annotated[int, Meta(ge=2)] | None = None
     speculate: bool = True
     exact: bool = True
+    workload_type: Literal["Default", "Efficient"] = "Default"
     threads: Count | None = None
     max_batch: Count = 64
     prefill_chunk: Count = 128

@@ -15,6 +15,16 @@ from kvactors.settings import Device, EngineName, Settings, parse_size
 
 KINDS = ("CPU", "GPU", "NPU")
 MAX_DISK_BUDGET = 16 * 2**30
+_FACTS = (
+    "FULL_DEVICE_NAME",
+    "DEVICE_ARCHITECTURE",
+    "DEVICE_TYPE",
+    "OPTIMIZATION_CAPABILITIES",
+    "GPU_DEVICE_TOTAL_MEM_SIZE",
+    "GPU_EXECUTION_UNITS_COUNT",
+    "NPU_DRIVER_VERSION",
+    "NPU_COMPILER_VERSION",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +41,25 @@ class DevicePlan:
     threads: int | None
     required: bool
     """Whether the user asked for it, so that it may not be skipped."""
+    device_memory: int | None = None
+    """Its part of a GPU's memory, for weights and KV together."""
+    kv_share: float = 0.0
+    """If `kv_budget` is the default, the fraction of the memory that it is."""
 
     @property
     def kind(self) -> str:
         return self.name[:3]
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether it is the NPU's pipeline run on the CPU."""
+        return self.kind == "NPU" and self.properties.get("NPUW_DEVICES") == "CPU"
+
+    def budget_beside(self, weights: int) -> int:
+        """The KV budget, once the compiled model has taken that many bytes of a GPU's memory."""
+        if self.device_memory is None:
+            return self.kv_budget
+        return max(0, min(self.kv_budget - int(weights * self.kv_share), self.device_memory - weights))
 
 
 def present_devices() -> dict[str, str]:
@@ -44,14 +69,23 @@ def present_devices() -> dict[str, str]:
     return {name: str(core.get_property(name, "FULL_DEVICE_NAME")).strip() for name in names}
 
 
-def plan_devices(settings: Settings) -> list[DevicePlan]:
+def describe_device(plan: DevicePlan) -> dict[str, str]:
+    """What the plugin tells of the hardware and its driver."""
+    core, name = ov.Core(), "CPU" if plan.stands_in else plan.name
+    known = core.get_property(name, "SUPPORTED_PROPERTIES")
+    return {key: str(core.get_property(name, key)).strip() for key in _FACTS if key in known}
+
+
+def plan_devices(settings: Settings, sharers: int = 1) -> list[DevicePlan]:
+    """`sharers` is how many runtimes with these settings divide the machine."""
     devices = [Device(d) if isinstance(d, str) else d for d in settings.devices or present_devices()]
     for device in devices:
         _check_present(device)
     cpus = sum(device.name.upper() == "CPU" for device in devices)
     # OpenVINO's own default follows the affinity, but knows nothing of a quota or of other workers.
-    threads = settings.threads or (host.cpu_count() if cpus > 1 or host.cpu_quota() else None)
-    free = host.free_memory()
+    divided = cpus > 1 or sharers > 1 or host.cpu_quota()
+    threads = settings.threads or (max(1, host.cpu_count() // sharers) if divided else None)
+    free = host.free_memory() // sharers
     folder = next(path for path in (cache_dir(), *cache_dir().absolute().parents) if path.exists())
     disk = parse_size(settings.disk_budget, min(MAX_DISK_BUDGET, shutil.disk_usage(folder).free // 4))
     others = any(not device.name.upper().startswith("NPU") for device in devices)
@@ -61,11 +95,13 @@ def plan_devices(settings: Settings) -> list[DevicePlan]:
         name = device.name.upper()
         seen[name] += 1
         budget = settings.kv_budget if device.kv_budget is None else device.kv_budget
-        memory = (
-            free
-            if name[:3] != "GPU"
-            else min(free, ov.Core().get_property(name, "GPU_DEVICE_TOTAL_MEM_SIZE"))
-        )
+        memory, device_memory = free, None
+        if name[:3] == "GPU":
+            core = ov.Core()
+            memory = core.get_property(name, "GPU_DEVICE_TOTAL_MEM_SIZE") // sharers
+            device_memory = memory // sum(other.name.upper() == name for other in devices)
+            if core.get_property(name, "DEVICE_TYPE") == ov.properties.device.Type.INTEGRATED:
+                memory = min(memory, free)
         plans.append(
             DevicePlan(
                 label=name if seen[name] == 1 else f"{name}#{seen[name]}",
@@ -78,6 +114,8 @@ def plan_devices(settings: Settings) -> list[DevicePlan]:
                 disk_budget=disk // len(devices),
                 threads=max(1, threads // cpus) if threads and name == "CPU" else None,
                 required=settings.devices is not None,
+                device_memory=device_memory,
+                kv_share=0.25 / len(devices) if budget is None else 0.0,
             )
         )
     return plans

@@ -1,11 +1,10 @@
 """The NPU backend, on the plugin's static LLM pipeline.
 
-The pipeline has one KV cache, which can be started afresh or grown by a token but not cut, copied or
-shared: two requests on one compiled model corrupt each other. So one conversation is live at a time,
-and anything but a short continuation replays the log.
+The pipeline has one KV cache, which cannot be copied or shared: two requests on one compiled model corrupt
+each other. So one conversation is live at a time. The cache grows a token at a time, or by a prefill. A
+prefill starts from nothing or, with continuous prefill, from whole chunks of what earlier prefills wrote.
 """
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,20 +22,81 @@ from kvactors.kvcache.base import (
     Row,
     SequenceCache,
     Tokens,
+    common_prefix,
 )
 
-logger = logging.getLogger("kvactors")
 MAX_STEPPED = 4
-"""More new tokens than this are quicker to prefill with the whole log than to feed one by one."""
+"""More new tokens than this are quicker to prefill than to feed one by one."""
+SHORT_TURN = 32
+"""But up to this many are fed one by one, if a prefill would recompute more than a chunk."""
+
+
+class NpuRunner:
+    def __init__(
+        self, compiled: ov.CompiledModel, watchdog: float, *, prompt: int, chunk: int | None
+    ) -> None:
+        """`prompt` is how far a prefill can reach. `chunk` is given if the model has continuous prefill."""
+        self.prompt, self.chunk = prompt, chunk
+        self.tokens: list[int] = []
+        """Those whose KV the pipeline holds."""
+        self._prefilled = 0
+        self._must_prefill = True
+        self._request = compiled.create_infer_request()
+        self._call = Caller(compiled, watchdog)
+
+    def keepable(self, length: int) -> int:
+        """How many of the first `length` tokens a prefill can start from."""
+        if self.chunk is None or (self._must_prefill and length < len(self.tokens)):
+            return 0  # A grant cannot be taken back for a smaller one.
+        return min(length, self._prefilled, self.prompt - self.chunk) // self.chunk * self.chunk
+
+    def cut(self, length: int) -> int:
+        """Keeps at most `length` tokens for the next inference, which is a prefill. Returns how many."""
+        if not (kept := self.keepable(length)):
+            self._request.reset_state()
+        elif not self._must_prefill:
+            if len(self.tokens) == self._prefilled:
+                self._feed([0])  # Only a decoding step moves a prompt's KV to where it can be kept from.
+            stored = next(s for s in self._request.query_state() if s.name == "npuw_stored_tokens_state")
+            stored.state = ov.Tensor(np.array([kept], np.int64))
+            kept = int(stored.state.data[0])  # It may grant less than was proposed.
+        del self.tokens[kept:]
+        self._prefilled, self._must_prefill = kept, True
+        return kept
+
+    def forward(self, rows: Sequence[Row], places: Sequence[None]) -> Logits:
+        ((_, tokens, wanted),) = rows
+        at_once = 1
+        if self._must_prefill:  # A prefill gives logits for its last position alone.
+            at_once = min(len(tokens) - max(wanted - 1, 0), self.prompt - len(self.tokens))
+            self._prefilled, self._must_prefill = len(self.tokens) + at_once, False
+        logits = [self._feed(tokens[:at_once]), *(self._feed([token]) for token in tokens[at_once:])]
+        return np.stack(logits)[len(logits) - wanted :]
+
+    def _feed(self, tokens: list[int]) -> Logits:
+        start = len(self.tokens)
+        self.tokens += tokens
+        inputs = {
+            "input_ids": [tokens],
+            "attention_mask": np.ones((1, len(self.tokens))),
+            "position_ids": np.arange(start, len(self.tokens))[None],
+            "beam_idx": [0],
+        }
+        return np.array(self._call(self._request, inputs)[0, -1], np.float32)
 
 
 class NpuCache(KvCache[SequenceCache]):
-    """Tracks which conversation the pipeline holds. `capabilities.chunk` is its longest prompt."""
+    """Tracks which conversation the pipeline holds, and chooses between a prefill and single steps."""
 
-    def __init__(self, capabilities: Capabilities) -> None:
+    def __init__(self, capabilities: Capabilities, pipeline: NpuRunner) -> None:
         super().__init__(capabilities, can_trim=False, can_copy=False)
+        self.cut_tokens = pipeline.chunk or 1
+        self._pipeline = pipeline
         self._live = SequenceCache()
-        self._tokens: list[int] = []
+
+    def distrust(self, *, trims: bool, copies: bool) -> None:
+        if trims:
+            self._pipeline.chunk = None
 
     def open(self, key: CacheKey = NO_KEY) -> SequenceCache:
         return SequenceCache(key)
@@ -45,15 +105,15 @@ class NpuCache(KvCache[SequenceCache]):
         slot.clear()
 
     def align(self, slot: SequenceCache, tokens: Tokens) -> None:
-        if list(tokens[: slot.length]) != self._tokens:
-            slot.clear()
+        if (shared := common_prefix(self._pipeline.tokens[: slot.length], tokens)) < slot.length:
+            slot.length, slot.next_logits = self._pipeline.keepable(shared), None
 
     def activate(self, slot: SequenceCache, length: int, promised: int) -> bool:
         if self._live is not slot:
             self._live.clear()
             self._live = slot
-        elif min(length, self.capabilities.chunk) - slot.length > MAX_STEPPED:
-            slot.clear()
+        if not 0 < slot.length == len(self._pipeline.tokens) or not self._steps(slot.length, length):
+            slot.length, slot.next_logits = self._pipeline.cut(slot.length), None
         return True
 
     def deactivate(self, slot: SequenceCache) -> None:
@@ -63,7 +123,7 @@ class NpuCache(KvCache[SequenceCache]):
         return True
 
     def locate(self, row: Row) -> None:
-        self._tokens[row.slot.length :] = row.tokens
+        """There is only one place."""
 
     def cost(self, length: int) -> int:
         return self.capabilities.budget
@@ -74,42 +134,8 @@ class NpuCache(KvCache[SequenceCache]):
     def total_use(self) -> KvUse:
         return self.usage(self._live).use
 
-
-class NpuRunner:
-    def __init__(self, compiled: ov.CompiledModel, watchdog: float) -> None:
-        self._compiled = compiled
-        self._workload: str | None = "Default"
-        """None once the plugin has refused to change it."""
-        self._request = compiled.create_infer_request()
-        self._call = Caller(compiled, watchdog)
-
-    def forward(self, rows: Sequence[Row], places: Sequence[None]) -> Logits:
-        ((slot, tokens, wanted),) = rows
-        at_once = 1
-        if not slot.length:
-            self._request.reset_state()
-            at_once = len(tokens) - max(wanted - 1, 0)  # A prefill gives logits for its last position alone.
-        logits = [self._feed(slot.length, tokens[:at_once])]
-        logits += [self._feed(slot.length + at, [tokens[at]]) for at in range(at_once, len(tokens))]
-        return np.stack(logits)[len(logits) - wanted :]
-
-    def set_workload(self, workload_type: str) -> None:
-        if self._workload not in (workload_type, None):
-            try:
-                self._compiled.set_property({"WORKLOAD_TYPE": workload_type.upper()})
-                self._workload = workload_type
-            except RuntimeError:
-                logger.info(
-                    "This NPU does not take WORKLOAD_TYPE at run time; give it in Device(properties=)."
-                )
-                self._workload = None
-
-    def _feed(self, start: int, tokens: list[int]) -> Logits:
-        stop = start + len(tokens)
-        inputs = {
-            "input_ids": [tokens],
-            "attention_mask": np.ones((1, stop)),
-            "position_ids": np.arange(start, stop)[None],
-            "beam_idx": [0],
-        }
-        return np.array(self._call(self._request, inputs)[0, -1], np.float32)
+    def _steps(self, held: int, length: int) -> bool:
+        """Whether to go from `held` tokens to `length` without a prefill."""
+        pipeline = self._pipeline
+        costly = pipeline.chunk is not None and held - pipeline.keepable(held) > pipeline.chunk
+        return min(length, pipeline.prompt) - held <= (SHORT_TURN if costly else MAX_STEPPED)

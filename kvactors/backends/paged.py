@@ -16,17 +16,16 @@ MAX_SINGLY = 4
 
 class OpenVinoPagedKernel:
     def __init__(
-        self, compiled: ov.CompiledModel, budget: int, watchdog: float, largest_tensor: int | None
+        self, compiled: ov.CompiledModel, budget: int, watchdog: float, core: ov.Core, device: str
     ) -> None:
-        """`largest_tensor` is given for a device with memory of its own."""
         self._request = compiled.create_infer_request()
         self._call = Caller(compiled, watchdog)
+        self._on_cpu = device == "CPU"
         pages = (
             HostPages(compiled, self._request, budget)
-            if largest_tensor is None
-            else RemotePages(compiled, self._request, budget, largest_tensor)
+            if self._on_cpu
+            else RemotePages(compiled, self._request, budget, core, device)
         )
-        self._on_cpu = largest_tensor is None
         self.pages: Pages = pages
         self.layout = pages.layout
 

@@ -11,6 +11,11 @@ import openvino as ov
 
 from kvactors.kvcache.base import Bytes
 
+FIRST_PAGES = 64
+# A blocking write to an OpenCL buffer, the default kind, may return before it lands, and the plugin's
+# queues do not keep order, so an inference could overtake it. A copy to unified memory ends first.
+_USM = {"SHARED_MEM_TYPE": "USM_DEVICE_BUFFER"}
+
 
 class _Pages:
     """One tensor for each layer's keys and values. A page is the same index in all of them."""
@@ -60,23 +65,27 @@ class RemotePages(_Pages):
     """Device memory is taken as soon as it is allocated, so these tensors grow with use."""
 
     def __init__(
-        self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int, largest: int
+        self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int, core: ov.Core, device: str
     ) -> None:
-        """`largest` is the most bytes that the device allows in one tensor."""
+        """`core` is the one that compiled the model, as each has a context of its own."""
         super().__init__(compiled, request, budget)
+        largest = core.get_property(device, "GPU_DEVICE_MAX_ALLOC_MEM_SIZE")
         self.capacity = min(self.capacity, largest // max(self._sizes))
-        self._context = compiled.get_context()
+        self._context = core.get_default_context(device)
         self._tensors: list[Any] = [None] * len(self._ports)
         self._allocated = 0
 
     def prepare(self, page: int) -> None:
         if page < self._allocated:
             return
-        count = min(self.capacity, max(64, 2 * self._allocated))
+        count = min(self.capacity, max(FIRST_PAGES, 2 * self._allocated))
         for index, (port, shape) in enumerate(zip(self._ports, self._shapes, strict=True)):
-            grown = self._context.create_tensor(port.element_type, ov.Shape([count, *shape]), {})
+            grown = self._context.create_tensor(port.element_type, ov.Shape([count, *shape]), _USM)
             if self._allocated:
                 self._region(grown, index, 0, self._allocated).copy_from(self._tensors[index])
+            # New memory may hold NaN, which survives the zero weight of a position that is not in use.
+            zeros = np.zeros((count - self._allocated, *shape), port.element_type.to_dtype())
+            self._region(grown, index, self._allocated, count).copy_from(ov.Tensor(zeros, shared_memory=True))
             self._tensors[index] = grown
             self._request.set_tensor(port.any_name, grown)
         self._allocated = count

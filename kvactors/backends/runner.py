@@ -1,6 +1,6 @@
 """The interface of a model runner, its pairing with a KV cache, and how a device fails."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from kvactors.kvcache.base import KvCache, Logits, Row
@@ -30,8 +30,6 @@ class Backend(NamedTuple):
 
     cache: KvCache[Any]
     runner: ModelRunner
-    set_workload: Callable[[str], None] | None = None
-    """Tells the device what kind of work comes next, if it cares."""
 
     def run(self, rows: Sequence[Row]) -> Logits:
         return self.runner.forward(rows, [self.cache.locate(row) for row in rows])

@@ -1,7 +1,7 @@
 """The stateful backend: each conversation owns an InferRequest, and rewinds by masking its positions."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -65,6 +65,12 @@ class StatefulRunner:
             request.set_output_tensor(0, ov.Tensor(ov.Type.f32, ov.Shape([1, 1, output.shape[-1]])))
         return output[: row.logits]
 
+    def prime(self, request: ov.InferRequest) -> None:
+        """Runs a throw-away token. The GPU plugin ignores state that is set on a request that never ran."""
+        slot = RequestState(NO_KEY)
+        slot.mask.append(1)
+        self._call(request, self._inputs(slot, [0], 1))
+
     def _inputs(self, slot: RequestState, tokens: list[int], wanted: int) -> dict[str, Any]:
         return {
             "input_ids": [tokens],
@@ -85,10 +91,14 @@ class StatefulCache(KvCache[RequestState]):
         *,
         masks: bool,
         copies: bool = True,
+        prime: Callable[[ov.InferRequest], None] | None = None,
     ) -> None:
-        """Without `masks`, the model cannot be trusted to ignore masked positions, and a rewind replays."""
+        """Without `masks`, the model cannot be trusted to ignore masked positions, and a rewind replays.
+
+        `prime` readies a new request to have its state set.
+        """
         super().__init__(capabilities, can_trim=masks and not layout.recurrent, can_copy=copies)
-        self._compiled, self._layout, self._offload = compiled, layout, offload
+        self._compiled, self._layout, self._offload, self._prime = compiled, layout, offload, prime
         self._idle: OrderedDict[RequestState, None] = OrderedDict()
         self._used = self._idle_bytes = 0
 
@@ -205,6 +215,8 @@ class StatefulCache(KvCache[RequestState]):
         if not self._charge(slot, len(tokens)):
             return False
         slot.request = self._compiled.create_infer_request()
+        if self._prime:
+            self._prime(slot.request)
         self._layout.write(slot.request, data, len(tokens))
         slot.tokens, slot.mask, slot.length = tokens, bytearray(b"\1" * len(tokens)), len(tokens)
         return True

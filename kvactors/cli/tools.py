@@ -1,5 +1,8 @@
 """`kvactors devices`, `convert` and `doctor`."""
 
+import logging
+from contextlib import nullcontext
+from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,11 +13,10 @@ from rich.text import Text
 from kvactors.backends.devices import plan_devices, present_devices
 from kvactors.cli import common
 from kvactors.cli.common import complain, console, printable
-from kvactors.doctor import CHECKS, examine
-from kvactors.engine.factory import warn_of_stock_kernels
-from kvactors.engine.self_check import TOLERANCE
+from kvactors.doctor import CHECKS, Verdict, examine, hardware_report
+from kvactors.engine.factory import EngineFactory
+from kvactors.errors import KvActorsError
 from kvactors.kernels.build import Unavailable, build_all, library
-from kvactors.kernels.operations import Operations
 from kvactors.models import convert_model, load_model
 from kvactors.settings import Device, Settings
 
@@ -58,13 +60,17 @@ def convert(
     weights: common.WeightsOption = "int8",
     max_context: common.ContextOption = None,
 ) -> None:
-    """Convert a model to OpenVINO IR and compile the CPU kernels ahead of first use, and print the folder."""
+    """Convert a model to OpenVINO IR and prepare the CPU for it ahead of first use. Prints the folder."""
     folder = convert_model(model, output=output, weights=weights, max_context=max_context)
+    loaded = load_model(folder if output else model, weights=weights, max_context=max_context)
+    settings = Settings(devices=["CPU"])
     try:
-        Operations(load_model(folder if output else model, weights=weights, max_context=max_context))
-        build_all()
-    except Unavailable as reason:
-        warn_of_stock_kernels(str(reason))
+        EngineFactory(
+            loaded, plan_devices(settings)[0], settings
+        ).build()  # It packs the weights, and checks.
+    except KvActorsError as error:  # The model may be meant for another machine.
+        logging.getLogger("kvactors").warning("%s", error)
+    build_all()
     print(folder)
 
 
@@ -73,6 +79,7 @@ def doctor(
     device: common.DevicesOption = None,
     weights: common.WeightsOption = "int8",
     kernels: common.KernelsOption = "auto",
+    json: Annotated[bool, typer.Option("--json", help="Print a hardware report as JSON.")] = False,
 ) -> None:
     """Check on each device that rewind, fork, park and batching match a fresh run."""
     plans = plan_devices(Settings.parse({"devices": device, "weights": weights, "kernels": kernels}))
@@ -81,24 +88,36 @@ def doctor(
     for plan in plans:
         engines: list[Any] = [None] if plan.kind == "NPU" else ["paged", "stateful"]
         for engine in engines:
-            with console.status(f"Checking {plan.name} ({engine or 'npu'})"):
+            with nullcontext() if json else console.status(f"Checking {plan.name} ({engine or 'npu'})"):
                 verdicts.append(examine(loaded, Device(plan.name, engine=engine), kernels=kernels))
-    table = Table("Device", "Engine", "Kernels", *CHECKS, "Result", box=None)
+    if json:
+        print(dumps(hardware_report(loaded, plans, verdicts), indent=2))
+    else:
+        _print_verdicts(verdicts)
+    if not all(verdict.passed for verdict in verdicts):
+        raise typer.Exit(1)
+
+
+def _print_verdicts(verdicts: list[Verdict]) -> None:
+    table = Table("Device", "Engine", "Kernels", *CHECKS, "Limit", "Result", box=None)
     for verdict in verdicts:
-        figures = (f"{verdict.errors[name]:.4f}" if verdict.errors else "-" for name in CHECKS)
+        figures = (
+            f"{verdict.errors[name]:.4f}{'*' * (name in verdict.replayed)}" if verdict.errors else "-"
+            for name in CHECKS
+        )
         table.add_row(
             verdict.device,
             verdict.engine,
             _kernels(verdict.kernels, verdict.kernels_note),
             *figures,
+            f"{verdict.limit:.2f}",
             Text(*(("ok", "green") if verdict.passed else ("FAILED", "red"))),
         )
     console.print(table)
-    console.print(
-        f"Each figure is the largest error in a top log-probability. The limit is {TOLERANCE}.", style="dim"
-    )
+    console.print("Each figure is the largest error in a top log-probability.", style="dim")
+    if any(verdict.replayed for verdict in verdicts):
+        console.print("* The conversation was replayed, and no KV was reused.", style="dim")
     for verdict in verdicts:
-        if verdict.failure:
-            complain(verdict.failure)
-    if not all(verdict.passed for verdict in verdicts):
-        raise typer.Exit(1)
+        faults = [f"{verdict.device}: {each}." for each in verdict.self_checks.values() if not each.passed]
+        for problem in [verdict.failure] if verdict.failure else faults:
+            complain(problem)

@@ -11,7 +11,6 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from kvactors.backends.host import cpu_count, free_memory
 from kvactors.cluster.host import Host
 from kvactors.cluster.launch import connection, import_ray
 from kvactors.cluster.node import Node, Speeds
@@ -37,10 +36,10 @@ class RemoteWorkers:
         """Blocks until every worker is ready."""
         ray = import_ray()
         local = layout.address is None and not ray.is_initialized()
-        theirs = replace(_shared(settings, layout.workers) if local else settings, on_event=None)
+        arguments = layout.model, replace(settings, on_event=None), layout.workers if local else 1
         with ExitStack() as stack:
             stack.enter_context(connection.use(layout.address, layout.workers))
-            handles = [_start_host(ray, layout.model, theirs, ray_options) for _ in range(layout.workers)]
+            handles = [_start_host(ray, *arguments, ray_options) for _ in range(layout.workers)]
             for handle in handles:
                 stack.callback(ray.kill, handle)
             greetings = _greetings(ray, handles, layout.start_timeout)
@@ -66,19 +65,9 @@ class RemoteWorkers:
         self._resources.close()
 
 
-def _shared(settings: Settings, workers: int) -> Settings:
-    """Workers on one machine divide what a runtime alone there would take."""
-    free, cores = free_memory(), cpu_count()
-    devices = len(settings.devices or "1")
-    defaults = {
-        "threads": max(1, cores // workers),
-        "kv_budget": free // 4 // workers // devices,
-        "host_budget": free // 8 // workers,
-    }
-    return replace(settings, **{k: value for k, value in defaults.items() if getattr(settings, k) is None})
-
-
-def _start_host(ray: Any, model: str, settings: Settings, ray_options: Mapping[str, Any]) -> Any:
+def _start_host(
+    ray: Any, model: str, settings: Settings, sharers: int, ray_options: Mapping[str, Any]
+) -> Any:
     options = {
         "num_cpus": 1,
         "scheduling_strategy": "SPREAD",
@@ -90,7 +79,8 @@ def _start_host(ray: Any, model: str, settings: Settings, ray_options: Mapping[s
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"Invalid ray_options: {error}") from None
     # A worker has a working folder of its own.
-    return actor.remote(str(Path(model).resolve()) if os.path.isdir(model) else model, settings)  # noqa: PTH112
+    source = str(Path(model).resolve()) if os.path.isdir(model) else model  # noqa: PTH112
+    return actor.remote(source, settings, sharers)
 
 
 def _greetings(ray: Any, handles: list[Any], timeout: float) -> list[Greeting]:

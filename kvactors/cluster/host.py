@@ -29,7 +29,7 @@ class Host:
     Both carry pickles of their own, as the arrays that Ray would hand over are read-only.
     """
 
-    def __init__(self, model: str, settings: Settings) -> None:
+    def __init__(self, model: str, settings: Settings, sharers: int) -> None:
         self._events: deque[Event] = deque(maxlen=MAX_UNSENT_EVENTS)
         self._answers: deque[tuple[int, Update | KvImage | None, Worker, int]] = deque()
         self._assigned: dict[int, tuple[Worker, Assignment]] = {}
@@ -37,7 +37,7 @@ class Host:
         self._session = ""
         self._failure: KvActorsError | None = None
         try:
-            self._group = LocalWorkers(model, settings, EventLog(self._events.append, size=0))
+            self._group = LocalWorkers(model, settings, EventLog(self._events.append, size=0), sharers)
             self._workers = {worker.label: worker for worker in self._group.workers}
         except KvActorsError as error:
             self._failure = error  # Raised here, it would reach the caller as the text of a traceback.

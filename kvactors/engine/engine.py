@@ -115,7 +115,7 @@ class Engine:
         plan: list[Planned] = []
         with _as_fault(plan):
             # News that a fault kept back goes out first: some of those sequences may be finished.
-            if not self._queues.changed and self._backend and not self._admit(self._backend):
+            if not self._queues.changed and self._backend and not self._admit():
                 plan += plan_step(self._queues, self.cost_model, self._propose)
                 if plan:
                     self._run(self._backend, plan)
@@ -165,12 +165,10 @@ class Engine:
         if len(sequence.tokens) > self.capabilities.context:
             self._queues.changed[sequence] = None
 
-    def _admit(self, backend: Backend) -> bool:
+    def _admit(self) -> bool:
         """Returns whether some sequence got logits that its slot had kept, which is a step in itself."""
         served = False
         for sequence in self._queues.admit():
-            if backend.set_workload:
-                backend.set_workload(sequence.options.workload_type)
             if sequence.slot.length > sequence.wanted and sequence.slot.next_logits:
                 self._take(sequence, sequence.slot.next_logits[1][None], [])
                 self._count_cached(sequence)

@@ -106,6 +106,9 @@ class KvCache(ABC, Generic[S]):
     only read, touch no device, and may be called from any thread.
     """
 
+    cut_tokens = 1
+    """What is left after a cut is a multiple of this many tokens."""
+
     def __init__(self, capabilities: Capabilities, *, can_trim: bool, can_copy: bool) -> None:
         self.capabilities = capabilities
         self.can_trim, self.can_copy = can_trim, can_copy

@@ -19,9 +19,9 @@ logger = logging.getLogger("kvactors")
 
 
 class LocalWorkers:
-    def __init__(self, source: Any, settings: Settings, events: EventLog) -> None:
-        """Blocks until the devices are ready."""
-        plans = plan_devices(settings)
+    def __init__(self, source: Any, settings: Settings, events: EventLog, sharers: int = 1) -> None:
+        """Blocks until the devices are ready. `sharers` is how many such groups divide the machine."""
+        plans = plan_devices(settings, sharers)
         self.model = model = model_for(source, settings)
         self._grammar_pool = ThreadPool("grammar", 2)
         self.workers = [

@@ -3,9 +3,15 @@
 import pytest
 
 import kvactors as kv
+from kvactors.backends import npu_config
 from kvactors.doctor import examine
+from kvactors.models import load_model
 from tests.conftest import SMOLLM
-from tests.helpers import NPU, Oracle, exactly, ids
+from tests.helpers import NPU, Oracle, computed, exactly, ids
+from tests.tiny import write_tiny_model
+
+continues = pytest.mark.skipif(not npu_config.CAN_CONTINUE, reason="This OpenVINO has no continuous prefill")
+CHUNK = 128
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +26,7 @@ def mixed(tiny):
         yield rt
 
 
-def test_conversations_take_turns_rewind_and_fork_by_replay(npu, oracle):
+def test_conversations_take_turns_rewind_and_fork_by_replay_within_the_first_chunk(npu, oracle):
     one, two = npu.spawn("One"), npu.spawn("Two")
     for chat in (one, two, one):
         assert oracle.check(chat, "Hello").usage.cached_tokens == 0
@@ -76,6 +82,89 @@ def test_a_crowd_on_three_workers_and_a_conversation_through_all(mixed, oracle):
     for chat, each in zip(crowd, pending, strict=True):
         each.result()
         oracle.check_reply(chat.tokens, each.result())
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """Twelve layers, so that the partitioner is on. The format is Intel's, and the names are genai's."""
+    folder = write_tiny_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=12, intermediate_size=256)
+    device = kv.Device(
+        "NPU", properties={"NPUW_DEVICES": "CPU", "MAX_PROMPT_LEN": 640, "MIN_RESPONSE_LEN": 64}
+    )
+    with (
+        kv.start(folder, devices=[device], weights="int4-sym", workload_type="Efficient") as rt,
+        kv.start(folder, devices=["CPU"], weights="int4-sym") as cpu,
+    ):
+        assert (rt.max_context, cpu.stats().devices[0].kernels) == (703, "native")
+        yield rt, Oracle(cpu)
+
+
+def recomputed(rt, oracle, chat, new):
+    held, before = len(chat.tokens), computed(rt)
+    reply = oracle.check(chat, tokens=ids(new, held))
+    assert computed(rt) - before == held + new + 2 - reply.usage.cached_tokens
+    return held - reply.usage.cached_tokens
+
+
+@continues
+def test_a_turn_or_a_rewind_after_500_tokens_recomputes_at_most_a_chunk(deep):
+    rt, oracle = deep
+    chat = rt.spawn()
+    chat.feed(ids(500))
+    assert [recomputed(rt, oracle, chat, new) for new in (12, 12)] == [500 - 3 * CHUNK, 515 - 4 * CHUNK]
+    chat.rewind(to=300)
+    chat.rewind(to=290)
+    assert recomputed(rt, oracle, chat, 80) == 290 - 2 * CHUNK
+    # The pipeline cannot keep what it generated, so a short turn after this reply is fed token by token.
+    chat.generate(**exactly(20))
+    assert recomputed(rt, oracle, chat, 12) == 1
+    assert recomputed(rt, oracle, chat, 40) == 408 - 2 * CHUNK
+
+
+def test_the_workload_type_reaches_the_compiled_model(deep):
+    runner = deep[0]._ctx.router.workers[0].engine._backend.runner
+    assert runner._request.get_compiled_model().get_property("WORKLOAD_TYPE") == "EFFICIENT"
+
+
+@continues
+def test_a_prefix_that_was_granted_but_not_used_does_no_harm(npu, oracle):
+    chat = npu.spawn()
+    for keep, cached in (70, 64), (10, 0):
+        chat.rewind(to=0)
+        oracle.check(chat, tokens=ids(100))
+        chat.rewind(to=64)
+        chat.feed([], logits=None)
+        chat.rewind(to=min(keep, 64))
+        assert oracle.check(chat, tokens=ids(9)).usage.cached_tokens == cached
+
+
+def test_a_detected_npu_needs_a_supported_format(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(kv.backends.devices, "present_devices", lambda: {"CPU": "", "NPU": ""})
+    with kv.start(tiny) as rt:
+        assert rt.devices == ["CPU"]
+    assert "Skipping NPU" in caplog.text
+    assert 'weights="int4-sym"' in caplog.text
+    npu_config.require_format(load_model(tiny, weights="int4-sym"), named=False)
+
+
+def test_a_named_npu_refuses_what_crashes_it_and_bad_lengths(tiny):
+    with pytest.raises(kv.ModelError, match="asymmetric int4 in groups, which can crash"):
+        kv.start(tiny, devices=[NPU], weights="int4")
+    with pytest.raises(kv.InvalidRequest, match="MAX_PROMPT_LEN must be a number"):
+        kv.start(tiny, devices=[kv.Device("NPU", properties=NPU.properties | {"MAX_PROMPT_LEN": "long"})])
+
+
+@pytest.mark.export
+def test_the_formats_of_exports(tmp_path):
+    folder = write_tiny_model(tmp_path, model_type="granite", intermediate_size=256)
+    found = {
+        w: npu_config.weight_format(load_model(folder, weights=w).read_graph()) for w in ("int8", "int4")
+    }
+    assert found == {"int8": "asymmetric int8", "int4": "asymmetric int4 in groups"}
+    model = load_model(folder, weights="int4-sym")
+    npu_config.require_format(model, named=False)
+    with kv.start(model, devices=[NPU]) as rt, kv.start(model, devices=["CPU"], engine="stateful") as cpu:
+        Oracle(cpu).check(rt.spawn(), tokens=ids(70))
 
 
 def test_the_npu_cannot_be_told_to_page(tiny):
