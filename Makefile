@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 CPP = $(wildcard $(foreach at,kvactors/kernels/src tests/kernels,$(at)/*.cpp $(at)/*.h $(at)/*/*.h))
 
-.PHONY: demo test lab lint test-kernels test-browser test-cluster test-export bench
+.PHONY: demo test lab lint test-kernels test-gpu test-browser test-cluster test-export bench
 
 demo: $(VENV)/with-base
 	$(BIN)/kvactors demo
@@ -25,6 +25,10 @@ lint: $(VENV)/with-dev
 # Needs the Debian packages that .ci/run names.
 test-kernels: $(VENV)/with-test
 	$(BIN)/pytest -m kernels
+
+# OpenVINO's GPU plugin on a stand-in for the device. Needs the Debian packages that .ci/run names.
+test-gpu: $(VENV)/with-test
+	tests/gpu/with-gpu $(BIN)/pytest -m gpu --timeout 900
 
 # Needs Chromium on PATH.
 test-browser: $(VENV)/with-dev
