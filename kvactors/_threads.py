@@ -4,6 +4,7 @@ Every verb is written once, as a coroutine that waits through this module alone.
 then runs the same coroutine in a plain thread, where each wait simply blocks.
 """
 
+import asyncio
 import contextlib
 import contextvars
 import math
@@ -177,7 +178,12 @@ async def wait_shielded(promise: Promise[Any]) -> None:
     """Wait for `promise` to end in any way, even though the caller is being cancelled."""
     if not promise.done():
         with contextlib.nullcontext() if _blocking() else anyio.CancelScope(shield=True):
-            await until_done(promise)
+            try:
+                await until_done(promise)
+            except asyncio.CancelledError:
+                # A task's own `cancel` passes anyio's shield. A second one ends the wait.
+                await until_done(promise)
+                raise
 
 
 async def until_done(promise: Promise[Any], timeout: float = math.inf) -> bool:
