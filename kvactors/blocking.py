@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from kvactors._threads import run_blocking
 from kvactors.actors.supervisor import Supervisor
-from kvactors.conversation import Conversation, ConversationBase, Ids
+from kvactors.conversation import Conversation, ConversationBase, Ids, Prompt
 from kvactors.replies import Delta, Reply
 from kvactors.runtime import Runtime, RuntimeBase
 from kvactors.settings import Settings
@@ -53,6 +53,10 @@ class BlockingTurn:
     def reply(self) -> Reply:
         return self._turn.reply
 
+    @property
+    def replies(self) -> list[Reply]:
+        return self._turn.replies
+
     def __enter__(self) -> Self:
         run_blocking(self._turn.__aenter__())
         return self
@@ -77,6 +81,11 @@ class BlockingConversation(ConversationBase):
 
     ask = _blocking(Conversation.ask)
     generate = _blocking(Conversation.generate)
+    regenerate = _blocking(Conversation.regenerate)
+    edit = _blocking(Conversation.edit)
+    sample = _blocking(Conversation.sample)
+    select = _blocking(Conversation.select)
+    prune = _blocking(Conversation.prune)
     set_options = _blocking(Conversation.set_options)
     set_ep_dynamic_options = _blocking(Conversation.set_ep_dynamic_options)
     rewind = _blocking(Conversation.rewind)
@@ -92,7 +101,7 @@ class BlockingConversation(ConversationBase):
     cancel = _blocking(Conversation.cancel)
     close = _blocking(Conversation.close)
 
-    def stream(self, prompt: str | None = None, *, tokens: Ids | None = None, **options: Any) -> BlockingTurn:
+    def stream(self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Any) -> BlockingTurn:
         """As `generate`, as a context manager over deltas. The log keeps only the deltas that are read."""
         return BlockingTurn(self.aio.stream(prompt, tokens=tokens, **options))
 

@@ -4,25 +4,27 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, overload
 
 from kvactors import messages as mail
 from kvactors._threads import wait, wait_shielded
-from kvactors._validation import refuse_unknown
+from kvactors._validation import checked, refuse_unknown
 from kvactors.actors.actor import Actor
 from kvactors.actors.mailbox import Envelope
 from kvactors.display import Displayable
 from kvactors.dynamic import parse_dynamic_options
-from kvactors.errors import KvActorsError
+from kvactors.errors import InvalidRequest, KvActorsError
 from kvactors.events import ActorStats
 from kvactors.kvcache.base import Logits
 from kvactors.options import OptionPatch, Options
-from kvactors.replies import Reply, Span
+from kvactors.replies import Node, Reply, Span
 from kvactors.turn import Pending, Sent, Turn, refuse_inside_stream, withdraw
 
 P = TypeVar("P", bound=OptionPatch)
 Ids = Sequence[int] | Any
 """Token ids: a list, a tuple or a NumPy array."""
+Prompt = str | mail.Generating | None
+"""A user's turn, or a whole message such as `Regenerate()`."""
 _making_handle = threading.Lock()
 
 
@@ -54,7 +56,30 @@ class ConversationBase(Displayable):
 
     @property
     def messages(self) -> list[dict[str, Any]]:
+        """What the model sees."""
         return self._actor.log.messages()
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """Every message on the current path, with those that `drop_oldest` took out of `messages`."""
+        return [node.entry.message() for node in self._actor.record.history.said()]
+
+    @property
+    def tree(self) -> list[Node]:
+        """Every version of every message, depth first."""
+        history = self._actor.record.history
+        path = set(history.path())
+        return [node.describe(node in path) for node in history.nodes()]
+
+    @property
+    def parent(self) -> str | None:
+        """The name of the conversation that it was forked from."""
+        return self._actor.lineage.parent
+
+    @property
+    def forked_at(self) -> int | None:
+        """How many of its parent's tokens it began with."""
+        return self._actor.lineage.forked_at
 
     @property
     def spans(self) -> list[Span]:
@@ -96,6 +121,12 @@ class ConversationBase(Displayable):
         """The async handle, usable from any event loop."""
         return Conversation.of(self._actor)
 
+    def alternatives(self, index: int) -> list[Node]:
+        """The versions of `history[index]`, oldest first. At `len(history)`, those of what might follow."""
+        history = self._actor.record.history
+        versions = history.versions(checked(index, int, "index"))
+        return [node.describe(end is history.head) for node, end in versions]
+
     def stats(self) -> ActorStats:
         return self._actor.stats()
 
@@ -107,11 +138,21 @@ class ConversationBase(Displayable):
         """As the runtime's `decode`."""
         return self._actor.ctx.processor.decode(tokens)
 
+    @overload
+    def submit(self, prompt: mail.Sample) -> Pending[list[Reply]]: ...
+
+    @overload
     def submit(
-        self, prompt: str | None = None, *, tokens: Ids | None = None, **options: Any
-    ) -> Pending[Reply]:
+        self,
+        prompt: str | mail.Generate | mail.Regenerate | mail.Edit | None = None,
+        *,
+        tokens: Ids | None = None,
+        **options: Any,
+    ) -> Pending[Reply]: ...
+
+    def submit(self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Any) -> Pending[Any]:
         """Start a reply and return at once. Raises Overloaded if the mailbox is full."""
-        envelope = self._envelope(_patch(mail.Generate, options, prompt=prompt, tokens=tokens))
+        envelope = self._envelope(_generating(prompt, tokens, options))
         self._actor.mailbox.post(envelope, waits=False)
         return Pending(self._actor, envelope)
 
@@ -173,10 +214,32 @@ class Conversation(ConversationBase):
         reply: Reply = await self.ask(_patch(mail.Generate, options, prompt=prompt, tokens=tokens))
         return reply
 
-    def stream(self, prompt: str | None = None, *, tokens: Ids | None = None, **options: Any) -> Turn:
+    def stream(self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Any) -> Turn:
         """As `generate`, as a context manager over deltas. The log keeps only the deltas that are read."""
-        message = _patch(mail.Generate, options, prompt=prompt, tokens=tokens)
-        return Turn(self._actor, self._envelope(message, streamed=True))
+        return Turn(self._actor, self._envelope(_generating(prompt, tokens, options), streamed=True))
+
+    async def regenerate(self, /, **options: Any) -> Reply:
+        """Another reply in place of the last, with a fresh seed. The old one stays as an alternative."""
+        reply: Reply = await self.ask(_patch(mail.Regenerate, options))
+        return reply
+
+    async def edit(self, /, index: int, content: str, **options: Any) -> Reply | None:
+        """Another version of `history[index]`. A user's message is answered, and that reply is returned."""
+        reply: Reply | None = await self.ask(_patch(mail.Edit, options, index=index, content=content))
+        return reply
+
+    async def sample(self, /, prompt: str | None = None, *, n: int, **options: Any) -> list[Reply]:
+        """`n` replies in one batch. They are alternatives, and the first is selected."""
+        replies: list[Reply] = await self.ask(_patch(mail.Sample, options, prompt=prompt, n=n))
+        return replies
+
+    async def select(self, index: int, n: int) -> None:
+        """Switch to `alternatives(index)[n]`, and to what last followed it."""
+        await self.ask(mail.Select(index, n))
+
+    async def prune(self) -> None:
+        """Forget every version that is off the current path."""
+        await self.ask(mail.Prune())
 
     async def set_options(self, /, **options: Any) -> None:
         """Change the defaults, all or nothing."""
@@ -186,9 +249,12 @@ class Conversation(ConversationBase):
         """ONNX Runtime's dynamic options: "kvcache_rewind" and "ep.dynamic.workload_type"."""
         await self.ask(parse_dynamic_options(options))
 
-    async def rewind(self, *, turns: int | None = None, to: int | None = None) -> None:
-        """Drop the last `turns` exchanges (one by default), or keep the first `to` tokens."""
-        await self.ask(mail.Rewind(turns=turns, to=to))
+    async def rewind(self, *, turns: int | None = None, to: int | None = None, keep: bool = False) -> None:
+        """Drop the last `turns` exchanges (one by default), or all but the first `to` tokens.
+
+        With `keep`, what is dropped stays as an alternative.
+        """
+        await self.ask(mail.Rewind(turns=turns, to=to, keep=keep))
 
     async def redo(self) -> None:
         """Undo the last rewind, if nothing was added since."""
@@ -242,6 +308,14 @@ class Conversation(ConversationBase):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+
+def _generating(prompt: Prompt, tokens: Ids | None, options: dict[str, Any]) -> mail.Generating:
+    if not isinstance(prompt, mail.Generating):
+        return _patch(mail.Generate, options, prompt=prompt, tokens=tokens)
+    if options or tokens is not None:
+        raise InvalidRequest(f"Give the options in the message, as in {type(prompt).__name__}(max_tokens=8).")
+    return prompt
 
 
 def _patch(kind: type[P], options: dict[str, Any], **fields: Any) -> P:

@@ -18,7 +18,9 @@ T = TypeVar("T")
 Tier = Literal["device", "host", "disk"]
 Trace = Literal["steps", "blocks", "tensors"]
 ActorState = Literal["idle", "queued", "prefill", "decode", "stalled", "parked", "closed"]
-Change = Literal["spawned", "forked", "rewound", "redone", "parked", "saved", "moved", "closed"]
+Change = Literal[
+    "spawned", "forked", "rewound", "redone", "parked", "saved", "moved", "closed", "selected", "pruned"
+]
 Kernels = Literal["native", "stock"]
 DeviceState = Literal["idle", "busy", "restarting", "retired", "closed"]
 

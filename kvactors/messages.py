@@ -16,6 +16,24 @@ class Generate(OptionPatch, frozen=True, tag=True):
     tokens: list[int] | None = None
 
 
+class Regenerate(OptionPatch, frozen=True, tag=True):
+    """Give another reply in place of the last, which stays as an alternative."""
+
+
+class Edit(OptionPatch, frozen=True, tag=True):
+    """Add another version of message `index` of the history. A user's message is then answered."""
+
+    index: int
+    content: str
+
+
+class Sample(OptionPatch, frozen=True, tag=True):
+    """Give `n` replies in one batch. They are alternatives, and the first is selected."""
+
+    prompt: str | None = None
+    n: int = 1
+
+
 class SetOptions(OptionPatch, frozen=True, tag=True):
     """Change the conversation's default options, all or nothing."""
 
@@ -27,12 +45,25 @@ class _Verb(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
 class Rewind(_Verb, frozen=True, kw_only=True):
     """Drop the last `turns` exchanges (one by default), or keep the first `to` tokens.
 
-    With `revision`, it is refused unless that is still the conversation's revision.
+    With `revision`, it is refused unless that is still the conversation's revision. With `keep`,
+    what it drops stays as an alternative.
     """
 
     turns: int | None = None
     to: int | None = None
     revision: int | None = None
+    keep: bool = False
+
+
+class Select(_Verb, frozen=True):
+    """Switch to version `n` of message `index` of the history, and to what last followed it."""
+
+    index: int
+    n: int
+
+
+class Prune(_Verb, frozen=True):
+    """Forget every version that is off the current path."""
 
 
 class Redo(_Verb, frozen=True):
@@ -109,7 +140,11 @@ class Close(_Verb, frozen=True):
 Message = (
     Generate | SetOptions | Rewind | Redo | Fork | Append | Feed | Choose | Score
     | SetDynamicOptions | Save | Park | Move | Cancel | Close
+    | Regenerate | Edit | Sample | Select | Prune
 )  # fmt: skip
+Generating = Generate | Regenerate | Edit | Sample
+"""The messages that can be streamed and submitted."""
+MAX_SAMPLES = 128
 M = TypeVar("M", bound=Message)
 
 
@@ -119,4 +154,7 @@ def validated(message: M) -> M:
         raise InvalidRequest(
             f"A mailbox takes messages such as kvactors.Generate, not {type(message).__name__}."
         )
-    return checked(message, type(message), type(message).__name__)
+    copy = checked(message, type(message), type(message).__name__)
+    if isinstance(copy, Sample) and not 1 <= copy.n <= MAX_SAMPLES:
+        raise InvalidRequest(f"sample takes n from 1 to {MAX_SAMPLES}, not {copy.n}.")
+    return copy

@@ -25,6 +25,8 @@ class Delta(msgspec.Struct, frozen=True):
     text: str
     tokens: list[int]
     logprobs: list[TokenLogprob] | None = None
+    index: int = 0
+    """Which of a `Sample`'s replies it belongs to."""
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -54,6 +56,8 @@ class Reply(msgspec.Struct, frozen=True, kw_only=True):
     document: str | None = None
     """Under `json_schema`: the JSON so far, with any part that an earlier call wrote."""
     struct: str | None = None
+    seed: int | None = None
+    """Given as `seed=` after the same log, it draws this reply again. None if nothing was drawn."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -92,3 +96,19 @@ class Span(msgspec.Struct, frozen=True):
     end: int
     logprobs: tuple[TokenLogprob, ...] = ()
     """For the tokens from `body` on, as far as they were generated with `logprobs`."""
+
+
+class Node(msgspec.Struct, frozen=True, kw_only=True):
+    """One version of a message in a conversation's tree. Ids outside any message have the role "raw"."""
+
+    id: str
+    """A digest of it and its ancestors, so forks agree on the ids of what they share."""
+    parent: str | None
+    role: str
+    content: str
+    fields: dict[str, Any]
+    """Its further keys, such as tool_call_id."""
+    tokens: tuple[int, ...]
+    """Those of its content."""
+    selected: bool
+    """Whether it is on the current path."""

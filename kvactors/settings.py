@@ -51,6 +51,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: Any = None
     on_event: Any = None
     stream_timeout: Annotated[float, Meta(gt=0)] = 5.0
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Settings":

@@ -64,12 +64,19 @@ class Turn:
     @property
     def reply(self) -> Reply:
         """The whole reply, once the stream has ended or the block has been left."""
+        if not (replies := self.replies):
+            raise InvalidRequest("There is no reply, as only an edit of a user's message is answered.")
+        return replies[0]
+
+    @property
+    def replies(self) -> list[Reply]:
+        """As `reply`, for all those of a `Sample`."""
         if not self._envelope.outcome.done():
             raise InvalidRequest(
                 "The reply is not finished. Read the stream to its end or leave the block first."
             )
-        reply: Reply = self._envelope.outcome.result()
-        return reply
+        result = self._envelope.outcome.result()
+        return [result] if isinstance(result, Reply) else list(result or ())
 
     async def __aenter__(self) -> Self:
         if self._entered:

@@ -81,7 +81,7 @@ class Client:
     VERBS = (
         *("spawn", "generate_together", "say", "say_beside_a_crowd", "feed", "score", "choose"),
         *("leave_stream", "cancel", "rewind", "rewind_into_header", "redo", "fork", "park", "move"),
-        "save_close_and_load",
+        *("save_close_and_load", "regenerate", "edit", "sample", "select", "rewind_keeping", "prune"),
     )
 
     def __init__(self, rt, file):
@@ -201,6 +201,61 @@ class Client:
         else:
             self.calls -= 1
 
+    def regenerate(self, random):
+        chat, count = self._pick(random, room=0), random.randint(1, 8)
+        if not chat.spans or chat.spans[-1].role != "assistant":
+            return self.say(random, chat)
+        with self._losing_nothing(chat, "regenerated"):
+            reply = chat.regenerate(max_tokens=count)
+            self._expect(chat, chat.tokens[: -len(reply.tokens)], reply)
+        return None
+
+    def edit(self, random):
+        chat, which = self._pick(random, room=0), random.randint(0, 99)
+        if not chat.history:
+            return self.say(random, chat)
+        index = which % len(chat.history)
+        with self._losing_nothing(chat, "edited"):
+            if reply := chat.edit(index, " of", max_tokens=3):
+                self._expect(chat, chat.tokens[: -len(reply.tokens)], reply)
+            self.logs[chat], self.undone[chat] = chat.tokens, []
+            assert (chat.history[index]["content"], len(chat.history)) == (" of", index + 1 + bool(reply))
+        return None
+
+    def sample(self, random):
+        chat, count = self._pick(random, room=40), random.randint(1, 4)
+        with self._may_fail_sampling():
+            replies = chat.sample(" to", n=count, max_tokens=5)
+            prompt = chat.tokens[: -len(replies[0].tokens)]
+            for reply in reversed(replies):
+                self._expect(chat, prompt, reply)
+            assert [list(node.tokens) for node in chat.alternatives(-1)] == [r.tokens for r in replies]
+
+    def select(self, random):
+        chat, which = self._pick(random, room=0), random.randint(0, 99)
+        places = range(len(chat.history) + 1)
+        others = [(i, n, v.id) for i in places for n, v in enumerate(chat.alternatives(i)) if not v.selected]
+        if not others:
+            return self.sample(random)
+        index, number, wanted = others[which % len(others)]
+        with self._losing_nothing(chat, "selected"):
+            chat.select(index, number)
+            self.logs[chat], self.undone[chat] = chat.tokens, []
+            assert wanted in [node.id for node in chat.tree if node.selected]
+        return None
+
+    def rewind_keeping(self, random):
+        chat = self._pick(random, room=0)
+        with self._losing_nothing(chat, "kept"):
+            self._cut(chat, random.randint(0, 99) % (len(self.logs[chat]) + 1), keep=True)
+
+    def prune(self, random):
+        chat = self._pick(random, room=0)
+        path = [node for node in chat.tree if node.selected]
+        chat.prune()
+        self.undone[chat] = []
+        assert chat.tree == path
+
     def fork(self, random):
         chat = self._pick(random, room=0)
         keep = min(random.randint(0, 99), len(self.logs[chat]))
@@ -214,11 +269,12 @@ class Client:
 
     def save_close_and_load(self, random):
         chat = self._pick(random, room=0)
-        log = self.logs[chat]
+        log, tree = self.logs[chat], chat.tree
         chat.save(self.file, kv=bool(random.randint(0, 1)))
         self._close(chat)
         self.calls += 1
-        self._adopt(self.rt.load(self.file), log, random)
+        self._adopt(loaded := self.rt.load(self.file), log, random)
+        assert loaded.tree == tree
 
     def _pick(self, random, room=24):
         """A conversation with room for that many more tokens."""
@@ -240,13 +296,13 @@ class Client:
         chat.close()
         del self.logs[chat], self.undone[chat]
 
-    def _cut(self, chat, keep):
-        chat.rewind(to=keep)
+    def _cut(self, chat, length, keep=False):
+        chat.rewind(to=length, keep=keep)
         self.undone[chat] = [*self.undone[chat][-20:], self.logs[chat]]
-        self.logs[chat] = self.logs[chat][:keep]
+        self.logs[chat] = self.logs[chat][:length]
 
     def _expect(self, chat, prompt, reply):
-        sampler, cache = Sampler(chat.options, prompt, 0), []
+        sampler, cache = Sampler(chat.options.merge({"seed": reply.seed}), prompt, 0), []
         for at, token in enumerate(prompt + reply.tokens):
             if at >= len(prompt):
                 assert token == sampler.draw(logits_after(cache[-1], self.rt.vocab_size), at)
@@ -257,6 +313,14 @@ class Client:
     def _score(self, prompt, tokens):
         rows = (fresh_logits(prompt + tokens[:at], self.rt.vocab_size) for at in range(len(tokens)))
         return sum(float(logprobs(row)[token]) for row, token in zip(rows, tokens, strict=True))
+
+    @contextlib.contextmanager
+    def _losing_nothing(self, chat, what):
+        before = {node.id for node in chat.tree}
+        with self._may_fail_sampling(), contextlib.suppress(kv.ContextOverflow):
+            yield
+            self.seen[what] += 1
+        assert before <= {node.id for node in chat.tree}
 
     @contextlib.contextmanager
     def _may_fail_sampling(self):

@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -54,6 +55,16 @@ def test_a_chat_with_every_command(tiny, tmp_path):
         errors, ["top_k", "9 turns", "/rewind 2", "Did you mean '/rewind'", "Name a file"], strict=True
     ):
         assert named in error
+
+
+def test_retrying_and_editing_keep_versions(tiny):
+    lines = ["/version", "/set regex a", "one", "/set regex b", "/retry", "/edit uno", "/edit #1 by hand"]
+    done = run(
+        "chat", tiny, typed="\n".join([*lines, "/version #0 1", "/version 1", "/version 3", "/history"])
+    )
+    assert "* #1 version 1: a\n  #1 version 2: b\n" in done.stdout
+    assert re.findall(r"(\d/\d) \w+: (.*)", done.stdout) == [("1/2", "one"), ("1/2", "a")]
+    assert re.findall("No message has|versions 1 to 2", done.stderr) == ["No message has", "versions 1 to 2"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")

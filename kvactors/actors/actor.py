@@ -7,26 +7,33 @@ import asyncio
 import logging
 import time
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec import UNSET
+from msgspec.structs import replace
 
 from kvactors import messages
 from kvactors._threads import until_done
 from kvactors._validation import checked_path
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
-from kvactors.actors.history import DraftHints, History
+from kvactors.actors.draft_hints import DraftHints
 from kvactors.actors.mailbox import Envelope, Mailbox
+from kvactors.actors.registry import suffixed
 from kvactors.actors.replying import Replying
+from kvactors.actors.seeds import reply_seeds
 from kvactors.engine.jobs import FeedJob, Job, ScoreJob, Update
 from kvactors.errors import Closed, InvalidRequest, KvActorsError, TimedOut, as_error
 from kvactors.events import ActorChanged, ActorState, ActorStats, Change, MessageFailed, Replied
+from kvactors.kvcache.base import common_prefix
 from kvactors.options import Options
 from kvactors.replies import Delta, Reply, Usage
 from kvactors.store import snapshot
+from kvactors.store.record import Lineage, Record
+from kvactors.text.history import History
 from kvactors.text.transcript import Transcript
 
 logger = logging.getLogger("kvactors")
@@ -34,37 +41,33 @@ M = TypeVar("M")
 T = TypeVar("T")
 READER_TICK = 0.25
 STALLED_SECONDS = 1.0
-_COMPUTING = (messages.Generate, messages.Feed, messages.Choose, messages.Score)
+_COMPUTING = messages.Generating | messages.Feed | messages.Choose | messages.Score
 
 
 class Outcome(NamedTuple):
     result: Any = None
     history: History | None = None
     options: Options | None = None
+    lineage: Lineage | None = None
     change: Change | None = None
     """What to announce."""
     realign: bool = False
     """Whether the device may now hold KV that the log does not need, or lack KV that is cached."""
+    replies: Sequence[Reply] = ()
 
 
 class Actor:
     """It has a task only while it has mail. Its properties and `stats` are safe from any thread."""
 
     def __init__(
-        self,
-        name: str,
-        ctx: RuntimeContext,
-        history: History,
-        options: Options,
-        binding: DeviceBinding,
-        hints: DraftHints | None = None,
+        self, ctx: RuntimeContext, record: Record, binding: DeviceBinding, hints: DraftHints | None = None
     ) -> None:
-        self.name, self.ctx, self.binding = name, ctx, binding
-        self.history, self.options = history, options
+        self.ctx, self.binding = ctx, binding
+        self.name, self.history, self.options, self.lineage = record
         self.revision = 0
         self.handles: dict[type, weakref.ref[Any]] = {}
         """Weak, as handles keep the runtime open. A weak dictionary's callbacks could swallow a Ctrl-C."""
-        self.mailbox = Mailbox(name, ctx.settings.mailbox_size, partial(ctx.start_task, self._serve))
+        self.mailbox = Mailbox(self.name, ctx.settings.mailbox_size, partial(ctx.start_task, self._serve))
         self._hints = hints or DraftHints()
         self._replying: Replying | None = None
         self._usage = Usage(0, 0, 0)
@@ -77,6 +80,12 @@ class Actor:
         """With the reply in progress, as far as it has been delivered."""
         replying = self._replying
         return replying.log() if replying else self.history.log
+
+    @property
+    def record(self) -> Record:
+        """With the reply in progress, like `log`."""
+        replying = self._replying
+        return Record(self.name, replying.history() if replying else self.history, self.options, self.lineage)
 
     @property
     def length(self) -> int:
@@ -125,7 +134,8 @@ class Actor:
         try:
             outcome = await _VERBS[type(message)](self, message, envelope)
             # A cancelled reply keeps what was delivered. Any other cancelled verb leaves nothing.
-            if envelope.withdrawn and not isinstance(message, messages.Generate | messages.Fork):
+            replied = outcome.replies and isinstance(message, messages.Generating)
+            if envelope.withdrawn and not (replied or isinstance(message, messages.Fork)):
                 outcome = Outcome(realign=True)
             await self._commit(outcome)
             result = outcome.result
@@ -150,12 +160,14 @@ class Actor:
             self.revision += 1
         if outcome.options is not None:
             self.options = outcome.options
+        if outcome.lineage is not None:
+            self.lineage = outcome.lineage
         if outcome.realign:
             self.binding.align(self.history.log.tokens)
         if outcome.change is not None:
             self.announce(outcome.change)
-        if isinstance(outcome.result, Reply):
-            self._replied(outcome.result)
+        for reply in outcome.replies:
+            self._replied(reply)
 
     def _failed(self, envelope: Envelope, raised: BaseException) -> KvActorsError:
         kind, device = type(envelope.message).__name__, self.binding.worker.label
@@ -184,13 +196,42 @@ class Actor:
         )
 
     def _timeout(self, message: messages.Message) -> float | None:
-        if isinstance(message, messages.Generate) and isinstance(message.timeout, float | None):
+        if isinstance(message, messages.Generating) and isinstance(message.timeout, float | None):
             return message.timeout
         return self.options.timeout if isinstance(message, _COMPUTING) else None
 
     async def _generate(self, message: messages.Generate, envelope: Envelope) -> Outcome:
         prompt, options = await self._prepare(self.ctx.processor.for_generate, message)
-        replying = self._replying = Replying(self.ctx, envelope, prompt, options)
+        return await self._reply(envelope, prompt, options)
+
+    async def _regenerate(self, message: messages.Regenerate, envelope: Envelope) -> Outcome:
+        prompt, options = await self._prepare(self.ctx.processor.for_regenerate, message)
+        return await self._reply(envelope, prompt, options, vary=message.seed is UNSET)
+
+    async def _edit(self, message: messages.Edit, envelope: Envelope) -> Outcome:
+        history, options = await self._prepare(self.ctx.processor.for_edit, message)
+        if options is None:
+            return Outcome(history=history, realign=True)
+        return await self._reply(envelope, history, options)
+
+    async def _sample(self, message: messages.Sample, envelope: Envelope) -> Outcome:
+        prompt, options = await self._prepare(self.ctx.processor.for_sample, message)
+        again = message.prompt is None and self.history.log.ends_in_reply
+        outcome = await self._reply(
+            envelope, prompt, options, message.n, vary=again and message.seed is UNSET
+        )
+        return outcome._replace(result=list(outcome.replies), realign=True)
+
+    async def _reply(
+        self, envelope: Envelope, prompt: History, options: Options, count: int = 1, *, vary: bool = False
+    ) -> Outcome:
+        """`vary` says that the conversation's own seed would only repeat a reply that it has."""
+        seeds = reply_seeds(
+            count, prompt, self.name, given=options.seed, runtime=self.ctx.settings.seed, vary=vary
+        )
+        if prompt.tips is not self.history.tips:  # A new version may well repeat much of the old.
+            self._hints.note(self.history.log, common_prefix(self.history.log.tokens, prompt.log.tokens))
+        replying = self._replying = Replying(self.ctx, envelope, prompt, options, seeds)
         self.revision += 1
         output, hints = envelope.output, tuple(self._hints.recent) if self.ctx.settings.speculate else None
         watching = asyncio.create_task(self._watch_reader(envelope)) if output.has_reader else None
@@ -203,10 +244,9 @@ class Actor:
             output.end()
             if watching is not None:
                 await watching
-        reply = replying.reply()
-        kept = reply.tokens or reply.finish_reason == "stop"
-        history = self.history.advanced(replying.log()) if kept else None
-        return Outcome(reply, history, realign=reply.finish_reason not in ("eos", "length"))
+        replies, history = replying.finish()
+        realign = replies[0].finish_reason not in ("eos", "length") or history is None
+        return Outcome(replies[0], history, realign=realign, replies=replies)
 
     async def _watch_reader(self, envelope: Envelope) -> None:
         """Until a stream has been read. A reader that lags holds up no save, and other mail only so long.
@@ -226,15 +266,16 @@ class Actor:
                 envelope.halt("timeout")
 
     async def _feed(self, message: messages.Feed, envelope: Envelope) -> Outcome:
-        log, wanted = await self._prepare(self.ctx.processor.for_feed, message)
-        job = FeedJob(name=self.name, tokens=log.tokens, options=self.options, wanted=wanted)
+        fed, wanted = await self._prepare(self.ctx.processor.for_feed, message)
+        job = FeedJob(name=self.name, tokens=fed.log.tokens, options=self.options, wanted=wanted)
         logits = np.asarray((await self._run(job, envelope)).result)
         result = None if message.logits is None else logits if message.logits == "all" else logits[0]
-        return Outcome(result, self.history.advanced(log) if message.tokens else None)
+        return Outcome(result, fed if message.tokens else None)
 
     async def _choose(self, message: messages.Choose, envelope: Envelope) -> Outcome:
         processor, choices = self.ctx.processor, message.choices
-        prompt, answers = await self._prepare(processor.for_choose, message)
+        asked, answers = await self._prepare(processor.for_choose, message)
+        prompt = asked.log
         job = ScoreJob(name=self.name, tokens=prompt.tokens, options=self.options, continuations=answers)
         last = await self._run(job, envelope)
         totals, used, elapsed = np.asarray(last.result), len(prompt.tokens), time.monotonic() - envelope.sent
@@ -249,7 +290,7 @@ class Actor:
             probabilities=dict(zip(choices, (shares / shares.sum()).tolist(), strict=True)),
         )
         log = processor.answered(prompt, [Delta(reply.text, reply.tokens)])
-        return Outcome(reply, self.history.advanced(log), realign=True)
+        return Outcome(reply, asked.advanced(log), realign=True, replies=[reply])
 
     async def _score(self, message: messages.Score, envelope: Envelope) -> Outcome:
         prompt, tokens = await self._prepare(self.ctx.processor.for_score, message)
@@ -259,8 +300,7 @@ class Actor:
         return Outcome(float(np.sum((await self._run(job, envelope)).result or 0)), realign=True)
 
     async def _append(self, message: messages.Append, envelope: Envelope) -> Outcome:
-        log = await self._prepare(self.ctx.processor.for_append, message)
-        return Outcome(history=self.history.advanced(log), realign=True)
+        return Outcome(history=await self._prepare(self.ctx.processor.for_append, message), realign=True)
 
     async def _set_options(self, message: messages.SetOptions, envelope: Envelope) -> Outcome:
         processor = self.ctx.processor
@@ -291,19 +331,35 @@ class Actor:
             log = self._first(message.to)
         else:
             raise InvalidRequest("Give rewind turns= or to=, not both.")
-        return Outcome(history=self.history.rewound(log), change="rewound", realign=True)
+        return Outcome(history=self.history.rewound(log, keep=message.keep), change="rewound", realign=True)
 
     async def _redo(self, message: messages.Redo, envelope: Envelope) -> Outcome:
         history = self.history.redone()
         await self.binding.recall(history.log.tokens)
         return Outcome(history=history, change="redone")
 
+    async def _select(self, message: messages.Select, envelope: Envelope) -> Outcome:
+        history = self.history.selected(message.index, message.n)
+        await self.binding.recall(history.log.tokens)
+        return Outcome(history=history, change="selected")
+
+    async def _prune(self, message: messages.Prune, envelope: Envelope) -> Outcome:
+        return Outcome(history=self.history.pruned(), change="pruned")
+
     async def _fork(self, message: messages.Fork, envelope: Envelope) -> Outcome:
         """A sender that has stopped waiting closes the twin itself, as it may stop at any moment."""
-        log, hints, binding = self._first(message.to), self._hints, self.binding.beside()
-        twin = self.ctx.registry.add(
-            message.name, lambda name: Actor(name, self.ctx, History(log), self.options, binding, hints)
-        )
+        ctx, log, hints, binding = self.ctx, self._first(message.to), self._hints, self.binding.beside()
+        record = Record("", self.history.forked(log), self.options, Lineage(self.name, len(log.tokens)))
+        names: Iterable[str]
+        if message.name is not None:
+            names = [message.name]
+        elif ctx.settings.seed is None:
+            names = ctx.registry.numbered()
+        else:
+            # Its seeds derive from its name, which must not depend on who else is forking just now.
+            await self._commit(Outcome(lineage=replace(self.lineage, forks=self.lineage.forks + 1)))
+            names = suffixed(self.name, ".", self.lineage.forks)
+        twin = ctx.registry.add(names, lambda name: Actor(ctx, record._replace(name=name), binding, hints))
         hints.note(self.history.log, len(log.tokens))
         hints.shared = True
         await binding.enter_as_fork(self.binding, log.tokens)
@@ -312,13 +368,10 @@ class Actor:
 
     async def _save(self, message: messages.Save, envelope: Envelope) -> Outcome:
         """Beside a stream whose reader lags, it saves what has been read, and no KV."""
-        path, header = (
-            checked_path(message.path),
-            self.ctx.processor.header(self.name, self.log, self.options),
-        )
+        path, record = checked_path(message.path), self.record
         image = await self.binding.export(envelope.halted) if message.kv and not self._replying else None
         if not envelope.withdrawn:
-            await self.ctx.files.run(partial(snapshot.write, path, header, image))
+            await self.ctx.files.run(partial(snapshot.write, path, self.ctx.processor.origin, record, image))
         return Outcome(change="saved")
 
     async def _park(self, message: messages.Park, envelope: Envelope) -> Outcome:
@@ -335,10 +388,10 @@ class Actor:
         self.ctx.registry.remove(self.name, self)
         return Outcome(change="closed")
 
-    async def _prepare(self, prepare: Callable[[Transcript, Options, int, M], T], message: M) -> T:
-        log, options = self.history.log, self.options
-        work = partial(prepare, log, options, self.ctx.router.context, message)
-        return await self.ctx.processor.run(work, log, (message, options))
+    async def _prepare(self, prepare: Callable[[History, Options, int, M], T], message: M) -> T:
+        history, options = self.history, self.options
+        work = partial(prepare, history, options, self.ctx.router.context, message)
+        return await self.ctx.processor.run(work, history, (message, options))
 
     async def _run(self, job: Job, envelope: Envelope) -> Update:
         """For a job that is of use only whole."""
@@ -361,6 +414,11 @@ class Actor:
 
 _VERBS: dict[type, Callable[[Actor, Any, Envelope], Awaitable[Outcome]]] = {
     messages.Generate: Actor._generate,
+    messages.Regenerate: Actor._regenerate,
+    messages.Edit: Actor._edit,
+    messages.Sample: Actor._sample,
+    messages.Select: Actor._select,
+    messages.Prune: Actor._prune,
     messages.Feed: Actor._feed,
     messages.Choose: Actor._choose,
     messages.Score: Actor._score,

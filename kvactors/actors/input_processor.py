@@ -1,6 +1,6 @@
 """From a message to checked options and tokens: a log that fits the context.
 
-Each `for_` method takes a conversation's log, its options, the context limit and a message. It changes
+Each `for_` method takes a conversation's history, its options, the context limit and a message. It changes
 nothing, so any thread can run it.
 """
 
@@ -14,15 +14,17 @@ from kvactors._threads import ThreadPool
 from kvactors._validation import checked
 from kvactors.engine.sequence import SequenceFactory
 from kvactors.errors import ContextOverflow, InvalidRequest
-from kvactors.messages import Append, Choose, Feed, Generate, Score, SetOptions
+from kvactors.messages import Append, Choose, Edit, Feed, Generate, Regenerate, Sample, Score, SetOptions
 from kvactors.models import Model
 from kvactors.options import Options
 from kvactors.replies import Delta
-from kvactors.store.snapshot import Header
+from kvactors.store.record import Record
+from kvactors.store.snapshot import Origin
 from kvactors.text.composer import clean_messages
+from kvactors.text.history import History
 from kvactors.text.model_text import ModelText
 from kvactors.text.template import ChatMessage
-from kvactors.text.transcript import Transcript
+from kvactors.text.transcript import RAW, Transcript
 
 T = TypeVar("T")
 MAX_CHARS_PER_TOKEN = 32
@@ -43,49 +45,77 @@ class InputProcessor:
         self._text_pool.close()
         self._grammar_pool.close()
 
-    async def run(self, work: Callable[[], T], log: Transcript, given: object) -> T:
-        """Does `work` off the event loop, unless `log` and what is `given` are too small to matter."""
-        quick = len(log.entries) < _QUICK_MESSAGES and len(log.tokens) < _QUICK_TOKENS
+    async def run(self, work: Callable[[], T], history: History, given: object) -> T:
+        """Does `work` off the event loop, unless `history` and what is `given` are too small to matter."""
+        log = history.log
+        quick = len(log.entries) + history.dropped < _QUICK_MESSAGES and len(log.tokens) < _QUICK_TOKENS
         return work() if quick and _size(given) < _QUICK_BYTES else await self._text_pool.run(work)
 
     async def check_grammar(self, options: Options) -> None:
         if options.constrained:
             await self._grammar_pool.run(partial(self._sequences.check, options))
 
-    def for_spawn(self, messages: Sequence[ChatMessage], options: Options, limit: int) -> Transcript:
-        empty = Transcript()
-        return self._fit(empty, self._add(empty, messages, options, limit, reply=False), options, limit, 0)
+    def for_spawn(self, messages: Sequence[ChatMessage], options: Options, limit: int) -> History:
+        return self._appended(History(), messages, options, limit)
 
     def for_generate(
-        self, log: Transcript, options: Options, limit: int, message: Generate
-    ) -> tuple[Transcript, Options]:
+        self, history: History, options: Options, limit: int, message: Generate
+    ) -> tuple[History, Options]:
         options = self.merge(options, message.changes())
         if not message.tokens:
-            prompt = self._opened(log, message.prompt, options, limit)
+            prompt = self._opened(history.log, message.prompt, options, limit)
         elif message.prompt is None:
-            prompt = self._with_tokens(log, message.tokens, limit, new_turn=True)
+            prompt = self._with_tokens(history.log, message.tokens, limit, new_turn=True)
         else:
             raise InvalidRequest("Give a prompt or tokens, not both.")
-        return self._fit(log, prompt, options, limit, 1), options
+        return self._fit(history, prompt, options, limit, 1), options
 
-    def for_append(self, log: Transcript, options: Options, limit: int, message: Append) -> Transcript:
+    def for_regenerate(
+        self, history: History, options: Options, limit: int, message: Regenerate | Sample
+    ) -> tuple[History, Options]:
+        options, last = self.merge(options, message.changes()), history.head
+        if last is not None and last.entry.role == RAW and last.entry.body == last.entry.stop:
+            last = last.parent  # A rewind left half a header.
+        if last is None or last.entry.role != "assistant":
+            raise InvalidRequest(
+                "The conversation does not end in a reply, so there is none to regenerate. Use generate."
+            )
+        return self._asked(history.before(last), [], options, limit), options
+
+    def for_sample(
+        self, history: History, options: Options, limit: int, message: Sample
+    ) -> tuple[History, Options]:
+        if message.prompt is None and history.log.ends_in_reply:
+            return self.for_regenerate(history, options, limit, message)
+        return self.for_generate(history, options, limit, Generate(message.prompt, **message.changes()))
+
+    def for_edit(
+        self, history: History, options: Options, limit: int, message: Edit
+    ) -> tuple[History, Options | None]:
+        """The options are None if the new version is not to be answered."""
+        options, node = self.merge(options, message.changes()), history.message(message.index)
+        edited = [node.entry.message() | {"content": message.content}]
+        if node.entry.role == "user":
+            return self._asked(history.before(node), edited, options, limit), options
+        return self._appended(history.before(node), edited, options, limit), None
+
+    def for_append(self, history: History, options: Options, limit: int, message: Append) -> History:
         added = clean_messages([message.fields | {"role": message.role, "content": message.content}])
-        return self._fit(log, self._add(log, added, options, limit, reply=False), options, limit, 0)
+        return self._appended(history, added, options, limit)
 
-    def for_feed(
-        self, log: Transcript, options: Options, limit: int, message: Feed
-    ) -> tuple[Transcript, int]:
-        """The new log, and the first position whose logits are wanted."""
-        fed = self._with_tokens(log, message.tokens, limit, new_turn=False) if message.tokens else log
-        fed = self._fit(log, fed, options, limit, 0)
+    def for_feed(self, history: History, options: Options, limit: int, message: Feed) -> tuple[History, int]:
+        """The new history, and the first position whose logits are wanted."""
+        log = history.log
+        log = self._with_tokens(log, message.tokens, limit, new_turn=False) if message.tokens else log
+        fed = self._fit(history, log, options, limit, 0)
         count = {"last": 1, "all": len(message.tokens), None: 0}[message.logits]
-        if count > len(fed.tokens):
+        if count > len(fed.log.tokens):
             raise InvalidRequest("The conversation is empty, so there are no logits to return.")
-        return fed, len(fed.tokens) - count
+        return fed, len(fed.log.tokens) - count
 
     def for_choose(
-        self, log: Transcript, options: Options, limit: int, message: Choose
-    ) -> tuple[Transcript, list[list[int]]]:
+        self, history: History, options: Options, limit: int, message: Choose
+    ) -> tuple[History, list[list[int]]]:
         choices = message.choices
         if not 0 < len(choices) <= MAX_CHOICES or not all(choices) or len(set(choices)) < len(choices):
             raise InvalidRequest(f"choose needs 1 to {MAX_CHOICES} different choices, none of them empty.")
@@ -93,17 +123,21 @@ class InputProcessor:
             raise InvalidRequest(
                 f"The choices have {total} characters in all; the limit is {MAX_CHOICE_CHARS}."
             )
-        prompt = self._fit(log, self._opened(log, message.prompt, options, limit), options, limit, 1)
+        prompt = self._fit(
+            history, self._opened(history.log, message.prompt, options, limit), options, limit, 1
+        )
         # With its end of turn, a choice is not favoured for being the start of another.
-        return prompt, [self._spelled(prompt, choice, self._text.end_of_turn, limit) for choice in choices]
+        return prompt, [
+            self._spelled(prompt.log, choice, self._text.end_of_turn, limit) for choice in choices
+        ]
 
     def for_score(
-        self, log: Transcript, options: Options, limit: int, message: Score
+        self, history: History, options: Options, limit: int, message: Score
     ) -> tuple[Transcript, list[int]]:
-        prompt = self._opened(log, None, options, limit)
+        prompt = self._opened(history.log, None, options, limit)
         return prompt, self._spelled(prompt, message.text, [], limit)
 
-    def for_set_options(self, log: Transcript, options: Options, limit: int, message: SetOptions) -> Options:
+    def for_set_options(self, history: History, options: Options, limit: int, message: SetOptions) -> Options:
         return self.merge(options, message.changes())
 
     def merge(self, options: Options, changes: ChatMessage) -> Options:
@@ -161,15 +195,16 @@ class InputProcessor:
             logprobs=[logprob for delta in deltas for logprob in delta.logprobs or ()],
         )
 
-    def header(self, name: str, log: Transcript, options: Options) -> Header:
-        return Header(
-            name=name,
-            model=self.model.name,
-            model_fingerprint=self.model.fingerprint,
-            tokenizer_fingerprint=self._text.fingerprint,
-            options=options,
-            transcript=log,
-        )
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.model.name, self.model.fingerprint, self._text.fingerprint)
+
+    def check_record(self, record: Record) -> None:
+        """Raises if a conversation that was read back does not suit this model."""
+        self.check_tokens(record.history.log.tokens)
+        for node in record.history.nodes():
+            self.check_tokens(node.splice.tokens)
+        self.check_options(record.options)
 
     def _check_encoder_input(self, tokens: list[int] | None) -> None:
         name, limit = self.model.name, self.model.max_context
@@ -182,6 +217,22 @@ class InputProcessor:
             raise ContextOverflow(0, len(tokens), limit, "Give the encoder less.")
         else:
             self.check_tokens(tokens, "the encoder's input")
+
+    def _appended(
+        self, history: History, messages: Sequence[ChatMessage], options: Options, limit: int
+    ) -> History:
+        return self._fit(
+            history, self._add(history.log, messages, options, limit, reply=False), options, limit, 0
+        )
+
+    def _asked(
+        self, history: History, messages: Sequence[ChatMessage], options: Options, limit: int
+    ) -> History:
+        """With `messages` added and a new reply opened."""
+        log = self._add(history.log, messages, options, limit, reply=True)
+        if not log.tokens:
+            raise InvalidRequest("There would be nothing before the reply for the model to go on from.")
+        return self._fit(history, log, options, limit, 1)
 
     def _opened(self, log: Transcript, prompt: str | None, options: Options, limit: int) -> Transcript:
         """`log` with `prompt` added, ready for the next token of a reply."""
@@ -218,22 +269,22 @@ class InputProcessor:
             raise ContextOverflow(used, len(tokens), limit)
         return tokens
 
-    def _fit(
-        self, before: Transcript, log: Transcript, options: Options, limit: int, room: int
-    ) -> Transcript:
-        """`log`, which grew from `before`, within `limit`. `room` is 1 if a reply is to follow, else 0."""
+    def _fit(self, before: History, log: Transcript, options: Options, limit: int, room: int) -> History:
+        """`before` with `log`, which grew from its own, within `limit`. `room` is 1 if a reply follows."""
         fitted, target = log, limit - room * min(options.max_tokens, limit // 2)
         if options.on_overflow == "drop_oldest" and len(log.tokens) > target:
             starts = [log.entries[index].start for index in log.turns()]
+            # Dropping costs the whole context's KV, so it frees half of what it can, for many turns to come.
+            target = min(target, (target + starts[0]) // 2) if starts else target
             for turns, start in enumerate(starts[1:], 1):
                 if len(fitted.tokens) <= target:
                     break
                 if len(log.tokens) - (start - starts[0]) <= target or turns == len(starts) - 1:
                     fitted = self._text.composer.drop_oldest(log, turns, options.template_args)
         if len(fitted.tokens) + room > limit:
-            used = len(before.tokens)
+            used = len(before.log.tokens)
             raise ContextOverflow(used, len(log.tokens) + room - used, limit, _ADVICE)
-        return fitted
+        return before.advanced(log).narrowed(fitted)
 
 
 def _size(value: object) -> int:

@@ -15,7 +15,7 @@ from typing import Any
 from kvactors._threads import Promise, check_process
 from kvactors.actors.output_stream import OutputStream
 from kvactors.errors import Closed, Overloaded
-from kvactors.messages import Close, Generate, Message
+from kvactors.messages import Close, Generating, Message, Sample
 from kvactors.replies import FinishReason, Reply, Usage
 
 
@@ -47,7 +47,10 @@ class Envelope:
     def skip(self) -> None:
         """Give the outcome of a message that was cancelled before its turn."""
         nothing = Reply(text="", tokens=[], finish_reason="cancelled", usage=Usage(0, 0, 0))
-        self.finish(nothing if isinstance(self.message, Generate) else None)
+        if isinstance(self.message, Sample):
+            self.finish([nothing] * self.message.n)
+        else:
+            self.finish(nothing if isinstance(self.message, Generating) else None)
 
 
 class Mailbox:
@@ -89,7 +92,7 @@ class Mailbox:
                 live = (
                     e for e in itertools.chain([self._current], self._queue) if e and not e.outcome.done()
                 )
-                if (envelope := next((e for e in live if isinstance(e.message, Generate)), None)) is None:
+                if (envelope := next((e for e in live if isinstance(e.message, Generating)), None)) is None:
                     return None
             envelope.withdrawn = True
             begun = envelope is self._current

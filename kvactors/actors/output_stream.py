@@ -14,6 +14,7 @@ class OutputStream:
         self.has_reader = has_reader
         self.deltas: list[Delta] = []
         self.delivered_tokens = 0
+        """Of the first reply, if there are several."""
         self.unread_seconds = 0.0
         """How long the reader has left deltas waiting since it last took one."""
         self.on_put: Callable[[], object] | None = None
@@ -36,7 +37,7 @@ class OutputStream:
         if self.has_reader:
             self._wake_reader()
         else:
-            self.delivered_tokens += sum(len(delta.tokens) for delta in deltas)
+            self.delivered_tokens += sum(len(delta.tokens) for delta in deltas if not delta.index)
         if self.on_put is not None:
             self.on_put()
 
@@ -51,7 +52,7 @@ class OutputStream:
             ended = self.ended or self._abandoned  # Read first, so that no last delta is missed.
             if self.unread and not self._abandoned:
                 delta = self.deltas[self._read]
-                self.delivered_tokens += len(delta.tokens)
+                self.delivered_tokens += 0 if delta.index else len(delta.tokens)
                 self.unread_seconds, self._read = 0.0, self._read + 1
                 return delta
             if not ended:

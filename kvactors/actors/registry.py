@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 from kvactors._threads import check_process
@@ -11,6 +11,11 @@ from kvactors._validation import checked_name
 from kvactors.errors import Closed, InvalidRequest
 
 A = TypeVar("A")
+
+
+def suffixed(name: str, separator: str, start: int) -> Iterator[str]:
+    """`name` with each number from `start` on, shortened where it would be too long for a name."""
+    return (f"{name[:180]}{separator}{number}" for number in itertools.count(start))
 
 
 class Registry(Generic[A]):
@@ -32,18 +37,20 @@ class Registry(Generic[A]):
         """Oldest first."""
         return list(self._actors.copy().values())
 
-    def add(self, name: str | None, make: Callable[[str], A]) -> A:
-        """Add what `make` gives for `name`, or for a free name."""
-        name = None if name is None else checked_name(name)
+    def numbered(self) -> Iterator[str]:
+        """Names for a conversation that was given none. The first is drawn now, so calls keep their order."""
+        return (f"chat-{number}" for number in itertools.chain([next(self._numbers)], self._numbers))
+
+    def add(self, names: Iterable[str], make: Callable[[str], A]) -> A:
+        """Add what `make` gives for the first of `names` that is free."""
         self.check_open()
         with self._lock:
             self.check_open()
-            if name is None:
-                name = next(free for n in self._numbers if (free := f"chat-{n}") not in self._actors)
-            elif name in self._actors:
-                raise InvalidRequest(f"There is already a conversation named {name!r}.")
-            actor = self._actors[name] = make(name)
-            return actor
+            for name in map(checked_name, names):
+                if name not in self._actors:
+                    actor = self._actors[name] = make(name)
+                    return actor
+        raise InvalidRequest(f"There is already a conversation named {name!r}.")
 
     def remove(self, name: str, actor: A) -> None:
         with self._lock:

@@ -1,42 +1,101 @@
-"""One reply, from a composed prompt to the log that keeps what was delivered."""
+"""One message's replies, from a composed prompt to the history that keeps what was delivered."""
 
-import secrets
+import asyncio
 import time
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Envelope
-from kvactors.engine.jobs import GenerateJob, Update
+from kvactors.engine.jobs import FeedJob, GenerateJob, Update
 from kvactors.errors import ContextOverflow
 from kvactors.options import STRUCT_KEY, Options
-from kvactors.replies import FinishReason, Reply, Usage
+from kvactors.replies import Delta, FinishReason, Reply, Usage
+from kvactors.text.history import History
 from kvactors.text.transcript import Transcript
+
+Hints = tuple[bytes, ...] | None
 
 
 class Replying:
-    def __init__(self, ctx: RuntimeContext, envelope: Envelope, prompt: Transcript, options: Options) -> None:
-        self.envelope, self._output, self._prompt = envelope, envelope.output, prompt
+    """A reply for each seed. Until they are committed, the conversation shows the first."""
+
+    def __init__(
+        self, ctx: RuntimeContext, envelope: Envelope, prompt: History, options: Options, seeds: Sequence[int]
+    ) -> None:
+        self.envelope, self._prompt, self._options = envelope, prompt, options
+        self._samples = [
+            _Sample(ctx, envelope, prompt.log, replace(options, seed=seed), index)
+            for index, seed in enumerate(seeds)
+        ]
+
+    @property
+    def length(self) -> int:
+        return len(self._prompt.log.tokens) + self.envelope.output.delivered_tokens
+
+    def log(self) -> Transcript:
+        """The prompt and what has been delivered so far. Safe from any thread, like `history`."""
+        return self._samples[0].log()
+
+    def history(self) -> History:
+        return self._prompt.advanced(self.log())
+
+    async def run(self, name: str, binding: DeviceBinding, hints: Hints) -> None:
+        if len(self._samples) == 1:
+            return await self._samples[0].run(name, binding, hints)
+        # The prompt is computed once, and each further reply goes on in a fork of its KV.
+        tokens, halted = self._prompt.log.tokens, self.envelope.halted
+        job = FeedJob(name=name, tokens=tokens, options=self._options, wanted=len(tokens) - 1)
+        if (fed := await binding.run(lambda: job, halted, lambda _: None)) is not None:
+            self._samples[0].cached = fed.cached
+        forks = [binding.beside() for _ in self._samples[1:]]
+
+        async def run_one(sample: _Sample, own: DeviceBinding) -> None:
+            try:
+                await sample.run(name, own, hints)
+            except BaseException:
+                halted.set("cancelled")
+                raise
+
+        try:
+            await asyncio.gather(*(fork.enter_as_fork(binding, tokens) for fork in forks))
+            runs = map(run_one, self._samples, [binding, *forks])
+            for error in filter(None, await asyncio.gather(*runs, return_exceptions=True)):
+                raise error
+        finally:
+            await asyncio.gather(*(fork.leave() for fork in forks))
+        return None
+
+    def finish(self) -> tuple[list[Reply], History | None]:
+        """The replies as they were delivered, once no more will be, and the history if any is to stay."""
+        replies = [sample.reply() for sample in self._samples]
+        pairs = zip(self._samples, replies, strict=True)
+        logs = [sample.log() for sample, reply in pairs if reply.tokens or reply.finish_reason == "stop"]
+        return replies, self._prompt.sampled(logs) if logs else None
+
+
+class _Sample:
+    def __init__(
+        self, ctx: RuntimeContext, envelope: Envelope, prompt: Transcript, options: Options, index: int
+    ) -> None:
+        """`options` has a seed, so that a reply that changes workers goes on with the same draws."""
+        self._envelope, self._output, self._index = envelope, envelope.output, index
+        self._prompt, self._options = prompt, options
         self._processor, self._limit = ctx.processor, ctx.router.context
-        # Fixed here, so that a reply that changes workers goes on with the same draws.
-        self._options = replace(options, seed=secrets.randbits(63)) if options.seed is None else options
         self._last = Update()
-        self._cached = self._drafted = self._accepted = 0
+        self.cached = len(prompt.tokens)
+        self._drafted = self._accepted = 0
         self._first_at: float | None = None
         self._finished_at = envelope.sent
         self._reason: FinishReason = "cancelled"
 
-    @property
-    def length(self) -> int:
-        return len(self._prompt.tokens) + self._output.delivered_tokens
-
     def log(self) -> Transcript:
-        """The prompt and what has been delivered so far. Safe from any thread."""
-        return self._processor.answered(self._prompt, self._output.delivered())
+        return self._processor.answered(self._prompt, self._own(self._output.delivered()))
 
-    async def run(self, name: str, binding: DeviceBinding, hints: tuple[bytes, ...] | None) -> None:
-        prompt, halted = self._prompt, self.envelope.halted
+    async def run(self, name: str, binding: DeviceBinding, hints: Hints) -> None:
+        prompt, halted = self._prompt, self._envelope.halted
         job = GenerateJob(
             name=name,
             tokens=prompt.tokens,
@@ -49,7 +108,8 @@ class Replying:
 
         def remainder() -> GenerateJob:
             self._add_counts()
-            return replace(job, generated=tuple(t for delta in self._output.deltas for t in delta.tokens))
+            generated = (token for delta in self._own(self._output.deltas) for token in delta.tokens)
+            return replace(job, generated=tuple(generated))
 
         try:
             last = await binding.run(remainder, halted, self._receive)
@@ -62,9 +122,8 @@ class Replying:
         self._finished_at = time.monotonic()
 
     def reply(self) -> Reply:
-        """The reply as it was delivered, once no more will be."""
-        output, prompt, options, sent = self._output, self._prompt, self._options, self.envelope.sent
-        deltas = output.delivered()
+        output, prompt, options, sent = self._output, self._prompt, self._options, self._envelope.sent
+        deltas = self._own(output.delivered())
         text = "".join(delta.text for delta in deltas)
         tokens = [token for delta in deltas for token in delta.tokens]
         schema, document = options.json_schema, None
@@ -72,25 +131,31 @@ class Replying:
             written = [*prompt.tokens[prompt.reply_start :], *tokens]
             document = self._processor.tokenizer.content(written) if self._last.resumed else text
         logprobs = [each for delta in deltas for each in delta.logprobs or ()]
+        unread = output.unread and len(deltas) < len(self._own(output.deltas))
+        cached = self.cached if self._first_at else 0
         return Reply(
             text=text,
             tokens=tokens,
-            finish_reason=output.released.result() if output.unread else self._reason,
-            usage=Usage(len(prompt.tokens), self._cached, len(tokens), self._drafted, self._accepted),
+            finish_reason=output.released.result() if unread else self._reason,
+            usage=Usage(len(prompt.tokens), cached, len(tokens), self._drafted, self._accepted),
             ttft=self._first_at and self._first_at - sent,
             duration=self._finished_at - sent,
             logprobs=None if options.logprobs is None else logprobs,
             document=document,
             struct=str(schema[STRUCT_KEY]) if schema and STRUCT_KEY in schema else None,
+            seed=options.seed,
         )
+
+    def _own(self, deltas: list[Delta]) -> list[Delta]:
+        return [delta for delta in deltas if delta.index == self._index]
 
     def _receive(self, update: Update) -> None:
         self._last = update
         if update.phase == "decode":
-            self._cached = min(self._cached, update.cached) if self._first_at else update.cached
+            self.cached = min(self.cached, update.cached)
             self._first_at = self._first_at or time.monotonic()
-        if update.deltas:
-            self._output.put(update.deltas)
+        if deltas := update.deltas:
+            self._output.put([replace(d, index=self._index) for d in deltas] if self._index else deltas)
 
     def _add_counts(self) -> None:
         """Each worker counts its own drafts from zero."""

@@ -1,9 +1,10 @@
 """The supervisor owns a runtime's actors, the loop that serves them, and the workers that they use."""
 
 import atexit
+import itertools
 import os
 import weakref
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -23,19 +24,18 @@ from kvactors._threads import (
 from kvactors.actors.actor import Actor
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
-from kvactors.actors.history import History
 from kvactors.actors.input_processor import InputProcessor
-from kvactors.actors.registry import Registry
+from kvactors.actors.registry import Registry, suffixed
 from kvactors.engine.sequence import SequenceFactory
 from kvactors.errors import InvalidRequest, SnapshotError
 from kvactors.events import EventLog
 from kvactors.kvcache.base import KvImage
 from kvactors.models import Model
-from kvactors.options import Options
 from kvactors.settings import Settings
 from kvactors.store import snapshot
+from kvactors.store.record import Record
+from kvactors.text.history import History
 from kvactors.text.model_text import ModelText
-from kvactors.text.transcript import Transcript
 from kvactors.workers.base import Worker
 from kvactors.workers.local import LocalWorkers
 from kvactors.workers.router import Router
@@ -104,15 +104,16 @@ class Supervisor:
     ) -> Actor:
         self.ctx.registry.check_open()
         processor = self.ctx.processor
+        names = self.ctx.registry.numbered() if name is None else [name]
         options = processor.merge(processor.defaults, changes)
         await processor.check_grammar(options)
         compose = partial(processor.for_spawn, messages, options, self.ctx.router.context)
-        log = await processor.run(compose, Transcript(), (messages, options))
-        return await self._admit(name, log, options, device, None)
+        history = await processor.run(compose, History(), (messages, options))
+        return await self._admit(names, Record("", history, options), device, None)
 
     async def load(self, path: Path, name: str | None, device: str | None) -> Actor:
         self.ctx.registry.check_open()
-        processor, (header, image) = (
+        processor, (header, record, image) = (
             self.ctx.processor,
             await self.ctx.files.run(partial(snapshot.read, path)),
         )
@@ -121,13 +122,11 @@ class Supervisor:
                 f"{path} was saved with another tokenizer, that of {header.model}. Load that model."
             )
         try:
-            processor.check_tokens(header.transcript.tokens)
-            processor.check_options(header.options)
+            processor.check_record(record)
         except InvalidRequest as error:
             raise SnapshotError(f"{path} does not suit this model: {error}") from None
-        if name is None and self.ctx.registry.get(header.name) is None:
-            name = header.name
-        return await self._admit(name, header.transcript, header.options, device, image)
+        names = itertools.chain([record.name], suffixed(record.name, "-", 2)) if name is None else [name]
+        return await self._admit(names, record, device, image)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -160,16 +159,18 @@ class Supervisor:
         run_blocking(self.close())
 
     async def _admit(
-        self, name: str | None, log: Transcript, options: Options, device: str | None, image: KvImage | None
+        self, names: Iterable[str], record: Record, device: str | None, image: KvImage | None
     ) -> Actor:
-        binding, made = DeviceBinding.place(self.ctx.router, log.tokens, options, device), []
+        """`record` as a conversation, under the first of `names` that is free."""
+        log = record.history.log
+        binding, made = DeviceBinding.place(self.ctx.router, log.tokens, record.options, device), []
 
         def make(free: str) -> Actor:
-            made.append(Actor(free, self.ctx, History(log), options, binding))
+            made.append(Actor(self.ctx, record._replace(name=free), binding))
             return made[0]
 
         try:
-            actor = self.ctx.registry.add(name, make)
+            actor = self.ctx.registry.add(names, make)
             await binding.enter(log.tokens, image)
             actor.announce("spawned")
         except BaseException:

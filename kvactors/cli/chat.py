@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import re
 import sys
 from typing import Annotated
 
@@ -27,7 +28,7 @@ def chat(
     max_context: common.ContextOption = None,
     kernels: common.KernelsOption = "auto",
 ) -> None:
-    """Chat with a model. Type /help inside for rewinding, forking and saving."""
+    """Chat with a model. Type /help inside for retrying, editing, forking and saving."""
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):  # Windows edits lines without it.
             import readline  # noqa: F401
@@ -81,18 +82,52 @@ class Terminal:
         elif line:
             self.reply(line.removeprefix("/"))
 
-    def reply(self, prompt: str | None) -> None:
+    def reply(self, prompt: str | kv.Regenerate | kv.Edit | None) -> None:
         turn = self.chat.stream(prompt)
         with contextlib.suppress(KeyboardInterrupt), turn:
             for delta in turn:
                 print(printable(delta.text), end="", flush=True)
         print()
+        if not turn.replies:
+            return self.status("edited")
         reply = turn.reply
         note = f"{reply.usage.cached_tokens} reused, {reply.tokens_per_second:.0f} tok/s"
-        self.status(note if reply.finish_reason == "eos" else f"{note}, {reply.finish_reason}")
+        return self.status(note if reply.finish_reason == "eos" else f"{note}, {reply.finish_reason}")
 
     def status(self, note: str) -> None:
         console.print(gauge(self.chat.stats()), Text(f" {printable(note)}", "dim"), soft_wrap=True)
+
+    def do_retry(self, argument: str) -> None:
+        """: get another reply; the last one stays as a version"""
+        self.reply(kv.Regenerate())
+
+    def do_edit(self, argument: str) -> None:
+        """[#N] TEXT: send another version of your last message, or of message N"""
+        index, text = _numbered(argument)
+        if index is None:
+            index = max(
+                (i for i, each in enumerate(self.chat.history) if each["role"] == "user"), default=None
+            )
+        if index is None or not text:
+            raise kv.InvalidRequest("Use /edit TEXT after a message of yours, or /edit #2 TEXT.")
+        self.reply(kv.Edit(index, text))
+
+    def do_version(self, argument: str) -> None:
+        """[#N] [V]: list the versions of the last message that has some, or of message N; or go to V"""
+        index, choice = _numbered(argument)
+        if index is None:
+            last_first = reversed(range(len(self.chat.history)))
+            index = next((i for i in last_first if len(self.chat.alternatives(i)) > 1), None)
+        if index is None:
+            raise kv.InvalidRequest("No message has other versions yet. /retry and /edit make them.")
+        if choice:
+            numbers = [str(number + 1) for number in range(len(self.chat.alternatives(index)))]
+            if choice not in numbers:
+                raise kv.InvalidRequest(f"Message #{index} has versions 1 to {len(numbers)}.")
+            self.chat.select(index, numbers.index(choice))
+        for number, node in enumerate(self.chat.alternatives(index), 1):
+            label = f"{'*' if node.selected else ' '} #{index} version {number}: "
+            console.print(Text.assemble((label, "dim"), printable(node.content)))
 
     def do_rewind(self, argument: str) -> None:
         """[N | to N]: drop the last N exchanges (one by default), or keep the first N tokens"""
@@ -140,9 +175,18 @@ class Terminal:
                 console.print(printable(f"{option} = {value!r}"), style="dim")
 
     def do_history(self, argument: str) -> None:
-        """: show the messages, each with its first token's position"""
-        for span in self.chat.spans:
-            console.print(Text.assemble((f"{span.start:>5} {span.role}: ", "dim"), printable(span.content)))
+        """: show the messages, each with its number, its first token's position and its version"""
+        history, spans = self.chat.history, [span for span in self.chat.spans if span.role != "raw"]
+        dropped = len(history) - len(spans)
+        for index, message in enumerate(history):
+            if dropped and message["role"] != "system":
+                start, dropped = "-", dropped - 1
+            else:
+                start = str(spans.pop(0).start)
+            chosen = [node.selected for node in self.chat.alternatives(index)]
+            version = f"{chosen.index(True) + 1}/{len(chosen)} " if len(chosen) > 1 else ""
+            label = f"#{index:<3}{start:>5} {version}{message['role']}: "
+            console.print(Text.assemble((label, "dim"), printable(message["content"])))
 
     def do_save(self, argument: str) -> None:
         """FILE: save this conversation with its KV"""
@@ -164,6 +208,12 @@ class Terminal:
     def do_quit(self, argument: str) -> None:
         """: leave"""
         raise EOFError
+
+
+def _numbered(argument: str) -> tuple[int | None, str]:
+    """The N of a leading #N, and the rest."""
+    match = re.fullmatch(r"#([0-9]{1,9})(?:\s+(.*))?", argument, re.DOTALL)
+    return (int(match[1]), match[2] or "") if match else (None, argument)
 
 
 def _file(argument: str, command: str) -> str:

@@ -4,9 +4,8 @@ import os
 import struct
 import tempfile
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,13 +14,49 @@ import xxhash
 from kvactors.errors import SnapshotError
 from kvactors.kvcache.base import KvImage
 from kvactors.options import Options
+from kvactors.store.record import NO_LINEAGE, Lineage, Record, read_history, read_node
+from kvactors.text.history import History, Natural, Splice, TreeNode
 from kvactors.text.transcript import Transcript
 
 MAGIC = b"KVACTORS"
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 2**30
 _PREAMBLE = struct.Struct("<8sIQQ")
 _CHECKSUM_BYTES = 16
+
+
+class Origin(NamedTuple):
+    """The model that a conversation was held with."""
+
+    model: str
+    model_fingerprint: str
+    tokenizer_fingerprint: str
+
+
+class Tree(msgspec.Struct, frozen=True):
+    """A node is referred to by its place in `nodes`, counted from 1. The number 0 means none."""
+
+    nodes: list[tuple[Natural, Splice]]
+    """Each with its parent, which comes before it."""
+    head: Natural
+    tips: list[Natural]
+    kept: Natural
+    dropped: Natural
+
+    @classmethod
+    def of(cls, history: History) -> "Tree":
+        nodes = history.nodes()
+        number = {node: place for place, node in enumerate([None, *nodes])}
+        listed = [(number[node.parent], node.splice) for node in nodes]
+        tips = [number[tip] for tip in history.tips]
+        return cls(listed, number[history.head], tips, history.kept, history.dropped)
+
+    def history(self, log: Transcript) -> History:
+        nodes: list[TreeNode | None] = [None]
+        for parent, splice in self.nodes:
+            nodes.append(read_node(nodes[parent], splice))
+        tips = tuple(filter(None, (nodes[tip] for tip in self.tips)))
+        return read_history(nodes[self.head], Splice.of(log, self.kept, len(log.entries), self.dropped), tips)
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,15 +67,27 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     options: Options
     transcript: Transcript
     kv_layout: str = ""
-    kv_length: Annotated[int, msgspec.Meta(ge=0)] = 0
+    kv_length: Natural = 0
+    tree: Tree | None = None
+    """Version 1 has none: its transcript is the only path."""
+    lineage: Lineage = NO_LINEAGE
 
 
 class Snapshot(NamedTuple):
     header: Header
+    record: Record
     image: KvImage | None
 
 
-def write(path: Path, header: Header, image: KvImage | None) -> None:
+def write(path: Path, origin: Origin, record: Record, image: KvImage | None) -> None:
+    header = Header(
+        **origin._asdict(),
+        name=record.name,
+        options=record.options,
+        transcript=record.history.log,
+        tree=Tree.of(record.history),
+        lineage=record.lineage,
+    )
     if image is not None and image.tokens != list(header.transcript.tokens[: image.length]):
         image = None  # The file stores no tokens for the KV but the transcript's.
     if image is not None:
@@ -85,23 +132,15 @@ def read(path: Path) -> Snapshot:
         raise SnapshotError(f"{path} is damaged: its checksum does not match its content.")
     try:
         header = msgspec.msgpack.decode(encoded, type=Header)
-        header.transcript.spans()  # Decodes the log-probabilities, which checks them.
-    except (msgspec.DecodeError, RecursionError) as error:
+        log = header.transcript
+        history = (header.tree or Tree.of(History().advanced(log))).history(log)
+        if history.log.tokens != log.tokens or header.kv_length > len(log.tokens):
+            raise ValueError("its messages or KV do not fit its tokens")
+    except (msgspec.DecodeError, ValueError, IndexError, RecursionError) as error:
         raise SnapshotError(f"{path} has an invalid header: {error}") from None
-    log = header.transcript
-    marks = [
-        0,
-        *(at for entry in log.entries for at in (entry.start, entry.body, entry.stop)),
-        len(log.tokens),
-    ]
-    if (
-        any(a > b for a, b in pairwise(marks))
-        or header.kv_length > len(log.tokens)
-        or (log.tokens and not log.entries)
-    ):
-        raise SnapshotError(f"{path} has an invalid header: its messages or KV do not fit its tokens.")
     tokens = list(log.tokens[: header.kv_length])
-    return Snapshot(header, KvImage(header.kv_layout, tokens, data) if tokens else None)
+    record = Record(header.name, history, header.options, header.lineage)
+    return Snapshot(header, record, KvImage(header.kv_layout, tokens, data) if tokens else None)
 
 
 def _checksum(start: bytes, data: bytes | memoryview) -> bytes:
@@ -117,9 +156,10 @@ def _sizes(path: Path, preamble: bytes, file_size: int) -> tuple[int, int]:
     if len(preamble) < _PREAMBLE.size:
         raise SnapshotError(f"{path} is cut short: it has only {file_size} bytes.")
     _, version, header_size, data_size = _PREAMBLE.unpack(preamble)
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise SnapshotError(
-            f"{path} has format version {version}, not {VERSION}. It is damaged, or needs a newer kvactors."
+            f"{path} has format version {version}, not 1 to {VERSION}. "
+            "It is damaged, or needs a newer kvactors."
         )
     expected = _PREAMBLE.size + header_size + data_size + _CHECKSUM_BYTES
     if expected != file_size:

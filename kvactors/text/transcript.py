@@ -79,6 +79,11 @@ class Transcript(msgspec.Struct, frozen=True):
         return bool(self.entries) and not self.entries[-1].open and self.entries[-1].role != "assistant"
 
     @property
+    def ends_in_reply(self) -> bool:
+        """Whether it ends in a whole message from the assistant."""
+        return bool(self.entries) and not self.entries[-1].open and self.entries[-1].role == "assistant"
+
+    @property
     def reply_start(self) -> int:
         """Where the reply that further tokens would continue began."""
         last = self.entries[-1] if self.entries else None

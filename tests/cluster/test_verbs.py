@@ -56,6 +56,12 @@ async def story(runtime):
     note(await chat.generate("five"))
     note(await chat.set_ep_dynamic_options({"kvcache_rewind": "30"}))
     note(int(np.argmax(await chat.feed([5, 6, 7]))))
+    for reply in await chat.sample("or", n=2):
+        note(reply)
+    note(await chat.regenerate())
+    note(await chat.edit(-2, "and"))
+    note(await chat.select(-2, 0))
+    note(await chat.prune())
     twin = await chat.fork(to=20)
     note(await twin.generate())
     note(await runtime.complete([{"role": "user", "content": "six"}], **SAMPLED))

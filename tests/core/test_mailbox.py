@@ -13,6 +13,11 @@ from tests.hash_engine import assert_balanced
 from tests.helpers import LONG, exactly, ids, until
 
 MESSAGES = [
+    kv.Regenerate(temperature=1.0),
+    kv.Edit(-2, "Why not?", max_tokens=3),
+    kv.Sample("Why?", n=3),
+    kv.Select(-1, 0),
+    kv.Prune(),
     kv.Generate("Hi", stop=["x"], logit_bias={3: -1.0}, seed=None),
     kv.Generate(tokens=[1]),
     kv.SetOptions(top_p=0.5),

@@ -141,3 +141,12 @@ def test_a_version_1_file_opens_whole(rt, oracle):
     oracle.check(chat, "More")
     chat.rewind(turns=2)
     assert rt.decode(chat.tokens) == "<|im_start|>system\nBe brief.<|im_end|>\n"
+
+
+def test_a_version_2_file_opens_with_its_tree(rt, oracle):
+    chat = rt.load(VERSION_1.with_name("version2.kva"))
+    assert [node.content for node in chat.tree] == ["Be brief.", "Hello", "the", "world", "Bye", "and"]
+    assert (chat.name, chat.parent, chat.options.seed) == ("version-2", "trunk", 7)
+    chat.select(1, 0)
+    assert [m["content"] for m in chat.messages] == ["Be brief.", "Hello", "world"]
+    oracle.check(chat, "More")

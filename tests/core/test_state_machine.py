@@ -60,7 +60,9 @@ def test_every_reply_equals_a_fresh_run(tiny, hashed, tmp_path, caplog, budgets)
 
     run_state_machine_as_test(Conversations, settings=QUICK)
     assert set(injector.fired) == set(exercise.FAULTS)
-    assert all(seen[what] for what in ("rewritten", "header", "failed")), seen
+    assert all(
+        seen[what] for what in ("rewritten", "header", "failed", "regenerated", "edited", "selected")
+    ), seen
 
 
 def test_a_short_soak(tiny, hashed, tmp_path, caplog):

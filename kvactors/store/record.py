@@ -1,0 +1,57 @@
+"""All that is kept of a conversation, and the checks on one that was read back."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import msgspec
+
+from kvactors.options import Options
+from kvactors.text.history import History, Natural, Splice, TreeNode
+
+
+class Lineage(msgspec.Struct, frozen=True, omit_defaults=True):
+    parent: str | None = None
+    forked_at: Natural | None = None
+    forks: Natural = 0
+    """How many of its forks have been named after it."""
+
+
+NO_LINEAGE = Lineage()
+
+
+class Record(NamedTuple):
+    name: str
+    history: History
+    options: Options
+    lineage: Lineage = NO_LINEAGE
+
+
+def read_node(parent: TreeNode | None, splice: Splice, known_id: bytes = b"") -> TreeNode:
+    """Raises ValueError unless `splice` fits `parent`."""
+    if not splice.entries:
+        raise ValueError("a node has no message")
+    node = TreeNode(parent, splice, known_id)
+    _check(splice, parent, node.depth)
+    return node
+
+
+def read_history(head: TreeNode | None, splice: Splice, tips: tuple[TreeNode, ...]) -> History:
+    """Raises ValueError unless `splice` fits `head`."""
+    _check(splice, head, head.depth if head else 0)
+    return History(splice.onto(head), head, splice.keep, splice.dropped, tips)
+
+
+def _check(splice: Splice, onto: TreeNode | None, depth: int) -> None:
+    entries = splice.entries
+    start = entries[0].start if entries else 0
+    marks = [0, *(at for e in entries for at in (e.start, e.body, e.stop)), start + len(splice.tokens)]
+    if (
+        any(a > b for a, b in pairwise(marks))
+        or (splice.tokens and not entries)
+        or splice.keep > (onto.splice.keep + len(onto.splice.entries) if onto else 0)
+        or splice.keep + len(entries) + splice.dropped != depth
+    ):
+        raise ValueError("its messages do not fit its tokens")
+    for entry in entries:
+        for logprob in entry.logprobs:
+            logprob.unpacked()
