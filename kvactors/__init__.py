@@ -42,7 +42,7 @@ from kvactors.messages import (
 )
 from kvactors.options import Options
 from kvactors.replies import Delta, Node, Reply, Span, TokenLogprob, Usage
-from kvactors.runtime import Runtime, open_runtime
+from kvactors.runtime import Restored, Runtime, open_runtime
 from kvactors.settings import Device
 from kvactors.turn import Pending, Turn
 
@@ -85,6 +85,7 @@ __all__ = [
     "Reply",
     "Request",
     "Response",
+    "Restored",
     "Result",
     "Rewind",
     "Runtime",

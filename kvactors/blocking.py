@@ -9,7 +9,7 @@ from kvactors._threads import run_blocking
 from kvactors.actors.supervisor import Supervisor
 from kvactors.conversation import Conversation, ConversationBase, Ids, Prompt
 from kvactors.replies import Delta, Reply
-from kvactors.runtime import Runtime, RuntimeBase
+from kvactors.runtime import Restored, Runtime, RuntimeBase
 from kvactors.settings import Settings
 from kvactors.turn import Turn
 
@@ -32,12 +32,15 @@ def _blocking_chat(verb: Verb[P, Conversation]) -> "Callable[Concatenate[Any, P]
 
 
 def _blocking_chats(
-    verb: Verb[P, list[Conversation]],
-) -> "Callable[Concatenate[Any, P], list[BlockingConversation]]":
+    verb: Verb[P, Restored[Conversation]],
+) -> "Callable[Concatenate[Any, P], Restored[BlockingConversation]]":
     return _blocking(verb)  # type: ignore[arg-type]
 
 
 def _unasync(value: Any) -> Any:
+    if isinstance(value, Restored):
+        by_name = {name: _unasync(chat) for name, chat in value.by_name.items()}
+        return Restored(map(_unasync, value), by_name, value.meta)
     if isinstance(value, list):
         return [_unasync(item) for item in value]
     return BlockingConversation.of(value._actor) if isinstance(value, Conversation) else value

@@ -1,15 +1,16 @@
 """`open_runtime`, and the handle on a runtime."""
 
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from kvactors._threads import in_new_thread
 from kvactors._validation import checked, checked_path
+from kvactors.actors import checkpoints
 from kvactors.actors.supervisor import Supervisor
-from kvactors.conversation import Conversation, Ids
+from kvactors.conversation import Conversation, ConversationBase, Ids
 from kvactors.display import Displayable
 from kvactors.errors import InvalidRequest
 from kvactors.events import Event, Stats
@@ -17,9 +18,21 @@ from kvactors.replies import Reply
 from kvactors.settings import Settings
 from kvactors.store import archive
 from kvactors.text.composer import clean_messages
+from kvactors.turn import refuse_inside_stream
 
 Messages = Sequence[Mapping[str, Any]]
 PathLike = str | os.PathLike[str]
+C = TypeVar("C", bound=ConversationBase)
+
+
+class Restored(list[C]):
+    """A checkpoint's conversations, in the order in which they were saved."""
+
+    def __init__(self, chats: Iterable[C], by_name: dict[str, C], meta: dict[str, Any]) -> None:
+        super().__init__(chats)
+        self.by_name = by_name
+        """By the names that they were saved under."""
+        self.meta = meta
 
 
 class RuntimeBase(Displayable):
@@ -117,15 +130,18 @@ class Runtime(RuntimeBase):
         """Resume a saved conversation, under its saved name if that is free."""
         return Conversation.of(await self._supervisor.load(checked_path(path), name, device))
 
-    async def save(self, folder: PathLike, *, kv: bool = True) -> None:
-        """Save every conversation into `folder`."""
-        await archive.save(
-            self.conversations, checked_path(folder), kv, self._ctx.registry.check_open, self._ctx.files
-        )
+    async def save(self, folder: PathLike, *, kv: bool = True, meta: Mapping[str, Any] | None = None) -> None:
+        """Save every conversation into `folder`, all or nothing. `meta` is JSON data to keep with them."""
+        path, data, actors = checked_path(folder), archive.checked_meta(meta), self._ctx.registry.living()
+        for actor in actors:
+            refuse_inside_stream(actor)
+        await checkpoints.save(self._ctx, actors, path, kv, data)
 
-    async def restore(self, folder: PathLike) -> list[Conversation]:
-        """Load all that `save` wrote into `folder`, or nothing."""
-        return await archive.restore(self.load, checked_path(folder))
+    async def restore(self, folder: PathLike, *, prefix: str = "") -> Restored[Conversation]:
+        """Load all that `save` wrote into `folder`, or nothing. `prefix` goes before each name."""
+        restored, meta = await self._supervisor.restore(checked_path(folder), checked(prefix, str, "prefix"))
+        chats = [(saved, Conversation.of(actor)) for saved, actor in restored]
+        return Restored((chat for _, chat in chats), dict(chats), meta)
 
     async def close(self) -> None:
         """Close every conversation and stop every thread. It can be repeated."""

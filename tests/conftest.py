@@ -73,3 +73,10 @@ def smol_oracle():
 def hashed(monkeypatch):
     """Makes every runtime use the test engine. Returns its faults, which a test can plan."""
     return install_hash_engine(monkeypatch)
+
+
+@pytest.fixture
+def quick(tiny, hashed):
+    """A blocking runtime on the test engine."""
+    with kv.start(tiny, devices=["CPU"], max_context=256) as runtime:
+        yield runtime

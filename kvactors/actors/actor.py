@@ -21,14 +21,14 @@ from kvactors._validation import checked_path
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.draft_hints import DraftHints
-from kvactors.actors.mailbox import Envelope, Mailbox
+from kvactors.actors.mailbox import Capture, Envelope, Mailbox
 from kvactors.actors.registry import suffixed
 from kvactors.actors.replying import Replying
 from kvactors.actors.seeds import reply_seeds
 from kvactors.engine.jobs import FeedJob, Job, ScoreJob, Update
 from kvactors.errors import Closed, InvalidRequest, KvActorsError, TimedOut, as_error
 from kvactors.events import ActorChanged, ActorState, ActorStats, Change, MessageFailed, Replied
-from kvactors.kvcache.base import common_prefix
+from kvactors.kvcache.base import KvImage, common_prefix
 from kvactors.options import Options
 from kvactors.replies import Delta, Reply, Usage
 from kvactors.store import snapshot
@@ -195,7 +195,7 @@ class Actor:
             )
         )
 
-    def _timeout(self, message: messages.Message) -> float | None:
+    def _timeout(self, message: object) -> float | None:
         if isinstance(message, messages.Generating) and isinstance(message.timeout, float | None):
             return message.timeout
         return self.options.timeout if isinstance(message, _COMPUTING) else None
@@ -259,7 +259,7 @@ class Actor:
                 output.released.set("cancelled")
             lagging = lagging + READER_TICK if output.unread else 0.0
             output.unread_seconds += READER_TICK if output.unread else 0.0
-            while lagging >= STALLED_SECONDS and (save := self.mailbox.take_first(messages.Save)):
+            while lagging >= STALLED_SECONDS and (save := self.mailbox.take_first(messages.Save | Capture)):
                 await self._handle(save)
             if output.unread_seconds >= self.ctx.settings.stream_timeout and len(self.mailbox):
                 logger.warning("%s: a stream was ended, as its reader had stalled and mail waits", self.name)
@@ -366,10 +366,16 @@ class Actor:
         twin.announce("forked")
         return Outcome(twin)
 
+    async def _capture(self, message: Capture, envelope: Envelope) -> Outcome:
+        return Outcome(await self._captured(message.kv, envelope))
+
+    async def _captured(self, kv: bool, envelope: Envelope) -> tuple[Record, KvImage | None]:
+        """Beside a stream whose reader lags, it is what has been read, and no KV."""
+        return self.record, await self.binding.export(envelope.halted) if kv and not self._replying else None
+
     async def _save(self, message: messages.Save, envelope: Envelope) -> Outcome:
-        """Beside a stream whose reader lags, it saves what has been read, and no KV."""
-        path, record = checked_path(message.path), self.record
-        image = await self.binding.export(envelope.halted) if message.kv and not self._replying else None
+        path = checked_path(message.path)
+        record, image = await self._captured(message.kv, envelope)
         if not envelope.withdrawn:
             await self.ctx.files.run(partial(snapshot.write, path, self.ctx.processor.origin, record, image))
         return Outcome(change="saved")
@@ -429,6 +435,7 @@ _VERBS: dict[type, Callable[[Actor, Any, Envelope], Awaitable[Outcome]]] = {
     messages.Redo: Actor._redo,
     messages.Fork: Actor._fork,
     messages.Save: Actor._save,
+    Capture: Actor._capture,
     messages.Park: Actor._park,
     messages.Move: Actor._move,
     messages.Close: Actor._close,

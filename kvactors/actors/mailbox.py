@@ -10,7 +10,10 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from types import UnionType
 from typing import Any
+
+from msgspec import Struct
 
 from kvactors._threads import Promise, check_process
 from kvactors.actors.output_stream import OutputStream
@@ -19,11 +22,22 @@ from kvactors.messages import Close, Generating, Message, Sample
 from kvactors.replies import FinishReason, Reply, Usage
 
 
+class Capture(Struct, frozen=True):
+    """The runtime's own message. It asks for a conversation's record and, with `kv`, its KV."""
+
+    kv: bool
+
+
 class Envelope:
     """A message with the promise of its one outcome."""
 
     def __init__(
-        self, message: Message, lease: object = None, *, streamed: bool = False, watched: bool = True
+        self,
+        message: Message | Capture,
+        lease: object = None,
+        *,
+        streamed: bool = False,
+        watched: bool = True,
     ) -> None:
         """`lease` is kept until there is an outcome. Without `watched`, a failure is logged."""
         self.message, self.watched, self._lease = message, watched, lease
@@ -115,7 +129,7 @@ class Mailbox:
             current.halt()
         return self._closing
 
-    def take_first(self, kind: type[Message]) -> Envelope | None:
+    def take_first(self, kind: type | UnionType) -> Envelope | None:
         """The next message, if it is a `kind`, for the actor to serve beside the one in progress."""
         with self._lock:
             first = next(iter(self._queue), None)

@@ -18,6 +18,11 @@ def suffixed(name: str, separator: str, start: int) -> Iterator[str]:
     return (f"{name[:180]}{separator}{number}" for number in itertools.count(start))
 
 
+def variants(name: str) -> Iterator[str]:
+    """`name`, and then what to call its bearer if it is taken."""
+    return itertools.chain([name], suffixed(name, "-", 2))
+
+
 class Registry(Generic[A]):
     """Safe from any thread."""
 

@@ -1,7 +1,6 @@
 """The supervisor owns a runtime's actors, the loop that serves them, and the workers that they use."""
 
 import atexit
-import itertools
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import anyio
+from msgspec.structs import replace
 
 from kvactors._threads import (
     Promise,
@@ -25,14 +25,14 @@ from kvactors.actors.actor import Actor
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.input_processor import InputProcessor
-from kvactors.actors.registry import Registry, suffixed
+from kvactors.actors.registry import Registry, variants
 from kvactors.engine.sequence import SequenceFactory
 from kvactors.errors import InvalidRequest, SnapshotError
 from kvactors.events import EventLog
 from kvactors.kvcache.base import KvImage
 from kvactors.models import Model
 from kvactors.settings import Settings
-from kvactors.store import snapshot
+from kvactors.store import archive, snapshot
 from kvactors.store.record import Record
 from kvactors.text.history import History
 from kvactors.text.model_text import ModelText
@@ -112,21 +112,30 @@ class Supervisor:
         return await self._admit(names, Record("", history, options), device, None)
 
     async def load(self, path: Path, name: str | None, device: str | None) -> Actor:
+        record, image = await self._read(path)
+        return await self._admit(variants(record.name) if name is None else [name], record, device, image)
+
+    async def restore(self, folder: Path, prefix: str) -> tuple[list[tuple[str, Actor]], dict[str, Any]]:
+        """Each of a checkpoint's conversations with its saved name, or none of them; and its meta."""
         self.ctx.registry.check_open()
-        processor, (header, record, image) = (
-            self.ctx.processor,
-            await self.ctx.files.run(partial(snapshot.read, path)),
-        )
-        if header.tokenizer_fingerprint != processor.tokenizer.fingerprint:
-            raise SnapshotError(
-                f"{path} was saved with another tokenizer, that of {header.model}. Load that model."
-            )
+        index = await self.ctx.files.run(partial(archive.read_index, folder))
+        restored: list[tuple[str, Actor]] = []
         try:
-            processor.check_record(record)
-        except InvalidRequest as error:
-            raise SnapshotError(f"{path} does not suit this model: {error}") from None
-        names = itertools.chain([record.name], suffixed(record.name, "-", 2)) if name is None else [name]
-        return await self._admit(names, record, device, image)
+            for file in index.snapshots:
+                record, image = await self._read(folder / file)
+                restored.append(
+                    (record.name, await self._admit(variants(prefix + record.name), record, None, image))
+                )
+            renamed = {saved: actor.name for saved, actor in restored}
+            for _, actor in restored:
+                if (parent := actor.lineage.parent) in renamed:
+                    actor.lineage = replace(actor.lineage, parent=renamed[parent])
+        except BaseException:
+            # All are told first, in case the caller is interrupted again.
+            for closing in [actor.mailbox.close() for _, actor in restored]:
+                await wait_shielded(closing.outcome)
+            raise
+        return restored, index.meta
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -157,6 +166,19 @@ class Supervisor:
 
     def _close_at_exit(self) -> None:
         run_blocking(self.close())
+
+    async def _read(self, path: Path) -> tuple[Record, KvImage | None]:
+        self.ctx.registry.check_open()
+        header, record, image = await self.ctx.files.run(partial(snapshot.read, path))
+        if header.tokenizer_fingerprint != self.ctx.processor.tokenizer.fingerprint:
+            raise SnapshotError(
+                f"{path} was saved with another tokenizer, that of {header.model}. Load that model."
+            )
+        try:
+            self.ctx.processor.check_record(record)
+        except InvalidRequest as error:
+            raise SnapshotError(f"{path} does not suit this model: {error}") from None
+        return record, image
 
     async def _admit(
         self, names: Iterable[str], record: Record, device: str | None, image: KvImage | None

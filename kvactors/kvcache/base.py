@@ -81,6 +81,8 @@ class KvImage(NamedTuple):
     tokens: list[int]
     data: Bytes
     cache_key: CacheKey = NO_KEY
+    page_bytes: int = 0
+    """If `data` is a run of pages, which other images may share, the size of one."""
 
     @property
     def length(self) -> int:

@@ -166,7 +166,9 @@ class PagedCache(KvCache[BlockTable]):
             tokens += block.tokens[: length - len(tokens)]
             yield page.size
         data = pages[: self._pages(len(tokens))].reshape(-1)
-        return KvImage(self.capabilities.layout, tokens, data, slot.key) if tokens else None
+        return (
+            KvImage(self.capabilities.layout, tokens, data, slot.key, self._scratch.size) if tokens else None
+        )
 
     def import_kv(self, slot: BlockTable, image: KvImage) -> None:
         tokens = image.tokens

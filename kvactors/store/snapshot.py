@@ -2,7 +2,6 @@
 
 import os
 import struct
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,8 @@ import xxhash
 from kvactors.errors import SnapshotError
 from kvactors.kvcache.base import KvImage
 from kvactors.options import Options
+from kvactors.store import blocks
+from kvactors.store.files import Data, reporting, write_atomically
 from kvactors.store.record import NO_LINEAGE, Lineage, Record, read_history, read_node
 from kvactors.text.history import History, Natural, Splice, TreeNode
 from kvactors.text.transcript import Transcript
@@ -68,6 +69,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     transcript: Transcript
     kv_layout: str = ""
     kv_length: Natural = 0
+    kv_blocks: tuple[blocks.Digest, ...] = ()
+    """In a checkpoint, the files beside this one that hold its KV."""
     tree: Tree | None = None
     """Version 1 has none: its transcript is the only path."""
     lineage: Lineage = NO_LINEAGE
@@ -80,6 +83,18 @@ class Snapshot(NamedTuple):
 
 
 def write(path: Path, origin: Origin, record: Record, image: KvImage | None) -> None:
+    write_atomically(path, encode(origin, record, matching(image, record)))
+
+
+def matching(image: KvImage | None, record: Record) -> KvImage | None:
+    """`image` if it is of the log's first tokens, since a snapshot has no other tokens for its KV."""
+    return image if image and image.tokens == list(record.history.log.tokens[: image.length]) else None
+
+
+def encode(
+    origin: Origin, record: Record, image: KvImage | None, kv_blocks: Sequence[str] = ()
+) -> list[Data]:
+    """A file's parts, the last being its checksum. With `kv_blocks`, it leaves the KV's bytes out."""
     header = Header(
         **origin._asdict(),
         name=record.name,
@@ -87,47 +102,26 @@ def write(path: Path, origin: Origin, record: Record, image: KvImage | None) -> 
         transcript=record.history.log,
         tree=Tree.of(record.history),
         lineage=record.lineage,
+        kv_layout=image.layout if image else "",
+        kv_length=image.length if image else 0,
+        kv_blocks=tuple(kv_blocks),
     )
-    if image is not None and image.tokens != list(header.transcript.tokens[: image.length]):
-        image = None  # The file stores no tokens for the KV but the transcript's.
-    if image is not None:
-        header = msgspec.structs.replace(header, kv_layout=image.layout, kv_length=image.length)
     encoded = msgspec.msgpack.encode(header)
     if len(encoded) > MAX_HEADER_BYTES:
-        raise SnapshotError(f"Cannot write {path}: its log takes more than {MAX_HEADER_BYTES} bytes.")
-    data = b"" if image is None else image.data.data
+        raise SnapshotError(f"Cannot save {record.name}: its log takes more than {MAX_HEADER_BYTES} bytes.")
+    data = b"" if image is None or kv_blocks else image.data.data
     start = _PREAMBLE.pack(MAGIC, VERSION, len(encoded), len(data)) + encoded
-    write_atomically(path, [start, data, _checksum(start, data)])
-
-
-def write_atomically(path: Path, parts: Sequence[bytes | memoryview]) -> None:
-    """Whatever happens, `path` is the earlier file or the whole new one."""
-    temporary = None
-    try:
-        handle, temporary = tempfile.mkstemp(prefix=".kva-", suffix=".tmp", dir=path.parent)
-        with os.fdopen(handle, "wb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        Path(temporary).replace(path)
-    except (OSError, ValueError) as error:
-        raise SnapshotError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from None
-    finally:
-        if temporary is not None:
-            Path(temporary).unlink(missing_ok=True)
+    return [start, data, _checksum(start, data)]
 
 
 def read(path: Path) -> Snapshot:
-    try:
-        with path.open("rb") as file:
-            preamble = file.read(_PREAMBLE.size)
-            header_size, data_size = _sizes(path, preamble, os.fstat(file.fileno()).st_size)
-            encoded = file.read(header_size)
-            # Mapped, since reading the KV into fresh memory takes longer than all the rest of a load.
-            rest = np.asarray(np.memmap(file, np.uint8, "c", offset=_PREAMBLE.size + header_size))
-            data, stored = rest[:data_size], rest[data_size:].tobytes()
-    except (OSError, ValueError, MemoryError) as error:
-        raise SnapshotError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    with reporting(f"read {path}"), path.open("rb") as file:
+        preamble = file.read(_PREAMBLE.size)
+        header_size, data_size = _sizes(path, preamble, os.fstat(file.fileno()).st_size)
+        encoded = file.read(header_size)
+        # Mapped, since reading the KV into fresh memory takes longer than all the rest of a load.
+        rest = np.asarray(np.memmap(file, np.uint8, "c", offset=_PREAMBLE.size + header_size))
+        data, stored = rest[:data_size], rest[data_size:].tobytes()
     if _checksum(preamble + encoded, data.data) != stored:
         raise SnapshotError(f"{path} is damaged: its checksum does not match its content.")
     try:
@@ -140,10 +134,13 @@ def read(path: Path) -> Snapshot:
         raise SnapshotError(f"{path} has an invalid header: {error}") from None
     tokens = list(log.tokens[: header.kv_length])
     record = Record(header.name, history, header.options, header.lineage)
-    return Snapshot(header, record, KvImage(header.kv_layout, tokens, data) if tokens else None)
+    kv = blocks.read(path.parent, header.kv_blocks) if header.kv_blocks else data
+    return Snapshot(
+        header, record, KvImage(header.kv_layout, tokens, kv) if tokens and kv is not None else None
+    )
 
 
-def _checksum(start: bytes, data: bytes | memoryview) -> bytes:
+def _checksum(start: bytes, data: Data) -> bytes:
     checksum = xxhash.xxh3_128(start)
     checksum.update(data)
     return checksum.digest()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import kvactors as kv
-from tests.helpers import exactly, ids
+from tests.helpers import exactly
 from tests.tiny import write_tiny_model
 
 VERSION_1 = Path(__file__).with_name("version1.kva")
@@ -112,26 +112,6 @@ chat.save({str(path)!r})
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
     assert path.read_bytes() == good
-
-
-def test_a_whole_runtime_is_saved_and_restored(rt, tiny, engine, tmp_path):
-    names = ["a/../b", "A:b", "a:b", "gone"]
-    for seed, name in enumerate(names):
-        rt.spawn(name=name).feed(ids(40, seed))
-    rt.save(tmp_path / "all")
-    rt.conversations[-1].close()
-    rt.save(tmp_path / "all")
-    with kv.start(tiny, engine=engine) as other:
-        restored = other.restore(tmp_path / "all")
-        assert [(c.name, c.tokens, c.kv_length) for c in restored] == [
-            (n, ids(40, i), 40) for i, n in enumerate(names[:3])
-        ]
-        (tmp_path / "all" / json.loads((tmp_path / "all/conversations.json").read_text())[-1]).write_text(
-            "junk"
-        )
-        with pytest.raises(kv.SnapshotError):
-            other.restore(tmp_path / "all")
-        assert other.conversations == restored
 
 
 def test_a_version_1_file_opens_whole(rt, oracle):

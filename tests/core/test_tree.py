@@ -10,12 +10,6 @@ from tests.tiny import CHATML, write_tiny_model
 WILD = {"temperature": 5.0, **exactly(8)}
 
 
-@pytest.fixture
-def quick(tiny, hashed):
-    with kv.start(tiny, devices=["CPU"], max_context=256) as runtime:
-        yield runtime
-
-
 def said(chat):
     return [message["content"] for message in chat.history]
 

@@ -1,0 +1,61 @@
+"""Saving all of a runtime's conversations as they are at one moment."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from kvactors._threads import Promise, until_done, wait, wait_shielded
+from kvactors.actors.actor import Actor
+from kvactors.actors.context import RuntimeContext
+from kvactors.actors.mailbox import Capture, Envelope
+from kvactors.errors import Closed
+from kvactors.kvcache.base import KvImage
+from kvactors.store import archive
+from kvactors.store.record import Record
+
+Captured = tuple[Record, KvImage | None]
+
+
+async def save(
+    ctx: RuntimeContext, actors: Sequence[Actor], folder: Path, kv: bool, meta: dict[str, Any]
+) -> None:
+    """A conversation that closes before it is asked is left out. If the runtime closes, nothing is saved."""
+    ctx.registry.check_open()
+    # All are asked at once, so that none gets in a message that was sent after the save began. Their KV
+    # is fetched later and one by one, as it may not all fit in memory.
+    asked = [(actor, _capture(actor, kv=False)) for actor in actors]
+    writer, ended = archive.Writer(folder, ctx.processor.origin), Promise[None]()
+
+    def end() -> None:
+        writer.end()
+        ended.set(None)
+
+    try:
+        while not await ctx.files.run(writer.begin):
+            await until_done(ended, 0.05)
+        for actor, promise in asked:
+            if captured := await _unless_closed(ctx, promise):
+                with_kv = await _unless_closed(ctx, _capture(actor, kv=True)) if kv else None
+                await ctx.files.run(partial(writer.add, captured[0], with_kv[1] if with_kv else None))
+        await ctx.files.run(partial(writer.commit, meta))
+    finally:
+        ctx.files.start(end)
+        await wait_shielded(ended)
+
+
+def _capture(actor: Actor, *, kv: bool) -> Promise[Captured]:
+    envelope = Envelope(Capture(kv))
+    try:
+        actor.mailbox.post(envelope, waits=True)
+    except Closed as error:
+        envelope.finish(error=error)
+    return envelope.outcome
+
+
+async def _unless_closed(ctx: RuntimeContext, promise: Promise[Captured]) -> Captured | None:
+    try:
+        return await wait(promise)
+    except Closed:
+        ctx.registry.check_open()
+        return None
