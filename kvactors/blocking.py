@@ -1,7 +1,8 @@
 """`start`: the same verbs without `await`, for notebooks and scripts."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -35,6 +36,27 @@ def _blocking_chats(
     verb: Verb[P, Restored[Conversation]],
 ) -> "Callable[Concatenate[Any, P], Restored[BlockingConversation]]":
     return _blocking(verb)  # type: ignore[arg-type]
+
+
+def _blocking_generator(
+    verb: Callable[Concatenate[Any, P], AsyncGenerator[T, None]],
+) -> Callable[Concatenate[Any, P], Generator[T, None, None]]:
+    def drain(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+        try:
+            while True:
+                yield run_blocking(items.__anext__())
+        except StopAsyncIteration:
+            return
+        finally:
+            # Closing never waits, and the garbage collector may do it in a thread that must not block.
+            with contextlib.suppress(StopIteration):
+                items.aclose().send(None)
+
+    @functools.wraps(verb)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
+        return drain(verb(self.aio, *args, **kwargs))
+
+    return call
 
 
 def _unasync(value: Any) -> Any:
@@ -125,6 +147,7 @@ class BlockingRuntime(RuntimeBase):
 
     spawn = _blocking_chat(Runtime.spawn)
     complete = _blocking(Runtime.complete)
+    map = _blocking_generator(Runtime.map)
     load = _blocking_chat(Runtime.load)
     save = _blocking(Runtime.save)
     restore = _blocking_chats(Runtime.restore)

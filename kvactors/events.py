@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from kvactors.replies import FinishReason, Usage
+from kvactors.replies import Exportable, FinishReason, Usage
 
 logger = logging.getLogger("kvactors")
 
@@ -25,7 +25,7 @@ Kernels = Literal["native", "stock"]
 DeviceState = Literal["idle", "busy", "restarting", "retired", "closed"]
 
 
-class KvUse(msgspec.Struct, frozen=True):
+class KvUse(Exportable, frozen=True):
     """Bytes of KV that conversations hold in each tier."""
 
     device: int = 0
@@ -35,7 +35,7 @@ class KvUse(msgspec.Struct, frozen=True):
     """On the device, held by nobody, and kept for prefix sharing until the room is needed."""
 
 
-class DeviceStats(msgspec.Struct, frozen=True, kw_only=True):
+class DeviceStats(Exportable, frozen=True, kw_only=True):
     name: str
     engine: str
     state: DeviceState
@@ -68,7 +68,7 @@ class DeviceStats(msgspec.Struct, frozen=True, kw_only=True):
     """The native kernels' instruction set, or why they were wanted and could not be used."""
 
 
-class ActorStats(msgspec.Struct, frozen=True, kw_only=True):
+class ActorStats(Exportable, frozen=True, kw_only=True):
     name: str
     state: ActorState
     """The state "stalled" means that a stream's reader has left deltas unread for a second or more."""
@@ -93,7 +93,7 @@ class ActorStats(msgspec.Struct, frozen=True, kw_only=True):
     moves: int
 
 
-class Stats(msgspec.Struct, frozen=True):
+class Stats(Exportable, frozen=True):
     devices: list[DeviceStats]
     actors: list[ActorStats]
 

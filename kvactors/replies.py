@@ -11,6 +11,13 @@ from kvactors.options import struct_type
 FinishReason = Literal["eos", "stop", "length", "timeout", "cancelled"]
 
 
+class Exportable(msgspec.Struct, frozen=True):
+    def to_dict(self) -> dict[str, Any]:
+        """As plain data, for JSON or a data frame."""
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        return fields
+
+
 class TokenLogprob(msgspec.Struct, frozen=True):
     """A token's log-probability under the unmodified model, and the likeliest alternatives."""
 
@@ -29,7 +36,7 @@ class Delta(msgspec.Struct, frozen=True):
     """Which of a `Sample`'s replies it belongs to."""
 
 
-class Usage(msgspec.Struct, frozen=True):
+class Usage(Exportable, frozen=True):
     prompt_tokens: int
     """The whole context before the reply."""
     cached_tokens: int
@@ -42,7 +49,7 @@ class Usage(msgspec.Struct, frozen=True):
         return Usage(*map(operator.add, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
 
 
-class Reply(msgspec.Struct, frozen=True, kw_only=True):
+class Reply(Exportable, frozen=True, kw_only=True):
     text: str
     tokens: list[int]
     finish_reason: FinishReason
@@ -58,6 +65,11 @@ class Reply(msgspec.Struct, frozen=True, kw_only=True):
     struct: str | None = None
     seed: int | None = None
     """Given as `seed=` after the same log, it draws this reply again. None if nothing was drawn."""
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = super().to_dict()
+        del fields["struct"]
+        return fields | {"tokens_per_second": self.tokens_per_second}
 
     @property
     def tokens_per_second(self) -> float:

@@ -1,11 +1,12 @@
 """`open_runtime`, and the handle on a runtime."""
 
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+from kvactors import batch
 from kvactors._threads import in_new_thread
 from kvactors._validation import checked, checked_path
 from kvactors.actors import checkpoints
@@ -15,7 +16,7 @@ from kvactors.display import Displayable
 from kvactors.errors import InvalidRequest
 from kvactors.events import Event, Stats
 from kvactors.replies import Reply
-from kvactors.settings import Settings
+from kvactors.settings import Count, Settings
 from kvactors.store import archive
 from kvactors.text.composer import clean_messages
 from kvactors.turn import refuse_inside_stream
@@ -110,19 +111,34 @@ class Runtime(RuntimeBase):
         **options: Any,
     ) -> Conversation:
         """A new conversation with `options` as its defaults. `device` pins it."""
-        opening = (
-            [] if system is None else [{"role": "system", "content": checked(system, str, "system prompt")}]
-        )
-        history = opening + clean_messages([] if messages is None else messages)
+        history = _opening(system) + clean_messages([] if messages is None else messages)
         return Conversation.of(await self._supervisor.spawn(history, name, device, options))
 
     async def complete(self, /, messages: Messages, **options: Any) -> Reply:
         """Answer `messages` and keep no conversation. Any cached prefix is reused."""
-        history = clean_messages(messages)
-        if not history or history[-1]["role"] == "assistant":
-            raise InvalidRequest("complete needs messages that end with one for the assistant to answer.")
+        history = batch.question(messages)
         async with Conversation.of(await self._supervisor.spawn(history, None, None, options)) as chat:
             return await chat.generate()
+
+    def map(
+        self,
+        /,
+        prompts: Iterable[str | Messages],
+        *,
+        system: str | None = None,
+        concurrency: int | None = None,
+        progress: batch.Progress = False,
+        **options: Any,
+    ) -> AsyncGenerator[Reply, None]:
+        """A reply to each of `prompts`, in order. At most `concurrency` are read ahead of the replies."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise InvalidRequest(f"map takes many prompts, such as a list, not a {type(prompts).__name__}.")
+        self._ctx.processor.merge(self._ctx.processor.defaults, options)
+        usual = 2 * self._ctx.settings.max_batch * len(self.devices)
+        window: int = checked(usual if concurrency is None else concurrency, Count, "concurrency")
+        return batch.replies(
+            self._supervisor, self._lease, prompts, _opening(system), options, window, progress
+        )
 
     async def load(
         self, path: PathLike, *, name: str | None = None, device: str | None = None
@@ -146,6 +162,10 @@ class Runtime(RuntimeBase):
     async def close(self) -> None:
         """Close every conversation and stop every thread. It can be repeated."""
         await self._supervisor.close()
+
+
+def _opening(system: str | None) -> list[dict[str, Any]]:
+    return [] if system is None else [{"role": "system", "content": checked(system, str, "system prompt")}]
 
 
 @asynccontextmanager

@@ -1,10 +1,12 @@
 """Replies in progress: a stream of deltas, or a result to collect later."""
 
+import contextlib
 import math
 import threading
 import time
 import weakref
 from collections.abc import Callable, Generator
+from concurrent.futures import Future, InvalidStateError
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
@@ -160,6 +162,26 @@ class Pending(Generic[T]):
     def add_delta_callback(self, callback: Callable[[Delta], object]) -> None:
         """It gets every delta in order, earlier ones included, under the rules of `add_done_callback`."""
         self._own_callbacks().on_delta(callback)
+
+    def future(self) -> Future[T]:
+        """For `concurrent.futures.wait` and `as_completed`. Cancelling the future cancels the reply."""
+        future: Future[T] = Future()
+
+        def pass_on_cancel(_: object) -> None:
+            if future.cancelled():
+                self.cancel()
+                future.set_running_or_notify_cancel()
+
+        def resolve(_: object) -> None:
+            outcome = self._envelope.outcome
+            with contextlib.suppress(InvalidStateError):  # It was cancelled.
+                future.set_exception(error) if (error := outcome.error()) else future.set_result(
+                    outcome.result()
+                )
+
+        future.add_done_callback(pass_on_cancel)
+        self.add_done_callback(resolve)
+        return future
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._wait().__await__()
