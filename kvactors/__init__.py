@@ -13,6 +13,7 @@ from kvactors.errors import (
     ModelError,
     Overloaded,
     SnapshotError,
+    StoreError,
     TimedOut,
 )
 from kvactors.events import ActorStats, DeviceStats, Event, Stats
@@ -22,6 +23,7 @@ from kvactors.messages import (
     Cancel,
     Choose,
     Close,
+    Delete,
     Edit,
     Feed,
     Fork,
@@ -58,6 +60,7 @@ __all__ = [
     "Closed",
     "ContextOverflow",
     "Conversation",
+    "Delete",
     "Delta",
     "Device",
     "DeviceFailed",
@@ -98,6 +101,7 @@ __all__ = [
     "SnapshotError",
     "Span",
     "Stats",
+    "StoreError",
     "TimedOut",
     "TokenLogprob",
     "Turn",

@@ -45,7 +45,7 @@ async def replies(
         own = options
         if seed is not None and options.get("seed") is None:
             own = options | {"seed": derive_seed(seed, "map", index)}
-        actor = await supervisor.spawn(opening + history, None, None, own)
+        actor = await supervisor.spawn(opening + history, None, None, own, stored=False)
         window.append((actor, envelope := Envelope(Generate(), lease)))
         envelope.outcome.listen(actor.mailbox.close)  # Its KV need not wait for the reader.
         actor.mailbox.post(envelope, waits=True)

@@ -125,6 +125,7 @@ class BlockingConversation(ConversationBase):
     move = _blocking(Conversation.move)
     cancel = _blocking(Conversation.cancel)
     close = _blocking(Conversation.close)
+    delete = _blocking(Conversation.delete)
 
     def stream(self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Any) -> BlockingTurn:
         """As `generate`, as a context manager over deltas. The log keeps only the deltas that are read."""
@@ -146,6 +147,8 @@ class BlockingRuntime(RuntimeBase):
         """The async handle, usable from any event loop."""
 
     spawn = _blocking_chat(Runtime.spawn)
+    open = _blocking_chat(Runtime.open)
+    delete = _blocking(Runtime.delete)
     complete = _blocking(Runtime.complete)
     map = _blocking_generator(Runtime.map)
     load = _blocking_chat(Runtime.load)
@@ -157,6 +160,10 @@ class BlockingRuntime(RuntimeBase):
     def conversations(self) -> list[BlockingConversation]:
         """Those that are open, oldest first."""
         return [BlockingConversation.of(actor) for actor in self._ctx.registry.living()]
+
+    def get(self, name: str) -> BlockingConversation | None:
+        """The conversation of that name, if it is among `conversations`."""
+        return None if (chat := self.aio.get(name)) is None else BlockingConversation.of(chat._actor)
 
     def __enter__(self) -> Self:
         return self

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar, overload
 
 from kvactors import messages as mail
-from kvactors._threads import wait, wait_shielded
+from kvactors._threads import Promise, wait, wait_shielded
 from kvactors._validation import checked, refuse_unknown
+from kvactors.actors import lifecycle
 from kvactors.actors.actor import Actor
 from kvactors.actors.mailbox import Envelope
 from kvactors.display import Displayable
@@ -176,15 +177,17 @@ class ConversationBase(Displayable):
         # A stream that nobody refers to can never be read, so it is its Turn that keeps the runtime open.
         return Envelope(message, None if streamed else self._lease, streamed=streamed, watched=watched)
 
-    def _post(self, envelope: Envelope, *, waits: bool) -> Envelope | None:
-        """Returns the envelope whose outcome ends the matter."""
+    def _post(self, envelope: Envelope, *, waits: bool) -> Promise[Any] | None:
+        """Returns the promise that ends the matter."""
         mailbox = self._actor.mailbox
         if isinstance(envelope.message, mail.Cancel):
-            return mailbox.cancel()
+            return cancelled.outcome if (cancelled := mailbox.cancel()) else None
         if isinstance(envelope.message, mail.Close):
-            return mailbox.close()
+            return mailbox.close().outcome
+        if isinstance(envelope.message, mail.Delete):
+            return lifecycle.delete(self._actor)
         mailbox.post(envelope, waits=waits)
-        return envelope
+        return envelope.outcome
 
 
 class Conversation(ConversationBase):
@@ -193,9 +196,11 @@ class Conversation(ConversationBase):
     async def ask(self, message: mail.Message) -> Any:
         """Send a message and wait for its outcome."""
         envelope = self._envelope(message)
-        if isinstance(message, mail.Cancel | mail.Close):
+        if isinstance(message, mail.Cancel | mail.Close | mail.Delete):
             if (decisive := self._post(envelope, waits=True)) is not None:
-                await wait_shielded(decisive.outcome)
+                await wait_shielded(decisive)
+                if isinstance(message, mail.Delete):
+                    decisive.result()
             return None
         refuse_inside_stream(self._actor)
         try:
@@ -302,6 +307,10 @@ class Conversation(ConversationBase):
     async def close(self) -> None:
         """Cancel the reply in progress, fail what is queued, and free the KV. The log stays readable."""
         await self.ask(mail.Close())
+
+    async def delete(self) -> None:
+        """Close it, and erase it from the store."""
+        await self.ask(mail.Delete())
 
     async def __aenter__(self) -> Self:
         return self

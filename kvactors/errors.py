@@ -29,6 +29,10 @@ class SnapshotError(KvActorsError):
     """A snapshot cannot be written, or is damaged, or belongs to another tokenizer."""
 
 
+class StoreError(SnapshotError):
+    """A store is in use, full or damaged, or belongs to another tokenizer. Nothing changed."""
+
+
 class Overloaded(KvActorsError):
     """A bounded queue is full. Nothing was queued."""
 

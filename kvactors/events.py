@@ -19,7 +19,18 @@ Tier = Literal["device", "host", "disk"]
 Trace = Literal["steps", "blocks", "tensors"]
 ActorState = Literal["idle", "queued", "prefill", "decode", "stalled", "parked", "closed"]
 Change = Literal[
-    "spawned", "forked", "rewound", "redone", "parked", "saved", "moved", "closed", "selected", "pruned"
+    "spawned",
+    "forked",
+    "rewound",
+    "redone",
+    "parked",
+    "saved",
+    "moved",
+    "closed",
+    "selected",
+    "pruned",
+    "loaded",
+    "unloaded",
 ]
 Kernels = Literal["native", "stock"]
 DeviceState = Literal["idle", "busy", "restarting", "retired", "closed"]

@@ -137,10 +137,14 @@ class Close(_Verb, frozen=True):
     """Cancel the reply in progress, fail what is queued, and free the KV cache."""
 
 
+class Delete(_Verb, frozen=True):
+    """As Close, and erase the conversation from the store."""
+
+
 Message = (
     Generate | SetOptions | Rewind | Redo | Fork | Append | Feed | Choose | Score
     | SetDynamicOptions | Save | Park | Move | Cancel | Close
-    | Regenerate | Edit | Sample | Select | Prune
+    | Regenerate | Edit | Sample | Select | Prune | Delete
 )  # fmt: skip
 Generating = Generate | Regenerate | Edit | Sample
 """The messages that can be streamed and submitted."""

@@ -40,7 +40,7 @@ class InferenceSession:
             raise InvalidRequest(f"A running runtime takes no further settings: {', '.join(settings)}.")
         runtime: Runtime = (model if shared else _start(model, settings)).aio
         try:
-            self._chat = run_blocking(runtime.spawn())
+            self._chat = run_blocking(runtime._temporary([], None, {}))
         except BaseException:
             if not shared:
                 run_blocking(runtime.close())

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from kvactors import batch
-from kvactors._threads import in_new_thread
-from kvactors._validation import checked, checked_path
-from kvactors.actors import checkpoints
+from kvactors._threads import in_new_thread, wait
+from kvactors._validation import checked, checked_name, checked_path
+from kvactors.actors import checkpoints, lifecycle
 from kvactors.actors.supervisor import Supervisor
 from kvactors.conversation import Conversation, ConversationBase, Ids
 from kvactors.display import Displayable
@@ -75,6 +75,11 @@ class RuntimeBase(Displayable):
         """The latest 4,096 events, oldest first, or those of them with an id above `after`."""
         return self._ctx.events.since(after)
 
+    def stored(self) -> list[str]:
+        """The name of every conversation in the store, oldest first."""
+        self._ctx.registry.check_open()
+        return self._ctx.keeper.database.names() if self._ctx.keeper else []
+
     def encode(self, text: str) -> list[int]:
         """The ids of `text`. Unlike in a message, a marker such as <|im_end|> becomes a control token."""
         return self._ctx.processor.encode(text)
@@ -100,6 +105,35 @@ class Runtime(RuntimeBase):
         """Those that are open, oldest first."""
         return [Conversation.of(actor) for actor in self._ctx.registry.living()]
 
+    def get(self, name: str) -> Conversation | None:
+        """The conversation of that name, if it is among `conversations`."""
+        actor = self._ctx.registry.get(checked(name, str, "name"))
+        return None if actor is None or actor.mailbox.closed else Conversation.of(actor)
+
+    async def open(
+        self,
+        /,
+        name: str,
+        system: str | None = None,
+        *,
+        messages: Messages | None = None,
+        device: str | None = None,
+        **options: Any,
+    ) -> Conversation:
+        """The live conversation of that name, else the stored one, else a new one as from `spawn`."""
+        name, history = (
+            checked_name(name),
+            _opening(system) + clean_messages([] if messages is None else messages),
+        )
+        self._ctx.processor.merge(self._ctx.processor.defaults, options)
+        spawn = partial(self._supervisor.spawn, history, name, device, options)
+        return Conversation.of(await lifecycle.open_named(self._ctx, name, device, spawn))
+
+    async def delete(self, name: str) -> None:
+        """Close and erase the conversation of that name, if there is one. It need not be readable."""
+        self._ctx.registry.check_open()
+        await wait(lifecycle.delete_named(self._ctx, checked_name(name)))
+
     async def spawn(
         self,
         /,
@@ -116,8 +150,7 @@ class Runtime(RuntimeBase):
 
     async def complete(self, /, messages: Messages, **options: Any) -> Reply:
         """Answer `messages` and keep no conversation. Any cached prefix is reused."""
-        history = batch.question(messages)
-        async with Conversation.of(await self._supervisor.spawn(history, None, None, options)) as chat:
+        async with await self._temporary(batch.question(messages), None, options) as chat:
             return await chat.generate()
 
     def map(
@@ -162,6 +195,12 @@ class Runtime(RuntimeBase):
     async def close(self) -> None:
         """Close every conversation and stop every thread. It can be repeated."""
         await self._supervisor.close()
+
+    async def _temporary(
+        self, messages: list[dict[str, Any]], name: str | None, options: Mapping[str, Any]
+    ) -> Conversation:
+        """For the package's own use: a conversation that stays out of the store."""
+        return Conversation.of(await self._supervisor.spawn(messages, name, None, options, stored=False))
 
 
 def _opening(system: str | None) -> list[dict[str, Any]]:

@@ -52,6 +52,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     on_event: Any = None
     stream_timeout: Annotated[float, Meta(gt=0)] = 5.0
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    store: Annotated[str, Meta(min_length=1)] | None = None
+    store_kv_budget: Size | None = None
+    idle_timeout: Annotated[float, Meta(gt=0)] = 300.0
+    max_idle: Annotated[int, Meta(ge=0)] = 4096
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Settings":
@@ -67,7 +71,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             plain["trace"] = list(plain["trace"])
         settings = checked(plain, cls, "argument")
         own = [device.kv_budget for device in settings.devices or () if isinstance(device, Device)]
-        for size in (settings.kv_budget, settings.host_budget, settings.disk_budget, *own):
+        for size in (
+            settings.kv_budget,
+            settings.host_budget,
+            settings.disk_budget,
+            settings.store_kv_budget,
+            *own,
+        ):
             parse_size(size, 0)  # A mistyped size should not cost a model download.
         return msgspec.structs.replace(settings, tokenizer=tokenizer, on_event=on_event)
 

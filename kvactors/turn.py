@@ -14,6 +14,7 @@ from typing import Any, Generic, Self, TypeVar
 import anyio
 
 from kvactors._threads import Promise, in_runtime_thread, run_blocking, until_done, wait, wait_shielded
+from kvactors.actors import lifecycle
 from kvactors.actors.actor import Actor
 from kvactors.actors.callbacks import Callbacks
 from kvactors.actors.mailbox import Envelope
@@ -41,18 +42,18 @@ def refuse_inside_stream(actor: Actor) -> None:
 
 
 async def withdraw(actor: Actor, envelope: Envelope, cause: type[BaseException] | None) -> None:
-    """Cancel a message, and wait until the log shows how it ended. A fork's twin is closed again."""
+    """Cancel a message, and wait until the log shows how it ended. A fork's twin is deleted again."""
 
-    def close_twin() -> Envelope | None:
+    def delete_twin() -> Promise[None] | None:
         twin = None if envelope.outcome.error() else envelope.outcome.result()
-        return twin.mailbox.close() if isinstance(twin, Actor) else None
+        return lifecycle.delete(twin) if isinstance(twin, Actor) else None
 
-    envelope.outcome.listen(close_twin)  # It holds even if the wait below is broken off.
+    envelope.outcome.listen(delete_twin)  # It holds even if the wait below is broken off.
     actor.mailbox.cancel(envelope)
     if cause is not GeneratorExit:  # A coroutine that is being closed may not wait.
         await wait_shielded(envelope.outcome)
-        if (closing := close_twin()) is not None:
-            await wait_shielded(closing.outcome)
+        if (gone := delete_twin()) is not None:
+            await wait_shielded(gone)
 
 
 class Turn:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import kvactors as kv
+from kvactors.actors.mailbox import Envelope, Unload
 from kvactors.sampling.sampler import Sampler, logprobs
 from tests.hash_engine import PAGE_BYTES, entry, fresh_logits, logits_after
 
@@ -52,7 +53,7 @@ class Injector:
             raise RuntimeError(f"injected in {place}")
 
 
-def start(model, injector, pages, host, disk):
+def start(model, injector, pages, host, disk, store=None):
     """Two workers, whose budgets are given in pages."""
     return kv.start(
         model,
@@ -64,6 +65,7 @@ def start(model, injector, pages, host, disk):
         host_budget=2 * host * PAGE_BYTES,
         disk_budget=2 * disk * PAGE_BYTES,
         on_event=injector.on_event,
+        store=store,
     )
 
 
@@ -82,6 +84,7 @@ class Client:
         *("spawn", "generate_together", "say", "say_beside_a_crowd", "feed", "score", "choose"),
         *("leave_stream", "cancel", "rewind", "rewind_into_header", "redo", "fork", "park", "move"),
         *("save_close_and_load", "regenerate", "edit", "sample", "select", "rewind_keeping", "prune"),
+        *("close_and_open", "unload", "delete"),
     )
 
     def __init__(self, rt, file):
@@ -275,6 +278,39 @@ class Client:
         self.calls += 1
         self._adopt(loaded := self.rt.load(self.file), log, random)
         assert loaded.tree == tree
+
+    def close_and_open(self, random):
+        chat = self._pick(random, room=0)
+        if chat.name in self.rt.stored():
+            chat.close()
+            self._reopen(chat)
+
+    def unload(self, random):
+        chat = self._pick(random, room=0)
+        if chat.name in self.rt.stored():
+            chat._actor.mailbox.post(unloading := Envelope(Unload()), waits=True)
+            unloading.outcome.result()
+            self.seen["unloaded"] += 1
+
+    def delete(self, random):
+        chat = self._pick(random, room=0)
+        chat.delete()
+        assert chat.name not in self.rt.stored()
+        del self.logs[chat], self.undone[chat]
+        self.spawn(random)
+
+    def restart(self, start):
+        self.rt.close()
+        self.rt = start()
+        for chat in list(self.logs):
+            self._reopen(chat)
+        self.seen["restarted"] += 1
+
+    def _reopen(self, closed):
+        chat = self.rt.open(closed.name)
+        assert (chat.tree, chat.options, chat.parent) == (closed.tree, closed.options, closed.parent)
+        self.logs[chat], self.undone[chat] = self.logs.pop(closed), []
+        del self.undone[closed]
 
     def _pick(self, random, room=24):
         """A conversation with room for that many more tokens."""

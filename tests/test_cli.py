@@ -57,14 +57,15 @@ def test_a_chat_with_every_command(tiny, tmp_path):
         assert named in error
 
 
-def test_retrying_and_editing_keep_versions(tiny):
-    lines = ["/version", "/set regex a", "one", "/set regex b", "/retry", "/edit uno", "/edit #1 by hand"]
-    done = run(
-        "chat", tiny, typed="\n".join([*lines, "/version #0 1", "/version 1", "/version 3", "/history"])
-    )
+def test_retrying_and_editing_keep_versions_between_runs(tiny, tmp_path):
+    def chat(*lines):
+        return run("chat", tiny, "--store", tmp_path, typed="\n".join(lines))
+
+    first = chat("/version", "/set regex a", "one", "/set regex b", "/retry", "/edit uno", "/edit #1 by hand")
+    done = chat("/version #0 1", "/version 1", "/version 3", "/history")
     assert "* #1 version 1: a\n  #1 version 2: b\n" in done.stdout
     assert re.findall(r"(\d/\d) \w+: (.*)", done.stdout) == [("1/2", "one"), ("1/2", "a")]
-    assert re.findall("No message has|versions 1 to 2", done.stderr) == ["No message has", "versions 1 to 2"]
+    assert ("No message has" in first.stderr, "versions 1 to 2" in done.stderr) == (True, True)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")

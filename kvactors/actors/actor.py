@@ -9,19 +9,19 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from kvactors import messages
-from kvactors._threads import until_done
+from kvactors._threads import Promise, until_done, wait
 from kvactors._validation import checked_path
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.draft_hints import DraftHints
-from kvactors.actors.mailbox import Capture, Envelope, Mailbox
+from kvactors.actors.mailbox import Capture, Envelope, Load, Mailbox, Unload
 from kvactors.actors.registry import suffixed
 from kvactors.actors.replying import Replying
 from kvactors.actors.seeds import reply_seeds
@@ -35,6 +35,9 @@ from kvactors.store import snapshot
 from kvactors.store.record import Lineage, Record
 from kvactors.text.history import History
 from kvactors.text.transcript import Transcript
+
+if TYPE_CHECKING:
+    from kvactors.actors.keeper import Keeper
 
 logger = logging.getLogger("kvactors")
 M = TypeVar("M")
@@ -60,20 +63,33 @@ class Actor:
     """It has a task only while it has mail. Its properties and `stats` are safe from any thread."""
 
     def __init__(
-        self, ctx: RuntimeContext, record: Record, binding: DeviceBinding, hints: DraftHints | None = None
+        self,
+        ctx: RuntimeContext,
+        record: Record,
+        binding: DeviceBinding,
+        hints: DraftHints | None = None,
+        *,
+        keeper: "Keeper | None",
     ) -> None:
-        self.ctx, self.binding = ctx, binding
+        """With a `keeper`, it is in the store."""
+        self.ctx, self.binding, self.keeper = ctx, binding, keeper
+        self.unloaded = False
+        """Whether its KV is in the store only. Then nothing but handles and mail keep it in memory."""
+        self.discarded = False
+        """Whether it is being deleted, so that its KV is not worth keeping."""
+        self.deletion: Promise[None] | None = None
         self.name, self.history, self.options, self.lineage = record
         self.revision = 0
         self.handles: dict[type, weakref.ref[Any]] = {}
         """Weak, as handles keep the runtime open. A weak dictionary's callbacks could swallow a Ctrl-C."""
-        self.mailbox = Mailbox(self.name, ctx.settings.mailbox_size, partial(ctx.start_task, self._serve))
+        me = weakref.proxy(self)  # With no cycle, an unloaded actor goes at once with its last handle.
+        self.mailbox = Mailbox(self.name, ctx.settings.mailbox_size, lambda: ctx.start_task(me._serve))
         self._hints = hints or DraftHints()
         self._replying: Replying | None = None
         self._usage = Usage(0, 0, 0)
         self._ttft: float | None = None
         self._rate = 0.0
-        binding.on_move = partial(self.announce, "moved")
+        binding.on_move = lambda: me.announce("moved")
 
     @property
     def log(self) -> Transcript:
@@ -82,10 +98,14 @@ class Actor:
         return replying.log() if replying else self.history.log
 
     @property
+    def committed(self) -> Record:
+        return Record(self.name, self.history, self.options, self.lineage)
+
+    @property
     def record(self) -> Record:
         """With the reply in progress, like `log`."""
         replying = self._replying
-        return Record(self.name, replying.history() if replying else self.history, self.options, self.lineage)
+        return self.committed._replace(history=replying.history()) if replying else self.committed
 
     @property
     def length(self) -> int:
@@ -124,7 +144,11 @@ class Actor:
         self.ctx.events.emit(ActorChanged(device=device, actor=self.name, change=change, tokens=self.length))
 
     async def _serve(self) -> None:
+        if self.keeper:
+            self.keeper.note(self, idle=False)
         await self.mailbox.serve(self._handle)
+        if self.keeper:
+            self.keeper.note(self, idle=not self.mailbox.serving)
 
     async def _handle(self, envelope: Envelope) -> None:
         """Gives `envelope` its one outcome, whatever happens."""
@@ -132,6 +156,8 @@ class Actor:
         timeout = self._timeout(message)
         timer = timeout and asyncio.get_running_loop().call_later(timeout, envelope.halted.set, "timeout")
         try:
+            if self.keeper and self.unloaded and not isinstance(message, messages.Close | Unload | Capture):
+                await self._load(self.keeper)
             outcome = await _VERBS[type(message)](self, message, envelope)
             # A cancelled reply keeps what was delivered. Any other cancelled verb leaves nothing.
             replied = outcome.replies and isinstance(message, messages.Generating)
@@ -150,6 +176,13 @@ class Actor:
 
     async def _commit(self, outcome: Outcome) -> None:
         """The one place where a conversation changes. Its sender has heard nothing yet."""
+        if self.keeper and (outcome.history or outcome.options or outcome.lineage):
+            changed = (
+                outcome.history or self.history,
+                outcome.options or self.options,
+                outcome.lineage or self.lineage,
+            )
+            await wait(self.keeper.database.put(Record(self.name, *changed)))
         if outcome.history is not None:
             before, after = self.history.log, outcome.history.log
             if len(after.tokens) < len(before.tokens):
@@ -347,7 +380,7 @@ class Actor:
         return Outcome(history=self.history.pruned(), change="pruned")
 
     async def _fork(self, message: messages.Fork, envelope: Envelope) -> Outcome:
-        """A sender that has stopped waiting closes the twin itself, as it may stop at any moment."""
+        """A sender that has stopped waiting deletes the twin itself, as it may stop at any moment."""
         ctx, log, hints, binding = self.ctx, self._first(message.to), self._hints, self.binding.beside()
         record = Record("", self.history.forked(log), self.options, Lineage(self.name, len(log.tokens)))
         names: Iterable[str]
@@ -359,10 +392,19 @@ class Actor:
             # Its seeds derive from its name, which must not depend on who else is forking just now.
             await self._commit(Outcome(lineage=replace(self.lineage, forks=self.lineage.forks + 1)))
             names = suffixed(self.name, ".", self.lineage.forks)
-        twin = ctx.registry.add(names, lambda name: Actor(ctx, record._replace(name=name), binding, hints))
+        twin = ctx.registry.add(
+            names, lambda name: Actor(ctx, record._replace(name=name), binding, hints, keeper=self.keeper)
+        )
         hints.note(self.history.log, len(log.tokens))
         hints.shared = True
         await binding.enter_as_fork(self.binding, log.tokens)
+        if self.keeper:
+            try:
+                await self.keeper.create([twin])
+            except KvActorsError:
+                twin.discarded = True
+                await until_done(twin.mailbox.close().outcome)
+                raise
         twin.announce("forked")
         return Outcome(twin)
 
@@ -371,6 +413,8 @@ class Actor:
 
     async def _captured(self, kv: bool, envelope: Envelope) -> tuple[Record, KvImage | None]:
         """Beside a stream whose reader lags, it is what has been read, and no KV."""
+        if kv and self.keeper and self.unloaded:
+            return self.record, await self.keeper.read_kv(self.name)
         return self.record, await self.binding.export(envelope.halted) if kv and not self._replying else None
 
     async def _save(self, message: messages.Save, envelope: Envelope) -> Outcome:
@@ -388,11 +432,35 @@ class Actor:
         await self.binding.move(message.device, self.history.log.tokens, envelope.halted)
         return Outcome()
 
+    async def _load(self, keeper: "Keeper") -> None:
+        self.ctx.registry.set_loaded(self.name, self, True)
+        self.unloaded = False
+        await keeper.load_kv(self)
+        self.announce("loaded")
+
+    async def _loaded(self, message: Load, envelope: Envelope) -> Outcome:
+        return Outcome()
+
+    async def _unload(self, message: Unload, envelope: Envelope) -> Outcome:
+        if self.unloaded or len(self.mailbox):
+            return Outcome()
+        await self._leave_device()
+        self.unloaded = True
+        self.ctx.registry.set_loaded(self.name, self, False)
+        return Outcome(change="unloaded")
+
     async def _close(self, message: messages.Close, envelope: Envelope) -> Outcome:
+        try:
+            await self._leave_device()
+        finally:
+            self.ctx.registry.remove(self.name, self)
+        return Outcome(change="closed")
+
+    async def _leave_device(self) -> None:
+        if self.keeper and not self.unloaded:
+            await self.keeper.save_kv(self)
         if not self.ctx.registry.closed:  # Otherwise its worker is about to end.
             await self.binding.leave()
-        self.ctx.registry.remove(self.name, self)
-        return Outcome(change="closed")
 
     async def _prepare(self, prepare: Callable[[History, Options, int, M], T], message: M) -> T:
         history, options = self.history, self.options
@@ -436,6 +504,8 @@ _VERBS: dict[type, Callable[[Actor, Any, Envelope], Awaitable[Outcome]]] = {
     messages.Fork: Actor._fork,
     messages.Save: Actor._save,
     Capture: Actor._capture,
+    Load: Actor._loaded,
+    Unload: Actor._unload,
     messages.Park: Actor._park,
     messages.Move: Actor._move,
     messages.Close: Actor._close,

@@ -20,7 +20,7 @@ Captured = tuple[Record, KvImage | None]
 async def save(
     ctx: RuntimeContext, actors: Sequence[Actor], folder: Path, kv: bool, meta: dict[str, Any]
 ) -> None:
-    """A conversation that closes before it is asked is left out. If the runtime closes, nothing is saved."""
+    """A conversation that closes before it is asked is left out, unless it is in the store."""
     ctx.registry.check_open()
     # All are asked at once, so that none gets in a message that was sent after the save began. Their KV
     # is fetched later and one by one, as it may not all fit in memory.
@@ -34,10 +34,18 @@ async def save(
     try:
         while not await ctx.files.run(writer.begin):
             await until_done(ended, 0.05)
+        saved = set()
         for actor, promise in asked:
             if captured := await _unless_closed(ctx, promise):
+                saved.add(actor.name)
                 with_kv = await _unless_closed(ctx, _capture(actor, kv=True)) if kv else None
                 await ctx.files.run(partial(writer.add, captured[0], with_kv[1] if with_kv else None))
+        if keeper := ctx.keeper:  # Whether a conversation is in memory is only a matter of timing.
+            for name in await ctx.files.run(keeper.database.names):
+                if name not in saved and (record := await ctx.files.run(partial(keeper.database.read, name))):
+                    await ctx.files.run(
+                        partial(writer.add, record, await keeper.read_kv(name) if kv else None)
+                    )
         await ctx.files.run(partial(writer.commit, meta))
     finally:
         ctx.files.start(end)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from kvactors._threads import ThreadPool
 from kvactors.actors.input_processor import InputProcessor
+from kvactors.actors.name_queue import NameQueue
 from kvactors.actors.registry import Registry
 from kvactors.events import EventLog
 from kvactors.settings import Settings
@@ -13,6 +14,7 @@ from kvactors.workers.router import Router
 
 if TYPE_CHECKING:
     from kvactors.actors.actor import Actor
+    from kvactors.actors.keeper import Keeper
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,9 @@ class RuntimeContext:
     processor: InputProcessor
     router: Router
     registry: "Registry[Actor]"
+    names: NameQueue
+    keeper: "Keeper | None"
+    """None without a store."""
     events: EventLog
     files: ThreadPool
     callbacks: ThreadPool

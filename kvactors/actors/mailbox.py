@@ -28,12 +28,20 @@ class Capture(Struct, frozen=True):
     kv: bool
 
 
+class Load(Struct, frozen=True):
+    """The runtime's own message. Like any other, it has a stored conversation fetch its KV."""
+
+
+class Unload(Struct, frozen=True):
+    """The runtime's own message. It has a stored conversation put its KV away, and leave memory if it can."""
+
+
 class Envelope:
     """A message with the promise of its one outcome."""
 
     def __init__(
         self,
-        message: Message | Capture,
+        message: Message | Capture | Load | Unload,
         lease: object = None,
         *,
         streamed: bool = False,
@@ -83,6 +91,10 @@ class Mailbox:
         return len(self._queue)
 
     @property
+    def serving(self) -> bool:
+        return self._serving
+
+    @property
     def closed(self) -> bool:
         return self._closing is not None
 
@@ -125,7 +137,7 @@ class Mailbox:
                 self._wake()
                 self._closing = Envelope(Close())
             current = self._current
-        if current is not None:
+        if current is not None and current is not self._closing:
             current.halt()
         return self._closing
 

@@ -3,8 +3,8 @@
 import atexit
 import os
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,13 +21,15 @@ from kvactors._threads import (
     until_done,
     wait_shielded,
 )
+from kvactors.actors import lifecycle
 from kvactors.actors.actor import Actor
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.input_processor import InputProcessor
+from kvactors.actors.name_queue import NameQueue
 from kvactors.actors.registry import Registry, variants
 from kvactors.engine.sequence import SequenceFactory
-from kvactors.errors import InvalidRequest, SnapshotError
+from kvactors.errors import InvalidRequest, KvActorsError, SnapshotError
 from kvactors.events import EventLog
 from kvactors.kvcache.base import KvImage
 from kvactors.models import Model
@@ -44,6 +46,8 @@ from kvactors.workers.worker import LocalWorker
 TICK = 0.1
 MAX_HOLD = 0.5
 MAX_CALLBACK_THREADS = 256
+Admit = Callable[[Iterable[str], Record, str | None, KvImage | None], Awaitable[Actor]]
+"""Makes a conversation of a record, under the first of some names that is free."""
 
 
 class WorkerGroup(Protocol):
@@ -100,8 +104,15 @@ class Supervisor:
         return lease
 
     async def spawn(
-        self, messages: list[dict[str, Any]], name: str | None, device: str | None, changes: Any
+        self,
+        messages: list[dict[str, Any]],
+        name: str | None,
+        device: str | None,
+        changes: Any,
+        *,
+        stored: bool = True,
     ) -> Actor:
+        """Without `stored`, it stays out of the store."""
         self.ctx.registry.check_open()
         processor = self.ctx.processor
         names = self.ctx.registry.numbered() if name is None else [name]
@@ -109,32 +120,29 @@ class Supervisor:
         await processor.check_grammar(options)
         compose = partial(processor.for_spawn, messages, options, self.ctx.router.context)
         history = await processor.run(compose, History(), (messages, options))
-        return await self._admit(names, Record("", history, options), device, None)
+        async with self._admitting(stored) as admit:
+            return await admit(names, Record("", history, options), device, None)
 
     async def load(self, path: Path, name: str | None, device: str | None) -> Actor:
         record, image = await self._read(path)
-        return await self._admit(variants(record.name) if name is None else [name], record, device, image)
+        async with self._admitting() as admit:
+            return await admit(variants(record.name) if name is None else [name], record, device, image)
 
     async def restore(self, folder: Path, prefix: str) -> tuple[list[tuple[str, Actor]], dict[str, Any]]:
         """Each of a checkpoint's conversations with its saved name, or none of them; and its meta."""
         self.ctx.registry.check_open()
         index = await self.ctx.files.run(partial(archive.read_index, folder))
         restored: list[tuple[str, Actor]] = []
-        try:
+        async with self._admitting() as admit:
             for file in index.snapshots:
                 record, image = await self._read(folder / file)
                 restored.append(
-                    (record.name, await self._admit(variants(prefix + record.name), record, None, image))
+                    (record.name, await admit(variants(prefix + record.name), record, None, image))
                 )
             renamed = {saved: actor.name for saved, actor in restored}
             for _, actor in restored:
                 if (parent := actor.lineage.parent) in renamed:
                     actor.lineage = replace(actor.lineage, parent=renamed[parent])
-        except BaseException:
-            # All are told first, in case the caller is interrupted again.
-            for closing in [actor.mailbox.close() for _, actor in restored]:
-                await wait_shielded(closing.outcome)
-            raise
         return restored, index.meta
 
     @contextmanager
@@ -180,26 +188,40 @@ class Supervisor:
             raise SnapshotError(f"{path} does not suit this model: {error}") from None
         return record, image
 
-    async def _admit(
-        self, names: Iterable[str], record: Record, device: str | None, image: KvImage | None
-    ) -> Actor:
-        """`record` as a conversation, under the first of `names` that is free."""
-        log = record.history.log
-        binding, made = DeviceBinding.place(self.ctx.router, log.tokens, record.options, device), []
+    @asynccontextmanager
+    async def _admitting(self, stored: bool = True) -> AsyncIterator[Admit]:
+        """The conversations that the block admits are stored together at its end, or else none is left."""
+        ctx, keeper, made = self.ctx, self.ctx.keeper if stored else None, list[Actor]()
 
-        def make(free: str) -> Actor:
-            made.append(Actor(self.ctx, record._replace(name=free), binding))
-            return made[0]
+        async def admit(
+            names: Iterable[str], record: Record, device: str | None, image: KvImage | None
+        ) -> Actor:
+            tokens = record.history.log.tokens
+            binding = DeviceBinding.place(ctx.router, tokens, record.options, device)
+
+            def make(free: str) -> Actor:
+                made.append(Actor(ctx, record._replace(name=free), binding, keeper=keeper))
+                return made[-1]
+
+            actor = ctx.registry.add(names, make)
+            await binding.enter(tokens, image)
+            actor.announce("spawned")
+            return actor
 
         try:
-            actor = self.ctx.registry.add(names, make)
-            await binding.enter(log.tokens, image)
-            actor.announce("spawned")
-        except BaseException:
+            yield admit
+            if keeper:
+                await keeper.create(made)
+        except BaseException as error:
             for actor in made:
-                await wait_shielded(actor.mailbox.close().outcome)
+                actor.discarded = True
+            # After an error of ours nothing was stored. All are told first, in case of a second interrupt.
+            ours = isinstance(error, KvActorsError)
+            for gone in [
+                actor.mailbox.close().outcome if ours else lifecycle.delete(actor) for actor in made
+            ]:
+                await wait_shielded(gone)
             raise
-        return actor
 
     def _run(self, main: Callable[[], Awaitable[None]], started: Promise[RuntimeContext]) -> None:
         try:
@@ -213,8 +235,9 @@ class Supervisor:
                 self._group.stop()
                 if started.error() is None:
                     ctx = started.result()
-                    for pool in (ctx.processor, ctx.files, ctx.callbacks):
-                        pool.close()
+                    for pool in (ctx.processor, ctx.files, ctx.callbacks, ctx.keeper):
+                        if pool is not None:
+                            pool.close()
             finally:
                 atexit.unregister(self._close_at_exit)
                 self._ended.set(None)
@@ -222,26 +245,42 @@ class Supervisor:
     async def _main(self, settings: Settings, events: EventLog, started: Promise[RuntimeContext]) -> None:
         group = self._group
         processor = InputProcessor(group.model, group.text, group.sequences)
+        keeper, registry = None, Registry[Actor](_age)
+        if settings.store is not None:
+            from kvactors.actors.keeper import Keeper  # Only here, as it would slow every start.
+
+            keeper = Keeper(settings.store, settings, processor.origin)
+            registry = Registry(_age, keeper.database, keeper.database.first_number)
         async with anyio.create_task_group() as tasks:
+            start_task = partial(loop_caller(), tasks.start_soon)
             ctx = RuntimeContext(
                 settings=settings,
                 processor=processor,
                 router=Router(group.workers),
-                registry=Registry(),
+                registry=registry,
+                names=NameQueue(start_task),
+                keeper=keeper,
                 events=events,
                 files=ThreadPool("files", 4),
                 callbacks=ThreadPool("callbacks", 1),
-                start_task=partial(loop_caller(), tasks.start_soon),
+                start_task=start_task,
                 lease=self.lease,
             )
             started.set(ctx)
             tasks.start_soon(group.watch)
             while not await until_done(self._closing, TICK):
                 ctx.router.rebalance()
+                if keeper:
+                    keeper.unload_idle()
                 ctx.callbacks.grow_if_stuck(MAX_CALLBACK_THREADS)
                 if self._lease is not None and self._lease() is None:
                     self.begin_closing()
             ctx.registry.close()
             for closing in [actor.mailbox.close() for actor in ctx.registry.living()]:
                 await until_done(closing.outcome)
+            await ctx.names.close()
             tasks.cancel_scope.cancel()
+
+
+def _age(actor: Actor) -> int:
+    return actor.binding.seq_id

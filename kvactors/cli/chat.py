@@ -27,6 +27,9 @@ def chat(
     kv_budget: common.BudgetOption = None,
     max_context: common.ContextOption = None,
     kernels: common.KernelsOption = "auto",
+    store: Annotated[
+        str | None, typer.Option(help="A folder that keeps the conversations between runs.")
+    ] = None,
 ) -> None:
     """Chat with a model. Type /help inside for retrying, editing, forking and saving."""
     if sys.stdin.isatty():
@@ -40,11 +43,15 @@ def chat(
         kv_budget=kv_budget,
         max_context=max_context,
         kernels=kernels,
+        store=store,
     ) as rt:
-        main = rt.spawn(system, name="main")
+        resumed, main = "main" in rt.stored(), rt.open("main", system)
+        if resumed:
+            unused = " --system applies only to a new one; /edit #0 changes it." if system else ""
+            console.print(f"Resumed a conversation of {len(main.history)} messages.{unused}", style="dim")
         if temperature is not None:
             main.set_options(temperature=temperature)
-        elif not main.options.temperature:
+        elif not resumed and not main.options.temperature:
             main.set_options(temperature=0.7, top_p=0.9)  # Greedy replies of small models tend to loop.
         Terminal(rt, main).run()
 
@@ -155,9 +162,9 @@ class Terminal:
 
     def do_switch(self, argument: str) -> None:
         """NAME: go to another conversation"""
-        chats = {each.name: each for each in self.rt.conversations}
-        refuse_unknown([argument], chats, "conversation")
-        self.chat = chats[argument]
+        names = dict.fromkeys([*(each.name for each in self.rt.conversations), *self.rt.stored()])
+        refuse_unknown([argument], names, "conversation")
+        self.chat = self.rt.open(argument)
         self.status(f"{len(self.chat.messages)} messages")
 
     def do_set(self, argument: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Self, overload
 import openvino as ov
 from msgspec.structs import replace
 
+from kvactors._threads import run_blocking
 from kvactors._validation import checked
 from kvactors.actors.supervisor import Supervisor
 from kvactors.blocking import BlockingConversation, BlockingRuntime
@@ -216,7 +217,9 @@ class Executor:
         return conversation.name
 
     def _conversation(self, name: str) -> BlockingConversation | None:
-        actor = self._supervisor.ctx.registry.get(name)
+        ctx = self._supervisor.ctx
+        if (actor := ctx.registry.get(name)) is None and ctx.keeper and name in ctx.keeper.database:
+            return self.runtime.open(name)
         return None if actor is None else BlockingConversation.of(actor)
 
     def _prepare(
@@ -263,12 +266,15 @@ class Executor:
         chosen = [f"request-{secrets.token_hex(8)}" if name is None else name for name in names]
         spawned: dict[str, BlockingConversation] = {}
         try:
-            for prepared, name in zip(batch, chosen, strict=True):
-                if name not in chats and name not in spawned:
+            for prepared, name, given in zip(batch, chosen, names, strict=True):
+                if given is None:
+                    temporary = run_blocking(self.runtime.aio._temporary([], name, prepared.defaults))
+                    spawned[name] = BlockingConversation.of(temporary._actor)
+                elif name not in chats and name not in spawned:
                     spawned[name] = self.runtime.spawn(name=name, **prepared.defaults)
         except BaseException:
             for chat in spawned.values():
-                chat.close()
+                chat.delete()
             raise
         return [chats.get(name) or spawned[name] for name in chosen]
 

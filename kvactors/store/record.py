@@ -26,11 +26,11 @@ class Record(NamedTuple):
     lineage: Lineage = NO_LINEAGE
 
 
-def read_node(parent: TreeNode | None, splice: Splice, known_id: bytes = b"") -> TreeNode:
+def read_node(parent: TreeNode | None, splice: Splice, source: bytes = b"") -> TreeNode:
     """Raises ValueError unless `splice` fits `parent`."""
     if not splice.entries:
         raise ValueError("a node has no message")
-    node = TreeNode(parent, splice, known_id)
+    node = TreeNode(parent, splice, source)
     _check(splice, parent, node.depth)
     return node
 

@@ -59,10 +59,11 @@ class Splice(msgspec.Struct, frozen=True, omit_defaults=True):
 class TreeNode:
     """One message, with the log that ended in it as a splice onto its parent's."""
 
-    __slots__ = ("_id", "depth", "parent", "splice")
+    __slots__ = ("_id", "_source", "depth", "parent", "splice")
 
-    def __init__(self, parent: "TreeNode | None", splice: Splice, known_id: bytes = b"") -> None:
-        self.parent, self.splice, self._id = parent, splice, known_id
+    def __init__(self, parent: "TreeNode | None", splice: Splice, source: bytes = b"") -> None:
+        """`source` is what a stored splice was decoded from. A later release might encode it otherwise."""
+        self.parent, self.splice, self._source, self._id = parent, splice, source, b""
         self.depth: int = 1 if parent is None else parent.depth + 1
 
     @property
@@ -79,8 +80,12 @@ class TreeNode:
                 break
             node = node.parent
         for node in reversed(unnamed):
-            node._id = node_id(node.parent._id if node.parent else None, msgspec.msgpack.encode(node.splice))
+            node._id = node_id(node.parent._id if node.parent else None, node.encoded())
         return self._id
+
+    def encoded(self) -> bytes:
+        """The bytes that its id is a digest of."""
+        return self._source or msgspec.msgpack.encode(self.splice)
 
     def log(self) -> Transcript:
         return self.splice.onto(self.parent)

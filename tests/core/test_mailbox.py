@@ -18,6 +18,7 @@ MESSAGES = [
     kv.Sample("Why?", n=3),
     kv.Select(-1, 0),
     kv.Prune(),
+    kv.Delete(),
     kv.Generate("Hi", stop=["x"], logit_bias={3: -1.0}, seed=None),
     kv.Generate(tokens=[1]),
     kv.SetOptions(top_p=0.5),

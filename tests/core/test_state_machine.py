@@ -1,6 +1,7 @@
 """Any order of verbs and faults, also on devices so small that blocks are always parked and dropped."""
 
 import logging
+import tempfile
 from collections import Counter
 
 import pytest
@@ -19,8 +20,10 @@ QUICK = settings(
 )  # fmt: skip
 
 
-@pytest.mark.parametrize("budgets", [(500, 0, 0), (24, 6, 9)], ids=["roomy", "tight"])
-def test_every_reply_equals_a_fresh_run(tiny, hashed, tmp_path, caplog, budgets):
+@pytest.mark.parametrize(
+    ("budgets", "stored"), [((500, 0, 0), False), ((24, 6, 9), True)], ids=["roomy", "tight and stored"]
+)
+def test_every_reply_equals_a_fresh_run(tiny, hashed, tmp_path, caplog, budgets, stored):
     caplog.set_level(logging.CRITICAL, "kvactors")
     model, injector, seen = (
         load_model(tiny, max_context=exercise.CONTEXT),
@@ -31,31 +34,34 @@ def test_every_reply_equals_a_fresh_run(tiny, hashed, tmp_path, caplog, budgets)
     class Conversations(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
+            self.store = tempfile.mkdtemp(dir=tmp_path) if stored else None
+            self.client = exercise.Client(self.start(), tmp_path / "chat.kva")
+
+        def start(self):
             injector.disarm()
-            self.rt = exercise.start(model, injector, *budgets)
-            self.client = exercise.Client(self.rt, tmp_path / "chat.kva")
+            return exercise.start(model, injector, *budgets, self.store)
 
         def teardown(self):
             seen.update(self.client.seen)
-            self.rt.close()
+            self.client.rt.close()
 
         @initialize(random=randoms)
         def begin(self, random):
             self.client.spawn(random)
 
         @rule(
-            verb=st.sampled_from(exercise.Client.VERBS),
+            verb=st.sampled_from([*exercise.Client.VERBS, *["restart"] * stored]),
             fault=st.sampled_from([False, False, True]),
             random=randoms,
         )
         def act(self, verb, fault, random):
             if fault:
                 injector.arm(random)
-            getattr(self.client, verb)(random)
+            getattr(self.client, verb)(self.start if verb == "restart" else random)
 
         @invariant()
         def logs_agree_and_blocks_balance(self):
-            assert_balanced(self.rt)
+            assert_balanced(self.client.rt)
             self.client.check_logs()
 
     run_state_machine_as_test(Conversations, settings=QUICK)
@@ -63,6 +69,7 @@ def test_every_reply_equals_a_fresh_run(tiny, hashed, tmp_path, caplog, budgets)
     assert all(
         seen[what] for what in ("rewritten", "header", "failed", "regenerated", "edited", "selected")
     ), seen
+    assert not stored or (seen["restarted"] and seen["unloaded"]), seen
 
 
 def test_a_short_soak(tiny, hashed, tmp_path, caplog):

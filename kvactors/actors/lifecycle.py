@@ -1,0 +1,79 @@
+"""Opening and deleting conversations by name, whether they are in memory or only in the store."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from kvactors._threads import Promise, until_done, wait
+from kvactors.actors.actor import Actor
+from kvactors.actors.binding import DeviceBinding
+from kvactors.actors.context import RuntimeContext
+from kvactors.actors.mailbox import Envelope, Load
+from kvactors.errors import InvalidRequest, StoreError
+
+logger = logging.getLogger("kvactors")
+
+
+async def open_named(
+    ctx: RuntimeContext, name: str, device: str | None, spawn: Callable[[], Awaitable[Actor]]
+) -> Actor:
+    """The live conversation, else the stored one, else what `spawn` gives."""
+
+    async def find() -> Actor:
+        while True:
+            if (actor := ctx.registry.get(name)) is not None:
+                if not actor.mailbox.closed:
+                    return actor
+                await until_done(actor.mailbox.close().outcome)
+                continue
+            try:
+                return await _from_store(ctx, name, device) or await spawn()
+            except InvalidRequest:
+                if ctx.registry.get(name) is None:  # Otherwise a spawn or a fork has just taken the name.
+                    raise
+
+    ctx.registry.check_open()
+    live = ctx.registry.get(name)
+    return live if live and not live.mailbox.closed else await wait(ctx.names.run(name, find))
+
+
+def delete(actor: Actor) -> Promise[None]:
+    """Closes it and erases what is stored of it. Once that has worked, it is not done again."""
+    actor.discarded = True
+    closing = actor.mailbox.close().outcome
+    if actor.keeper is None:
+        return closing
+    if actor.deletion is None or (actor.deletion.done() and actor.deletion.error()):
+        actor.deletion = delete_named(actor.ctx, actor.name)
+    return actor.deletion
+
+
+def delete_named(ctx: RuntimeContext, name: str) -> Promise[None]:
+    async def erase() -> None:
+        if (actor := ctx.registry.get(name)) is not None:
+            actor.discarded = True
+            await until_done(actor.mailbox.close().outcome)
+        if ctx.keeper is not None:
+            try:
+                await ctx.keeper.delete(name)
+            except StoreError as error:  # It may have been sent with `tell`.
+                logger.warning("%s was not deleted: %s", name, error)
+                raise
+
+    return ctx.names.run(name, erase)
+
+
+async def _from_store(ctx: RuntimeContext, name: str, device: str | None) -> Actor | None:
+    if ctx.keeper is None or (record := await ctx.files.run(partial(ctx.keeper.database.read, name))) is None:
+        return None
+    try:
+        ctx.processor.check_record(record)
+    except InvalidRequest as error:
+        raise StoreError(f"The stored conversation {name!r} does not suit this model: {error}") from None
+    binding = DeviceBinding.place(ctx.router, record.history.log.tokens, record.options, device)
+    actor = Actor(ctx, record, binding, keeper=ctx.keeper)
+    actor.unloaded = True
+    ctx.registry.add([name], lambda _: actor, stored=True)
+    actor.mailbox.post(loading := Envelope(Load()), waits=True)
+    await until_done(loading.outcome)
+    return actor

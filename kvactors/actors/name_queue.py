@@ -1,0 +1,55 @@
+"""Opening and deleting by name take several steps, so those that concern one name take turns."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+
+from kvactors._threads import Promise, until_done
+from kvactors.errors import Closed, as_error
+
+T = TypeVar("T")
+
+
+class NameQueue:
+    """The work runs on the supervisor's loop, so a caller that is cancelled leaves none of it half done."""
+
+    def __init__(self, start_task: Callable[[Callable[[], Awaitable[None]]], None]) -> None:
+        self._start_task, self._closed = start_task, False
+        self._latest: dict[str, Promise[Any]] = {}
+        self._unfinished: set[Promise[Any]] = set()
+
+    def run(self, name: str, work: Callable[[], Awaitable[T]]) -> Promise[T]:
+        """Safe from any thread."""
+        result: Promise[T] = Promise()
+        self._unfinished.add(result)
+        if self._closed:
+            result.fail(Closed("The runtime is closed."))
+        else:
+            self._start_task(partial(self._in_turn, name, work, result))
+        return result
+
+    async def close(self) -> None:
+        """Finishes what has begun, and fails the rest."""
+        self._closed = True
+        await anyio.sleep(0)
+        while self._latest:
+            await until_done(next(iter(self._latest.values())))
+        for result in list(self._unfinished):
+            result.fail(Closed("The runtime is closed."))
+
+    async def _in_turn(self, name: str, work: Callable[[], Awaitable[T]], result: Promise[T]) -> None:
+        if result.done():
+            return
+        earlier, self._latest[name] = self._latest.get(name), result
+        try:
+            if earlier is not None:
+                await until_done(earlier)
+            result.set(await work())
+        except Exception as error:
+            result.fail(as_error(error, f"Opening or deleting {name}"))
+        finally:
+            self._unfinished.discard(result)
+            if self._latest[name] is result:
+                del self._latest[name]
