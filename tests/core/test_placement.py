@@ -48,7 +48,7 @@ def test_a_log_that_is_rewritten_as_it_moves_takes_none_of_the_old_logs_kv(tiny,
         oracle.check(chat, "Hello")
         before, home = chat.tokens, chat.device
         next(worker for worker in rt._ctx.router.workers if worker.label == home).load += 1e6
-        reply = oracle.check(chat, "Which number came first, and which last?")
+        reply = oracle.check(chat, "Which number came first, and which last? " * 2)
         assert (chat.device != home, chat.tokens[: len(before)] != before) == (True, True)
         assert 0 < reply.usage.cached_tokens < 30
         oracle.check(rt.spawn(device=chat.device), tokens=chat.tokens[:-3])
