@@ -31,8 +31,10 @@ class EncoderDecoderLayout(StateLayout):
 
 
 class EncoderDecoderRunner(StatefulRunner):
-    def __init__(self, encoder: ov.CompiledModel, decoder: ov.CompiledModel, watchdog: float) -> None:
-        super().__init__(decoder, watchdog)
+    def __init__(
+        self, encoder: ov.CompiledModel, decoder: ov.CompiledModel, watchdog: float, *, gpu: bool
+    ) -> None:
+        super().__init__(decoder, watchdog, gpu=gpu)
         self._encoder = encoder.create_infer_request()
         self._encode = Caller(encoder, watchdog)
 

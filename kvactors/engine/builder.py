@@ -87,7 +87,7 @@ class BackendBuilder:
             self.settings.kv_precision,
             self.settings.watchdog,
         )
-        encoder = self.model.encoder
+        encoder, gpu = self.model.encoder, self.plan.kind == "GPU"
         layout = (
             EncoderDecoderLayout(graph, precision, self.model.max_context)
             if encoder
@@ -98,9 +98,9 @@ class BackendBuilder:
             replace_linears(self.operations, graph)
         compiled = self._compile(graph)
         runner = (
-            EncoderDecoderRunner(self._compile(encoder.read_graph()), compiled, watchdog)
+            EncoderDecoderRunner(self._compile(encoder.read_graph()), compiled, watchdog, gpu=gpu)
             if encoder
-            else StatefulRunner(compiled, watchdog)
+            else StatefulRunner(compiled, watchdog, gpu=gpu)
         )
         self._require(budget := self._budget(), REQUEST_BYTES + layout.size(32))
         capabilities = self._capabilities(
@@ -113,7 +113,7 @@ class BackendBuilder:
         if encoder:
             # An exported decoder takes no mask of its own, and its state holds the encoder's output too.
             return Backend(make_cache(masks=False, copies=False), runner)
-        prime = runner.prime if self.plan.kind == "GPU" else None
+        prime = runner.prime if gpu else None
         return Backend(make_cache(masks=self.model.rewinds_by_mask, prime=prime), runner)
 
     def _npu(self) -> Backend:

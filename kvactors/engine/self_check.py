@@ -23,6 +23,7 @@ _FAULTS = {
     "prompt": "a prompt",
     "continuation": "a continued prompt",
     "batch": "a batch",
+    "turns": "conversations that take turns",
     "cut": "trimmed KV",
     "copy": "copied KV",
 }
@@ -77,8 +78,8 @@ def self_check(
 ) -> Verdict:
     """`reference` gives the right logits for that many last positions. Without it, a fresh run's count.
 
-    A backend that ignores positions can agree with itself, so the prompt, the continuation and the batch
-    are held to the reference. A cut and a copy are held, more tightly, to that continuation.
+    A backend that ignores positions can agree with itself, so the prompt, the continuation and the batch or
+    the turns are held to the reference. A cut and a copy are held, more tightly, to that continuation.
     """
     trials = _Trials(backend, vocab_size)
     prompt = trials.prompt()
@@ -87,6 +88,8 @@ def self_check(
     errors = {"prompt": _error(prompt, right), "continuation": _error(continued, right)}
     if backend.cache.capabilities.rows > 1:
         errors["batch"] = _error(trials.batch(), right)
+    elif backend.cache.capabilities.active > 1:
+        errors["turns"] = _error(trials.turns(), right)
     if failed := [name for name, error in errors.items() if error > ceiling]:
         return Verdict(errors, failed)
     tolerance = min(max(TOLERANCE, 3 * max(errors.values())), ceiling)
@@ -130,6 +133,15 @@ class _Trials:
             logits.append(_step(self._backend, rows)[1])
         _forget(self._backend, *slots)
         return np.stack(logits)
+
+    def turns(self) -> Logits:
+        """Each step follows that of another log of the same length."""
+        slots, logits = (self._cache.open(), self._cache.open()), []
+        for end in range(len(self.tokens) - self._stepped + 1, len(self.tokens) + 1):
+            _feed(self._backend, slots[0], self._other[:end])
+            logits.append(_feed(self._backend, slots[1], self.tokens[:end]))
+        _forget(self._backend, *slots)
+        return np.concatenate(logits)
 
     def cut(self) -> Logits:
         slot = self._holding(self.tokens[: self._head])

@@ -98,6 +98,22 @@ def test_a_wrong_engine_that_was_asked_for_is_refused(tiny, monkeypatch):
         kv.start(tiny, engine="paged", **STOCK)
 
 
+def test_requests_that_share_their_kv_are_found(tiny, monkeypatch):
+    forward, by_length = StatefulRunner.forward, {}
+
+    def stale(self, rows, requests):
+        logits = forward(self, rows, requests).copy()
+        shape = len(rows[0].slot.mask), len(rows[0].tokens)
+        previous = by_length.pop(shape, logits)
+        by_length.clear()
+        by_length[shape] = logits
+        return previous
+
+    monkeypatch.setattr(StatefulRunner, "forward", stale)
+    with pytest.raises(kv.ModelError, match="conversations that take turns"):
+        kv.start(tiny, engine="stateful", **STOCK)
+
+
 def test_wrong_kernels_give_way_to_the_stock_operations(tiny, monkeypatch):
     monkeypatch.setattr(native.NativePages, "write", lambda *_: None)
     with kv.start(tiny, devices=["CPU"]) as rt:
