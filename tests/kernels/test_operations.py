@@ -6,6 +6,7 @@ import openvino.opset13 as ops
 import pytest
 from numpy.testing import assert_allclose
 
+from kvactors.backends.inference import infer
 from kvactors.backends.native import NativeRunner
 from kvactors.kernels.build import library
 from kvactors.kernels.graph import replace_linears
@@ -73,7 +74,11 @@ def run(operation, **changes):
     arrays = [changes.pop(key, array) for key, array in inputs.items()]
     parameters = [ops.parameter(array.shape, array.dtype) for array in arrays]
     node = node_factory(library().path).create(name, [p.output(0) for p in parameters], attributes | changes)
-    return compile_(ov.Model([ov.op.Result(node.output(0))], parameters))(arrays)[0]
+    request = compile_(ov.Model([ov.op.Result(node.output(0))], parameters)).create_infer_request()
+    for index, array in enumerate(arrays):
+        request.set_input_tensor(index, ov.Tensor(array))
+    infer(request, 60)  # With one thread, OpenVINO's own blocking call swallows an operation's error.
+    return request.get_output_tensor(0).data.copy()
 
 
 def test_the_inputs_that_the_other_tests_spoil_are_good():
