@@ -81,7 +81,7 @@ class Client:
     """Some conversations, and the token log that each should have."""
 
     VERBS = (
-        *("spawn", "generate_together", "say", "say_beside_a_crowd", "feed", "score", "choose"),
+        *("spawn", "generate_together", "say", "say_much", "say_beside_a_crowd", "feed", "score", "choose"),
         *("leave_stream", "cancel", "rewind", "rewind_into_header", "redo", "fork", "park", "move"),
         *("save_close_and_load", "regenerate", "edit", "sample", "select", "rewind_keeping", "prune"),
         *("close_and_open", "unload", "delete"),
@@ -134,6 +134,12 @@ class Client:
             self._expect(chat, prompt, reply)
             rewritten = prompt[: len(before)] != before
             self.seen.update(rewritten=rewritten, rewritten_and_moved=rewritten and chat.device != home)
+
+    def say_much(self, random):
+        """Enough turns to overflow the context, of which a drop frees half."""
+        chat = self._pick(random, room=0)
+        for _ in range(4):
+            self.say(random, chat)
 
     def say_beside_a_crowd(self, random):
         """Its device is kept busy, so that placement may take it elsewhere."""
@@ -236,6 +242,8 @@ class Client:
 
     def select(self, random):
         chat, which = self._pick(random, room=0), random.randint(0, 99)
+        if all(node.selected for node in chat.tree):
+            self._cut(chat, len(self.logs[chat]) // 2, keep=True)
         places = range(len(chat.history) + 1)
         others = [(i, n, v.id) for i in places for n, v in enumerate(chat.alternatives(i)) if not v.selected]
         if not others:
