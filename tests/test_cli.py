@@ -81,7 +81,8 @@ def test_ctrl_c_stops_the_reply_and_not_the_program(tiny):
     assert (process.returncode, "cancelled" in rest, "alive\nKV" in rest) == (0, True, True)
 
 
-def test_demo_devices_doctor_and_convert(tiny, tmp_path):
+def test_demo_devices_doctor_and_convert(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-compiler")  # Or convert would compile for every other CPU too.
     assert run("convert", tiny, "-o", tmp_path / "ir").stdout.strip() == str(tmp_path / "ir")
     demo = run("demo", tmp_path / "ir").stdout
     assert "Rewound one turn" in demo

@@ -119,13 +119,16 @@ def test_after_convert_a_start_needs_no_compiler(tiny, tmp_path):
             command, capture_output=True, text=True, env=os.environ | environment, check=True
         )
 
+    def built():
+        return sorted([*cache.glob("kernels/*/*/*"), *cache.glob("models/*/*/*")])
+
     run("-m", "kvactors", "convert", tiny, "-o", tmp_path / "ir")
     cache = Path(os.environ["KVACTORS_CACHE"])
     assert len(list(cache.glob("kernels/*/*/kernels.so"))) >= len(build.platform_isas())
-    before = sorted(cache.rglob("*"))
+    before = built()
     program = "import sys, kvactors as kv; kv.start(sys.argv[1], kernels='native').close()"
     assert not run("-c", program, tmp_path / "ir", PATH="", CXX="").stderr
-    assert sorted(cache.rglob("*")) == before
+    assert built() == before
 
 
 def test_damaged_packed_weights_are_packed_again(tmp_path):

@@ -33,7 +33,7 @@ VARIANTS = {
     "phi3-longrope": LONGROPE,
     # Sizes that are no multiple of a tile. Under int4, only the MLP's last matrix divides into groups.
     "awkward-sizes": {
-        "hidden_size": 100,
+        "hidden_size": 98,
         "intermediate_size": 64,
         "head_dim": 48,
         "num_attention_heads": 7,
