@@ -70,6 +70,9 @@ class HashKernel:
         self.faults.copy_hook(self.label)
         self.memory[page] = data.view(np.uint32)
 
+    def erase(self, data, keep):
+        data.view(np.uint32)[keep:] = 0
+
     def forward(self, rows, tables):
         spoil = self.faults.hook(self.label, rows) == "nan"
         logits = []

@@ -9,7 +9,7 @@ import openvino as ov
 from kvactors.backends import inference
 from kvactors.backends.pages import untouched
 from kvactors.kernels.build import Unavailable
-from kvactors.kernels.graph import PAGE, page_bytes, paged_graph
+from kvactors.kernels.graph import PAGE, page_layout, paged_graph
 from kvactors.kernels.operations import Operations
 from kvactors.kernels.pack import Embedding
 from kvactors.kvcache.base import Bytes, Logits, Row
@@ -26,9 +26,9 @@ class NativePages:
 
     page_tokens = PAGE
 
-    def __init__(self, page_bytes: int, budget: int) -> None:
-        self.page_bytes, self.capacity = page_bytes, budget // page_bytes
-        self.memory = untouched(max(self.capacity, 1), page_bytes)
+    def __init__(self, layout: np.dtype[np.void], budget: int) -> None:
+        self._layout, self.page_bytes, self.capacity = layout, layout.itemsize, budget // layout.itemsize
+        self.memory = untouched(max(self.capacity, 1), self.page_bytes)
 
     def prepare(self, page: int) -> None:
         """The operating system does it."""
@@ -38,6 +38,10 @@ class NativePages:
 
     def write(self, page: int, data: Bytes) -> None:
         self.memory[page] = data
+
+    def erase(self, data: Bytes, keep: int) -> None:
+        heads = data.view(self._layout)["heads"]
+        heads["keys"][..., keep:], heads["values"][..., keep:, :] = 0, 0
 
 
 class _Token(NamedTuple):
@@ -59,7 +63,7 @@ class NativeRunner:
         context: int,
     ) -> None:
         spec, half = operations.spec, settings.kv_precision == "f16"
-        self.pages = pages = NativePages(page_bytes(spec, half=half), budget)
+        self.pages = pages = NativePages(page_layout(spec, half=half), budget)
         self.layout = f"native{ARITHMETIC}/{settings.kv_precision}"
         entries = settings.max_batch * min(len(pages.memory), -(-context // PAGE))
         compiled = compile_(

@@ -20,6 +20,9 @@ _USM = {"SHARED_MEM_TYPE": "USM_DEVICE_BUFFER"}
 class _Pages:
     """One tensor for each layer's keys and values. A page is the same index in all of them."""
 
+    _key_token_axis: int
+    """Where tokens are in a page of keys. The plugins differ."""
+
     def __init__(self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int) -> None:
         self._request = request
         self._ports = [p for p in compiled.inputs if p.any_name.startswith(("key_cache.", "value_cache."))]
@@ -27,12 +30,17 @@ class _Pages:
         self._sizes = [
             math.prod(s) * p.element_type.size for p, s in zip(self._ports, self._shapes, strict=True)
         ]
-        # The plugins lay keys out differently, but values are [pages, heads, tokens, head size] on both.
+        # Values are [pages, heads, tokens, head size] on both plugins.
         values = next(i for i, port in enumerate(self._ports) if port.any_name.startswith("value_cache."))
         self.page_tokens: int = self._shapes[values][1]
         self.page_bytes: int = sum(self._sizes)
         self.capacity = budget // self.page_bytes
         self.layout = f"{self._ports[0].element_type.get_type_name()}{self._shapes[0]}x{len(self._ports)}"
+
+    def erase(self, data: Bytes, keep: int) -> None:
+        for port, shape, part in zip(self._ports, self._shapes, self._parts(data), strict=True):
+            axis = self._key_token_axis if port.any_name.startswith("key_cache.") else 1
+            part.reshape(*shape, -1).swapaxes(0, axis)[keep:] = 0
 
     def _parts(self, data: Bytes) -> Iterator[Bytes]:
         at = 0
@@ -43,6 +51,8 @@ class _Pages:
 
 class HostPages(_Pages):
     """Zeroed memory is only address space until it is written, so the whole budget is mapped at once."""
+
+    _key_token_axis = 1
 
     def __init__(self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int) -> None:
         super().__init__(compiled, request, budget)
@@ -63,6 +73,8 @@ class HostPages(_Pages):
 
 class RemotePages(_Pages):
     """Device memory is taken as soon as it is allocated, so these tensors grow with use."""
+
+    _key_token_axis = 2
 
     def __init__(
         self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int, core: ov.Core, device: str

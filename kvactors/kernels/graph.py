@@ -1,5 +1,6 @@
 """Decoder graphs on the extension's operations."""
 
+import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
@@ -11,10 +12,11 @@ PAGE = 32
 """Tokens in a page of the KV cache."""
 
 
-def page_bytes(spec: Decoder, *, half: bool) -> int:
-    """A head's values are padded to a multiple of PAGE channels."""
-    width = spec.head_size + -(-spec.head_size // PAGE) * PAGE
-    return len(spec.windows) * spec.kv_heads * PAGE * width * (2 if half else 4)
+def page_layout(spec: Decoder, *, half: bool) -> np.dtype[np.void]:
+    """A page as the attention kernel has it. A head's values are padded to a multiple of PAGE channels."""
+    number, padded = np.float16 if half else np.float32, -(-spec.head_size // PAGE) * PAGE
+    head = np.dtype([("keys", number, (spec.head_size, PAGE)), ("values", number, (PAGE, padded))])
+    return np.dtype([("heads", head, (len(spec.windows), spec.kv_heads))])
 
 
 def paged_graph(

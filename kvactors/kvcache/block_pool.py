@@ -29,6 +29,9 @@ class Pages(Protocol):
 
     def write(self, page: int, data: Bytes) -> None: ...
 
+    def erase(self, data: Bytes, keep: int) -> None:
+        """In a page that was read, zero the KV of all but the first `keep` tokens."""
+
 
 class Pool:
     """Blocks that nobody holds are evicted first, then those of idle conversations are parked.

@@ -165,7 +165,10 @@ class PagedCache(KvCache[BlockTable]):
                 break
             tokens += block.tokens[: length - len(tokens)]
             yield page.size
-        data = pages[: self._pages(len(tokens))].reshape(-1)
+        pages = pages[: self._pages(len(tokens))]
+        if used := len(tokens) % self._size:  # The rest may be another conversation's, even a deleted one's.
+            self.pool.pages.erase(pages[-1], used)
+        data = pages.reshape(-1)
         return (
             KvImage(self.capabilities.layout, tokens, data, slot.key, self._scratch.size) if tokens else None
         )

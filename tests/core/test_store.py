@@ -160,6 +160,28 @@ def test_delete_erases_what_is_its_alone(start, folder):
         assert (rt.conversations, b"SHARED" in on_disk(folder)) == ([], False)
 
 
+@pytest.mark.parametrize("kernels", ["native", "stock"])
+def test_a_deleted_conversation_leaves_no_kv_in_a_page_that_it_shared(tiny, tmp_path, oracle, kernels):
+    def stored_kv(secret):
+        settings = {
+            "devices": ["CPU"],
+            "engine": "paged",
+            "kernels": kernels,
+            "store": tmp_path / str(secret),
+        }
+        with kv.start(tiny, **settings) as rt:
+            rt.open("ann").feed(ids(40))
+            twin = rt.open("ann").fork(name="bob")
+            twin.feed(ids(10, secret))  # It goes into the page in which ann's log ends.
+            twin.delete()
+        files = sorted(path.read_bytes() for path in settings["store"].rglob("*.kvblock"))
+        with kv.start(tiny, **settings) as rt:
+            assert oracle.check(rt.open("ann"), tokens=[7]).usage.cached_tokens == 40
+        return files
+
+    assert stored_kv(1) == stored_kv(2)
+
+
 def test_no_deleted_text_lingers_however_the_pages_were_shuffled(tmp_path):
     draw, kept = random.Random(1), []
     with closing(sqlite3.connect(tmp_path / "test.db")) as db, db:
