@@ -2,14 +2,12 @@
 
 import os
 from contextlib import asynccontextmanager
-from typing import Annotated
 
 from fastapi import Body, FastAPI
 from fastapi.responses import PlainTextResponse, StreamingResponse
 
 import kvactors as kv
 
-Text = Annotated[str, Body(embed=True)]
 OPTIONS = {"temperature": 0.7, "max_tokens": 128, "on_overflow": "drop_oldest"}
 
 
@@ -24,7 +22,11 @@ app = FastAPI(lifespan=lifespan)
 app.add_exception_handler(kv.InvalidRequest, lambda request, error: PlainTextResponse(str(error), 400))
 
 
-async def stream(user, message):
+@app.post("/{user}")
+async def send(user: str, text: str | None = Body(None, embed=True), edit: int | None = None):
+    """Says `text`, or puts it in place of message number `edit`. Without `text` it regenerates."""
+    message = kv.Regenerate() if text is None else kv.Generate(text) if edit is None else kv.Edit(edit, text)
+
     async def texts():
         async with (await app.state.rt.open(user, **OPTIONS)).stream(message) as turn:
             first = await anext(turn, kv.Delta("", []))
@@ -35,21 +37,6 @@ async def stream(user, message):
 
     await anext(body := texts())  # Bad input raises here, while the status can still say so.
     return StreamingResponse(body, media_type="text/plain")
-
-
-@app.post("/{user}/say")
-async def say(user: str, text: Text):
-    return await stream(user, kv.Generate(text))
-
-
-@app.post("/{user}/edit/{index}")
-async def edit(user: str, index: int, text: Text):
-    return await stream(user, kv.Edit(index, text))
-
-
-@app.post("/{user}/regenerate")
-async def regenerate(user: str):
-    return await stream(user, kv.Regenerate())
 
 
 @app.get("/{user}")

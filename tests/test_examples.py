@@ -7,11 +7,11 @@ def test_the_web_chat_streams_edits_regenerates_and_survives_a_restart(tiny, tmp
     monkeypatch.setenv("MODEL", str(tiny))
     monkeypatch.setenv("STORE", str(tmp_path))
     with TestClient(app) as web:
-        assert web.post("/ann/regenerate").status_code == 400
-        web.post("/ann/say", json={"text": "Hello"})
-        to_bob = web.post("/bob/say", json={"text": "Hi"}).text
-        web.post("/ann/edit/0", json={"text": "Bye"})
+        assert web.post("/ann").status_code == 400
+        web.post("/ann", json={"text": "Hello"})
+        to_bob = web.post("/bob", json={"text": "Hi"}).text
+        web.post("/ann?edit=0", json={"text": "Bye"})
     with TestClient(app) as web:
-        to_ann = web.post("/ann/regenerate").text
+        to_ann = web.post("/ann").text
         seen = [[(m["content"], m["versions"]) for m in web.get(user).json()] for user in ("/ann", "/bob")]
     assert seen == [[("Bye", 2), (to_ann, 2)], [("Hi", 1), (to_bob, 1)]]
