@@ -43,6 +43,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     regex: str | None = None
     template_args: dict[str, Any] | None = None
     encoder_tokens: list[int] | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str = "auto"
+    prefill: str | None = None
 
     @property
     def constrained(self) -> bool:
@@ -102,6 +106,10 @@ class OptionPatch(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     regex: str | UnsetType | None = UNSET
     template_args: dict[str, Any] | UnsetType | None = UNSET
     encoder_tokens: list[int] | UnsetType | None = UNSET
+    cache_salt: str | UnsetType | None = UNSET
+    tools: list[dict[str, Any]] | UnsetType | None = UNSET
+    tool_choice: str | UnsetType = UNSET
+    prefill: str | UnsetType | None = UNSET
 
     def __post_init__(self) -> None:
         msgspec.structs.force_setattr(self, "json_schema", as_schema(self.json_schema))

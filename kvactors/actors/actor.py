@@ -127,6 +127,9 @@ class Actor:
         try:
             if self.keeper and self.unloaded and not isinstance(message, messages.Close | Unload | Capture):
                 await self._load(self.keeper)
+            if isinstance(message, _COMPUTING):
+                own = message.changes() if isinstance(message, messages.Generating) else {}
+                self._use_salt(own.get("cache_salt", self.options.cache_salt))
             outcome = await VERBS[type(message)](self, message, envelope)
             # A cancelled reply keeps what was delivered. Any other cancelled verb leaves nothing.
             replied = outcome.replies and isinstance(message, messages.Generating)
@@ -161,6 +164,8 @@ class Actor:
             self.history = outcome.history
             self.revision += 1
         if outcome.options is not None:
+            if outcome.options.cache_salt != self.options.cache_salt:
+                self._use_salt(outcome.options.cache_salt)
             self.options = outcome.options
         if outcome.lineage is not None:
             self.lineage = outcome.lineage
@@ -170,6 +175,11 @@ class Actor:
             self.announce(outcome.change)
         for reply in outcome.replies:
             self._replied(reply)
+
+    def _use_salt(self, salt: str | None) -> None:
+        """Hints are left behind with the KV, or a count of accepted drafts would tell what a fork wrote."""
+        if (salt or "") != self.binding.salt:
+            self.binding.salt, self.hints = salt or "", DraftHints()
 
     def _failed(self, envelope: Envelope, raised: BaseException) -> KvActorsError:
         kind, device = type(envelope.message).__name__, self.binding.worker.label

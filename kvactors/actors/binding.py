@@ -22,11 +22,13 @@ _seq_ids = itertools.count()
 
 
 class DeviceBinding:
-    __slots__ = ("_router", "assignment", "moves", "on_move", "pin", "seq_id", "worker")
+    __slots__ = ("_router", "assignment", "moves", "on_move", "pin", "salt", "seq_id", "worker")
 
-    def __init__(self, router: Router, worker: Worker, pin: Pin) -> None:
+    def __init__(self, router: Router, worker: Worker, pin: Pin, salt: str) -> None:
         """It takes up no room on `worker` until it is entered there."""
         self._router, self.worker, self.pin = router, worker, pin
+        self.salt = salt
+        """The cache salt that its KV is kept under."""
         self.seq_id = next(_seq_ids)
         self.assignment: Assignment | None = None
         self.moves = 0
@@ -36,11 +38,12 @@ class DeviceBinding:
     def place(cls, router: Router, tokens: Tokens, options: Options, device: str | None) -> "DeviceBinding":
         """For a new conversation. Even with no device left it can be read and saved."""
         pin = () if device is None else router.named(device)
-        need = Need(tokens, options.max_tokens, options.workload_type == "Efficient", len(tokens))
-        return cls(router, router.choose(need, pin) or router.workers[0], pin)
+        salt = options.cache_salt or ""
+        need = Need(tokens, options.max_tokens, options.workload_type == "Efficient", len(tokens), salt=salt)
+        return cls(router, router.choose(need, pin) or router.workers[0], pin, salt)
 
     def beside(self) -> "DeviceBinding":
-        return DeviceBinding(self._router, self.worker, self.pin)
+        return DeviceBinding(self._router, self.worker, self.pin, self.salt)
 
     def usage(self) -> CacheUsage:
         return self.worker.cache_usage(self.seq_id)
@@ -79,7 +82,7 @@ class DeviceBinding:
     async def enter(self, tokens: Tokens, image: KvImage | None) -> None:
         """Take `image` if it suits this device, and otherwise what the prefix cache has of `tokens`."""
         self.worker.residents.add(self.seq_id)
-        if image is not None and image.layout == self.worker.capabilities.layout:
+        if image and image.layout == self.worker.capabilities.layout and image.cache_key.salt == self.salt:
             await wait(self.worker.call(Import(self.seq_id, image)))
         elif tokens:
             self.align(tokens)
@@ -94,11 +97,11 @@ class DeviceBinding:
 
     def align(self, tokens: Tokens) -> None:
         """Let go of the KV that `tokens` do not need, without waiting for the device."""
-        self.worker.call(Align(self.seq_id, tokens))
+        self.worker.call(Align(self.seq_id, tokens, self.salt))
 
     async def recall(self, tokens: Tokens) -> None:
         """Take back what is still cached of `tokens`."""
-        await self._apply_soon(Align(self.seq_id, tokens))
+        await self._apply_soon(Align(self.seq_id, tokens, self.salt))
 
     async def park(self, halted: Promise[FinishReason]) -> None:
         await self._apply(Park(self.seq_id), halted)
@@ -109,7 +112,7 @@ class DeviceBinding:
     async def move(self, device: str, tokens: Tokens, halted: Promise[FinishReason]) -> None:
         """Go to `device`, and stay there."""
         pin = self._router.named(device)
-        target = self._router.choose(Need(tokens, 0, False, len(tokens), self.worker), pin)
+        target = self._router.choose(Need(tokens, 0, False, len(tokens), self.worker, salt=self.salt), pin)
         if target is None or target not in pin:
             limit = max(worker.capabilities.context for worker in pin)
             raise ContextOverflow(len(tokens), 0, limit, f"It does not fit {device.upper()}.")
@@ -156,4 +159,4 @@ class DeviceBinding:
             tokens, left = (*tokens, *job.generated), job.options.max_tokens - len(job.generated)
         held = min(self.usage().length, len(tokens)) if len(self._router.workers) > 1 else 0
         efficient = job.options.workload_type == "Efficient"
-        return Need(tokens, left, efficient, max(context, len(tokens)), self.worker, held)
+        return Need(tokens, left, efficient, max(context, len(tokens)), self.worker, held, salt=self.salt)

@@ -13,20 +13,20 @@ class Prefixes:
         self._capacity = tokens // BLOCK
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
-    def known(self, tokens: tuple[int, ...]) -> int:
-        return BLOCK * sum(1 for _ in takewhile(self._blocks.__contains__, _keys(tokens)))
+    def known(self, tokens: tuple[int, ...], salt: str) -> int:
+        return BLOCK * sum(1 for _ in takewhile(self._blocks.__contains__, _keys(tokens, salt)))
 
-    def note(self, tokens: tuple[int, ...]) -> None:
+    def note(self, tokens: tuple[int, ...], salt: str) -> None:
         # Backwards, so that a log's end is forgotten before its start.
-        for key in reversed(list(_keys(tokens))):
+        for key in reversed(list(_keys(tokens, salt))):
             self._blocks[key] = None
             self._blocks.move_to_end(key)
         while len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)
 
 
-def _keys(tokens: tuple[int, ...]) -> Iterator[int]:
-    key = 0
+def _keys(tokens: tuple[int, ...], salt: str) -> Iterator[int]:
+    key = hash(salt)
     for end in range(BLOCK, len(tokens) + 1, BLOCK):
         key = hash((key, tokens[end - BLOCK : end]))
         yield key

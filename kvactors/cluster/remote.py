@@ -68,8 +68,8 @@ class RemoteWorker(Worker):
     def kv_use(self) -> KvUse:
         return self._stats.kv if self.reachable else KvUse()
 
-    def match_prefix(self, tokens: Tokens) -> int:
-        return self._prefixes.known(tuple(tokens))
+    def match_prefix(self, tokens: Tokens, salt: str) -> int:
+        return self._prefixes.known(tuple(tokens), salt)
 
     def _device_stats(self) -> DeviceStats:
         stats = replace(self._stats, restarts=self._stats.restarts + self._deaths)
@@ -78,7 +78,7 @@ class RemoteWorker(Worker):
     def _start(self, assignment: Assignment) -> None:
         ticket = self._tickets[assignment] = next(_tickets)
         self._waiting[ticket] = assignment
-        self._note_prefix(assignment.job.tokens)
+        self._note_prefix(assignment.job.tokens, assignment.job.cache_key.salt)
         self._send(Submit(ticket, self.device, assignment.seq_id, assignment.job))
 
     def _abort(self, assignment: Assignment) -> None:
@@ -89,12 +89,13 @@ class RemoteWorker(Worker):
         if self.reachable:
             self._waiting[ticket := next(_tickets)] = call
             if isinstance(op, Align):
-                self._note_prefix(op.tokens)  # So that a crowd that starts together is placed together.
+                # So that a crowd that starts together is placed together.
+                self._note_prefix(op.tokens, op.salt)
             self._send(Apply(ticket, self.device, op))
 
-    def _note_prefix(self, tokens: Tokens) -> None:
+    def _note_prefix(self, tokens: Tokens, salt: str) -> None:
         with self._lock:
-            self._prefixes.note(tuple(tokens))
+            self._prefixes.note(tuple(tokens), salt)
 
     def _forget_kv(self) -> None:
         self._usage: dict[int, CacheUsage] = {}

@@ -17,12 +17,10 @@ class Job(Struct, frozen=True, kw_only=True):
     """The conversation's, for traces."""
     tokens: Tokens
     options: Options
-    salt: str = ""
-    """Only jobs with equal salts share KV."""
 
     @property
     def cache_key(self) -> CacheKey:
-        return CacheKey(self.salt, tuple(self.options.encoder_tokens or ()))
+        return CacheKey(self.options.cache_salt or "", tuple(self.options.encoder_tokens or ()))
 
 
 class GenerateJob(Job, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,13 @@ _PROBLEMS = {
     grammar_trial.TOO_SLOW: f"compiling it takes more than {grammar_trial.MAX_SECONDS:g} s.",
     grammar_trial.TOO_LARGE: f"compiling it takes more than {grammar_trial.MAX_BYTES >> 20} MiB.",
 }
+
+
+class _Key(NamedTuple):
+    what: str
+    source: str
+    salt: str | None
+    """Without it, a quick answer would tell one tenant that another has used this schema."""
 
 
 class Constraint:
@@ -64,7 +71,7 @@ class Grammars:
         self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, sorted(eos_tokens)
         self._vocabulary: LLTokenizer | None = None
         self._trial = _Trial()
-        self._cache: OrderedDict[tuple[str, str], LLMatcher | str] = OrderedDict()
+        self._cache: OrderedDict[_Key, LLMatcher | str] = OrderedDict()
         """A matcher at its start, or why there is none. The least recently used comes first."""
         self._cache_lock, self._compile_lock = threading.Lock(), threading.Lock()
 
@@ -78,9 +85,10 @@ class Grammars:
             raise InvalidRequest(
                 f"The {what} has {len(source)} characters; the limit is {MAX_GRAMMAR_CHARS}."
             )
-        if (matcher := self._cached(what, source)) is None:
+        key = _Key(what, source, options.cache_salt)
+        if (matcher := self._cached(key)) is None:
             with self._compile_lock:
-                matcher = self._cached(what, source) or self._add(what, source)
+                matcher = self._cached(key) or self._add(key)
         if isinstance(matcher, str):
             raise InvalidRequest(f"Unsupported {what}: {matcher}")
         resumed = bool(written) and matcher.validate_tokens(list(written)) == len(written)
@@ -88,17 +96,17 @@ class Grammars:
             matcher.consume_tokens(list(written))
         return Constraint(matcher, self._vocab_size, resumed)
 
-    def _cached(self, what: str, source: str) -> "LLMatcher | str | None":
+    def _cached(self, key: _Key) -> "LLMatcher | str | None":
         with self._cache_lock:
-            if (found := self._cache.get((what, source))) is None:
+            if (found := self._cache.get(key)) is None:
                 return None
-            self._cache.move_to_end((what, source))
+            self._cache.move_to_end(key)
             return found if isinstance(found, str) else found.deep_copy()
 
-    def _add(self, what: str, source: str) -> "LLMatcher | str":
-        compiled = self._compile(what, source)
+    def _add(self, key: _Key) -> "LLMatcher | str":
+        compiled = self._compile(key.what, key.source)
         with self._cache_lock:
-            self._cache[what, source] = compiled
+            self._cache[key] = compiled
             if len(self._cache) > MAX_CACHED:
                 self._cache.popitem(last=False)
             return compiled if isinstance(compiled, str) else compiled.deep_copy()

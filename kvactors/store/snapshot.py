@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from kvactors.errors import SnapshotError
-from kvactors.kvcache.base import KvImage
+from kvactors.kvcache.base import CacheKey, KvImage
 from kvactors.options import Options
 from kvactors.store import blocks
 from kvactors.store.files import Data, reporting, write_atomically
@@ -87,8 +87,10 @@ def write(path: Path, origin: Origin, record: Record, image: KvImage | None) -> 
 
 
 def matching(image: KvImage | None, record: Record) -> KvImage | None:
-    """`image` if it is of the log's first tokens, since a snapshot has no other tokens for its KV."""
-    return image if image and image.tokens == list(record.history.log.tokens[: image.length]) else None
+    """`image` if it has the log's first tokens and the options' salt, since a snapshot records no others."""
+    if image is None or image.cache_key.salt != (record.options.cache_salt or ""):
+        return None
+    return image if image.tokens == list(record.history.log.tokens[: image.length]) else None
 
 
 def encode(
@@ -135,8 +137,9 @@ def read(path: Path) -> Snapshot:
     tokens = list(log.tokens[: header.kv_length])
     record = Record(header.name, history, header.options, header.lineage)
     kv = blocks.read(path.parent, header.kv_blocks) if header.kv_blocks else data
+    key = CacheKey(header.options.cache_salt or "")
     return Snapshot(
-        header, record, KvImage(header.kv_layout, tokens, kv) if tokens and kv is not None else None
+        header, record, KvImage(header.kv_layout, tokens, kv, key) if tokens and kv is not None else None
     )
 
 

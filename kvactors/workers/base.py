@@ -130,8 +130,8 @@ class Worker(ABC):
     def kv_use(self) -> KvUse: ...
 
     @abstractmethod
-    def match_prefix(self, tokens: Tokens) -> int:
-        """How much of `tokens` a new conversation would get from the prefix cache."""
+    def match_prefix(self, tokens: Tokens, salt: str) -> int:
+        """How much of `tokens` a new conversation with that salt would get from the prefix cache."""
 
     @abstractmethod
     def _device_stats(self) -> DeviceStats:

@@ -26,6 +26,7 @@ class Need(NamedTuple):
     """How many of `tokens` have KV at home."""
     load: float = 0.0
     """The part of its home's load that it would not have to wait for."""
+    salt: str = ""
 
 
 def finish_time(worker: Worker, need: Need) -> float:
@@ -54,7 +55,7 @@ def can_copy(source: Worker, target: Worker) -> bool:
 
 def _prefill(worker: Worker, need: Need) -> float:
     total = len(need.tokens)
-    missing = float(total - worker.match_prefix(need.tokens))
+    missing = float(total - worker.match_prefix(need.tokens, need.salt))
     if worker is need.home:
         missing = min(missing, total - need.held)
     elif need.home is not None and can_copy(need.home, worker):

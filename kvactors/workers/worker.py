@@ -16,7 +16,7 @@ from kvactors.engine.jobs import Export, KvOp, Update
 from kvactors.engine.sequence import Sequence, SequenceFactory
 from kvactors.errors import DeviceFailed, KvActorsError, ModelError, as_error
 from kvactors.events import DeviceChanged, DeviceState, DeviceStats, Event, EventLog, KvUse
-from kvactors.kvcache.base import CacheUsage, Tokens
+from kvactors.kvcache.base import CacheKey, CacheUsage, Tokens
 from kvactors.workers.base import Assignment, Call, Worker
 from kvactors.workers.metrics import Meter
 from kvactors.workers.restarts import RestartBudget
@@ -75,8 +75,8 @@ class LocalWorker(Worker):
     def kv_use(self) -> KvUse:
         return self.engine.kv_use() if self.alive else KvUse()
 
-    def match_prefix(self, tokens: Tokens) -> int:
-        return self.engine.match_prefix(tokens)
+    def match_prefix(self, tokens: Tokens, salt: str) -> int:
+        return self.engine.match_prefix(tokens, CacheKey(salt))
 
     def hold(self, released: Promise[None], seconds: float) -> None:
         self._commands.put(Hold(released, seconds))

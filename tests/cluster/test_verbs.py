@@ -123,6 +123,14 @@ async def test_placement_follows_the_prefix_until_that_worker_is_crowded(cluster
     assert (await followers[0].generate("Hello", max_tokens=1)).usage.cached_tokens >= 192
 
 
+async def test_a_prefix_is_shared_within_a_salt_only(cluster):
+    cached = []
+    for salt in ("a", "b", None, "a"):
+        chat = await cluster.spawn("s" * 200, device="W0", cache_salt=salt)
+        cached.append((await chat.generate("Hello", max_tokens=1)).usage.cached_tokens >= 192)
+    assert cached == [False, False, False, True]
+
+
 async def test_forks_stay_with_their_parent_and_share_its_kv(cluster):
     chat = await cluster.spawn(**SAMPLED)
     await chat.generate("c" * 100)

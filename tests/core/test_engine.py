@@ -16,6 +16,7 @@ from kvactors.engine.jobs import Align, Export, Fork, Free, Import, Park
 from kvactors.kvcache.base import CacheKey
 from kvactors.kvcache.offload import SpillFile
 from kvactors.models import load_model
+from kvactors.options import Options
 from kvactors.sampling.ngram import Drafter
 from kvactors.sampling.sampler import Sampler, logprobs
 from tests.core.direct import Driver, feed, generate, score
@@ -192,14 +193,14 @@ def test_kv_is_shared_only_under_one_cache_key(model, hashed):
     driver = Driver(model, kv_budget=40 * PAGE_BYTES)
     salts = ["a", "b", "", "a"]
     for n, salt in enumerate(salts):
-        driver.add(n, replace(generate(ids(20)), salt=salt))
+        driver.add(n, generate(ids(20), cache_salt=salt or None))
     driver.drain()
     assert [driver.endings[n].cached for n in range(4)] == [0, 0, 0, 19]
     assert [driver.engine.match_prefix(ids(20), CacheKey(salt)) for salt in "bc"] == [20, 0]
     driver.engine.apply(Import(5, driver.export(1)._replace(cache_key=CacheKey("c"))))
     assert driver.engine.match_prefix(ids(20), CacheKey("c")) == 20
     for n in range(100):
-        driver.run(0, replace(feed(ids(8)), salt=f"tenant {n}"))
+        driver.run(0, replace(feed(ids(8)), options=Options(cache_salt=f"tenant {n}")))
     assert (len(hashed.caches["CPU"].pool.roots) < 30, audit(driver.engine)) == (True, [])
 
 
