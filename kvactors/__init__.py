@@ -43,7 +43,7 @@ from kvactors.messages import (
     SetOptions,
 )
 from kvactors.options import Options
-from kvactors.replies import Delta, Node, Reply, Span, TokenLogprob, Usage
+from kvactors.replies import Delta, Node, Part, Reply, Span, TokenLogprob, ToolCall, Usage
 from kvactors.runtime import Restored, Runtime, open_runtime
 from kvactors.settings import Device
 from kvactors.turn import Pending, Turn
@@ -81,6 +81,7 @@ __all__ = [
     "Options",
     "Overloaded",
     "Park",
+    "Part",
     "Pending",
     "Prune",
     "Redo",
@@ -104,6 +105,7 @@ __all__ = [
     "StoreError",
     "TimedOut",
     "TokenLogprob",
+    "ToolCall",
     "Turn",
     "Usage",
     "open_runtime",

@@ -8,7 +8,7 @@ import msgspec
 from kvactors.errors import InvalidRequest
 from kvactors.options import struct_type
 
-FinishReason = Literal["eos", "stop", "length", "timeout", "cancelled"]
+FinishReason = Literal["eos", "stop", "tool_calls", "length", "timeout", "cancelled"]
 
 
 class Exportable(msgspec.Struct, frozen=True):
@@ -26,6 +26,28 @@ class TokenLogprob(msgspec.Struct, frozen=True):
     top: list[tuple[int, float]]
 
 
+class ToolCall(Exportable, frozen=True):
+    """The model's request to run a tool. Its result goes back with `tool_call_id=id`."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class Part(msgspec.Struct, frozen=True):
+    """A stretch of an assistant's message. Markers, and the space around them, lie between parts."""
+
+    kind: Literal["reasoning", "content", "tool_call"]
+    text: str
+    start: int
+    """Where `text` begins in the decoded tokens of the message's `Span`, in characters."""
+    call: ToolCall | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
+
+
 class Delta(msgspec.Struct, frozen=True):
     """The next part of a reply. `text` is exactly what `tokens` add, in whole characters."""
 
@@ -34,6 +56,10 @@ class Delta(msgspec.Struct, frozen=True):
     logprobs: list[TokenLogprob] | None = None
     index: int = 0
     """Which of a `Sample`'s replies it belongs to."""
+    content: str = ""
+    """With `reasoning` and `tool_calls`, what has become certain. It can lag behind `text`."""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
 
 
 class Usage(Exportable, frozen=True):
@@ -51,8 +77,15 @@ class Usage(Exportable, frozen=True):
 
 class Reply(Exportable, frozen=True, kw_only=True):
     text: str
+    """All that was written. `reasoning`, `content` and `tool_calls` are its parts."""
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    """Those of the whole message, also if an earlier call wrote its start."""
     tokens: list[int]
     finish_reason: FinishReason
+    stop: str | None = None
+    """The stop string that ended it."""
     usage: Usage
     ttft: float | None = None
     """Seconds from sending the message to the first token; None if there was none."""
@@ -108,6 +141,8 @@ class Span(msgspec.Struct, frozen=True):
     end: int
     logprobs: tuple[TokenLogprob, ...] = ()
     """For the tokens from `body` on, as far as they were generated with `logprobs`."""
+    open: bool = False
+    """Whether it is unfinished, so that `generate()` would continue it."""
 
 
 class Node(msgspec.Struct, frozen=True, kw_only=True):

@@ -135,6 +135,7 @@ class _Sample:
         cached = self.cached if self._first_at else 0
         return Reply(
             text=text,
+            content=text,
             tokens=tokens,
             finish_reason=output.released.result() if unread else self._reason,
             usage=Usage(len(prompt.tokens), cached, len(tokens), self._drafted, self._accepted),
@@ -155,7 +156,7 @@ class _Sample:
             self.cached = min(self.cached, update.cached)
             self._first_at = self._first_at or time.monotonic()
         if deltas := update.deltas:
-            self._output.put([replace(d, index=self._index) for d in deltas] if self._index else deltas)
+            self._output.put([replace(d, index=self._index, content=d.text) for d in deltas])
 
     def _add_counts(self) -> None:
         """Each worker counts its own drafts from zero."""
