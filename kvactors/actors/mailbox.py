@@ -98,6 +98,11 @@ class Mailbox:
     def closed(self) -> bool:
         return self._closing is not None
 
+    def waiting(self) -> list[Envelope]:
+        """Those whose turn has not come, in order."""
+        with self._lock:
+            return list(self._queue)
+
     def post(self, envelope: Envelope, *, waits: bool) -> None:
         """A sender that `waits` for the outcome skips the size limit: it cannot flood the mailbox."""
         check_process(self._pid)
