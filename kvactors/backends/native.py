@@ -73,7 +73,11 @@ class NativeRunner:
         self._inputs = {port.any_name: self._request.get_tensor(port).data for port in compiled.inputs}
         self._logits: Logits = self._request.get_output_tensor(0).data
         self._embed = Embedding(operations.weights[spec.embedding.name], spec.hidden_size)
-        self._frequencies, self._amplitude = np.array(spec.rope.frequencies, np.float32), spec.rope.amplitude
+        self._embedding_scale = np.float32(spec.embedding_scale)
+        self._ropes = [
+            (np.array(rope.frequencies, np.float32), rope.amplitude, self._inputs[f"rope{index}"])
+            for index, rope in enumerate(spec.ropes)
+        ]
 
     def check_shared(self) -> None:
         """Call it after an inference. Several streams on several sockets make OpenVINO copy constants."""
@@ -98,14 +102,18 @@ class NativeRunner:
     def _infer(self, tokens: list[_Token]) -> Logits:
         """All of an inference's keys and values are written before any is read, so rows may be reordered."""
         ids, positions, tables, wanted = zip(*sorted(tokens, key=lambda t: not t.needs_logits), strict=True)
-        inputs, count, half = self._inputs, len(tokens), len(self._frequencies)
+        inputs, count = self._inputs, len(tokens)
         inputs["rows"][0], inputs["logit_rows"][0] = count, sum(wanted)
-        places, rope = inputs["places"][:count], inputs["rope"][:count]
+        places, hidden = inputs["places"][:count], inputs["hidden"][:count]
         places[:, 0], places[:, 1] = positions, tables
-        self._embed(ids, inputs["hidden"][:count])
-        # The angles are rounded to f32 as in transformers. Their sines are taken in f64, so that rounding
-        # to f32 hides the differences between NumPy's code paths.
-        angles = (places[:, :1].astype(np.float32) * self._frequencies).astype(np.float64)
-        rope[:, :half], rope[:, half:] = np.cos(angles) * self._amplitude, np.sin(angles) * self._amplitude
+        self._embed(ids, hidden)
+        hidden *= self._embedding_scale
+        for frequencies, amplitude, waves in self._ropes:
+            # The angles are rounded to f32 as in transformers. Their sines are taken in f64, so that
+            # rounding to f32 hides the differences between NumPy's code paths.
+            angles = (places[:, :1].astype(np.float32) * frequencies).astype(np.float64)
+            pairs = len(frequencies)
+            waves[:count, :pairs] = np.cos(angles) * amplitude
+            waves[:count, pairs:] = np.sin(angles) * amplitude
         inference.infer(self._request, self._watchdog)
         return self._logits[: sum(wanted)]

@@ -2,11 +2,12 @@
 
 import numpy as np
 import openvino as ov
-import openvino.opset13 as ops
 
+from kvactors.kernels.build import Unavailable
 from kvactors.kernels.operations import Operations, shared_constant
-from kvactors.kernels.pack import Bytes
-from kvactors.models.spec import Decoder, Projection
+from kvactors.kvcache.base import Bytes
+from kvactors.models.nodes import parameter
+from kvactors.models.spec import Attention, Decoder, Projection
 
 PAGE = 32
 """Tokens in a page of the KV cache."""
@@ -27,32 +28,39 @@ def paged_graph(
     - `hidden`: the embedding of each row. Rows that need logits come first.
     - `rows`, `logit_rows`: how many rows are in use, and how many of them need logits.
     - `places`: each row's position, and where its block table starts in `tables`.
-    - `rope`: each row's cosines, then sines.
+    - `rope0`, `rope1`, ...: each row's cosines, then sines, for each of the spec's `ropes`.
 
     The graph writes to the KV cache in `pages`. That is a constant which shares the array's memory,
     because the plugin would fill a static input with zeros, and so take the whole budget at once.
     """
     spec, linear = operations.spec, operations.linear
+    if any(type(layer.mixer) is not Attention for layer in spec.layers):
+        raise Unavailable("the paged kernels need plain attention in every layer")
+    waves = {
+        rope: parameter(f"rope{index}", [max_rows, 2 * len(rope.frequencies)], ov.Type.f32)
+        for index, rope in enumerate(spec.ropes)
+    }
     parameters = [
-        _parameter("hidden", [max_rows, spec.hidden_size], ov.Type.f32),
-        _parameter("rows", [1], ov.Type.i32),
-        _parameter("logit_rows", [1], ov.Type.i32),
-        _parameter("places", [max_rows, 2], ov.Type.i32),
-        _parameter("tables", [table_entries], ov.Type.i32),
-        _parameter("rope", [max_rows, 2 * len(spec.rope.frequencies)], ov.Type.f32),
+        parameter("hidden", [max_rows, spec.hidden_size], ov.Type.f32),
+        parameter("rows", [1], ov.Type.i32),
+        parameter("logit_rows", [1], ov.Type.i32),
+        parameter("places", [max_rows, 2], ov.Type.i32),
+        parameter("tables", [table_entries], ov.Type.i32),
     ]
-    x, all_rows, logit_rows, *addressing = (parameter.output(0) for parameter in parameters)
+    x, all_rows, logit_rows, places, tables = (each.output(0) for each in parameters)
     cache = shared_constant(pages)
-    for index, layer in enumerate(spec.layers):
-        qkv = linear(x, layer.qkv, rows=all_rows, norm=layer.attention_norm)
+    for index, (layer, attention) in enumerate(zip(spec.layers, spec.attentions, strict=True)):
+        qkv = linear(x, attention.qkv, rows=all_rows, norm=layer.mixer_norm)
         # Once the last layer has stored its keys and values, only rows that need logits go on.
-        rows = logit_rows if index == len(spec.windows) - 1 else all_rows
-        attended = operations.attention([qkv, all_rows, rows, *addressing, cache], layer, index, half=half)
-        x = linear(attended, layer.output, rows=rows, residual=x)
-        gated = linear(x, layer.gate_up[0], rows=rows, norm=layer.mlp_norm, gated=True)
-        x = linear(gated, layer.down, rows=rows, residual=x)
-    logits = linear(x, spec.head, rows=logit_rows, norm=spec.FINAL_NORM)
-    return ov.Model([ov.op.Result(logits)], parameters, "decoder")
+        rows = logit_rows if layer is spec.layers[-1] else all_rows
+        wave = waves[attention.rope].output(0) if attention.rope else places  # Without RoPE it is not read.
+        inputs = [qkv, all_rows, rows, places, tables, wave, cache]
+        attended = operations.attention(inputs, attention, index, half=half)
+        x = linear(attended, attention.output, rows=rows, residual=x)
+        gated = linear(x, layer.mlp.gate_up[0], rows=rows, norm=layer.mlp_norm, gated=True)
+        x = linear(gated, layer.mlp.down, rows=rows, residual=x)
+    logits = linear(x, spec.head, rows=logit_rows, norm=spec.final_norm)
+    return ov.Model([ov.op.Result(logits)], [*parameters, *waves.values()], "decoder")
 
 
 def replace_linears(operations: Operations, graph: ov.Model) -> None:
@@ -69,16 +77,10 @@ def replace_linears(operations: Operations, graph: ov.Model) -> None:
         return products[next(iter(projection.parts))]
 
     for layer in operations.spec.layers:
-        replace(product_of(layer.qkv), layer.qkv)
-        replace(product_of(layer.output), layer.output)
-        gate = layer.gate_up[0]
+        for projection in layer.mixer.projections:
+            replace(product_of(projection), projection)
+        gate = layer.mlp.gate_up[0]
         gated = operations.linear(product_of(gate).input_value(0), gate, gated=True)
-        replace(product_of(layer.down), layer.down, gated)
+        replace(product_of(layer.mlp.down), layer.mlp.down, gated)
     replace(products["lm_head"], operations.spec.head)
     graph.validate_nodes_and_infer_types()
-
-
-def _parameter(name: str, shape: list[int], element: ov.Type) -> ov.Node:
-    parameter = ops.parameter(shape, element, name=name)
-    parameter.output(0).set_names({name})
-    return parameter

@@ -13,7 +13,7 @@ from openvino.utils.node_factory import NodeFactory
 from kvactors.kernels.build import Unavailable, library
 from kvactors.kernels.pack import packed_weights
 from kvactors.models import Model
-from kvactors.models.spec import Layer, Projection
+from kvactors.models.spec import Attention, Norm, Projection
 
 
 class Operations:
@@ -34,16 +34,17 @@ class Operations:
         projection: Projection,
         *,
         rows: ov.Output | None = None,
-        norm: str | None = None,
+        norm: Norm | None = None,
         gated: bool = False,
         residual: ov.Output | None = None,
     ) -> ov.Output:
-        """`rows` says how many rows of `x` are in use. With `gated`, give the first of `Layer.gate_up`."""
+        """`rows` says how many rows of `x` are in use. With `gated`, give the first of `Mlp.gate_up`."""
+        gain = self._constant(norm.name) if norm else None
         return self._create(
             "KvLinear",
-            [x, self._constant(projection.name), rows, self._constant(norm) if norm else None, residual],
+            [x, self._constant(projection.name), rows, gain, residual],
             inputs=projection.columns,
-            outputs=self.spec.mlp_size if gated else projection.rows,
+            outputs=self.spec.layers[0].mlp.down.columns if gated else projection.rows,
             weight_bits=self.weights[projection.name].bits,
             activation_bits=self._activation_bits,
             gated=gated,
@@ -52,18 +53,20 @@ class Operations:
             adds=residual is not None,
         )
 
-    def attention(self, inputs: Sequence[ov.Output], layer: Layer, index: int, *, half: bool) -> ov.Output:
+    def attention(
+        self, inputs: Sequence[ov.Output], layer: Attention, index: int, *, half: bool
+    ) -> ov.Output:
         """`inputs` are qkv, the row and query counts, places, tables, rope and the cache."""
-        spec, gains = self.spec, self._constant(layer.qk_norms[0]) if layer.qk_norms else None
+        spec, gains = self.spec, self._constant(layer.qk_norms[0].name) if layer.qk_norms else None
         return self._create(
             "KvAttention",
             [*inputs, gains],
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             head_size=spec.head_size,
-            rotated=2 * len(spec.rope.frequencies),
+            rotated=2 * len(layer.rope.frequencies) if layer.rope else 0,
             window=layer.window or 0,
-            scale=spec.head_size**-0.5,
+            scale=layer.scale,
             half=half,
             layers=len(spec.windows),
             layer=index,

@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 
 from kvactors.errors import ModelError
 from kvactors.kernels.build import Unavailable
+from kvactors.kvcache.base import Bytes
 from kvactors.models.cache import cached
 from kvactors.models.model import Built
-from kvactors.models.spec import Decoder, Projection
+from kvactors.models.spec import Attention, Decoder, Norm, Projection
 
 VERSION = 1
 """Raise this with any change to the packed format."""
@@ -28,8 +29,6 @@ _HEADER_BYTES = 2 * PANEL * 4
 _PANELS_AT_ONCE = 32
 _HUGE_PAGE = 2 * 2**20
 _DATA, _INDEX = "packed.bin", "packed.json"
-
-Bytes = NDArray[np.uint8]
 
 
 class Packed(NamedTuple):
@@ -98,8 +97,9 @@ class _Writer:
         self._file, self._pending = file, bytearray()
         self.index: dict[str, tuple[int, int, int]] = {}
 
-    def norms(self, *names: str) -> None:
-        self._add(names[0], (self._constants[f"{name}.weight"].data for name in names), 32)
+    def norms(self, *norms: Norm | None) -> None:
+        if names := [norm.name for norm in norms if norm]:
+            self._add(names[0], (self._constants[f"{name}.weight"].data for name in names), 32)
 
     def matrix(self, projection: Projection) -> None:
         self._add_panels(projection.name, [self._read(projection)])
@@ -159,15 +159,17 @@ def _write(spec: Decoder, graph: ov.Model, folder: Path) -> None:
     with (folder / _DATA).open("wb") as file:
         writer = _Writer(graph, file)
         for layer in spec.layers:
-            writer.norms(layer.attention_norm)
-            writer.matrix(layer.qkv)
-            if layer.qk_norms:
-                writer.norms(*layer.qk_norms)
-            writer.matrix(layer.output)
+            writer.norms(layer.mixer_norm)
+            if isinstance(layer.mixer, Attention):
+                writer.norms(*layer.mixer.qk_norms)
+            for projection in layer.mixer.projections:
+                writer.matrix(projection)
+            writer.norms(layer.mixer_post_norm)
             writer.norms(layer.mlp_norm)
-            writer.gated(layer.gate_up)
-            writer.matrix(layer.down)
-        writer.norms(spec.FINAL_NORM)
+            writer.gated(layer.mlp.gate_up)
+            writer.matrix(layer.mlp.down)
+            writer.norms(layer.mlp_post_norm)
+        writer.norms(spec.final_norm)
         writer.matrix(spec.head)
         if not spec.tied:
             writer.matrix(spec.embedding)

@@ -10,7 +10,7 @@ from kvactors.errors import ModelError
 
 GRAPH = "openvino_model.xml"
 BUILT = "kvactors.json"
-"""Beside a graph that the builder wrote. It holds a `Built`."""
+"""Beside a graph that the builder wrote. It says what the graph was built from."""
 
 COMPANIONS = (
     "config.json",

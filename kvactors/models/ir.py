@@ -25,7 +25,7 @@ class BuiltFacts(msgspec.Struct, frozen=True):
 
 
 def facts_of(spec: Decoder) -> BuiltFacts:
-    return BuiltFacts(spec.rope.limit, spec.windows)
+    return BuiltFacts(spec.limit, spec.windows)
 
 
 def record_facts(graph: ov.Model, facts: BuiltFacts) -> None:

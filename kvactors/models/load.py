@@ -7,29 +7,24 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import openvino as ov
 
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import export, hf_config, ir
+from kvactors.models.built import build, read_built
 from kvactors.models.cache import cached
 from kvactors.models.encoder_decoder import check_pair
+from kvactors.models.families import FAMILIES
 from kvactors.models.files import (
     BUILT,
     COMPANIONS,
     GRAPH,
     checkpoint_files,
-    damaged,
-    digest,
     read_json,
     stamp,
 )
 from kvactors.models.hub import Source, find
-from kvactors.models.model import WEIGHT_FORMATS, Built, Model
-from kvactors.models.spec import ARCHITECTURES, read_decoder
-
-GRAPH_VERSION = 7
-"""Raise this with any change to what the builder writes, so that cached graphs are rebuilt."""
+from kvactors.models.model import WEIGHT_FORMATS, Model
 
 # Beside an exported graph, so that its weights are hashed only once.
 _DIGEST = "fingerprint"
@@ -69,7 +64,7 @@ def load_model(
         is_ir = (found.folder / GRAPH).is_file()
         folder = found.folder if is_ir else _convert(found, weights, max_context)
         # The kernels need no stock graph, so a start with warm caches never reads it.
-        read, built = cache(partial(ir.read_ir, folder)), _read_built(folder)
+        read, built = cache(partial(ir.read_ir, folder)), read_built(folder)
         if is_ir:
             fingerprint = _remembered_digest(found, read)
             built = built if built and built.fingerprint == fingerprint else None
@@ -103,7 +98,7 @@ def load_model(
         generation=generation,
         windows=windows if any(window and window < context for window in windows) else (),
         fingerprint=fingerprint,
-        rewinds_by_mask=built is not None or (exact_mask and ir.only_attends(read())),
+        rewinds_by_mask=built.spec.only_attends if built else exact_mask and ir.only_attends(read()),
         folder=folder,
         encoder=None
         if built and encoder is None
@@ -185,45 +180,20 @@ def _convert(source: Source, weights: str, max_context: int | None) -> Path:
         raise ModelError(f"{source.name} is an encoder-decoder model. Conversations need a decoder-only one.")
     # Refused now rather than after minutes of conversion.
     hf_config.choose_context(source.name, hf_config.trained_limit(config), max_context)
-    if model_type in ARCHITECTURES:
-        return _build(source, config, weights, max_context)
+    if model_type in FAMILIES:
+        return build(source, config, weights, max_context)
     return _export(source, config, export.DECODER, weights)
 
 
-def _build(source: Source, config: dict[str, Any], weights: str, max_context: int | None) -> Path:
-    decoder = read_decoder(source.name, config, max_context)
-    paths = checkpoint_files(source.folder)
-    # Longrope has two sets of frequencies, and a graph for each is worth keeping.
-    identity = [str(source.folder), weights, decoder.rope.frequencies]
-
-    def build(folder: Path) -> None:
-        from kvactors.models.graph import write_graph  # A warm start needs none of the builder.
-
-        write_graph(decoder, paths, weights, folder)
-        built = Built(decoder, weights, ir.graph_digest(ir.read_ir(folder)), origin=digest(identity))
-        (folder / BUILT).write_bytes(msgspec.json.encode(built))
-
-    version = [GRAPH_VERSION, msgspec.to_builtins(decoder), stamp(paths)]
-    return cached(f"{source.name}-{weights}", identity, version, build)
-
-
 def _export(source: Source, config: dict[str, Any], task: str, weights: str) -> Path:
-    def build(folder: Path) -> None:
+    def write(folder: Path) -> None:
         export.export(source, config, task, weights, folder)
         if task == export.DECODER:
             _write_digest(partial(ir.read_ir, folder), folder)
 
     companions = [path for name in COMPANIONS if (path := source.folder / name).is_file()]
     version = stamp(checkpoint_files(source.folder) + companions)
-    return cached(f"{source.name}-{weights}", [str(source.folder), weights, task], version, build)
-
-
-def _read_built(folder: Path) -> Built | None:
-    try:
-        record = read_json(folder / BUILT, optional=True)
-        return msgspec.convert(record, Built) if record else None
-    except msgspec.ValidationError as error:
-        raise damaged(folder / BUILT, error) from error
+    return cached(f"{source.name}-{weights}", [str(source.folder), weights, task], version, write)
 
 
 def _write_digest(read: Callable[[], ov.Model], folder: Path) -> None:

@@ -37,7 +37,6 @@ class _Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 
 _TOP_LEVEL = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-CONFIG_KEYS = (*_TOP_LEVEL, "rope_scaling", "rope_parameters")
 
 
 def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -51,10 +50,10 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def read_rope(config: dict[str, Any], head_size: int, limit: int, max_context: int) -> Rope:
+def read_rope(given: dict[str, Any], head_size: int, limit: int, max_context: int) -> Rope:
     """Raises ValueError for settings that are wrong or not implemented."""
     try:
-        settings = msgspec.convert(rope_settings(config), _Settings)
+        settings = msgspec.convert(given, _Settings)
     except msgspec.ValidationError as error:
         raise ValueError(f"unsupported RoPE settings (`rope_scaling`): {error}") from error
     width = int(head_size * settings.partial_rotary_factor)

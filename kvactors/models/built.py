@@ -1,0 +1,56 @@
+"""Runs the builder into the cache, and reads the record that it leaves beside a graph."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kvactors.models import ir
+from kvactors.models.cache import cached
+from kvactors.models.families import read_decoder
+from kvactors.models.files import BUILT, checkpoint_files, damaged, digest, read_json, stamp
+from kvactors.models.hub import Source
+from kvactors.models.model import Built
+
+GRAPH_VERSION = 8
+"""Raise this with any change to what the builder writes, so that cached graphs are rebuilt."""
+
+
+class _Record(msgspec.Struct):
+    version: int
+    config: dict[str, Any]
+    max_context: int | None
+    weights: str
+    fingerprint: str
+    origin: str
+
+
+def build(source: Source, config: dict[str, Any], weights: str, max_context: int | None) -> Path:
+    """Returns the cached folder with the IR of a model of one of the families."""
+    decoder = read_decoder(source.name, config, max_context)
+    paths = checkpoint_files(source.folder)
+    # Longrope has two sets of frequencies, and a graph for each is worth keeping.
+    identity = [str(source.folder), weights, *(rope.frequencies for rope in decoder.ropes)]
+
+    def write(folder: Path) -> None:
+        from kvactors.models.graph import write_graph  # A warm start needs none of the builder.
+
+        write_graph(decoder, paths, weights, folder)
+        fingerprint = ir.graph_digest(ir.read_ir(folder))
+        record = _Record(GRAPH_VERSION, config, max_context, weights, fingerprint, digest(identity))
+        (folder / BUILT).write_bytes(msgspec.json.encode(record))
+
+    return cached(f"{source.name}-{weights}", identity, [GRAPH_VERSION, repr(decoder), stamp(paths)], write)
+
+
+def read_built(folder: Path) -> Built | None:
+    """None unless this version of the builder wrote the graph, as another's spec may not describe it."""
+    found = read_json(folder / BUILT, optional=True)
+    if found.get("version") != GRAPH_VERSION:
+        return None
+    try:
+        record = msgspec.convert(found, _Record)
+    except msgspec.ValidationError as error:
+        raise damaged(folder / BUILT, error) from error
+    spec = read_decoder(folder.name, record.config, record.max_context)
+    return Built(spec, record.weights, record.fingerprint, record.origin)

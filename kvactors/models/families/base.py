@@ -1,0 +1,161 @@
+"""What all families share: the reading of config.json, and Llama's layers."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import msgspec
+
+from kvactors.models.rope import Count, Rope, read_rope, rope_settings
+from kvactors.models.spec import Attention, Decoder, Layer, Mlp, Norm, Projection
+
+LayerTypes = list[Literal["full_attention", "sliding_attention"]]
+
+_OFF_AT_ONE = frozenset({"partial_rotary_factor", "full_attn_mod", "interpolate_factor"})
+# Keys about training, provenance, decoding or other runtimes. None changes the logits.
+_BOOKKEEPING = re.compile(
+    r"_.*|.*_(token_ids?|version|dropout|pdrop)|unsloth_.*|transformers\.js_config|is_llama_config"
+    r"|model_type|architectures|auto_map|(torch_)?dtype|initializer_range|pretraining_tp|use_cache"
+    r"|gradient_checkpointing|output_(attentions|hidden_states|past)|return_dict|tokenizer_class"
+    r"|id2label|label2id|task_specific_params|name_or_path|model_name|(max_)?seq(uence)?_length"
+    r"|(model_)?max_length|do_sample|temperature|top_[kp]|repetition_penalty|attn_implementation"
+    r"|cache_implementation"
+)
+# What a multimodal config says about its text model outside `text_config`.
+_OUTER_KEYS = ("tie_word_embeddings", "quantization_config")
+
+
+class Family(msgspec.Struct, kw_only=True):
+    """A config.json, and the spec that follows from it.
+
+    A family adds a field for each key that it implements, with transformers' default, and overrides the
+    methods where it differs from Llama. Any other key that is switched on is refused. A method raises
+    ValueError for a config that it cannot honour.
+    """
+
+    HEAD_CLASSES: ClassVar[Mapping[str, str]]
+    """Each `model_type` of the family, with the transformers class that generates text."""
+    UNUSED_KEYS: ClassVar[frozenset[str]] = frozenset()
+    """Keys of the family that change no logit."""
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=4096)]
+    num_attention_heads: Count
+    max_position_embeddings: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-6
+    tie_word_embeddings: bool = False
+    rope_theta: float | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    original_max_position_embeddings: int | None = None
+    max_context: int | None = None
+    """The user's, and no key of the config."""
+
+    @classmethod
+    def read(cls, config: dict[str, Any], max_context: int | None) -> Self:
+        model_type = config["model_type"]
+        head_class = cls.HEAD_CLASSES[model_type]
+        if config.get("architectures") not in (None, [], [head_class]):
+            raise ValueError(f"`architectures` is {config['architectures']}, not {head_class}")
+        if head_class.endswith("ForConditionalGeneration"):
+            if not isinstance(text := config.get("text_config"), dict):
+                raise ValueError("it has no `text_config`")
+            config = text | {key: config[key] for key in _OUTER_KEYS if key in config}
+        # transformers 5 nests this switch among the RoPE settings.
+        config = config | {"partial_rotary_factor": rope_settings(config).get("partial_rotary_factor")}
+        known = {*cls.__struct_fields__, *cls.UNUSED_KEYS}
+        for key, value in config.items():
+            is_on = value and not (key in _OFF_AT_ONE and value == 1)
+            if is_on and key not in known and not _BOOKKEEPING.fullmatch(key):
+                raise ValueError(f"`{key}` is not implemented for {model_type}")
+        return msgspec.convert(config | {"max_context": max_context}, cls)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def decoder(self) -> Decoder:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("`num_attention_heads` is not a multiple of `num_key_value_heads`")
+        embedding = Projection({"model.embed_tokens": self.vocab_size}, self.hidden_size, sensitive=True)
+        untied = embedding._replace(parts={"lm_head": self.vocab_size})
+        layers = tuple(self.layer(index) for index in range(self.num_hidden_layers))
+        ropes = [layer.mixer.rope for layer in layers if isinstance(layer.mixer, Attention)]
+        return Decoder(
+            embedding=embedding,
+            layers=layers,
+            final_norm=self.norm("model.norm"),
+            head=embedding if self.tie_word_embeddings else untied,
+            heads=self.num_attention_heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            epsilon=self.rms_norm_eps,
+            limit=min((rope.limit for rope in ropes if rope), default=self.max_position_embeddings),
+        )
+
+    def layer(self, index: int) -> Layer:
+        return Layer(
+            mixer_norm=self.norm(f"model.layers.{index}.input_layernorm"),
+            mixer=self.attention(index),
+            mlp_norm=self.norm(f"model.layers.{index}.post_attention_layernorm"),
+            mlp=self.mlp(index),
+        )
+
+    def norm(self, name: str) -> Norm:
+        return Norm(name)
+
+    def biased(self, module: Literal["qkv", "output", "mlp"]) -> bool:
+        return False
+
+    def attention(self, index: int) -> Attention:
+        at = f"model.layers.{index}.self_attn"
+        queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
+        qkv = {f"{at}.q_proj": queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys}
+        rope, window = self.rope(index), self.window(index)
+        limit = rope.limit if rope else self.max_position_embeddings
+        return Attention(
+            # Of all matrices, this one repays extra bits best: on SmolLM2, 9% more bytes for 40% less KL.
+            qkv=Projection(qkv, self.hidden_size, self.biased("qkv"), sensitive=True),
+            output=Projection({f"{at}.o_proj": self.hidden_size}, queries, self.biased("output")),
+            rope=rope,
+            scale=self.head_size**-0.5,
+            window=window if window and window < max(limit, self.max_position_embeddings) else None,
+        )
+
+    def qk_norms(self, index: int) -> tuple[Norm, ...]:
+        """For the families whose `attention` has them."""
+        return tuple(self.norm(f"model.layers.{index}.self_attn.{name}_norm") for name in "qk")
+
+    def mlp(self, index: int) -> Mlp:
+        at, hidden, size = f"model.layers.{index}.mlp", self.hidden_size, self.intermediate_size
+        bias = self.biased("mlp")
+        return Mlp(
+            gate_up=tuple(Projection({f"{at}.{name}_proj": size}, hidden, bias) for name in ("gate", "up")),
+            down=Projection({f"{at}.down_proj": hidden}, size, bias),
+        )
+
+    def window(self, index: int) -> int | None:
+        return None
+
+    def rope(self, index: int) -> Rope | None:
+        limit = self.max_position_embeddings
+        return read_rope(self.rope_settings(index), self.head_size, limit, self.max_context or limit)
+
+    def rope_settings(self, index: int) -> dict[str, Any]:
+        return rope_settings(msgspec.structs.asdict(self))
+
+    def per_layer(self, key: str) -> list[Any] | None:
+        """A key that has an entry for each layer, if it is set."""
+        entries: list[Any] | None = getattr(self, key)
+        if entries is not None and len(entries) != self.num_hidden_layers:
+            raise ValueError(f"`{key}` does not have one entry for each layer")
+        return entries
