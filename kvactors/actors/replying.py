@@ -47,7 +47,8 @@ class Replying:
             return await self._samples[0].run(name, binding, hints)
         # The prompt is computed once, and each further reply goes on in a fork of its KV.
         tokens, halted = self._prompt.log.tokens, self.envelope.halted
-        job = FeedJob(name=name, tokens=tokens, options=self._options, wanted=len(tokens) - 1)
+        starts = self._prompt.log.starts()
+        job = FeedJob(name=name, tokens=tokens, starts=starts, options=self._options, wanted=len(tokens) - 1)
         if (fed := await binding.run(lambda: job, halted, lambda _: None)) is not None:
             self._samples[0].cached = fed.cached
         forks = [binding.beside() for _ in self._samples[1:]]
@@ -99,6 +100,7 @@ class _Sample:
         job = GenerateJob(
             name=name,
             tokens=prompt.tokens,
+            starts=prompt.starts(),
             options=self._options,
             limit=self._limit,
             reply_start=prompt.reply_start,

@@ -106,7 +106,7 @@ async def _reply(
 
 async def _feed(actor: "Actor", message: messages.Feed, envelope: Envelope) -> Outcome:
     fed, wanted = await _prepare(actor, actor.ctx.processor.for_feed, message)
-    job = FeedJob(name=actor.name, tokens=fed.log.tokens, options=actor.options, wanted=wanted)
+    job = FeedJob(**_job_fields(actor, fed.log), wanted=wanted)
     logits = np.asarray((await _run(actor, job, envelope)).result)
     result = None if message.logits is None else logits if message.logits == "all" else logits[0]
     return Outcome(result, fed if message.tokens else None)
@@ -116,7 +116,7 @@ async def _choose(actor: "Actor", message: messages.Choose, envelope: Envelope) 
     processor, choices = actor.ctx.processor, message.choices
     asked, answers = await _prepare(actor, processor.for_choose, message)
     prompt = asked.log
-    job = ScoreJob(name=actor.name, tokens=prompt.tokens, options=actor.options, continuations=answers)
+    job = ScoreJob(**_job_fields(actor, prompt), continuations=answers)
     last = await _run(actor, job, envelope)
     totals, used, elapsed = np.asarray(last.result), len(prompt.tokens), time.monotonic() - envelope.sent
     best, shares = int(totals.argmax()), np.exp(totals - totals.max())
@@ -137,7 +137,7 @@ async def _score(actor: "Actor", message: messages.Score, envelope: Envelope) ->
     prompt, tokens = await _prepare(actor, actor.ctx.processor.for_score, message)
     if not tokens:
         return Outcome(0.0)
-    job = ScoreJob(name=actor.name, tokens=prompt.tokens, options=actor.options, continuations=[tokens])
+    job = ScoreJob(**_job_fields(actor, prompt), continuations=[tokens])
     return Outcome(float(np.sum((await _run(actor, job, envelope)).result or 0)), realign=True)
 
 
@@ -292,6 +292,10 @@ async def _prepare(actor: "Actor", prepare: Callable[[History, Options, int, M],
     history, options = actor.history, actor.options
     work = partial(prepare, history, options, actor.ctx.router.context, message)
     return await actor.ctx.processor.run(work, history, (message, options))
+
+
+def _job_fields(actor: "Actor", log: Transcript) -> dict[str, Any]:
+    return {"name": actor.name, "tokens": log.tokens, "starts": log.starts(), "options": actor.options}
 
 
 async def _run(actor: "Actor", job: Job, envelope: Envelope) -> Update:

@@ -10,6 +10,7 @@ from kvactors.options import Options
 from kvactors.replies import Delta, FinishReason
 
 Phase = Literal["queued", "prefill", "decode"]
+HEADER_TOKENS = 16
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -17,6 +18,17 @@ class Job(Struct, frozen=True, kw_only=True):
     """The conversation's, for traces."""
     tokens: Tokens
     options: Options
+    starts: Tokens = ()
+    """Where each message starts in `tokens`."""
+
+    @property
+    def boundaries(self) -> Tokens:
+        """The lengths that the log is likely to be cut back to, in rising order.
+
+        The prompt's end is one, unless only a reply's header lies between it and the last message's start.
+        """
+        end = len(self.tokens)
+        return self.starts if self.starts and end - self.starts[-1] <= HEADER_TOKENS else (*self.starts, end)
 
     @property
     def cache_key(self) -> CacheKey:
@@ -40,6 +52,11 @@ class FeedJob(Job, frozen=True, kw_only=True):
     """Its result is the logits of the positions from `wanted` on."""
 
     wanted: int
+
+    @property
+    def boundaries(self) -> Tokens:
+        """Not its end, as a caller's own decoding loop feeds every token in a job of its own."""
+        return self.starts
 
 
 class ScoreJob(Job, frozen=True, kw_only=True):

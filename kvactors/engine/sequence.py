@@ -23,7 +23,7 @@ class Sequence:
     def __init__(self, job: Job, wanted: int) -> None:
         self.name, self.options, self.cache_key = job.name, job.options, job.cache_key
         self.tokens, self.wanted = list(job.tokens), wanted
-        self.prompt_length = len(job.tokens)
+        self.prompt_length, self.boundaries = len(job.tokens), job.boundaries
         self.computed = 0
         """Prompt tokens that this engine computed for it."""
         self.prefilled = False

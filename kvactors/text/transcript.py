@@ -66,6 +66,9 @@ class Transcript(msgspec.Struct, frozen=True):
             for e, end in pairs
         ]
 
+    def starts(self) -> list[int]:
+        return [entry.start for entry in self.entries]
+
     def turns(self) -> list[int]:
         """The index of the entry that starts each exchange."""
         roles = [entry.role for entry in self.entries]
