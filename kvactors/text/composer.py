@@ -206,7 +206,8 @@ class Composer:
 
 def _agrees(entry: Entry, segment: str) -> bool:
     """Whitespace does not count: a template that trims replies must not cost them their ids."""
-    held, wanted = entry.head + (entry.content if entry.shown is None else entry.shown), unescape(segment)
+    shown = entry.content if entry.shown is None or entry.written else entry.shown
+    held, wanted = entry.head + shown, unescape(segment)
     return held == wanted or "".join(held.split()) == "".join(wanted.split())
 
 

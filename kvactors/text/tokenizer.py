@@ -19,6 +19,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# A template may assemble these from parts, or leave them for the model to write, and so never name them.
+_MARKER = re.compile(r"<[|\uff5c].+>|</?(think|tool_call|tool_response)>|\[/?THINK]")
+_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 class Tokenizer:
@@ -35,8 +38,16 @@ class Tokenizer:
         self._added = backend.get_added_tokens_decoder()
         self.controls = {added.content: token for token, added in self._added.items() if added.special}
         self.control_ids = frozenset(self.controls.values())
-        by_length = sorted(self.controls, key=len, reverse=True)
-        self.control_pattern = re.compile("|".join(map(re.escape, by_length)) or "(?!)")
+        self.control_pattern = any_of(self.controls)
+        self.templates = _named_templates(config.get("chat_template"))
+        """The source of each chat template, by name."""
+        sources = "\n".join(self.templates.values())
+        self.markers = self.controls | {
+            added.content: token for token, added in self._added.items() if _is_marker(added.content, sources)
+        }
+        """The control tokens, and the added tokens that give a chat its structure, such as <think>."""
+        self.marker_ids = frozenset(self.markers.values())
+        self.marker_pattern = any_of(self.markers)
         decoder = backend.decoder.__getstate__() if backend.decoder else b""
         self._byte_level, self._byte_fallback = b"ByteLevel" in decoder, b"ByteFallback" in decoder
         self._pieces: dict[int, bytes] = {}
@@ -79,7 +90,7 @@ class Tokenizer:
         return encoding.ids, [end for _, end in encoding.offsets]
 
     def spell(self, data: bytes, *, opening: bool = False) -> list[int]:
-        """Ids that add exactly `data` to a text, even inside a character, and are never control tokens."""
+        """Ids that add exactly `data` to a text, even inside a character, and are never markers."""
         tokens = self.encode(data.decode(errors="ignore"), controls=False)
         if b"".join(map(self.piece, tokens)) in (data, b" " * opening + data):
             return tokens
@@ -115,6 +126,16 @@ class Tokenizer:
                 parts.append(self._added[token].content.encode())
         return codecs.utf_8_decode(b"".join(parts), "replace", False)[0]
 
+    def split_at_markers(self, tokens: Sequence[int]) -> tuple[str, ...]:
+        """The text that `tokens` add, with each marker that is a token of its own at an odd place."""
+        parts, start = [], 0
+        if not self.marker_ids.isdisjoint(tokens):
+            for index, token in enumerate(tokens):
+                if token in self.marker_ids:
+                    parts += [self.decode(tokens[start:index], opening=False), self._added[token].content]
+                    start = index + 1
+        return (*parts, self.decode(tokens[start:], opening=False))
+
     def content(self, tokens: Sequence[int]) -> str:
         """The text of a message. Without a chat template it continues what went before, space and all."""
         return self.decode(tokens, controls=False, opening=self.chats)
@@ -138,7 +159,7 @@ class Tokenizer:
     def _encoding(self, text: str, controls: bool) -> Any:
         # Unlike encode, encode_batch lets go of the GIL.
         (encoding,) = self.backend.encode_batch([text], add_special_tokens=False)
-        if not controls and not self.control_ids.isdisjoint(encoding.ids):
+        if not controls and not self.marker_ids.isdisjoint(encoding.ids):
             (encoding,) = self._literal_backend.encode_batch([text], add_special_tokens=False)
         return encoding
 
@@ -146,12 +167,13 @@ class Tokenizer:
     def _literal_backend(self) -> tokenizers.Tokenizer:
         """Spells markers out. It is a copy, as that is a setting of a backend and not of one call."""
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens([marker for marker in self.markers if marker not in self.controls])
         backend.encode_special_tokens = True
         return backend
 
     @cached_property
     def _by_piece(self) -> dict[bytes, int]:
-        return {self.piece(token): token for token in self._ids()}
+        return {self.piece(token): token for token in self._ids() if token not in self.marker_ids}
 
     def _ids(self) -> Iterable[int]:
         return range(self.backend.get_vocab_size())
@@ -170,6 +192,23 @@ class Tokenizer:
         return text.removeprefix(self.backend.decode(self._anchor)).encode()
 
 
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Where several of `texts` start at one place, it matches the longest."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _is_marker(token: str, templates: str) -> bool:
+    """Other added tokens, such as runs of spaces and HTML tags, are how the model reads ordinary text."""
+    bracketed = len(token) > 2 and not token[0].isalnum() and any(map(str.isalnum, token))
+    return bool(templates and _MARKER.fullmatch(token)) or (bracketed and token in templates)
+
+
+def _named_templates(given: Any) -> dict[str, str]:
+    if isinstance(given, list):
+        return {each["name"]: each["template"] for each in given}
+    return dict(given) if isinstance(given, dict) else {"default": given} if given else {}
+
+
 def _read_config(folder: Path) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json"):
@@ -177,4 +216,6 @@ def _read_config(folder: Path) -> dict[str, Any]:
             config |= json.loads((folder / name).read_bytes())
     if (folder / "chat_template.jinja").exists():
         config["chat_template"] = (folder / "chat_template.jinja").read_text("utf-8-sig")
+    if more := {path.stem: path.read_text("utf-8-sig") for path in folder.glob(_MORE_TEMPLATES)}:
+        config["chat_template"] = _named_templates(config.get("chat_template")) | more
     return config

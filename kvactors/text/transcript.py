@@ -1,6 +1,7 @@
 """A token log and where its messages lie in it. Immutable, so a fork or an undo is a reference."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import msgspec
@@ -10,6 +11,8 @@ from kvactors.replies import Span, TokenLogprob
 from kvactors.text.tokenizer import Tokenizer
 
 RAW = "raw"
+REPLY_PARTS = ("reasoning_content", "tool_calls")
+"""The fields of an assistant's message that hold what it says besides its content."""
 _top_decoder = msgspec.msgpack.Decoder(list[tuple[int, float]])
 
 
@@ -40,15 +43,38 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     head: str = ""
     """The template's text between the previous content and this one."""
     shown: str | None = None
-    """The content as the log spells it, if the template changed it."""
+    """The text of `body:stop`, markers and all, if it is not `content`."""
     after: str = ""
     """The template's text that follows the content within this entry's tokens."""
     open: bool = False
     """Whether it was cut off, so that further tokens continue it."""
     logprobs: tuple[PackedLogprob, ...] = ()
+    written: tuple[str, ...] = ()
+    """Of a reply that has markers: its text and the markers that the model wrote as tokens, by turns."""
+    tools: list[dict[str, Any]] | None = None
+    """Of a reply: the tools that were given for it, in place of the conversation's own."""
+    started: str | None = None
+    """When the conversation began, in ISO form, if the template prints the date."""
 
     def message(self) -> dict[str, Any]:
-        return {"role": self.role, "content": self.content, **(self.fields or {})}
+        return {"role": self.role, "content": self.content, **(deepcopy(self.fields) if self.fields else {})}
+
+    def saying(self, tokens: Sequence[int], tokenizer: Tokenizer) -> "Entry":
+        """With `tokens` as its body, taken as plain text."""
+        stop = self.body + len(tokens)
+        if self.role == RAW:
+            return replace(self, stop=stop)
+        content, written = tokenizer.content(tokens), tokenizer.split_at_markers(tokens)
+        shown = "".join(written)
+        fields = {key: value for key, value in (self.fields or {}).items() if key not in REPLY_PARTS}
+        return replace(
+            self,
+            content=content,
+            fields=fields or None,
+            stop=stop,
+            shown=None if shown == content else shown,
+            written=written if len(written) > 1 else (),
+        )
 
 
 class Transcript(msgspec.Struct, frozen=True):
@@ -109,10 +135,9 @@ class Transcript(msgspec.Struct, frozen=True):
         if length < last.body:  # Only a piece of template is left of this message.
             last = Entry(role=RAW, start=last.start, body=length, stop=length, open=True)
         elif length < last.stop:
-            content = "" if last.role == RAW else tokenizer.content(tokens[last.body :])
             logprobs = last.logprobs[: length - last.body]
             last = replace(
-                last, content=content, shown=None, stop=length, after="", open=True, logprobs=logprobs
+                last.saying(tokens[last.body :], tokenizer), after="", open=True, logprobs=logprobs
             )
         else:
             after = tokenizer.decode(tokens[last.stop :], opening=False)
@@ -147,12 +172,26 @@ class Transcript(msgspec.Struct, frozen=True):
         stop = len(log) - ended
         aligned = len(last.logprobs) == len(self.tokens) - last.body
         last = replace(
-            last,
-            content="" if last.role == RAW else tokenizer.content(log[last.body : stop]),
-            shown=None,
-            stop=stop,
+            last.saying(log[last.body : stop], tokenizer),
             after=tokenizer.decode(log[stop:], opening=False),
             open=not ended or last.role == RAW,
             logprobs=(*last.logprobs, *map(PackedLogprob.of, logprobs)) if aligned else last.logprobs,
         )
         return Transcript(log, (*entries, last))
+
+    def parsed(self, content: str, reasoning: str, tool_calls: list[dict[str, Any]]) -> "Transcript":
+        """With its last entry, a reply that was taken as plain text, read into these parts."""
+        last = self.entries[-1]
+        parts = {key: part for key, part in zip(REPLY_PARTS, (reasoning, tool_calls), strict=True) if part}
+        if not parts and content == last.content:
+            return self
+        shown = last.content if last.shown is None else last.shown
+        last = replace(
+            last,
+            content=content,
+            fields={**(last.fields or {}), **deepcopy(parts)} or None,
+            shown=None if shown == content else shown,
+            # Without parts, its markers only framed the content, as the template will.
+            written=(last.written or (shown,)) if parts else (),
+        )
+        return Transcript(self.tokens, (*self.entries[:-1], last))
