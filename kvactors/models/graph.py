@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-from openvino.op.util import Variable, VariableInfo
 
 from kvactors.errors import ModelError
+from kvactors.models.attention import StatefulParts, kv_name, repeat_heads, rotate
 from kvactors.models.checkpoint import Checkpoint
 from kvactors.models.files import GRAPH
 from kvactors.models.ir import facts_of, record_facts
@@ -22,10 +22,6 @@ from kvactors.models.nodes import dimension, floats, ints, parameter, scalar
 from kvactors.models.quantize import Compressor, Matrix
 from kvactors.models.rope import Rope
 from kvactors.models.spec import Attention, Decoder, Mlp, Norm, Projection
-
-# Finite even in f16: a padded row is masked entirely, and infinities would fill its K and V with NaN.
-_MASKED = -65504.0
-_END = np.iinfo(np.int64).max
 
 
 def write_graph(decoder: Decoder, paths: list[Path], weights: str, folder: Path) -> None:
@@ -56,23 +52,15 @@ def _named(constant: ov.Node, name: str) -> ov.Node:
     return constant
 
 
-def _slice(x: ov.Node, start: int, stop: int) -> ov.Node:
-    return ops.slice(x, ints(start), ints(stop), ints(1), ints(3))
-
-
-class Builder:
+class Builder(StatefulParts):
     """A layer's mixer adds its own nodes, with these methods."""
 
     def __init__(self, decoder: Decoder, checkpoint: Checkpoint, compressor: Compressor) -> None:
+        names = ("input_ids", "attention_mask", "position_ids")
+        super().__init__(*(parameter(name, [-1, -1], ov.Type.i64) for name in names))
         self.decoder, self.checkpoint, self.compressor = decoder, checkpoint, compressor
-        self.input_ids = parameter("input_ids", [-1, -1], ov.Type.i64)
-        self.attention_mask = parameter("attention_mask", [-1, -1], ov.Type.i64)
-        self.position_ids = parameter("position_ids", [-1, -1], ov.Type.i64)
-        self.beam_idx = parameter("beam_idx", [-1], ov.Type.i32)
-        self.batch = dimension(self.input_ids, 0)
         self.waves = {rope: self.angles(rope) for rope in decoder.ropes}
         self.masks = {window: self.mask(window) for window in dict.fromkeys(decoder.windows)}
-        self.sinks: list[ov.Node] = []
         self.kv_layers = 0
 
     def build(self) -> ov.Model:
@@ -151,8 +139,9 @@ class Builder:
             q, k = map(self.norm, (q, k), attention.qk_norms)
         q, k, v = (ops.transpose(part, ints(0, 2, 1, 3)) for part in (q, k, v))
         if attention.rope:
-            k, q = self.rotate(k, attention.rope), self.rotate(q, attention.rope)
-        keys, values = (self.repeat_heads(self.remember(*each)) for each in ((k, "key"), (v, "value")))
+            cos, sin = self.waves[attention.rope]
+            k, q = (rotate(part, cos, sin, 2 * len(attention.rope.frequencies)) for part in (k, q))
+        keys, values = (repeat_heads(self.remember(*each), d.heads) for each in ((k, "key"), (v, "value")))
         self.kv_layers += 1
         mask, scale = self.masks[attention.window], floats(attention.scale)
         y = ops.scaled_dot_product_attention(q, keys, values, mask, scale, causal=False)
@@ -161,35 +150,11 @@ class Builder:
 
     def remember(self, new: ov.Node, kind: str) -> ov.Node:
         """Appends to this layer's cached keys or values, and returns them all."""
-        d, layer = self.decoder, self.kv_layers
-        # The NPU plugin parses this name to turn the variable into an input and an output.
-        name = f"past_key_values.{layer}.{kind}present.{layer}.{kind}"
-        past, variable = self.state(name, [d.kv_heads, -1, d.head_size])
+        d = self.decoder
+        past, variable = self.state(kv_name(self.kv_layers, kind), [d.kv_heads, -1, d.head_size])
         present = ops.concat([past, new], -2)
         self.sinks.append(ops.assign(present, variable))
         return present
-
-    def state(self, name: str, shape: list[int]) -> tuple[ov.Node, Variable]:
-        """Reads a new variable of [batch, *shape], which starts as zeros. An axis of -1 starts empty.
-
-        The caller adds the assignment to `sinks`.
-        """
-        info = VariableInfo()
-        info.variable_id, info.data_shape, info.data_type = name, ov.PartialShape([-1, *shape]), ov.Type.f32
-        variable = Variable(info)
-        start = ops.broadcast(floats(0), ops.concat([self.batch, ints(*(max(n, 0) for n in shape))], 0))
-        return ops.gather(ops.read_value(start, variable), self.beam_idx, scalar(0)), variable
-
-    def repeat_heads(self, x: ov.Node) -> ov.Node:
-        d = self.decoder
-        if d.heads == d.kv_heads:
-            return x
-        grouped = ops.broadcast(
-            ops.unsqueeze(x, scalar(2)),
-            ints(1, 1, d.heads // d.kv_heads, 1, 1),
-            broadcast_spec="BIDIRECTIONAL",
-        )
-        return ops.reshape(grouped, ints(0, d.heads, -1, d.head_size), special_zero=True)
 
     def angles(self, rope: Rope) -> tuple[ov.Node, ov.Node]:
         """Cosines and sines of the positions, [batch, 1, positions, rotated channels]."""
@@ -205,35 +170,3 @@ class Builder:
         if rope.amplitude != 1:
             cos, sin = (ops.multiply(wave, floats(rope.amplitude, rank=3)) for wave in (cos, sin))
         return ops.unsqueeze(cos, scalar(1)), ops.unsqueeze(sin, scalar(1))
-
-    def rotate(self, x: ov.Node, rope: Rope) -> ov.Node:
-        half, (cos, sin) = len(rope.frequencies), self.waves[rope]
-        partial = 2 * half < self.decoder.head_size
-        turning = _slice(x, 0, 2 * half) if partial else x
-        negated = ops.multiply(_slice(turning, half, _END), floats(-1, rank=4))
-        swapped = ops.concat([negated, _slice(turning, 0, half)], -1)
-        turned = ops.add(ops.multiply(turning, cos), ops.multiply(swapped, sin))
-        return ops.concat([turned, _slice(x, 2 * half, _END)], -1) if partial else turned
-
-    def mask(self, window: int | None) -> ov.Node:
-        """What each new position may see, [batch, 1, new, all], as a term to add to the scores."""
-        total, new = dimension(self.attention_mask, 1), dimension(self.input_ids, 1)
-        slots = ops.range(scalar(0), ops.squeeze(total, scalar(0)), scalar(1), ov.Type.i64)
-        new_slots = ops.slice(slots, ops.subtract(total, new), total, ints(1), ints(0))
-        causal = ops.less_equal(ops.unsqueeze(slots, ints(0, 1, 2)), ops.unsqueeze(new_slots, ints(0, 1, 3)))
-        live = ops.unsqueeze(ops.not_equal(self.attention_mask, scalar(0)), ints(1, 2))
-        if window is None:
-            return ops.select(ops.logical_and(causal, live), floats(0), floats(_MASKED))
-
-        # Distance counts live slots only, so that padding and rewound positions use up no window.
-        rank = ops.cum_sum(self.attention_mask, scalar(1))
-        new_rank = ops.unsqueeze(ops.gather(rank, new_slots, scalar(1)), ints(1, 3))
-        near = ops.greater(ops.unsqueeze(rank, ints(1, 2)), ops.add(new_rank, scalar(-window)))
-        # The paged transformation takes the window from the constant above, but only if it finds it
-        # beneath four conjunctions nested in just this way and a broadcast.
-        always = ops.constant(np.array(True))
-        visible = ops.bitwise_and(ops.bitwise_and(always, near), causal)
-        visible = ops.bitwise_and(ops.bitwise_and(always, visible), live)
-        shape = ops.concat([self.batch, ints(1), new, total], 0)
-        visible = ops.broadcast(visible, shape, broadcast_spec="BIDIRECTIONAL")
-        return ops.select(visible, floats(0), floats(_MASKED))
