@@ -16,7 +16,6 @@ from kvactors._threads import (
     Promise,
     ThreadPool,
     loop_caller,
-    run_blocking,
     start_thread,
     until_done,
     wait_shielded,
@@ -173,7 +172,10 @@ class Supervisor:
             self._thread.join()
 
     def _close_at_exit(self) -> None:
-        run_blocking(self.close())
+        """Unlike `close`, this also suits a supervisor whose start failed or was interrupted."""
+        if self._pid == os.getpid():
+            self.begin_closing()
+            self._thread.join()
 
     async def _read(self, path: Path) -> tuple[Record, KvImage | None]:
         self.ctx.registry.check_open()

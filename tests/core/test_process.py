@@ -68,3 +68,20 @@ next(chat.stream("Left open at exit", **{LONG}).__enter__())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.stdout, done.returncode) == ("True " * 5 + "7 1\n", 0), done.stderr
+
+
+def test_a_script_whose_start_failed_exits_quietly(tiny, tmp_path):
+    (tmp_path / "a file").touch()
+    script = f"""
+import atexit, time
+import kvactors as kv
+register = atexit.register
+atexit.register = lambda *given: (time.sleep(0.05), register(*given))  # The start fails first.
+try:
+    kv.start({str(tiny)!r}, devices=["CPU"], store={str(tmp_path / "a file")!r})
+except kv.StoreError:
+    print("refused")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "refused\n")
+    assert "Traceback" not in done.stderr

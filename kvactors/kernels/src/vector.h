@@ -1,10 +1,10 @@
 // The vector layer. KV_ISA names a header in isa/, which gives:
 //
-//   fma, widen, narrow   a fused multiply-add, and conversions from and to f16
-//   dot2                 adds the two int16 products in each lane to Sums, which starting_at() and total()
-//   convert dot4                 the same for four products of uint8 and int8, if HAS_DOT4 MULTIPLIES_SLOWLY
-//   whether it pays to trade an integer multiplication for additions LINEAR_ROWS, ATTENTION_ROWS   how many
-//   rows of a tile fit in the registers
+// - fma, widen, narrow: a fused multiply-add, and conversions from and to f16.
+// - dot2: adds the two int16 products in each lane to Sums, which starting_at() and total() convert.
+// - dot4: the same for four products of uint8 and int8, if HAS_DOT4.
+// - MULTIPLIES_SLOWLY: whether it pays to trade an integer multiplication for additions.
+// - LINEAR_ROWS, ATTENTION_ROWS: how many rows of a tile fit in the registers.
 //
 // What follows is built on those, and gives the same bits at any width.
 #pragma once
