@@ -9,6 +9,7 @@ from kvactors.models import ir
 from kvactors.models.cache import cached
 from kvactors.models.families import read_decoder
 from kvactors.models.files import BUILT, checkpoint_files, damaged, digest, read_json, stamp
+from kvactors.models.hf_config import choose_context
 from kvactors.models.hub import Source
 from kvactors.models.model import Built
 
@@ -28,6 +29,7 @@ class _Record(msgspec.Struct):
 def build(source: Source, config: dict[str, Any], weights: str, max_context: int | None) -> Path:
     """Returns the cached folder with the IR of a model of one of the families."""
     decoder = read_decoder(source.name, config, max_context)
+    choose_context(source.name, decoder.limit, max_context)  # Refused before minutes of conversion.
     paths = checkpoint_files(source.folder)
     # Longrope has two sets of frequencies, and a graph for each is worth keeping.
     identity = [str(source.folder), weights, *(rope.frequencies for rope in decoder.ropes)]

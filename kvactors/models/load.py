@@ -14,7 +14,7 @@ from kvactors.models import export, hf_config, ir
 from kvactors.models.built import build, read_built
 from kvactors.models.cache import cached
 from kvactors.models.encoder_decoder import check_pair
-from kvactors.models.families import FAMILIES
+from kvactors.models.families import is_built
 from kvactors.models.files import (
     BUILT,
     COMPANIONS,
@@ -178,10 +178,10 @@ def _convert(source: Source, weights: str, max_context: int | None) -> Path:
         raise ModelError(f"The config.json of {source.name} has no `model_type`. Give a transformers model.")
     if config.get("is_encoder_decoder"):
         raise ModelError(f"{source.name} is an encoder-decoder model. Conversations need a decoder-only one.")
+    if is_built(config):
+        return build(source, config, weights, max_context)
     # Refused now rather than after minutes of conversion.
     hf_config.choose_context(source.name, hf_config.trained_limit(config), max_context)
-    if model_type in FAMILIES:
-        return build(source, config, weights, max_context)
     return _export(source, config, export.DECODER, weights)
 
 

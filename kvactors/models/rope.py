@@ -19,7 +19,7 @@ class Rope(msgspec.Struct, frozen=True):
 
 
 class _Settings(msgspec.Struct, forbid_unknown_fields=True):
-    rope_type: Literal["default", "linear", "llama3", "longrope", "su"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "longrope", "su", "yarn"] = "default"
     rope_theta: Positive = 10_000.0
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)] | None = None
@@ -36,6 +36,14 @@ class _Settings(msgspec.Struct, forbid_unknown_fields=True):
         return value
 
 
+class _Yarn(_Settings):
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    mscale_all_dim: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    truncate: bool = True
+
+
 _TOP_LEVEL = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 
 
@@ -45,6 +53,8 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(nested, dict):
         raise ValueError("`rope_scaling` must be an object")
     settings = {key: config[key] for key in _TOP_LEVEL if config.get(key) is not None} | nested
+    if trained := config.get("original_max_position_embeddings"):  # For this key the top level wins.
+        settings["original_max_position_embeddings"] = trained
     if "type" in settings:
         settings.setdefault("rope_type", settings.pop("type"))
     return settings
@@ -53,7 +63,7 @@ def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
 def read_rope(given: dict[str, Any], head_size: int, limit: int, max_context: int) -> Rope:
     """Raises ValueError for settings that are wrong or not implemented."""
     try:
-        settings = msgspec.convert(given, _Settings)
+        settings = msgspec.convert(given, _Yarn if given.get("rope_type") == "yarn" else _Settings)
     except msgspec.ValidationError as error:
         raise ValueError(f"unsupported RoPE settings (`rope_scaling`): {error}") from error
     width = int(head_size * settings.partial_rotary_factor)
@@ -80,4 +90,37 @@ def read_rope(given: dict[str, Any], head_size: int, limit: int, max_context: in
         stretch = max(settings.factor or limit / trained, 1)
         amplitude = settings.attention_factor or math.sqrt(1 + math.log(stretch, trained))
         limit = limit if max_context > trained else min(trained, limit)
+    elif isinstance(settings, _Yarn):
+        trained = settings.original_max_position_embeddings or limit
+        stretch = settings.factor or limit / trained
+        frequencies *= np.interp(
+            np.arange(width // 2), _yarn_band(settings, width, trained), [1, 1 / stretch]
+        )
+        amplitude = settings.attention_factor or _yarn_amplitude(settings, stretch)
+        # Qwen's instructions for YaRN leave `max_position_embeddings` at the unstretched length.
+        limit = max(limit, int(trained * stretch))
     return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude, limit)
+
+
+def _yarn_band(settings: _Yarn, width: int, trained: int) -> tuple[float, float]:
+    """Pairs of channels below the band keep their frequency, those above it stretch, and the rest blend."""
+    if settings.rope_theta <= 1:
+        raise ValueError("YaRN needs a `rope_theta` above 1")
+    # The pairs that make so many turns within the training length.
+    low, high = (
+        width / 2 * math.log(trained / (2 * math.pi * turns), settings.rope_theta)
+        for turns in (settings.beta_fast or 32, settings.beta_slow or 1)
+    )
+    if settings.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    if low > high:
+        raise ValueError("YaRN's `beta_fast` and `beta_slow` leave no channels between them")
+    return low, high if high > low else low + 0.001
+
+
+def _yarn_amplitude(settings: _Yarn, stretch: float) -> float:
+    growth = 0.1 * math.log(max(stretch, 1))
+    if settings.mscale and settings.mscale_all_dim:
+        return (1 + settings.mscale * growth) / (1 + settings.mscale_all_dim * growth)
+    return 1 + growth

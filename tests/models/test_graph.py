@@ -33,9 +33,10 @@ def test_chunks_steps_and_pages_agree_and_the_kernels_fuse(tmp_path, variant):
     assert whole.shape == (len(TOKENS), model.vocab_size)
     assert_allclose(in_pieces(stateful, TOKENS), whole, atol=1e-3)
     assert_allclose(in_pieces(paged, TOKENS), whole, atol=1e-3)
+    ropes, norms = 2 if variant == "smollm3" else 4, {"qwen3": 9, "gemma3": 13}.get(variant, 5)
     for runner, attention in (stateful, "ScaledDotProductAttention"), (paged, "PagedAttention"):
         found = kernels(runner.compiled)
-        assert (found[attention], found["RoPE"], found["RMS"]) == (2, 4, 9 if variant == "qwen3" else 5)
+        assert (found[attention], found["RoPE"], found["RMS"]) == (2, ropes, norms)
     # Fused with its cache, attention feeds the variables itself, and no Concat copies them at each step.
     writes = [op for op in stateful.compiled.get_runtime_model().get_ops() if kernel(op) == "MemoryOutput"]
     assert [kernel(op.input_value(0).get_node()) for op in writes] == ["ScaledDotProductAttention"] * 4

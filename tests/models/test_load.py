@@ -112,7 +112,7 @@ def test_rope_settings_read_the_same_from_transformers_4_and_5(tmp_path):
     ("changes", "named"),
     [
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"rope_scaling": LLAMA3 | {"mscale": 2}}, "mscale"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "needs"),
         ({"rope_scaling": "yes"}, "rope_scaling"),

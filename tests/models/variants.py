@@ -18,6 +18,22 @@ LONGROPE = {
     },
 }
 MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.25,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2,
+}
+GRANITE4 = {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 192,
+    "position_embedding_type": "rope",
+    "tie_word_embeddings": True,
+    **MULTIPLIERS,
+}
 
 VARIANTS = {
     "llama": {},
@@ -31,6 +47,15 @@ VARIANTS = {
     "qwen3": {"model_type": "qwen3", "head_dim": 48, "attention_bias": True},
     "phi3-window": {"model_type": "phi3", "sliding_window": 33},
     "phi3-longrope": LONGROPE,
+    "qwen2-yarn": {"model_type": "qwen2", "rope_scaling": YARN},
+    "granite": {"model_type": "granite", "attention_bias": True, "mlp_bias": True, **MULTIPLIERS},
+    "granite4": GRANITE4,
+    "smollm3": {
+        "model_type": "smollm3",
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 9,
+    },
     # Sizes that are no multiple of a tile. Under int4, only the MLP's last matrix divides into groups.
     "awkward-sizes": {
         "hidden_size": 98,

@@ -6,21 +6,32 @@ import msgspec
 
 from kvactors.errors import ModelError
 from kvactors.models.families.base import Family
+from kvactors.models.families.granite import Granite, Granite4
 from kvactors.models.families.llama import Llama
 from kvactors.models.families.mistral import Mistral
 from kvactors.models.families.phi3 import Phi3
 from kvactors.models.families.qwen2 import Qwen2
 from kvactors.models.families.qwen3 import Qwen3
+from kvactors.models.families.smollm3 import SmolLM3
 from kvactors.models.spec import Decoder
 
 _ALL: tuple[type[Family], ...] = (
+    Granite,
+    Granite4,
     Llama,
     Mistral,
     Phi3,
     Qwen2,
     Qwen3,
+    SmolLM3,
 )
 FAMILIES = {model_type: family for family in _ALL for model_type in family.HEAD_CLASSES}
+
+
+def is_built(config: dict[str, Any]) -> bool:
+    """Whether a model is the builder's to convert, and not the export's."""
+    family = FAMILIES.get(config["model_type"])
+    return family is not None and family.covers(config)
 
 
 def read_decoder(name: str, config: dict[str, Any], max_context: int | None) -> Decoder:

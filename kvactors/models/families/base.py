@@ -57,6 +57,11 @@ class Family(msgspec.Struct, kw_only=True):
     """The user's, and no key of the config."""
 
     @classmethod
+    def covers(cls, config: dict[str, Any]) -> bool:
+        """False for another architecture that shares the family's `model_type`."""
+        return True
+
+    @classmethod
     def read(cls, config: dict[str, Any], max_context: int | None) -> Self:
         model_type = config["model_type"]
         head_class = cls.HEAD_CLASSES[model_type]
