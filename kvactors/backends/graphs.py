@@ -4,6 +4,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
+from kvactors.models.ir import paging_obstacle
 from kvactors.models.model import ROWS_TENSOR
 
 ROWS_INPUT = "logit_rows"
@@ -12,6 +13,8 @@ _AFTER_HEAD = ("Convert", "Add", "Multiply", "Divide", "Tanh")
 
 def to_paged(graph: ov.Model) -> None:
     """Replace attention over state with attention over a pool of pages. Raises if the graph does not suit."""
+    if reason := paging_obstacle(graph):
+        raise RuntimeError(reason)
     # A private module, so it is imported here alone and its absence is one more reason not to page.
     from openvino._offline_transformations import paged_attention_transformation
 

@@ -25,6 +25,8 @@ _WEIGHT_FILES = (
     ("openvino_encoder_model.xml", "openvino_encoder_model.bin", "openvino_decoder*"),
     ("model.safetensors",),
     ("model.safetensors.index.json", "model*-of-*.safetensors"),
+    ("model.onnx", "model.onnx?data*", "genai_config.json"),
+    ("onnx/model.onnx", "onnx/model.onnx?data*"),
 )
 # From these, transformers can make a tokenizer.json during an export.
 _VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "spiece.model")
@@ -76,7 +78,11 @@ def choose_files(available: Collection[str], need: Need) -> list[str]:
         patterns += next((form for form in _WEIGHT_FILES if form[0] in available), ())
         if "tokenizer.json" not in available:
             patterns += _VOCABULARIES
-    return [name for name in available if "/" not in name and any(fnmatchcase(name, p) for p in patterns)]
+    return [
+        name
+        for name in available
+        if any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
+    ]
 
 
 def _download(repo: str, revision: str | None, need: Need, note: Path) -> Path:

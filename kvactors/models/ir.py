@@ -14,13 +14,14 @@ from kvactors.models.spec import Decoder
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
 ENCODED = "encoder_hidden_states"
 _PAIR_INPUTS = {ENCODED, "encoder_attention_mask", "cache_position"}
+_UNPAGED = "kvactors_unpaged"
 _EXPORT_ADVICE = "Export it with `optimum-cli export openvino --task text-generation-with-past`."
 
 
 class BuiltFacts(msgspec.Struct, frozen=True):
-    """What the builder records inside a graph, so that it survives saving and copying."""
+    """Recorded inside a graph whose attention kvactors wrote, so that it survives saving and copying."""
 
-    limit: int
+    limit: int | None
     windows: tuple[int | None, ...]
 
 
@@ -39,6 +40,15 @@ def built_facts(graph: ov.Model) -> BuiltFacts | None:
         return msgspec.json.decode(graph.get_rt_info("kvactors").astype(str), type=BuiltFacts)
     except msgspec.DecodeError as error:
         raise ModelError(f"The graph's `kvactors` record is damaged ({error}). Convert it again.") from error
+
+
+def forbid_paging(graph: ov.Model, reason: str) -> None:
+    """For a graph that the paged transformation might accept, and get wrong."""
+    graph.set_rt_info(reason, _UNPAGED)
+
+
+def paging_obstacle(graph: ov.Model) -> str | None:
+    return str(graph.get_rt_info(_UNPAGED).astype(str)) if graph.has_rt_info(_UNPAGED) else None
 
 
 def read_ir(folder: Path, file: str = GRAPH) -> ov.Model:
@@ -90,7 +100,8 @@ def graph_digest(graph: ov.Model) -> str:
         wiring = [(order[value.get_node().get_name()], value.get_index()) for value in node.input_values()]
         if node.get_type_name() == "Constant":
             settings = [node.get_element_type().get_type_name(), list(node.get_output_shape(0))]
-            sha256.update(node.data)
+            if node.get_element_type().is_static():  # An input that ONNX left out has no type, nor data.
+                sha256.update(node.data)
         else:
             settings = sorted(node.get_attributes().items())
         sha256.update(repr((node.get_type_name(), wiring, settings)).encode())

@@ -10,7 +10,7 @@ from typing import Any
 import openvino as ov
 
 from kvactors.errors import InvalidRequest, ModelError
-from kvactors.models import export, hf_config, ir
+from kvactors.models import export, hf_config, ir, onnx
 from kvactors.models.built import build, read_built
 from kvactors.models.cache import cached
 from kvactors.models.encoder_decoder import check_pair
@@ -40,9 +40,9 @@ def load_model(
     config: dict[str, Any] | None = None,
     encoder: ov.Model | None = None,
 ) -> Model:
-    """Loads a hub id, a folder of safetensors or OpenVINO IR, or a graph in memory.
+    """Loads a hub id, a folder of safetensors or OpenVINO IR, an ONNX decoder, or a graph in memory.
 
-    `weights` applies where there is something to convert: an IR or a graph is used as it is.
+    `weights` applies to safetensors: an IR, an ONNX file or a graph is used as it is.
     `tokenizer` is a folder, a hub id or a tokenizer object, and replaces the model's own.
     Without `needs_tokenizer`, a model that has none is loaded for work in token ids.
     `config` stands in for config.json, for a graph in memory. With `encoder`, `source` is its decoder.
@@ -52,14 +52,22 @@ def load_model(
         tokenizer = _tokenizer_folder(find(tokenizer, "tokenizer").folder)
 
     read: Callable[[], ov.Model]
-    if isinstance(source, ov.Model):
+    signature = None
+    found = source if isinstance(source, ov.Model) else _find_model(source)
+    if isinstance(found, ov.Model):
         if tokenizer is None and needs_tokenizer:
             raise InvalidRequest("An openvino.Model needs tokenizer=: a folder, a hub id or a tokenizer.")
-        name, folder, built, read = source.get_friendly_name(), None, None, cache(source.clone)
+        name, folder, built, read = found.get_friendly_name(), None, None, cache(found.clone)
         configs = tokenizer if isinstance(tokenizer, Path) else None
         fingerprint = ir.graph_digest(read())
+    elif isinstance(found, onnx.OnnxSource):
+        name, configs, folder, built = found.name, found.folder, None, None
+        config = onnx.read_config(configs) if config is None else config
+        graph, signature = onnx.read_decoder(name, found.file, config)
+        read, fingerprint = cache(graph.clone), ir.graph_digest(graph)
+        if tokenizer is None and (needs_tokenizer or (configs / "tokenizer.json").is_file()):
+            tokenizer = _tokenizer_folder(configs)
     else:
-        found = find(source)
         name, configs = found.name, found.folder
         is_ir = (found.folder / GRAPH).is_file()
         folder = found.folder if is_ir else _convert(found, weights, max_context)
@@ -104,6 +112,7 @@ def load_model(
         if built and encoder is None
         else check_pair(name, encoder, read(), config | generation, vocab_size),
         built=built,
+        onnx=signature,
     )
 
 
@@ -123,18 +132,18 @@ def convert_model(
         if target and target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise InvalidRequest(f"{target} is in use. Give a new or empty folder as the output.")
         model = load_model(source, weights=weights, max_context=max_context)
-        assert model.folder is not None
+        originals = _find_model(source).folder
+        converted = model.folder or onnx.write_ir(model, originals)
         if target is None:
-            return model.folder
-        originals = find(source).folder
+            return converted
         files = {
             name: at / name
-            for at in (originals, model.folder)
+            for at in (originals, converted)
             for name in (*COMPANIONS, BUILT)
             if (at / name).is_file()
         }
         # The graph goes last: until it is there, the folder does not pass for a model.
-        files |= {name: model.folder / name for name in ("openvino_model.bin", GRAPH)}
+        files |= {name: converted / name for name in ("openvino_model.bin", GRAPH)}
         _copy_all(files, target)
     except OSError as error:
         raise ModelError(f"Cannot write the converted model to {target}: {error}.") from error
@@ -151,6 +160,13 @@ def export_encoder_decoder(source: str | os.PathLike[str], *, weights: str = "f3
     if not config.get("is_encoder_decoder"):
         raise ModelError(f"{found.name} is not an encoder-decoder model. Load it with load_model.")
     return _export(found, config, export.ENCODER_DECODER, weights)
+
+
+def _find_model(source: str | os.PathLike[str]) -> Source:
+    if named := onnx.named_file(source):
+        return named
+    found = find(source)
+    return onnx.in_folder(found) or found
 
 
 def _check_arguments(weights: object, max_context: object) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import openvino as ov
 
@@ -38,6 +38,19 @@ class Built:
     """The same for all versions of a checkpoint, so that a new one can replace the old in the cache."""
 
 
+class NodeArg(NamedTuple):
+    """An input or output, as ONNX Runtime describes it."""
+
+    name: str
+    type: str
+    shape: list[int | str]
+
+
+class Signature(NamedTuple):
+    inputs: list[NodeArg]
+    outputs: list[NodeArg]
+
+
 @dataclass(frozen=True)
 class Model:
     """A stateful decoder graph and the facts needed to run it."""
@@ -60,6 +73,8 @@ class Model:
     rewinds_by_mask: bool = False
     """Whether a position zeroed in `attention_mask` is as good as gone, for sliding windows too."""
     folder: Path | None = None
-    """Where the OpenVINO IR lies, unless the graph was given in memory."""
+    """Where the OpenVINO IR lies, unless the graph was given in memory or as an ONNX file."""
     encoder: Encoder | None = None
     built: Built | None = None
+    onnx: Signature | None = None
+    """If it was an ONNX file, what that took and returned."""

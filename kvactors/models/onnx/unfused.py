@@ -1,0 +1,180 @@
+"""Reads attention that is spelled out as MatMul, Softmax and MatMul, as PyTorch exports it.
+
+Exporters build the mask from dozens of nodes, differently in each release. So it is not matched but
+computed, for the last positions of a full context, and has to come out as a causal one.
+"""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+from numpy.typing import NDArray
+from openvino.passes import ConstantFolding, Manager
+
+from kvactors.models.onnx.attention import Attention, Unrecognised
+from kvactors.models.onnx.interface import Interface, Layer
+
+_NEW = 2
+"""Positions that the mask is computed for. With two, a sliding window differs from fixed chunks."""
+_HIDDEN = -1e4
+"""A mask term up to this hides a position."""
+_UNUSUAL = "its attention is not a plain softmax over the cached keys"
+
+
+class _Nodes(NamedTuple):
+    query: ov.Output
+    """With every scale applied."""
+    key: ov.Output
+    value: ov.Output
+    output: ov.Output
+    mask: ov.Output
+
+
+def read_unfused(graph: ov.Model, interface: Interface, context: int) -> list[Attention]:
+    """In the order of `interface.layers`."""
+    found: dict[int, _Nodes] = {}
+    for node in graph.get_ops():
+        if node.get_type_name() == "MatMul":
+            with contextlib.suppress(Unrecognised):
+                layer, nodes = _match(node, interface.layers)
+                found[layer.number] = nodes
+    if len(found) < len(interface.layers):
+        raise Unrecognised(_UNUSUAL)
+    ordered, context = [found[layer.number] for layer in interface.layers], max(context, 2 * _NEW)
+    wanted = [value for nodes in ordered for value in (ops.shape_of(nodes.query).output(0), nodes.mask)]
+    computed = _computed(wanted, graph, interface, context)
+    attentions = []
+    for nodes, layer, shape, mask in zip(
+        ordered, interface.layers, computed[::2], computed[1::2], strict=True
+    ):
+        if list(shape[2:]) != [_NEW, layer.keys.head_size] or shape[1] % layer.keys.heads:
+            raise Unrecognised(_UNUSUAL)
+        attentions.append(
+            Attention(*nodes[:4], heads=int(shape[1]), scale=1.0, window=_window(mask, context))
+        )
+    return attentions
+
+
+def _match(product: ov.Node, layers: list[Layer]) -> tuple[Layer, _Nodes]:
+    """Walks up from the product of the weights and the values."""
+    weights = _uncast(product.input_value(0))
+    if _is(weights, "Select") and _is(weights.get_node().input_value(0), "IsNaN"):
+        weights = _uncast(weights.get_node().input_value(2))  # Only a row that is all masked is NaN.
+    softmax = _expect(weights, "Softmax")
+    masked = _expect(_uncast(softmax.input_value(0)), "Add")
+    scalings: list[ov.Node] = []
+    scores = _expect(_unscaled(masked.input_value(0), scalings), "MatMul")
+    turned = _expect(_unscaled(scores.input_value(1), scalings), "Transpose")
+    transposes = [*scores.get_attributes().values(), *product.get_attributes().values()]
+    if softmax.get_attributes()["axis"] not in (-1, 3) or any(transposes) or _ints(turned, 1) != [0, 1, 3, 2]:
+        raise Unrecognised(_UNUSUAL)
+    keys, values = (
+        _unrepeated(_unscaled(turned.input_value(0), scalings)),
+        _unrepeated(product.input_value(1)),
+    )
+    layer = next((at for at in layers if (at.keys.present, at.values.present) == (keys, values)), None)
+    if layer is None:
+        raise Unrecognised(_UNUSUAL)
+    query = ops.convert(scores.input_value(0), ov.Type.f32)
+    for scaling in scalings:
+        apply = ops.multiply if scaling.get_type_name() == "Multiply" else ops.divide
+        query = apply(query, ops.convert(scaling.input_value(1), ov.Type.f32))
+    key, value = (_appended(cache.present, cache.past) for cache in (layer.keys, layer.values))
+    return layer, _Nodes(query.output(0), key, value, product.output(0), masked.input_value(1))
+
+
+def _appended(present: ov.Output, past: ov.Output) -> ov.Output:
+    joined = _expect(present, "Concat")
+    parts = joined.input_values()
+    if len(parts) != 2 or parts[0] != past or joined.get_attributes()["axis"] not in (-2, 2):
+        raise Unrecognised(_UNUSUAL)
+    return parts[1]
+
+
+def _unscaled(value: ov.Output, scalings: list[ov.Node]) -> ov.Output:
+    """Also collects the nodes that scale it by a single number."""
+    while _is(value := _uncast(value), "Multiply") or _is(value, "Divide"):
+        shape = value.get_node().get_input_partial_shape(1)
+        if not shape.is_static or np.prod(list(shape.to_shape())) != 1:
+            break
+        scalings.append(value.get_node())
+        value = value.get_node().input_value(0)
+    return value
+
+
+def _unrepeated(value: ov.Output) -> ov.Output:
+    """Grouped heads are each repeated in place, along a new third axis."""
+    if not _is(value := _uncast(value), "Reshape"):
+        return value
+    spread = _expect(value.get_node().input_value(0), "Broadcast")
+    widened = _expect(spread.input_value(0), "Unsqueeze")
+    if _ints(widened, 1) != [2]:
+        raise Unrecognised(_UNUSUAL)
+    return _uncast(widened.input_value(0))
+
+
+def _uncast(value: ov.Output) -> ov.Output:
+    while _is(value, "Convert") and value.get_element_type().is_real():
+        value = value.get_node().input_value(0)
+    return value
+
+
+def _is(value: ov.Output, kind: str) -> bool:
+    return bool(value.get_node().get_type_name() == kind)
+
+
+def _expect(value: ov.Output, kind: str) -> ov.Node:
+    if not _is(value, kind):
+        raise Unrecognised(_UNUSUAL)
+    return value.get_node()
+
+
+def _ints(node: ov.Node, index: int) -> list[int]:
+    return list(_expect(node.input_value(index), "Constant").data.ravel())
+
+
+def _computed(
+    wanted: list[ov.Output], graph: ov.Model, interface: Interface, context: int
+) -> list[NDArray[Any]]:
+    """Values that depend on no weight, when the last `_NEW` positions of `context` are fed."""
+    given = {
+        "attention_mask": np.ones((1, context)),
+        "position_ids": np.arange(context - _NEW, context)[None],
+    }
+    shapes = {key: [1, context if key == "attention_mask" else _NEW] for key in interface.tokens}
+    for cache in interface.caches:
+        shapes[cache.name] = [1, cache.heads, context - _NEW, cache.head_size]
+    try:
+        trial = ov.Model([ops.result(value) for value in wanted], graph.get_parameters()).clone()
+        trial.reshape(shapes)
+        for node in trial.get_ordered_ops():
+            if node.get_type_name() == "ShapeOf" and node.get_input_partial_shape(0).is_static:
+                _fix(node, np.array(list(node.get_input_shape(0))))  # This cuts the weights off.
+            elif node.get_type_name() == "Parameter" and node.get_friendly_name() in given:
+                _fix(node, given[node.get_friendly_name()])
+        passes = Manager()
+        passes.register_pass(ConstantFolding())
+        passes.run_passes(trial)
+    except RuntimeError as error:
+        raise Unrecognised("its attention mask cannot be computed ahead") from error
+    if not all(_is(result.input_value(0), "Constant") for result in trial.get_results()):
+        raise Unrecognised("its attention mask depends on the tokens")
+    return [np.array(result.input_value(0).get_node().data) for result in trial.get_results()]
+
+
+def _fix(node: ov.Node, value: NDArray[Any]) -> None:
+    constant = ops.constant(value.astype(node.get_output_element_type(0).to_dtype()))
+    for reader in node.output(0).get_target_inputs():
+        reader.replace_source_output(constant.output(0))
+
+
+def _window(mask: NDArray[Any], context: int) -> int | None:
+    if mask.shape[-2:] == (_NEW, context):
+        visible = mask == 0
+        window = int(visible.reshape(-1, context)[-1].sum())
+        distance = np.arange(context - _NEW, context)[:, None] - np.arange(context)
+        if (visible == ((distance >= 0) & (distance < window))).all() and (mask[~visible] <= _HIDDEN).all():
+            return window if window < context else None
+    raise Unrecognised("its attention mask is more than a causal one with a sliding window")
