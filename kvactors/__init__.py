@@ -42,9 +42,11 @@ from kvactors.messages import (
     SetDynamicOptions,
     SetOptions,
 )
+from kvactors.option_keywords import OptionKeywords
 from kvactors.options import Options
 from kvactors.replies import Delta, Node, Part, Reply, Span, TokenLogprob, ToolCall, Usage
 from kvactors.runtime import Restored, Runtime, open_runtime
+from kvactors.setting_keywords import SettingKeywords
 from kvactors.settings import Device
 from kvactors.turn import Pending, Turn
 
@@ -78,6 +80,7 @@ __all__ = [
     "ModelError",
     "Move",
     "Node",
+    "OptionKeywords",
     "Options",
     "Overloaded",
     "Park",
@@ -99,6 +102,7 @@ __all__ = [
     "Select",
     "SetDynamicOptions",
     "SetOptions",
+    "SettingKeywords",
     "SnapshotError",
     "Span",
     "Stats",

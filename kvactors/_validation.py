@@ -3,9 +3,9 @@
 import difflib
 import os
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 
@@ -15,6 +15,24 @@ T = TypeVar("T")
 MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 64, 2**20, 2**28
 MAX_INT = 2**63 - 1
 _BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+class Takes(NamedTuple):
+    """Marks a field of `Options` or `Settings` that accepts more than the type that it is kept as."""
+
+    annotation: str | None = None
+    """What it accepts, as source for scripts/keywords.py."""
+    convert: Callable[[Any], Any] | None = None
+    """Runs before the field is checked, perhaps more than once."""
+
+    @classmethod
+    def of(cls, kind: Any) -> "Takes":
+        return next((each for each in getattr(kind, "__metadata__", ()) if isinstance(each, cls)), cls())
+
+
+def converters(struct: type) -> dict[str, Callable[[Any], Any]]:
+    kinds = get_type_hints(struct, include_extras=True)
+    return {name: convert for name, kind in kinds.items() if (convert := Takes.of(kind).convert)}
 
 
 def checked(value: Any, kind: type[T], what: str) -> T:

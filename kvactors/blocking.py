@@ -4,13 +4,29 @@ import contextlib
 import functools
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from types import TracebackType
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    ParamSpec,
+    Self,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
+from kvactors._help import lists_keywords
+from kvactors._misuse import WrongKind, warn_if_on_loop
 from kvactors._threads import run_blocking
 from kvactors.actors.supervisor import Supervisor
 from kvactors.conversation import Conversation, ConversationBase, Ids, Prompt
+from kvactors.openai_options import CompletionKeywords
+from kvactors.option_keywords import OptionKeywords, Value
 from kvactors.replies import Delta, Reply
-from kvactors.runtime import Restored, Runtime, RuntimeBase
+from kvactors.runtime import Messages, Restored, Runtime, RuntimeBase
+from kvactors.setting_keywords import SettingKeywords
 from kvactors.settings import Settings
 from kvactors.turn import Turn
 
@@ -22,6 +38,7 @@ Verb = Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
 def _blocking(verb: Verb[P, T]) -> Callable[Concatenate[Any, P], T]:
     @functools.wraps(verb)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        warn_if_on_loop()
         return _unasync(run_blocking(verb(self.aio, *args, **kwargs)))
 
     return call
@@ -54,6 +71,7 @@ def _blocking_generator(
 
     @functools.wraps(verb)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
+        warn_if_on_loop()
         return drain(verb(self.aio, *args, **kwargs))
 
     return call
@@ -63,26 +81,29 @@ def _unasync(value: Any) -> Any:
     if isinstance(value, Restored):
         by_name = {name: _unasync(chat) for name, chat in value.by_name.items()}
         return Restored(map(_unasync, value), by_name, value.meta)
+    if isinstance(value, Turn):
+        return BlockingTurn(value)
     if isinstance(value, list):
         return [_unasync(item) for item in value]
     return BlockingConversation.of(value._actor) if isinstance(value, Conversation) else value
 
 
-class BlockingTurn:
+class BlockingTurn(Generic[Value]):
     """A context manager over a reply's deltas. Leaving it early cancels the reply."""
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: Turn[Value]) -> None:
         self._turn = turn
 
     @property
-    def reply(self) -> Reply:
+    def reply(self) -> Reply[Value]:
         return self._turn.reply
 
     @property
-    def replies(self) -> list[Reply]:
+    def replies(self) -> list[Reply[Value]]:
         return self._turn.replies
 
     def __enter__(self) -> Self:
+        warn_if_on_loop()
         run_blocking(self._turn.__aenter__())
         return self
 
@@ -127,7 +148,10 @@ class BlockingConversation(ConversationBase):
     close = _blocking(Conversation.close)
     delete = _blocking(Conversation.delete)
 
-    def stream(self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Any) -> BlockingTurn:
+    @lists_keywords
+    def stream(
+        self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Unpack[OptionKeywords[Value]]
+    ) -> BlockingTurn[Value]:
         """As `generate`, as a context manager over deltas. The log keeps only the deltas that are read."""
         return BlockingTurn(self.aio.stream(prompt, tokens=tokens, **options))
 
@@ -149,12 +173,50 @@ class BlockingRuntime(RuntimeBase):
     spawn = _blocking_chat(Runtime.spawn)
     open = _blocking_chat(Runtime.open)
     delete = _blocking(Runtime.delete)
-    complete = _blocking(Runtime.complete)
     map = _blocking_generator(Runtime.map)
     load = _blocking_chat(Runtime.load)
     save = _blocking(Runtime.save)
     restore = _blocking_chats(Runtime.restore)
     close = _blocking(Runtime.close)
+
+    if TYPE_CHECKING:  # A ParamSpec carries only the first of several overloads.
+
+        @overload
+        def complete(
+            self,
+            /,
+            messages: Messages,
+            *,
+            stream: Literal[False] | None = False,
+            **options: Unpack[CompletionKeywords[Value]],
+        ) -> Reply[Value]: ...
+
+        @overload
+        def complete(
+            self,
+            /,
+            messages: Messages,
+            *,
+            stream: Literal[True],
+            **options: Unpack[CompletionKeywords[Value]],
+        ) -> BlockingTurn[Value]: ...
+
+        @overload
+        def complete(
+            self, /, messages: Messages, *, stream: bool, **options: Unpack[CompletionKeywords[Value]]
+        ) -> Reply[Value] | BlockingTurn[Value]: ...
+
+        def complete(self, /, messages: Messages, **options: Any) -> Any: ...
+
+    else:
+        complete = _blocking(Runtime.complete)
+
+        def __aenter__(self, *exception):
+            raise WrongKind(
+                "Use `with kv.start(...) as rt`, or, in async code, `async with kv.open_runtime(...) as rt`."
+            )
+
+        __aexit__ = __aenter__
 
     @property
     def conversations(self) -> list[BlockingConversation]:
@@ -172,6 +234,8 @@ class BlockingRuntime(RuntimeBase):
         self.close()
 
 
-def start(model: Any, **settings: Any) -> BlockingRuntime:
-    """Load `model` and run it until it is closed or out of use. It takes `open_runtime`'s arguments."""
+@lists_keywords
+def start(model: Any, **settings: Unpack[SettingKeywords]) -> BlockingRuntime:
+    """Load `model` (a hub id, a folder or an openvino.Model) and run it until it is closed or out of use."""
+    warn_if_on_loop()
     return BlockingRuntime(Supervisor.local(model, Settings.parse(settings)))

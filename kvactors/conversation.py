@@ -4,9 +4,10 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from kvactors import messages as mail
+from kvactors._help import lists_keywords
 from kvactors._threads import Promise, wait, wait_shielded
 from kvactors._validation import checked, refuse_unknown
 from kvactors.actors import lifecycle
@@ -17,6 +18,7 @@ from kvactors.dynamic import parse_dynamic_options
 from kvactors.errors import InvalidRequest, KvActorsError
 from kvactors.events import ActorStats
 from kvactors.kvcache.base import Logits
+from kvactors.option_keywords import OptionKeywords, Value
 from kvactors.options import OptionPatch, Options
 from kvactors.replies import Node, Reply, Span
 from kvactors.turn import Pending, Sent, Turn, refuse_inside_stream, withdraw
@@ -29,6 +31,7 @@ Prompt = str | mail.Generating | None
 _making_handle = threading.Lock()
 
 
+@lists_keywords
 class ConversationBase(Displayable):
     """All that needs no waiting, and so is the same with and without `await`. None of it touches a device."""
 
@@ -148,10 +151,12 @@ class ConversationBase(Displayable):
         prompt: str | mail.Generate | mail.Regenerate | mail.Edit | None = None,
         *,
         tokens: Ids | None = None,
-        **options: Any,
-    ) -> Pending[Reply]: ...
+        **options: Unpack[OptionKeywords[Value]],
+    ) -> Pending[Reply[Value]]: ...
 
-    def submit(self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Any) -> Pending[Any]:
+    def submit(
+        self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Unpack[OptionKeywords]
+    ) -> Pending[Any]:
         """Start a reply and return at once. Raises Overloaded if the mailbox is full."""
         envelope = self._envelope(_generating(prompt, tokens, options))
         self._actor.mailbox.post(envelope, waits=False)
@@ -190,6 +195,7 @@ class ConversationBase(Displayable):
         return envelope.outcome
 
 
+@lists_keywords
 class Conversation(ConversationBase):
     """A conversation, from `Runtime.spawn`."""
 
@@ -213,27 +219,38 @@ class Conversation(ConversationBase):
             raise
 
     async def generate(
-        self, /, prompt: str | None = None, *, tokens: Ids | None = None, **options: Any
-    ) -> Reply:
+        self,
+        /,
+        prompt: str | None = None,
+        *,
+        tokens: Ids | None = None,
+        **options: Unpack[OptionKeywords[Value]],
+    ) -> Reply[Value]:
         """Reply to `prompt`, a user turn; or go on after `tokens`; or, with neither, from the log's end."""
         reply: Reply = await self.ask(_patch(mail.Generate, options, prompt=prompt, tokens=tokens))
         return reply
 
-    def stream(self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Any) -> Turn:
+    def stream(
+        self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Unpack[OptionKeywords[Value]]
+    ) -> Turn[Value]:
         """As `generate`, as a context manager over deltas. The log keeps only the deltas that are read."""
         return Turn(self._actor, self._envelope(_generating(prompt, tokens, options), streamed=True))
 
-    async def regenerate(self, /, **options: Any) -> Reply:
+    async def regenerate(self, /, **options: Unpack[OptionKeywords[Value]]) -> Reply[Value]:
         """Another reply in place of the last, with a fresh seed. The old one stays as an alternative."""
         reply: Reply = await self.ask(_patch(mail.Regenerate, options))
         return reply
 
-    async def edit(self, /, index: int, content: str, **options: Any) -> Reply | None:
+    async def edit(
+        self, /, index: int, content: str, **options: Unpack[OptionKeywords[Value]]
+    ) -> Reply[Value] | None:
         """Another version of `history[index]`. A user's message is answered, and that reply is returned."""
         reply: Reply | None = await self.ask(_patch(mail.Edit, options, index=index, content=content))
         return reply
 
-    async def sample(self, /, prompt: str | None = None, *, n: int, **options: Any) -> list[Reply]:
+    async def sample(
+        self, /, prompt: str | None = None, *, n: int, **options: Unpack[OptionKeywords[Value]]
+    ) -> list[Reply[Value]]:
         """`n` replies in one batch. They are alternatives, and the first is selected."""
         replies: list[Reply] = await self.ask(_patch(mail.Sample, options, prompt=prompt, n=n))
         return replies
@@ -246,7 +263,7 @@ class Conversation(ConversationBase):
         """Forget every version that is off the current path."""
         await self.ask(mail.Prune())
 
-    async def set_options(self, /, **options: Any) -> None:
+    async def set_options(self, /, **options: Unpack[OptionKeywords]) -> None:
         """Change the defaults, all or nothing."""
         await self.ask(_patch(mail.SetOptions, options))
 
@@ -270,7 +287,7 @@ class Conversation(ConversationBase):
         twin: Conversation = await self.ask(mail.Fork(to=to, name=name))
         return twin
 
-    async def append(self, /, content: str, *, role: str = "user", **fields: Any) -> None:
+    async def append(self, /, content: Any, *, role: str = "user", **fields: Any) -> None:
         """Add a message without generating. `fields`, such as tool_call_id, reach the chat template."""
         await self.ask(mail.Append(content, role, fields))
 
@@ -319,7 +336,7 @@ class Conversation(ConversationBase):
         await self.close()
 
 
-def _generating(prompt: Prompt, tokens: Ids | None, options: dict[str, Any]) -> mail.Generating:
+def _generating(prompt: Prompt, tokens: Ids | None, options: Mapping[str, Any]) -> mail.Generating:
     if not isinstance(prompt, mail.Generating):
         return _patch(mail.Generate, options, prompt=prompt, tokens=tokens)
     if options or tokens is not None:
@@ -327,6 +344,6 @@ def _generating(prompt: Prompt, tokens: Ids | None, options: dict[str, Any]) -> 
     return prompt
 
 
-def _patch(kind: type[P], options: dict[str, Any], **fields: Any) -> P:
+def _patch(kind: type[P], options: Mapping[str, Any], **fields: Any) -> P:
     refuse_unknown(options, Options.__struct_fields__, "option")
     return kind(**fields, **options)

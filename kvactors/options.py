@@ -1,52 +1,101 @@
-"""Generation options: the full set, a patch to it, and the Struct types that schemas came from."""
+"""Generation options. `Options` is their one definition, from which scripts/keywords.py writes the rest."""
 
-import hashlib
-import weakref
+import contextlib
+import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import UNSET, Meta, UnsetType
+from msgspec import UNSET, Meta
 
-from kvactors._validation import MAX_INT, checked, refuse_unknown
+from kvactors._validation import MAX_INT, Takes, checked, converters, refuse_unknown
 from kvactors.errors import InvalidRequest
+from kvactors.option_keywords import OptionFields
+from kvactors.schemas.tools import as_tool_choice, as_tools
+from kvactors.schemas.values import as_schema
+
+
+def _capped(limit: Any) -> Any:
+    """A limit such as 10**20 means none. So does the largest number that a snapshot can hold."""
+    return min(limit, MAX_INT) if type(limit) is int else limit
+
+
+def _as_stops(stop: Any) -> Any:
+    return [] if stop is None else [stop] if isinstance(stop, str) else stop
+
+
+def _with_int_keys(bias: Any) -> Any:
+    """JSON has only text for keys."""
+    if not isinstance(bias, Mapping):
+        return bias
+    return {int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 19 else k: v for k, v in bias.items()}
+
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-100, le=100)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
-STRUCT_KEY = "x-struct"
-_CAPPED = ("max_tokens", "top_k")
+Bias = dict[Annotated[int, Meta(ge=0)], Annotated[float, Meta(le=1e9)]]
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """Everything that steers a reply. docs/api.md describes each field."""
+    """Everything that steers a reply. `help(kvactors.OptionKeywords)` describes each field."""
 
-    max_tokens: Annotated[int, Meta(ge=1)] = 512
+    max_tokens: Annotated[int, Meta(ge=1), Takes(convert=_capped)] = 512
+    """The most tokens to write."""
     temperature: Annotated[float, Meta(ge=0, le=1000)] = 0.0
-    top_k: Annotated[int, Meta(ge=0)] = 0
+    """0 is greedy."""
+    top_k: Annotated[int, Meta(ge=0), Takes(convert=_capped)] = 0
+    """Draw from this many of the likeliest tokens. 0 means all."""
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    """Draw from the likeliest tokens that make up this probability."""
     min_p: Fraction = 0.0
+    """Drop tokens below this share of the likeliest one's probability."""
     repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    """On every token in the log. 1 means none."""
     presence_penalty: Penalty = 0.0
+    """On each token that this reply has."""
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[Annotated[int, Meta(ge=0)], Annotated[float, Meta(le=1e9)]] | None = None
+    """On each token, for each time that this reply has it."""
+    logit_bias: Annotated[
+        Bias | None, Takes("Mapping[int, float] | Mapping[str, float] | None", _with_int_keys)
+    ] = None
+    """Numbers to add to logits, by token id. -inf bans a token."""
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-    stop: Annotated[list[StopString], Meta(max_length=64)] = []
+    """Repeats a draw. By default each reply gets its own."""
+    stop: Annotated[list[StopString], Meta(max_length=64), Takes("Sequence[str] | None", _as_stops)] = []
+    """A string, or several. The reply ends before the first."""
     stop_tokens: Annotated[list[Annotated[list[int], Meta(min_length=1)]], Meta(max_length=64)] = []
+    """Lists of ids. The reply ends with the first that it writes."""
     ignore_eos: bool = False
+    """Go on past end tokens."""
     logprobs: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    """Report log-probabilities, with this many alternatives."""
     timeout: Annotated[float, Meta(gt=0)] | None = None
+    """Seconds, after which a reply ends with what it has."""
     priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0
+    """Higher goes first."""
     workload_type: Literal["Default", "Efficient"] = "Default"
+    """Or "Efficient", for work in the background."""
     on_overflow: Literal["error", "drop_oldest"] = "error"
-    json_schema: dict[str, Any] | None = None
+    """Or "drop_oldest", which takes old turns out of a full context."""
+    json_schema: Annotated[
+        dict[str, Any] | None, Takes("TypeForm[Value] | UnionType | Mapping[str, Any] | None", as_schema)
+    ] = None
+    """A schema or a type that the reply must fit. See `Reply.value`."""
     regex: str | None = None
+    """A pattern that the reply must match."""
     template_args: dict[str, Any] | None = None
+    """Variables for the chat template."""
     encoder_tokens: list[int] | None = None
+    """The encoder's input, for an encoder and decoder pair."""
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: str = "auto"
+    """Caches are shared only among conversations with the same salt."""
+    tools: Annotated[list[dict[str, Any]] | None, Takes("Iterable[Tool] | None", as_tools)] = None
+    """Functions, or OpenAI's dicts, that the model may call."""
+    tool_choice: Annotated[str, Takes("str | Tool | None", as_tool_choice)] = "auto"
+    """Or "none", "required", or the tool that must be called."""
     prefill: str | None = None
+    """Text that the reply starts with."""
 
     @property
     def constrained(self) -> bool:
@@ -56,97 +105,60 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         """These options with `changes` applied, all or nothing."""
         if not changes:
             return self
-        refuse_unknown(changes, self.__struct_fields__, "option")
-        changes = {**changes, **{name: _capped(changes[name]) for name in _CAPPED if name in changes}}
+        changes = converted(changes)
         if changes.get("json_schema") is not None and changes.get("regex") is not None:
             raise InvalidRequest("Give json_schema or regex, not both.")
         for given, other in (("json_schema", "regex"), ("regex", "json_schema")):
             if changes.get(given) is not None:
                 changes[other] = None
-        if "json_schema" in changes:
-            changes["json_schema"] = as_schema(changes["json_schema"])
-        if isinstance(stop := changes.get("stop", []), str | None):
-            changes["stop"] = [] if stop is None else [stop]
         return checked(msgspec.structs.asdict(self) | changes, Options, "option")
 
     @classmethod
     def from_generation_config(cls, config: Mapping[str, Any]) -> "Options":
-        """A model's own defaults, read as transformers reads them."""
-        names = {"max_new_tokens": "max_tokens", "repetition_penalty": "repetition_penalty"}
-        changes: dict[str, Any] = {}
+        """A model's own defaults, read as transformers reads them. A value that makes no sense is skipped."""
+        names, options = {"max_new_tokens": "max_tokens", "repetition_penalty": "repetition_penalty"}, cls()
         if config.get("do_sample"):
-            changes["temperature"] = 1.0
+            options = cls(temperature=1.0, top_k=50)
             names |= {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
-        changes |= {ours: config[theirs] for theirs, ours in names.items() if config.get(theirs) is not None}
-        return cls().merge(changes)
+        for theirs, ours in names.items():
+            if (value := config.get(theirs)) is not None:
+                try:
+                    options = options.merge(without_sentinels({ours: value}))
+                except InvalidRequest as error:
+                    logging.getLogger("kvactors").warning(
+                        "%s in the model's generation config is ignored. %s", theirs, error
+                    )
+        return options
 
 
-class OptionPatch(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Some of the options. Ranges are checked when the patch is merged."""
+_CONVERTERS = converters(Options)
 
-    max_tokens: int | UnsetType = UNSET
-    temperature: float | UnsetType = UNSET
-    top_k: int | UnsetType = UNSET
-    top_p: float | UnsetType = UNSET
-    min_p: float | UnsetType = UNSET
-    repetition_penalty: float | UnsetType = UNSET
-    presence_penalty: float | UnsetType = UNSET
-    frequency_penalty: float | UnsetType = UNSET
-    logit_bias: dict[int, float] | UnsetType | None = UNSET
-    seed: int | UnsetType | None = UNSET
-    stop: str | list[str] | UnsetType | None = UNSET
-    stop_tokens: list[list[int]] | UnsetType = UNSET
-    ignore_eos: bool | UnsetType = UNSET
-    logprobs: int | UnsetType | None = UNSET
-    timeout: float | UnsetType | None = UNSET
-    priority: int | UnsetType = UNSET
-    workload_type: str | UnsetType = UNSET
-    on_overflow: str | UnsetType = UNSET
-    json_schema: dict[str, Any] | UnsetType | None = UNSET
-    regex: str | UnsetType | None = UNSET
-    template_args: dict[str, Any] | UnsetType | None = UNSET
-    encoder_tokens: list[int] | UnsetType | None = UNSET
-    cache_salt: str | UnsetType | None = UNSET
-    tools: list[dict[str, Any]] | UnsetType | None = UNSET
-    tool_choice: str | UnsetType = UNSET
-    prefill: str | UnsetType | None = UNSET
+
+def converted(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Options with their types and functions as plain data. Ranges are checked when they are merged."""
+    refuse_unknown(given, Options.__struct_fields__, "option")
+    return {name: _CONVERTERS[name](value) if name in _CONVERTERS else value for name, value in given.items()}
+
+
+def without_sentinels(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Other runtimes write `top_k=-1` for all the tokens, and `top_p=0` for only the likeliest."""
+    ours = dict(given)
+    with contextlib.suppress(TypeError, ValueError):  # What is no number is refused later.
+        if ours.get("top_k", 0) < 0:
+            ours["top_k"] = 0
+        if ours.get("top_p") == 0:
+            ours |= {"top_p": 1.0, "top_k": 1}
+    return ours
+
+
+class OptionPatch(OptionFields, frozen=True):
+    """Some of the options, in a message."""
 
     def __post_init__(self) -> None:
-        msgspec.structs.force_setattr(self, "json_schema", as_schema(self.json_schema))
-        for name in _CAPPED:
-            msgspec.structs.force_setattr(self, name, _capped(getattr(self, name)))
+        for name, convert in _CONVERTERS.items():
+            if (value := getattr(self, name)) is not UNSET:
+                msgspec.structs.force_setattr(self, name, convert(value))
 
     def changes(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in Options.__struct_fields__}
         return {name: value for name, value in values.items() if value is not UNSET}
-
-
-def _capped(limit: Any) -> Any:
-    """A limit such as 10**20 means none. So does the largest number that a snapshot can hold."""
-    return min(limit, MAX_INT) if type(limit) is int else limit
-
-
-# A type cannot travel in a message, so its schema carries a key that finds it again in this process.
-_structs: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
-
-
-def as_schema(value: Any) -> Any:
-    """A Struct type as a JSON schema that forbids extra properties; anything else as it is."""
-    if not (isinstance(value, type) and issubclass(value, msgspec.Struct)):
-        return value
-    try:
-        schema = msgspec.json.schema(value)
-    except TypeError as error:
-        raise InvalidRequest(f"{value.__name__} has no JSON schema: {error}") from None
-    for definition in schema.get("$defs", {}).values():
-        if "properties" in definition:
-            definition["additionalProperties"] = False
-    digest = hashlib.sha256(msgspec.json.encode(schema)).hexdigest()[:12]
-    key = f"{value.__module__}.{value.__qualname__}:{digest}"
-    _structs[key] = value
-    return schema | {STRUCT_KEY: key}
-
-
-def struct_type(key: str | None) -> Any:
-    """The type behind a schema's key, or Any if this process never saw it."""
-    return _structs.get(key or "", Any)

@@ -1,12 +1,13 @@
 """What a conversation answers with."""
 
 import operator
-from typing import Any, Literal
+from typing import Any, Generic, Literal
 
 import msgspec
 
 from kvactors.errors import InvalidRequest
-from kvactors.options import struct_type
+from kvactors.option_keywords import Value
+from kvactors.schemas.values import decode_value
 
 FinishReason = Literal["eos", "stop", "tool_calls", "length", "timeout", "cancelled"]
 
@@ -75,7 +76,7 @@ class Usage(Exportable, frozen=True):
         return Usage(*map(operator.add, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
 
 
-class Reply(Exportable, frozen=True, kw_only=True):
+class Reply(Exportable, Generic[Value], frozen=True, kw_only=True):
     text: str
     """All that was written. `reasoning`, `content` and `tool_calls` are its parts."""
     content: str = ""
@@ -114,8 +115,8 @@ class Reply(Exportable, frozen=True, kw_only=True):
         return count / (decoding * steps / (steps - 1) if steps > 1 else self.duration)
 
     @property
-    def value(self) -> Any:
-        """The reply decoded as its `json_schema`: a Struct if that was one, else plain data."""
+    def value(self) -> Value:
+        """The reply decoded as its `json_schema`: an instance if that was a type, else plain data."""
         if self.document is None:
             raise InvalidRequest("This reply has no value, as it was generated without json_schema.")
         if self.finish_reason != "eos":
@@ -123,10 +124,8 @@ class Reply(Exportable, frozen=True, kw_only=True):
                 f"The reply was cut off ({self.finish_reason}) before its JSON was complete. "
                 "Allow it more tokens, or call generate() with the same schema to continue it."
             )
-        try:
-            return msgspec.json.decode(self.document, type=struct_type(self.struct))
-        except msgspec.DecodeError as error:
-            raise InvalidRequest(f"The reply does not decode: {error}") from None
+        value: Value = decode_value(self.document, self.struct)
+        return value
 
 
 class Span(msgspec.Struct, frozen=True):

@@ -1,27 +1,35 @@
 """`open_runtime`, and the handle on a runtime."""
 
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 from kvactors import batch
+from kvactors._help import lists_keywords
+from kvactors._misuse import AsyncOnly
 from kvactors._threads import in_new_thread, wait
 from kvactors._validation import checked, checked_name, checked_path
 from kvactors.actors import checkpoints, lifecycle
 from kvactors.actors.supervisor import Supervisor
+from kvactors.completion import Completion
 from kvactors.conversation import Conversation, ConversationBase, Ids
 from kvactors.display import Displayable
 from kvactors.errors import InvalidRequest
 from kvactors.events import Event, Stats
+from kvactors.openai_options import CompletionKeywords, from_openai
+from kvactors.option_keywords import OptionKeywords, Value
+from kvactors.options import converted
 from kvactors.replies import Reply
+from kvactors.setting_keywords import SettingKeywords
 from kvactors.settings import Count, Settings
 from kvactors.store import archive
 from kvactors.text.composer import clean_messages
-from kvactors.turn import refuse_inside_stream
+from kvactors.turn import Turn, refuse_inside_stream
 
-Messages = Sequence[Mapping[str, Any]]
+Messages = Iterable[Any]
+"""Dicts in OpenAI's form, or the messages that its client returns."""
 PathLike = str | os.PathLike[str]
 C = TypeVar("C", bound=ConversationBase)
 
@@ -93,6 +101,7 @@ class RuntimeBase(Displayable):
         return f"<Runtime {self.model} on {', '.join(self.devices)}: {state}>"
 
 
+@lists_keywords
 class Runtime(RuntimeBase):
     """A model on its devices, from `open_runtime`."""
 
@@ -118,15 +127,15 @@ class Runtime(RuntimeBase):
         *,
         messages: Messages | None = None,
         device: str | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> Conversation:
         """The live conversation of that name, else the stored one, else a new one as from `spawn`."""
         name, history = (
             checked_name(name),
             _opening(system) + clean_messages([] if messages is None else messages),
         )
-        self._ctx.processor.merge(self._ctx.processor.defaults, options)
-        spawn = partial(self._supervisor.spawn, history, name, device, options)
+        self._ctx.processor.merge(self._ctx.processor.defaults, plain := converted(options))
+        spawn = partial(self._supervisor.spawn, history, name, device, plain)
         return Conversation.of(await lifecycle.open_named(self._ctx, name, device, spawn))
 
     async def delete(self, name: str) -> None:
@@ -142,15 +151,44 @@ class Runtime(RuntimeBase):
         messages: Messages | None = None,
         name: str | None = None,
         device: str | None = None,
-        **options: Any,
+        **options: Unpack[OptionKeywords],
     ) -> Conversation:
         """A new conversation with `options` as its defaults. `device` pins it."""
         history = _opening(system) + clean_messages([] if messages is None else messages)
         return Conversation.of(await self._supervisor.spawn(history, name, device, options))
 
-    async def complete(self, /, messages: Messages, **options: Any) -> Reply:
-        """Answer `messages` and keep no conversation. Any cached prefix is reused."""
-        async with await self._temporary(batch.question(messages), None, options) as chat:
+    @overload
+    async def complete(
+        self,
+        /,
+        messages: Messages,
+        *,
+        stream: Literal[False] | None = False,
+        **options: Unpack[CompletionKeywords[Value]],
+    ) -> Reply[Value]: ...
+
+    @overload
+    async def complete(
+        self, /, messages: Messages, *, stream: Literal[True], **options: Unpack[CompletionKeywords[Value]]
+    ) -> Turn[Value]: ...
+
+    @overload
+    async def complete(
+        self, /, messages: Messages, *, stream: bool, **options: Unpack[CompletionKeywords[Value]]
+    ) -> Reply[Value] | Turn[Value]: ...
+
+    async def complete(
+        self, /, messages: Messages, *, stream: bool | None = False, **options: Unpack[CompletionKeywords]
+    ) -> Reply | Turn:
+        """Answer `messages` and keep no conversation. Any cached prefix is reused.
+
+        With `stream`, the result is to be iterated for its deltas, and then has the `reply`.
+        """
+        streamed = stream is not None and checked(stream, bool, "stream")
+        chat = await self._temporary(batch.question(messages), None, from_openai(options))
+        if streamed:
+            return Completion(chat._actor)
+        async with chat:
             return await chat.generate()
 
     def map(
@@ -161,16 +199,16 @@ class Runtime(RuntimeBase):
         system: str | None = None,
         concurrency: int | None = None,
         progress: batch.Progress = False,
-        **options: Any,
-    ) -> AsyncGenerator[Reply, None]:
+        **options: Unpack[OptionKeywords[Value]],
+    ) -> AsyncGenerator[Reply[Value], None]:
         """A reply to each of `prompts`, in order. At most `concurrency` are read ahead of the replies."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise InvalidRequest(f"map takes many prompts, such as a list, not a {type(prompts).__name__}.")
-        self._ctx.processor.merge(self._ctx.processor.defaults, options)
+        self._ctx.processor.merge(self._ctx.processor.defaults, plain := converted(options))
         usual = 2 * self._ctx.settings.max_batch * len(self.devices)
         window: int = checked(usual if concurrency is None else concurrency, Count, "concurrency")
         return batch.replies(
-            self._supervisor, self._lease, prompts, _opening(system), options, window, progress
+            self._supervisor, self._lease, prompts, _opening(system), plain, window, progress
         )
 
     async def load(
@@ -207,13 +245,17 @@ def _opening(system: str | None) -> list[dict[str, Any]]:
     return [] if system is None else [{"role": "system", "content": checked(system, str, "system prompt")}]
 
 
-@asynccontextmanager
-async def open_runtime(model: Any, **settings: Any) -> AsyncIterator[Runtime]:
-    """Load `model` (a hub id, a folder or an openvino.Model) and run it until the block ends.
+@lists_keywords
+def open_runtime(model: Any, **settings: Unpack[SettingKeywords]) -> AbstractAsyncContextManager[Runtime]:
+    """Load `model` (a hub id, a folder or an openvino.Model) and run it until the `async with` block ends."""
+    return AsyncOnly(
+        _running(model, settings),
+        "Use `async with kv.open_runtime(...) as rt`, or, without async, `with kv.start(...) as rt`.",
+    )
 
-    The settings are the fields of `kvactors.settings.Settings`, such as `devices`, `engine`,
-    `weights`, `kv_precision`, `kv_budget`, `host_budget`, `max_context` and `speculate`.
-    """
+
+@asynccontextmanager
+async def _running(model: Any, settings: SettingKeywords) -> AsyncIterator[Runtime]:
     start = partial(Supervisor.local, model, Settings.parse(settings))
     runtime = Runtime(await in_new_thread(start, Supervisor.begin_closing))
     try:

@@ -1,4 +1,7 @@
-"""How a runtime is set up: the keyword arguments of `open_runtime` and `start`."""
+"""How a runtime is set up: the keyword arguments of `open_runtime` and `start`.
+
+`Settings` is their one definition, from which scripts/keywords.py writes their typed form.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from kvactors._validation import checked, refuse_unknown
+from kvactors._validation import Takes, checked, converters, refuse_unknown
 from kvactors.errors import InvalidRequest
 from kvactors.events import Event, Trace
 
@@ -25,37 +28,74 @@ class Device(msgspec.Struct, frozen=True):
     properties: dict[str, Any] = {}
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """docs/api.md describes each field."""
+Devices = Annotated[list[str | Device], Meta(min_length=1)]
 
-    devices: Annotated[list[str | Device], Meta(min_length=1)] | None = None
+
+def _listed(given: Any) -> Any:
+    if isinstance(given, str | Device):
+        return [given]
+    return list(given) if isinstance(given, set | frozenset) else given
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """`help(kvactors.SettingKeywords)` describes each field."""
+
+    devices: Annotated[Devices | None, Takes("Device | Sequence[str | Device] | None", _listed)] = None
+    """Such as "CPU", "GPU.1" or a `Device`. By default, all present."""
     engine: EngineName = "auto"
+    """Or "paged" or "stateful"."""
     kernels: Literal["auto", "native", "stock"] = "auto"
+    """On a CPU, "native" for kvactors' own or "stock" for OpenVINO's."""
     weights: Literal["int8", "int4", "int4-sym", "f16", "f32"] = "int8"
+    """Or "int4", "int4-sym" (for NPUs), "f16" or "f32"."""
     kv_precision: Literal["f16", "f32"] = "f16"
+    """Or "f32"."""
     kv_budget: Size | None = None
+    """The size of the KV on each device. By default, from what is free."""
     host_budget: Size | None = None
+    """The size of the parked KV in host memory."""
     disk_budget: Size | None = None
+    """The size of the parked KV on disk."""
     max_context: Annotated[int, Meta(ge=2)] | None = None
+    """The longest log, in tokens. By default, the model's."""
     speculate: bool = True
+    """Draft tokens from known text. It does not change replies."""
     exact: bool = True
+    """False rounds activations to int8."""
     workload_type: Literal["Default", "Efficient"] = "Default"
+    """With "Efficient", an NPU is compiled to save power."""
     threads: Count | None = None
+    """CPU threads in all. By default, OpenVINO's choice."""
     max_batch: Count = 64
+    """Replies in progress on one device."""
     prefill_chunk: Count = 128
+    """Prompt tokens in one step."""
     capacity_policy: Literal["max_utilization", "no_evict", "static_batch"] = "max_utilization"
+    """Or "no_evict" or "static_batch"."""
     mailbox_size: Count = 64
+    """Queued messages beyond which `tell` and `submit` raise."""
     watchdog: Annotated[float, Meta(gt=0, le=86400)] = 120.0
+    """Seconds after which a step counts as hung."""
     max_restarts: Annotated[int, Meta(ge=0)] = 5
-    trace: frozenset[Trace] = frozenset()
+    """Faults after which a device is retired."""
+    trace: Annotated[frozenset[Trace], Takes("Collection[Trace]", _listed)] = frozenset()
+    """Further events: "steps", "blocks" and "tensors"."""
     tokenizer: Any = None
-    on_event: Any = None
+    """A folder, a hub id or a tokenizer, in place of the model's."""
+    on_event: Annotated[Any, Takes("Callable[[Event], object] | None")] = None
+    """A function that is called with each event."""
     stream_timeout: Annotated[float, Meta(gt=0)] = 5.0
+    """Seconds for which a stalled reader can keep messages waiting."""
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-    store: Annotated[str, Meta(min_length=1)] | None = None
+    """Makes a run reproducible."""
+    store: Annotated[Annotated[str, Meta(min_length=1)] | None, Takes("str | PathLike[str] | None")] = None
+    """A folder that keeps the conversations."""
     store_kv_budget: Size | None = None
+    """The size of the KV in the store."""
     idle_timeout: Annotated[float, Meta(gt=0)] = 300.0
+    """Seconds after which an idle, stored conversation is unloaded."""
     max_idle: Annotated[int, Meta(ge=0)] = 4096
+    """Idle, stored conversations that stay loaded."""
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Settings":
@@ -65,10 +105,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         on_event: Callable[[Event], None] | None = plain.pop("on_event", None)
         if on_event is not None and not callable(on_event):
             raise InvalidRequest("on_event must be a function that takes an event.")
-        if isinstance(plain.get("devices"), str | Device):
-            plain["devices"] = [plain["devices"]]
-        if isinstance(plain.get("trace"), set | frozenset):
-            plain["trace"] = list(plain["trace"])
+        plain |= {name: convert(plain[name]) for name, convert in _CONVERTERS.items() if name in plain}
         settings = checked(plain, cls, "argument")
         own = [device.kv_budget for device in settings.devices or () if isinstance(device, Device)]
         for size in (
@@ -80,6 +117,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         ):
             parse_size(size, 0)  # A mistyped size should not cost a model download.
         return msgspec.structs.replace(settings, tokenizer=tokenizer, on_event=on_event)
+
+
+_CONVERTERS = converters(Settings)
 
 
 def parse_size(size: Size | None, default: int) -> int:

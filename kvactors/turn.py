@@ -13,6 +13,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import anyio
 
+from kvactors._misuse import warn_if_on_loop
 from kvactors._threads import Promise, in_runtime_thread, run_blocking, until_done, wait, wait_shielded
 from kvactors.actors import lifecycle
 from kvactors.actors.actor import Actor
@@ -20,6 +21,7 @@ from kvactors.actors.callbacks import Callbacks
 from kvactors.actors.mailbox import Envelope
 from kvactors.errors import InvalidRequest, KvActorsError, TimedOut
 from kvactors.events import call_back
+from kvactors.option_keywords import Value
 from kvactors.replies import Delta, Reply
 
 T = TypeVar("T")
@@ -56,7 +58,7 @@ async def withdraw(actor: Actor, envelope: Envelope, cause: type[BaseException] 
             await wait_shielded(gone)
 
 
-class Turn:
+class Turn(Generic[Value]):
     """An async context manager over a reply's deltas. Leaving it early cancels the reply."""
 
     def __init__(self, actor: Actor, envelope: Envelope) -> None:
@@ -65,14 +67,14 @@ class Turn:
         self._reader: object = None
 
     @property
-    def reply(self) -> Reply:
+    def reply(self) -> Reply[Value]:
         """The whole reply, once the stream has ended or the block has been left."""
         if not (replies := self.replies):
             raise InvalidRequest("There is no reply, as only an edit of a user's message is answered.")
         return replies[0]
 
     @property
-    def replies(self) -> list[Reply]:
+    def replies(self) -> list[Reply[Value]]:
         """As `reply`, for all those of a `Sample`."""
         if not self._envelope.outcome.done():
             raise InvalidRequest(
@@ -146,6 +148,8 @@ class Pending(Generic[T]):
 
     def result(self, timeout: float | None = None) -> T:
         """Blocks. After `timeout` seconds it raises TimedOut, a TimeoutError, and the reply goes on."""
+        if timeout != 0 and not self.done():
+            warn_if_on_loop()
         if timeout is None and not self.done():
             return run_blocking(self._wait())
         if timeout is not None and not self.done():

@@ -8,6 +8,7 @@ import importlib
 import inspect
 import json
 import operator
+import typing
 from pathlib import Path
 
 import msgspec
@@ -66,6 +67,8 @@ def describe_class(kind):
     found = {"members": {name: describe_value(getattr(kind, name)) for name in sorted(names)}}
     if issubclass(kind, BaseException):
         return found | {"bases": [base.__name__ for base in kind.__mro__]}
+    if typing.is_typeddict(kind):
+        return found | {"keys": list(kind.__annotations__)}
     if issubclass(kind, msgspec.Struct):
         found["tag"] = [kind.__struct_config__.tag_field, kind.__struct_config__.tag]
         found["encoded"] = list(kind.__struct_encode_fields__)

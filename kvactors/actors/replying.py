@@ -11,8 +11,9 @@ from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Envelope
 from kvactors.engine.jobs import FeedJob, GenerateJob, Update
 from kvactors.errors import ContextOverflow
-from kvactors.options import STRUCT_KEY, Options
+from kvactors.options import Options
 from kvactors.replies import Delta, FinishReason, Reply, Usage
+from kvactors.schemas.values import STRUCT_KEY
 from kvactors.text.history import History
 from kvactors.text.transcript import Transcript
 

@@ -30,13 +30,13 @@ def chat(
     store: Annotated[
         str | None, typer.Option(help="A folder that keeps the conversations between runs.")
     ] = None,
+    threads: common.ThreadsOption = None,
 ) -> None:
     """Chat with a model. Type /help inside for retrying, editing, forking and saving."""
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):  # Windows edits lines without it.
             import readline  # noqa: F401
-    with kv.start(
-        model,
+    settings = common.settings(
         devices=device,
         engine=engine,
         weights=weights,
@@ -44,7 +44,9 @@ def chat(
         max_context=max_context,
         kernels=kernels,
         store=store,
-    ) as rt:
+        threads=threads,
+    )
+    with kv.start(model, **settings) as rt:
         resumed, main = "main" in rt.stored(), rt.open("main", system)
         if resumed:
             unused = " --system applies only to a new one; /edit #0 changes it." if system else ""

@@ -1,13 +1,14 @@
 """What the commands share: their options, and a terminal on which text stays text."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
 from kvactors.events import ActorStats, DeviceStats
+from kvactors.setting_keywords import SettingKeywords
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -25,10 +26,16 @@ KernelsOption = Annotated[
 WeightsOption = Annotated[str, typer.Option(help="int8, int4, int4-sym (for NPUs), f16 or f32.")]
 BudgetOption = Annotated[str | None, typer.Option(help="KV memory for each device, such as 2GiB.")]
 ContextOption = Annotated[int | None, typer.Option(help="The longest conversation, in tokens.")]
+ThreadsOption = Annotated[int | None, typer.Option(help="CPU threads in all. Default: OpenVINO's choice.")]
 
 console = Console(markup=False, emoji=False, highlight=False)
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False)
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def settings(**flags: Any) -> SettingKeywords:
+    """Flags as they were typed, for `kv.start`, which checks them."""
+    return cast(SettingKeywords, flags)
 
 
 def printable(text: str) -> str:

@@ -25,9 +25,13 @@ def demo(
     engine: common.EngineOption = "auto",
     weights: common.WeightsOption = "int8",
     kernels: common.KernelsOption = "auto",
+    threads: common.ThreadsOption = None,
 ) -> None:
     """Stream several conversations at once, rewind one and take another path. Needs no input."""
-    with kv.start(model, devices=device, engine=engine, weights=weights, kernels=kernels) as rt:
+    settings = common.settings(
+        devices=device, engine=engine, weights=weights, kernels=kernels, threads=threads
+    )
+    with kv.start(model, **settings) as rt:
         chats = {name: rt.spawn(name=name, max_tokens=64) for name in _QUESTIONS}
         trip = chats["trip"]
         devices = ", ".join(map(common.describe, rt.stats().devices))

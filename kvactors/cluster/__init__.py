@@ -3,8 +3,9 @@
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Unpack
 
+from kvactors._help import lists_keywords
 from kvactors._threads import in_new_thread
 from kvactors._validation import checked
 from kvactors.actors.supervisor import Supervisor
@@ -12,6 +13,7 @@ from kvactors.cluster.coordinator import Layout, RemoteWorkers
 from kvactors.cluster.node import WorkerInfo
 from kvactors.events import EventLog
 from kvactors.runtime import Runtime
+from kvactors.setting_keywords import SettingKeywords
 from kvactors.settings import Settings
 
 __all__ = ["Cluster", "WorkerInfo", "open_cluster"]
@@ -30,6 +32,7 @@ class Cluster(Runtime):
 
 
 @asynccontextmanager
+@lists_keywords
 async def open_cluster(
     model: str | os.PathLike[str],
     *,
@@ -37,7 +40,7 @@ async def open_cluster(
     address: str | None = None,
     ray_options: Mapping[str, Any] | None = None,
     start_timeout: float = 600.0,
-    **settings: Any,
+    **settings: Unpack[SettingKeywords],
 ) -> AsyncIterator[Cluster]:
     """Run `model` on `workers` Ray actors until the block ends. Without `address`, Ray is started here.
 

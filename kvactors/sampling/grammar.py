@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 
 from kvactors.errors import InvalidRequest, KvActorsError
 from kvactors.kvcache.base import Tokens
-from kvactors.options import STRUCT_KEY, Options
+from kvactors.options import Options
 from kvactors.sampling import grammar_trial
+from kvactors.schemas.values import STRUCT_KEY
 from kvactors.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import kvactors as kv
-from kvactors.options import OptionPatch, Options
+from kvactors.options import Options
 from kvactors.sampling.sampler import Sampler, describe
 from tests.helpers import exactly
 
@@ -106,11 +106,21 @@ def test_a_seeded_reply_is_the_same_alone_and_in_a_crowd(rt):
     assert len({tuple(pending.result().tokens) for pending in crowd}) == 8
 
 
-def test_a_patch_can_carry_every_option():
-    assert OptionPatch.__struct_fields__ == Options.__struct_fields__
-
-
 def test_defaults_come_from_the_generation_config():
     config = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1}
     assert Options.from_generation_config(config) == Options(repetition_penalty=1.1)
-    assert Options.from_generation_config(config | {"do_sample": True}) == Options(**config)
+    assert Options.from_generation_config(config | {"do_sample": True}) == Options(**config, top_k=50)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"top_k": None}, {}),
+        ({"top_k": -1}, {"top_k": 0}),
+        ({"top_p": 0, "top_k": 20}, {"top_k": 1}),
+        ({"top_p": 1.5, "max_new_tokens": 0, "min_p": "low", "top_k": 20}, {"top_k": 20}),
+    ],
+)
+def test_an_odd_generation_config_still_loads(config, expected):
+    found = Options.from_generation_config(config | {"do_sample": True})
+    assert found == Options(**{"temperature": 1, "top_k": 50} | expected)

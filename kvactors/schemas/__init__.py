@@ -1,0 +1,1 @@
+"""JSON schemas from Python's types and functions, for `json_schema=` and `tools=`."""

@@ -1,0 +1,132 @@
+"""A tool's definition from a function: its signature, annotations, defaults and docstring."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import sys
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from kvactors.errors import InvalidRequest
+from kvactors.schemas import derive, enforce
+from kvactors.schemas.derive import Schema
+
+_MAX_INLINED = 256
+"""References, after which the rest stay references: a type that is used twice at each level would explode."""
+
+
+def describe(tool: Callable[..., Any]) -> dict[str, Any]:
+    """Its name, description and parameters. A class, such as a dataclass, stands for its fields."""
+    import docstring_parser
+
+    function: Any = tool
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    if not hasattr(function, "__name__"):
+        function = function.__call__ if function.__call__.__doc__ or not function.__doc__ else function
+    doc = docstring_parser.parse(_docstring(function))
+    try:
+        parameters = _inlined(derive.schema_of(tool if _is_record(tool) else _arguments(tool, function)))
+    except (TypeError, NameError, ValueError, SyntaxError, RecursionError) as error:
+        raise InvalidRequest(f"The parameters of the tool {name!r} have no JSON schema: {error}") from None
+    properties = parameters.setdefault("properties", {})
+    for each in doc.params:
+        if each.arg_name in properties and each.description:
+            properties[each.arg_name]["description"] = " ".join(each.description.split())
+    kept = {key: parameters[key] for key in ("properties", "required", "$defs") if key in parameters}
+    return {
+        "name": name,
+        "description": (doc.description or "").strip(),
+        "parameters": {"type": "object"} | kept,
+    }
+
+
+def _docstring(function: Any) -> str:
+    """Of a class, only its own, and not the signature that `dataclass` puts in place of none."""
+    if not isinstance(function, type):
+        return inspect.getdoc(function) or ""
+    text = vars(function).get("__doc__") or ""
+    return "" if text.startswith(f"{function.__name__}(") else inspect.cleandoc(text)
+
+
+def _is_record(tool: Any) -> bool:
+    return isinstance(tool, type) and (
+        dataclasses.is_dataclass(tool)
+        or issubclass(tool, msgspec.Struct)
+        or hasattr(tool, "__required_keys__")
+        or derive.is_pydantic(tool)
+    )
+
+
+def _arguments(tool: Callable[..., Any], function: Any) -> type:
+    """A dataclass with a field for each argument that a call can name."""
+    bound = tool.keywords if isinstance(tool, functools.partial) else {}
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    names = getattr(inspect.unwrap(function), "__globals__", vars(module) if module else {})
+    fields = []
+    for name, each in inspect.signature(tool).parameters.items():
+        if each.kind is each.POSITIONAL_ONLY and each.default is each.empty:
+            raise TypeError(f"{name!r} is positional only, and a model names its arguments.")
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) and name not in bound:
+            fields.append((name, _resolved(each.annotation, names), _field(each.default)))
+    return dataclasses.make_dataclass("Arguments", fields, kw_only=True, init=True, repr=False, eq=False)
+
+
+def _resolved(annotation: Any, names: dict[str, Any]) -> Any:
+    """One at a time, as that of the result may name a type that only a type checker imports."""
+    if annotation is inspect.Parameter.empty:
+        return Any
+    holder = type("Holder", (), {"__annotations__": {"it": annotation}})
+    return typing.get_type_hints(holder, names, {}, include_extras=True)["it"]
+
+
+def _field(default: Any) -> Any:
+    if default is inspect.Parameter.empty:
+        return dataclasses.field()
+    if derive.is_pydantic(default) and hasattr(default, "is_required"):  # `Field(...)`
+        return default
+    if default.__class__.__hash__ is not None:
+        with contextlib.suppress(TypeError):
+            msgspec.to_builtins(default)
+            return dataclasses.field(default=default)
+    return dataclasses.field(default_factory=lambda: default)  # Optional, with no default shown.
+
+
+def _inlined(schema: Schema) -> Schema:
+    """With definitions in place of references and a type on each enum, which is all that templates read."""
+    enforce.restate(schema, readable=enforce.FORMATS)
+    definitions = schema.pop("$defs", {})
+    left, kept = _MAX_INLINED, False
+
+    def inline(part: Schema, within: tuple[str, ...]) -> None:
+        nonlocal left, kept
+        for each in [each for each in enforce.subschemas(part) if "$ref" in each]:
+            name = each["$ref"].rpartition("/")[2]
+            if name in within or left == 0:
+                kept = True
+                continue
+            left -= 1
+            definition = msgspec.to_builtins(definitions[name])  # A copy
+            inline(definition, (*within, name))
+            del each["$ref"]
+            each |= definition | each
+
+    inline(schema, ())
+    if kept:
+        schema["$defs"] = definitions
+    kinds = {str: "string", int: "integer", bool: "boolean"}
+    for part in enforce.subschemas(schema):
+        part.pop("title", None)
+        part.pop("discriminator", None)
+        if len(found := {type(value) for value in part.get("enum", ())}) == 1 and found <= kinds.keys():
+            part.setdefault("type", kinds[found.pop()])
+        if "type" in part:  # First, as in the schemas that models were trained on.
+            rest = dict(part)
+            part.clear()
+            part |= {"type": rest["type"]} | rest
+    return schema

@@ -1,0 +1,96 @@
+"""What `tools=` and `tool_choice=` take, brought to one form: that of OpenAI's Chat Completions."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kvactors.errors import InvalidRequest
+from kvactors.schemas.functions import describe
+
+MAX_TOOLS = 1024
+MODES = ("auto", "none", "required")
+_NAME = re.compile(r"[\w.:/-]{1,128}")
+_PARAMETERS = ("parameters", "input_schema", "inputSchema")
+"""OpenAI's word, Anthropic's and MCP's."""
+
+
+def as_tools(given: Any) -> list[dict[str, Any]] | None:
+    """Each as {"type": "function", "function": {"name": ..., "parameters": ...}}. None if there are none."""
+    if given is None:
+        return None
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise InvalidRequest(f"tools takes a list of functions or dicts, not a {type(given).__name__}.")
+    tools: dict[str, dict[str, Any]] = {}
+    for index, each in enumerate(given):
+        if index == MAX_TOOLS:
+            raise InvalidRequest(f"There are more than the limit of {MAX_TOOLS:,} tools.")
+        function = _function(each, index)
+        name = function.get("name")
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise InvalidRequest(
+                f"Tool {index} needs a name of 1 to 128 letters, digits and `_.:/-`, not {name!r:.80}."
+            )
+        if name in tools:
+            raise InvalidRequest(f"Two tools have the name {name!r}.")
+        if not isinstance(function.get("description", ""), str):
+            raise InvalidRequest(f"The description of the tool {name!r} must be text.")
+        parameters = function["parameters"]
+        if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
+            raise InvalidRequest(f"The parameters of the tool {name!r} must be the JSON schema of an object.")
+        tools[name] = {"type": "function", "function": function}
+    return list(tools.values()) or None
+
+
+def as_tool_choice(given: Any) -> Any:
+    """A mode or a tool's name."""
+    match given:
+        case None:
+            return "auto"
+        case str():
+            return given
+        case {"type": "function", "function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            pass
+        case _ if callable(given):
+            name = describe(given)["name"]
+        case _:
+            raise InvalidRequest(
+                "tool_choice takes 'auto', 'none', 'required', a tool's name, or "
+                f"{{'type': 'function', 'function': {{'name': ...}}}}, not {given!r:.80}."
+            )
+    if name in MODES:
+        raise InvalidRequest(f"A tool called {name!r} cannot be chosen, as that is a mode of tool_choice.")
+    return name
+
+
+def check_tool_choice(choice: str, tools: list[dict[str, Any]] | None) -> None:
+    if choice in ("auto", "none"):
+        return
+    if not tools:
+        raise InvalidRequest(f"tool_choice={choice!r:.80} needs tools. Give some, or tool_choice='auto'.")
+    names = [tool["function"]["name"] for tool in tools]
+    if choice not in (*MODES, *names):
+        raise InvalidRequest(
+            f"tool_choice={choice!r:.80} names no tool. Choose from: {', '.join([*MODES, *names]):.500}."
+        )
+
+
+def _function(tool: Any, index: int) -> dict[str, Any]:
+    """Keys keep their order, since templates write them into the prompt as they come."""
+    if callable(tool):
+        return describe(tool)
+    if hasattr(tool, "model_dump"):  # An SDK's object
+        tool = tool.model_dump(exclude_none=True)
+    if not isinstance(tool, Mapping):
+        raise InvalidRequest(f"Tool {index} must be a function or a dict, not a {type(tool).__name__}.")
+    if tool.get("type", "function") != "function":
+        raise InvalidRequest(f"Tool {index} has the type {tool['type']!r:.80}; only 'function' is supported.")
+    if not isinstance(given := tool.get("function", tool), Mapping):
+        raise InvalidRequest(f"`function` in tool {index} must be a dict with its name and parameters.")
+    function = {
+        "parameters" if key in _PARAMETERS else key: value
+        for key, value in given.items()
+        if value is not None and key != "type"
+    }
+    if function.get("parameters", {}) == {}:
+        function["parameters"] = {"type": "object", "properties": {}}
+    return function

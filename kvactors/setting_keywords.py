@@ -1,0 +1,71 @@
+"""Generated from `kvactors.settings.Settings` by scripts/keywords.py. Do not edit."""
+
+from collections.abc import Callable, Collection, Sequence
+from os import PathLike
+from typing import Any, Literal, TypedDict
+
+from kvactors.events import Event, Trace
+from kvactors.settings import Device
+
+
+class SettingKeywords(TypedDict, total=False):
+    """Settings, where a size is bytes as an int, or text such as "2GiB":
+
+    devices=None                  Such as "CPU", "GPU.1" or a `Device`. By default, all present.
+    engine="auto"                 Or "paged" or "stateful".
+    kernels="auto"                On a CPU, "native" for kvactors' own or "stock" for OpenVINO's.
+    weights="int8"                Or "int4", "int4-sym" (for NPUs), "f16" or "f32".
+    kv_precision="f16"            Or "f32".
+    kv_budget=None                The size of the KV on each device. By default, from what is free.
+    host_budget=None              The size of the parked KV in host memory.
+    disk_budget=None              The size of the parked KV on disk.
+    max_context=None              The longest log, in tokens. By default, the model's.
+    speculate=True                Draft tokens from known text. It does not change replies.
+    exact=True                    False rounds activations to int8.
+    workload_type="Default"       With "Efficient", an NPU is compiled to save power.
+    threads=None                  CPU threads in all. By default, OpenVINO's choice.
+    max_batch=64                  Replies in progress on one device.
+    prefill_chunk=128             Prompt tokens in one step.
+    capacity_policy="max_utilization"  Or "no_evict" or "static_batch".
+    mailbox_size=64               Queued messages beyond which `tell` and `submit` raise.
+    watchdog=120.0                Seconds after which a step counts as hung.
+    max_restarts=5                Faults after which a device is retired.
+    trace=()                      Further events: "steps", "blocks" and "tensors".
+    tokenizer=None                A folder, a hub id or a tokenizer, in place of the model's.
+    on_event=None                 A function that is called with each event.
+    stream_timeout=5.0            Seconds for which a stalled reader can keep messages waiting.
+    seed=None                     Makes a run reproducible.
+    store=None                    A folder that keeps the conversations.
+    store_kv_budget=None          The size of the KV in the store.
+    idle_timeout=300.0            Seconds after which an idle, stored conversation is unloaded.
+    max_idle=4096                 Idle, stored conversations that stay loaded.
+    """
+
+    devices: Device | Sequence[str | Device] | None
+    engine: Literal["auto", "paged", "stateful"]
+    kernels: Literal["auto", "native", "stock"]
+    weights: Literal["int8", "int4", "int4-sym", "f16", "f32"]
+    kv_precision: Literal["f16", "f32"]
+    kv_budget: int | str | None
+    host_budget: int | str | None
+    disk_budget: int | str | None
+    max_context: int | None
+    speculate: bool
+    exact: bool
+    workload_type: Literal["Default", "Efficient"]
+    threads: int | None
+    max_batch: int
+    prefill_chunk: int
+    capacity_policy: Literal["max_utilization", "no_evict", "static_batch"]
+    mailbox_size: int
+    watchdog: float
+    max_restarts: int
+    trace: Collection[Trace]
+    tokenizer: Any
+    on_event: Callable[[Event], object] | None
+    stream_timeout: float
+    seed: int | None
+    store: str | PathLike[str] | None
+    store_kv_budget: int | str | None
+    idle_timeout: float
+    max_idle: int
