@@ -41,6 +41,7 @@ class OptionKeywords(TypedDict, Generic[Value], total=False):
     tools=None                    Functions, or OpenAI's dicts, that the model may call.
     tool_choice="auto"            Or "none", "required", or the tool that must be called.
     prefill=None                  Text that the reply starts with.
+    parallel_tool_calls=True      False allows a reply one call at most.
     """
 
     max_tokens: int
@@ -69,6 +70,7 @@ class OptionKeywords(TypedDict, Generic[Value], total=False):
     tools: Iterable[Tool] | None
     tool_choice: str | Tool | None
     prefill: str | None
+    parallel_tool_calls: bool
 
 
 class OptionFields(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -98,3 +100,4 @@ class OptionFields(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     tools: Any = UNSET
     tool_choice: Any = UNSET
     prefill: str | UnsetType | None = UNSET
+    parallel_tool_calls: bool | UnsetType = UNSET

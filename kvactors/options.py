@@ -96,10 +96,14 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     """Or "none", "required", or the tool that must be called."""
     prefill: str | None = None
     """Text that the reply starts with."""
+    parallel_tool_calls: bool = True
+    """False allows a reply one call at most."""
 
     @property
     def constrained(self) -> bool:
-        return self.json_schema is not None or self.regex is not None
+        """Whether a grammar steers the reply."""
+        calls = self.tool_choice not in ("auto", "none") or bool(self.tools and not self.parallel_tool_calls)
+        return calls or self.json_schema is not None or self.regex is not None
 
     def merge(self, changes: Mapping[str, Any]) -> "Options":
         """These options with `changes` applied, all or nothing."""

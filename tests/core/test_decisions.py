@@ -53,7 +53,7 @@ def nested(depth):
         ({"json_schema": {"$ref": "other.json"}}, "Unsupported json_schema"),
         ({"json_schema": {"enum": list(range(50_000))}}, "limit"),
         ({"json_schema": nested(200)}, "nested"),
-        ({"json_schema": int}, "plain data"),
+        ({"json_schema": 5}, "a dict or a type"),
         ({"regex": "(a"}, "Unsupported regex"),
         ({"regex": "a", "json_schema": {}}, "not both"),
     ],
