@@ -35,10 +35,13 @@ def converters(struct: type) -> dict[str, Callable[[Any], Any]]:
     return {name: convert for name, kind in kinds.items() if (convert := Takes.of(kind).convert)}
 
 
-def checked(value: Any, kind: type[T], what: str) -> T:
-    """A private copy of `value` as a `kind`, or an InvalidRequest that names the wrong part."""
+def checked(value: Any, kind: type[T], what: str, adapt: Callable[[Any], Any] | None = None) -> T:
+    """A private copy of `value` as a `kind`, or an InvalidRequest that names the wrong part.
+
+    `adapt` gives a stand-in for any part that is not plain data.
+    """
     try:
-        return msgspec.convert(_Copier().copy(value, 0), kind)
+        return msgspec.convert(_Copier(adapt).copy(value, 0), kind)
     except (msgspec.ValidationError, TypeError, ValueError, OverflowError) as error:
         raise InvalidRequest(f"Invalid {what}: {str(error).replace('`$.', '`'):.500}") from None
 
@@ -77,7 +80,8 @@ class _Copier:
     A part that is referred to many times counts each time, as it would in a prompt or a file.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, adapt: Callable[[Any], Any] | None) -> None:
+        self._adapt = adapt
         self._values = self._characters = 0
 
     def copy(self, value: Any, depth: int) -> Any:
@@ -90,9 +94,10 @@ class _Copier:
         if isinstance(value, float):
             return float(value)
         if isinstance(value, int):
-            if not -(2**63) <= value < 2**64:
+            if -(2**63) <= value < 2**64:
+                return int(value)
+            if self._adapt is None:
                 raise ValueError("it has a number that does not fit in 64 bits")
-            return int(value)
         if isinstance(value, msgspec.Struct):
             value = {k: v for k, v in msgspec.structs.asdict(value).items() if v is not msgspec.UNSET}
         if isinstance(value, Mapping):
@@ -110,7 +115,9 @@ class _Copier:
             if isinstance(size, int) and size > MAX_VALUES:
                 self._count(size)
             return self.copy(value.tolist(), depth + 1)
-        raise TypeError(f"a {type(value).__name__} is not plain data")
+        if self._adapt is None:
+            raise TypeError(f"a {type(value).__name__} is not plain data")
+        return self.copy(self._adapt(value), depth + 1)
 
     def _text(self, value: str) -> str:
         self._characters += len(value)

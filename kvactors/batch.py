@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
+from kvactors._chat_messages import clean_messages
 from kvactors._threads import wait
 from kvactors.actors.actor import Actor
 from kvactors.actors.mailbox import Envelope
@@ -14,7 +15,6 @@ from kvactors.actors.supervisor import Supervisor
 from kvactors.errors import InvalidRequest
 from kvactors.messages import Generate
 from kvactors.replies import Reply
-from kvactors.text.composer import clean_messages
 
 Progress = bool | Callable[[int, int | None], object]
 

@@ -1,9 +1,11 @@
 """What a mailbox takes. Every message round-trips through JSON and MessagePack as `Message`."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
+from kvactors._chat_messages import clean_messages
 from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
 from kvactors.options import OptionPatch
@@ -78,9 +80,12 @@ class Fork(_Verb, frozen=True, kw_only=True):
 
 
 class Append(_Verb, frozen=True):
-    """Add a message without generating. `fields` are further keys for the template, such as tool_calls."""
+    """Add a message without generating. `fields` are further keys for the template, such as tool_calls.
 
-    content: str
+    `content` is text or a list of text parts. A tool's is whatever it returned.
+    """
+
+    content: Any
     role: str = "user"
     fields: dict[str, Any] = {}
 
@@ -158,6 +163,9 @@ def validated(message: M) -> M:
         raise InvalidRequest(
             f"A mailbox takes messages such as kvactors.Generate, not {type(message).__name__}."
         )
+    if isinstance(message, Append) and isinstance(message.fields, Mapping):
+        [fields] = clean_messages([{**message.fields, "role": message.role, "content": message.content}])
+        message = type(message)(fields.pop("content"), fields.pop("role"), fields)
     copy = checked(message, type(message), type(message).__name__)
     if isinstance(copy, Sample) and not 1 <= copy.n <= MAX_SAMPLES:
         raise InvalidRequest(f"sample takes n from 1 to {MAX_SAMPLES}, not {copy.n}.")

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar, Unpack, overload
 
 from kvactors import batch
+from kvactors._chat_messages import clean_messages
 from kvactors._help import lists_keywords
 from kvactors._misuse import AsyncOnly
 from kvactors._threads import in_new_thread, wait
@@ -25,7 +26,6 @@ from kvactors.replies import Reply
 from kvactors.setting_keywords import SettingKeywords
 from kvactors.settings import Count, Settings
 from kvactors.store import archive
-from kvactors.text.composer import clean_messages
 from kvactors.turn import Turn, refuse_inside_stream
 
 Messages = Iterable[Any]

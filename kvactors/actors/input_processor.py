@@ -8,30 +8,26 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-import msgspec
-
+from kvactors._chat_messages import RAW
 from kvactors._threads import ThreadPool
 from kvactors._validation import checked
 from kvactors.engine.sequence import SequenceFactory
 from kvactors.errors import ContextOverflow, InvalidRequest
 from kvactors.messages import Append, Choose, Edit, Feed, Generate, Regenerate, Sample, Score, SetOptions
 from kvactors.models import Model
-from kvactors.options import Options
+from kvactors.options import OptionPatch, Options
 from kvactors.replies import Delta
 from kvactors.store.record import Record
 from kvactors.store.snapshot import Origin
-from kvactors.text.composer import clean_messages
 from kvactors.text.history import History
 from kvactors.text.model_text import ModelText
+from kvactors.text.prompter import Prompter, check_size, size
 from kvactors.text.template import ChatMessage
-from kvactors.text.transcript import RAW, Transcript
+from kvactors.text.transcript import Transcript
 
 T = TypeVar("T")
-MAX_CHARS_PER_TOKEN = 32
-"""Text with more characters than this for each token of the context is refused without being read."""
 MAX_CHOICES, MAX_CHOICE_CHARS, MAX_STOP_TOKENS = 1024, 2**20, 2**16
 _QUICK_BYTES, _QUICK_MESSAGES, _QUICK_TOKENS = 2500, 50, 4096
-_ADVICE = "Rewind, send less, raise max_context or kv_budget, or set on_overflow='drop_oldest'."
 
 
 class InputProcessor:
@@ -49,38 +45,38 @@ class InputProcessor:
         """Does `work` off the event loop, unless `history` and what is `given` are too small to matter."""
         log = history.log
         quick = len(log.entries) + history.dropped < _QUICK_MESSAGES and len(log.tokens) < _QUICK_TOKENS
-        return work() if quick and _size(given) < _QUICK_BYTES else await self._text_pool.run(work)
+        return work() if quick and size(given) < _QUICK_BYTES else await self._text_pool.run(work)
 
     async def check_grammar(self, options: Options) -> None:
         if options.constrained:
             await self._grammar_pool.run(partial(self._sequences.check, options))
 
     def for_spawn(self, messages: Sequence[ChatMessage], options: Options, limit: int) -> History:
-        return self._appended(History(), messages, options, limit)
+        return Prompter(self._text, History(), options, limit).appended(messages)
 
     def for_generate(
         self, history: History, options: Options, limit: int, message: Generate
     ) -> tuple[History, Options]:
-        options = self.merge(options, message.changes())
+        prompter = self._prompter(history, options, limit, message)
         if not message.tokens:
-            prompt = self._opened(history.log, message.prompt, options, limit)
-        elif message.prompt is None:
-            prompt = self._with_tokens(history.log, message.tokens, limit, new_turn=True)
-        else:
+            return _replying_to(prompter, message.prompt), prompter.options
+        if message.prompt is not None:
             raise InvalidRequest("Give a prompt or tokens, not both.")
-        return self._fit(history, prompt, options, limit, 1), options
+        self.check_tokens(message.tokens)
+        return prompter.with_tokens(message.tokens, reply=True), prompter.options
 
     def for_regenerate(
         self, history: History, options: Options, limit: int, message: Regenerate | Sample
     ) -> tuple[History, Options]:
-        options, last = self.merge(options, message.changes()), history.head
+        last = history.head
         if last is not None and last.entry.role == RAW and last.entry.body == last.entry.stop:
             last = last.parent  # A rewind left half a header.
         if last is None or last.entry.role != "assistant":
             raise InvalidRequest(
                 "The conversation does not end in a reply, so there is none to regenerate. Use generate."
             )
-        return self._asked(history.before(last), [], options, limit), options
+        prompter = self._prompter(history.before(last), options, limit, message)
+        return prompter.asked([]), prompter.options
 
     def for_sample(
         self, history: History, options: Options, limit: int, message: Sample
@@ -93,21 +89,21 @@ class InputProcessor:
         self, history: History, options: Options, limit: int, message: Edit
     ) -> tuple[History, Options | None]:
         """The options are None if the new version is not to be answered."""
-        options, node = self.merge(options, message.changes()), history.message(message.index)
+        node = history.message(message.index)
+        prompter = self._prompter(history.before(node), options, limit, message)
         edited = [node.entry.message() | {"content": message.content}]
         if node.entry.role == "user":
-            return self._asked(history.before(node), edited, options, limit), options
-        return self._appended(history.before(node), edited, options, limit), None
+            return prompter.asked(edited), prompter.options
+        return prompter.appended(edited), None
 
     def for_append(self, history: History, options: Options, limit: int, message: Append) -> History:
-        added = clean_messages([message.fields | {"role": message.role, "content": message.content}])
-        return self._appended(history, added, options, limit)
+        added = message.fields | {"role": message.role, "content": message.content}
+        return Prompter(self._text, history, options, limit).appended([added])
 
     def for_feed(self, history: History, options: Options, limit: int, message: Feed) -> tuple[History, int]:
         """The new history, and the first position whose logits are wanted."""
-        log = history.log
-        log = self._with_tokens(log, message.tokens, limit, new_turn=False) if message.tokens else log
-        fed = self._fit(history, log, options, limit, 0)
+        self.check_tokens(message.tokens)
+        fed = Prompter(self._text, history, options, limit).with_tokens(message.tokens, reply=False)
         count = {"last": 1, "all": len(message.tokens), None: 0}[message.logits]
         if count > len(fed.log.tokens):
             raise InvalidRequest("The conversation is empty, so there are no logits to return.")
@@ -123,9 +119,7 @@ class InputProcessor:
             raise InvalidRequest(
                 f"The choices have {total} characters in all; the limit is {MAX_CHOICE_CHARS}."
             )
-        prompt = self._fit(
-            history, self._opened(history.log, message.prompt, options, limit), options, limit, 1
-        )
+        prompt = _replying_to(Prompter(self._text, history, options, limit), message.prompt, answer=True)
         # With its end of turn, a choice is not favoured for being the start of another.
         return prompt, [
             self._spelled(prompt.log, choice, self._text.end_of_turn, limit) for choice in choices
@@ -134,7 +128,7 @@ class InputProcessor:
     def for_score(
         self, history: History, options: Options, limit: int, message: Score
     ) -> tuple[Transcript, list[int]]:
-        prompt = self._opened(history.log, None, options, limit)
+        prompt = Prompter(self._text, history, options, limit).ready()
         return prompt, self._spelled(prompt, message.text, [], limit)
 
     def for_set_options(self, history: History, options: Options, limit: int, message: SetOptions) -> Options:
@@ -145,8 +139,14 @@ class InputProcessor:
         self.check_options(options)
         if changes.get("stop_tokens") and (count := sum(map(len, options.stop_tokens))) > MAX_STOP_TOKENS:
             raise InvalidRequest(f"stop_tokens has {count} ids in all; the limit is {MAX_STOP_TOKENS}.")
-        if changes.get("template_args"):
-            _check_size(_size(options.template_args), 0, self.model.max_context)
+        for name in ("template_args", "tools"):
+            if changes.get(name):
+                check_size(size(getattr(options, name)), 0, self.model.max_context)
+        if changes.get("tools") and options.tools and options.tool_choice != "none":
+            self._text.require_variable("tools")
+        for name in ("tools", "documents"):
+            if changes.get("template_args") and (options.template_args or {}).get(name):
+                self._text.require_variable(name)
         return options
 
     def check_options(self, options: Options) -> None:
@@ -154,25 +154,18 @@ class InputProcessor:
         self.check_tokens(list(options.logit_bias or ()), "logit_bias")
         self.check_tokens([token for stop in options.stop_tokens for token in stop], "stop_tokens")
         if options.stop or options.constrained:
-            self.require_tokenizer("A stop string" if options.stop else "A json_schema or regex")
+            self._text.require_tokenizer("A stop string" if options.stop else "A json_schema or regex")
         self._check_encoder_input(options.encoder_tokens)
 
     def encode(self, text: str) -> list[int]:
-        self.require_tokenizer("Encoding text")
+        self._text.require_tokenizer("Encoding text")
         return self.tokenizer.encode(checked(text, str, "text"))
 
     def decode(self, tokens: Any) -> str:
-        self.require_tokenizer("Decoding tokens")
+        self._text.require_tokenizer("Decoding tokens")
         ids = checked(tokens, list[int], "tokens")
         self.check_tokens(ids)
         return self.tokenizer.decode(ids)
-
-    def require_tokenizer(self, what: str) -> None:
-        if self.model.tokenizer is None:
-            raise InvalidRequest(
-                f"{what} needs a tokenizer, and {self.model.name} was loaded without one. "
-                "Pass tokenizer=, or work in token ids."
-            )
 
     def check_tokens(self, tokens: Sequence[int], what: str = "tokens") -> None:
         size = self.model.vocab_size
@@ -218,81 +211,21 @@ class InputProcessor:
         else:
             self.check_tokens(tokens, "the encoder's input")
 
-    def _appended(
-        self, history: History, messages: Sequence[ChatMessage], options: Options, limit: int
-    ) -> History:
-        return self._fit(
-            history, self._add(history.log, messages, options, limit, reply=False), options, limit, 0
-        )
-
-    def _asked(
-        self, history: History, messages: Sequence[ChatMessage], options: Options, limit: int
-    ) -> History:
-        """With `messages` added and a new reply opened."""
-        log = self._add(history.log, messages, options, limit, reply=True)
-        if not log.tokens:
-            raise InvalidRequest("There would be nothing before the reply for the model to go on from.")
-        return self._fit(history, log, options, limit, 1)
-
-    def _opened(self, log: Transcript, prompt: str | None, options: Options, limit: int) -> Transcript:
-        """`log` with `prompt` added, ready for the next token of a reply."""
-        if prompt is not None or log.awaits_reply:
-            added = [] if prompt is None else [{"role": "user", "content": prompt}]
-            log = self._add(log, added, options, limit, reply=True)
-        if not log.tokens:
-            raise InvalidRequest("The conversation is empty, so there is nothing to continue. Give a prompt.")
-        return log
-
-    def _with_tokens(self, log: Transcript, tokens: list[int], limit: int, *, new_turn: bool) -> Transcript:
-        self.check_tokens(tokens)
-        if len(tokens) > limit:
-            raise ContextOverflow(len(log.tokens), len(tokens) + new_turn, limit, _ADVICE)
-        return log.with_raw(tokens, self.tokenizer, new_turn=new_turn)
-
-    def _add(
-        self, log: Transcript, messages: Sequence[ChatMessage], options: Options, limit: int, *, reply: bool
-    ) -> Transcript:
-        if any(message["content"] for message in messages):
-            self.require_tokenizer("Text")
-        sizes = [len(message["content"]) + _size({**message, "content": ""}) for message in messages]
-        # Under drop_oldest a long history is fine, as long as each message fits.
-        size = sum(sizes) if options.on_overflow == "error" else max(sizes, default=0)
-        _check_size(size, len(log.tokens), limit)
-        return self._text.composer.add(log, messages, reply=reply, args=options.template_args)
+    def _prompter(self, history: History, options: Options, limit: int, message: OptionPatch) -> Prompter:
+        changes = message.changes()
+        return Prompter(self._text, history, options, limit, self.merge(options, changes), changes.keys())
 
     def _spelled(self, prompt: Transcript, text: str, ending: list[int], limit: int) -> list[int]:
         if text:
-            self.require_tokenizer("Text")
-        _check_size(len(text), used := len(prompt.tokens), limit)
+            self._text.require_tokenizer("Text")
+        check_size(len(text), used := len(prompt.tokens), limit)
         tokens = self.tokenizer.spell(text.encode(), opening=self.opens_reply(prompt)) + ending
         if used + len(tokens) > limit:
             raise ContextOverflow(used, len(tokens), limit)
         return tokens
 
-    def _fit(self, before: History, log: Transcript, options: Options, limit: int, room: int) -> History:
-        """`before` with `log`, which grew from its own, within `limit`. `room` is 1 if a reply follows."""
-        fitted, target = log, limit - room * min(options.max_tokens, limit // 2)
-        if options.on_overflow == "drop_oldest" and len(log.tokens) > target:
-            starts = [log.entries[index].start for index in log.turns()]
-            # Dropping costs the whole context's KV, so it frees half of what it can, for many turns to come.
-            target = min(target, (target + starts[0]) // 2) if starts else target
-            for turns, start in enumerate(starts[1:], 1):
-                if len(fitted.tokens) <= target:
-                    break
-                if len(log.tokens) - (start - starts[0]) <= target or turns == len(starts) - 1:
-                    fitted = self._text.composer.drop_oldest(log, turns, options.template_args)
-        if len(fitted.tokens) + room > limit:
-            used = len(before.log.tokens)
-            raise ContextOverflow(used, len(log.tokens) + room - used, limit, _ADVICE)
-        return before.advanced(log).narrowed(fitted)
 
-
-def _size(value: object) -> int:
-    """About how many characters plain data has, keys and all."""
-    return len(msgspec.msgpack.encode(value))
-
-
-def _check_size(characters: int, used: int, limit: int) -> None:
-    if characters > limit * MAX_CHARS_PER_TOKEN:
-        advice = f"The input has about {characters} characters and was refused unread, so it may need more."
-        raise ContextOverflow(used, characters // MAX_CHARS_PER_TOKEN, limit, advice)
+def _replying_to(prompter: Prompter, prompt: str | None, *, answer: bool = False) -> History:
+    if prompt is None:
+        return prompter.carried_on(answer=answer)
+    return prompter.asked([{"role": "user", "content": prompt}], answer=answer)

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager
 import anyio
 from msgspec.structs import replace
 
+from kvactors._chat_messages import clean_messages
 from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
 from kvactors.runtime import Runtime
@@ -17,7 +18,6 @@ from kvactors.sim.monitor import Monitor
 from kvactors.sim.report import Percentiles, Report, Sample, Sweep
 from kvactors.sim.scripts import Script, builtin_scripts
 from kvactors.sim.user import User
-from kvactors.text.composer import clean_messages
 
 SAMPLE_SECONDS = 0.25
 Watcher = Callable[[Load, Sample], object]

@@ -1,101 +1,125 @@
 """Adding messages to a transcript through the chat template, without re-encoding what is there."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from itertools import takewhile
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from kvactors._validation import checked
+from kvactors._chat_messages import RAW
 from kvactors.errors import InvalidRequest
-from kvactors.text.template import ChatMessage, Template, unescape
-from kvactors.text.transcript import RAW, Entry, Transcript
+from kvactors.text.dialect import Dialect, Framing
+from kvactors.text.escaping import unescape
+from kvactors.text.layout import Layout
+from kvactors.text.rendering import Rendering
+from kvactors.text.template import ChatMessage
+from kvactors.text.tokenizer import Tokenizer, any_of
+from kvactors.text.transcript import Entry, Transcript
 
-_EXCHANGE = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+_NO_FRAMING = Framing()
 _EXCERPT = 8
 """An excerpt of a long log has at least this many entries from each of its ends."""
 
 
-def clean_messages(messages: Any) -> list[dict[str, Any]]:
-    """OpenAI-style messages with their content as one string each."""
-    cleaned = checked(messages, list[dict[str, Any]], "messages")
-    for index, message in enumerate(cleaned):
-        role, content = message.get("role"), message.get("content")
-        if not isinstance(role, str) or not role.isidentifier() or role == RAW:
-            raise InvalidRequest(f"Message {index} needs a role such as 'user' or 'assistant', not {role!r}.")
-        if isinstance(content, list) and all(
-            isinstance(p, dict) and isinstance(p.get("text"), str) for p in content
-        ):
-            content = "".join(part["text"] for part in content)
-        if content is None and "tool_calls" in message:
-            content = ""
-        if not isinstance(content, str):
-            raise InvalidRequest(f"The content of message {index} must be text, or a list of text parts.")
-        message["content"] = content
-    return cleaned
-
-
 class Composer:
-    def __init__(self, template: Template) -> None:
-        self._template = template
-        self._tokenizer = template.tokenizer
-        try:
-            self.end_of_turn = template.closing(template.segments(_EXCHANGE, reply=False, args=None)[-1])
-        except InvalidRequest:
-            self.end_of_turn = ""
+    """For one chat template."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, eos_tokens: Iterable[int] = ()) -> None:
+        self.dialect, self._tokenizer = Dialect(source, tokenizer), tokenizer
+        self.end_of_turn = self.dialect.traits.end_of_turn
+        self._layout = Layout(self.dialect.traits, tokenizer)
+        stops = [tokenizer.decode([token]) for token in eos_tokens if token in tokenizer.marker_ids]
+        self._stops = any_of(filter(None, [*stops, self.end_of_turn.strip()]))
 
     def add(
         self,
         log: Transcript,
         messages: Sequence[ChatMessage],
+        framing: Framing = _NO_FRAMING,
         *,
         reply: bool,
-        args: ChatMessage | None = None,
+        answer: str | None = None,
     ) -> Transcript:
-        """`log` with `messages` added and, if `reply`, an empty assistant message opened."""
-        if log.entries and log.entries[-1].role == RAW and log.entries[-1].body == len(log.tokens):
-            log = log.before(len(log.entries) - 1)  # A rewind left half a header.
-        if (added := self._add_by_excerpt(log, messages, reply, args)) is not None:
-            return added
-        everything = [*log.messages(), *messages]
-        if not everything:
-            return log
-        try:
-            segments = self._template.segments(everything, reply=reply, args=args)
-        except InvalidRequest:
-            if reply or log.tokens or any(message["role"] != "system" for message in everything):
-                raise
-            # Some templates take a system prompt only beside a user message; it enters the log with that.
-            self._template.segments([*everything, _EXCHANGE[0]], reply=True, args=args)
-            segments = [""] * (len(everything) + 1)
-        log = self._agreeing(log, segments)
-        known = sum(entry.role != RAW for entry in log.entries)
-        log, present, lead = self._joint(log, segments[known])
-        return self._lay_out(everything[known:], segments[known:], reply, present, lead, log)
+        """`log` with `messages` added and, if `reply`, an assistant's message opened.
 
-    def drop_oldest(self, log: Transcript, turns: int, args: ChatMessage | None) -> Transcript:
-        """Without its first `turns` exchanges. System messages stay, and later ids are kept as they are."""
+        With an `answer`, even an empty one, that message begins with it, and not with reasoning.
+        """
+        added = [_entry(message, framing) for message in messages]
+        log, pending, segments = self._plan(log.without_half_header(), added, framing, reply)
+        if reply:
+            segments[-1], text = self._opening(segments[-1], answer, framing)
+            pending.append(_entry({"role": "assistant", "content": unescape(text)}, framing))
+            segments.append("")
+        return self._layout.append(log, pending, segments, last_open=reply) if pending else log
+
+    def restate(self, log: Transcript, framing: Framing) -> Transcript:
+        """`log` with the messages that the template now renders differently written anew."""
+        last = log.entries[-1] if log.entries else None
+        if last is None or not last.open:
+            log, pending, segments = self._plan(log, [], framing, False)
+            return self._layout.append(log, pending, segments, last_open=False) if pending else log
+        if last.role != "assistant":
+            return log
+        # A reply in progress keeps its ids, and whether it was opened at its answer.
+        earlier = log.before(len(log.entries) - 1)
+        opened = [self.add(earlier, [], framing, reply=True, answer=answer) for answer in (None, "")]
+        front = next((o for o in opened if o.entries[-1].head.rstrip() == last.head.rstrip()), opened[0])
+        new = front.entries[-1]
+        moved = replace(last, start=new.start, body=new.body, stop=new.body + last.stop - last.body)
+        entries = (*front.entries[:-1], replace(moved, head=new.head))
+        return Transcript((*front.tokens, *log.tokens[last.body :]), entries)
+
+    def drop_oldest(self, log: Transcript, turns: int, framing: Framing) -> Transcript:
+        """Without its first `turns` exchanges. System messages stay, and later ids where they still fit."""
         first = log.turns()[turns]
         anchor = log.entries[first]
-        kept = [entry.message() for entry in log.entries[:first] if entry.role == "system"]
+        kept = [entry for entry in log.entries[:first] if entry.role == "system"]
+        # The first message is framed anew, as it may now carry the template's preamble.
+        framed = kept if anchor.role == RAW else [*kept, anchor]
+        front = Transcript()
+        if framed:
+            segments = self._segments(framed, framing, False, len(framed))
+            front = self._layout.append(front, framed, segments, last_open=False)
         if anchor.role == RAW:
-            front = self.add(Transcript(), kept, reply=False, args=args)
             at, resume, rest = len(front.tokens), anchor.start, log.entries[first:]
             entries = front.entries
         else:
-            # The first message is framed anew, as it may now carry the template's preamble.
-            front = self.add(Transcript(), [*kept, anchor.message()], reply=False, args=args)
             at, resume, rest = front.entries[-1].stop, anchor.stop, log.entries[first + 1 :]
             entries = (*front.entries[:-1], replace(front.entries[-1], after=anchor.after, open=anchor.open))
         by = at - resume
         moved = (replace(e, start=e.start + by, body=e.body + by, stop=e.stop + by) for e in rest)
-        return Transcript((*front.tokens[:at], *log.tokens[resume:]), (*entries, *moved))
+        joined = Transcript((*front.tokens[:at], *log.tokens[resume:]), (*entries, *moved))
+        return self.restate(joined, framing)
 
-    def _add_by_excerpt(
-        self, log: Transcript, messages: Sequence[ChatMessage], reply: bool, args: ChatMessage | None
-    ) -> Transcript | None:
-        """As `add`, but it renders only the two ends of a long log, so that a turn's cost does not grow.
+    def _plan(
+        self, log: Transcript, added: list[Entry], framing: Framing, reply: bool
+    ) -> tuple[Transcript, list[Entry], list[str]]:
+        """The start of `log` that can stay, the messages to write after it, and their segments."""
+        if (segments := self._segments_by_excerpt(log, added, framing, reply)) is not None:
+            return log, added, segments
+        said = [entry for entry in log.entries if entry.role != RAW]
+        if not said and not added:
+            return log, [], [""]
+        segments = self._segments([*said, *added], framing, reply, len(said))
+        log = _agreeing(log, segments)
+        known = sum(entry.role != RAW for entry in log.entries)
+        return log, [*said[known:], *added], segments[known:]
+
+    def _segments(self, entries: list[Entry], framing: Framing, reply: bool, first_new: int) -> list[str]:
+        try:
+            rendering = Rendering(self.dialect, entries, framing, reply=reply, stops=self._stops)
+        except InvalidRequest:
+            if reply or any(entry.role != "system" for entry in entries):
+                raise
+            # Some templates take a system prompt only beside a user message; it enters the log with that.
+            self._segments([*entries, _entry({"role": "user", "content": "a"}, framing)], framing, True, 0)
+            return [""] * (len(entries) + 1)
+        if first_new < len(entries):
+            rendering.refuse_losses(first_new)
+        return rendering.segments
+
+    def _segments_by_excerpt(
+        self, log: Transcript, added: list[Entry], framing: Framing, reply: bool
+    ) -> list[str] | None:
+        """Those of `added`, from rendering only the two ends of a long log, so that a turn's cost is fixed.
 
         None unless the excerpt comes out as the log has it. A template that numbers its turns,
         gathers system messages or rewrites earlier replies fails that test, and gets the whole log.
@@ -107,119 +131,52 @@ class Composer:
         tail = next((i for i in range(-_EXCERPT, -4 * _EXCERPT, -1) if entries[i].role == "user"), None)
         if head is None or tail is None:
             return None
-        excerpt = (*entries[:head], *entries[tail:])
+        excerpt = [*entries[:head], *entries[tail:]]
         if any(entry.role == RAW for entry in excerpt):
             return None
         try:
-            everything = [*(entry.message() for entry in excerpt), *messages]
-            segments = self._template.segments(everything, reply=reply, args=args)
+            segments = self._segments([*excerpt, *added], framing, reply, len(excerpt))
         except InvalidRequest:
             return None
-        if not all(map(_agrees, excerpt, segments)):
-            return None
-        log, present, lead = self._joint(log, segments[len(excerpt)])
-        return self._lay_out(messages, segments[len(excerpt) :], reply, present, lead, log)
+        return segments[len(excerpt) :] if all(map(_agrees, excerpt, segments)) else None
 
-    def _agreeing(self, log: Transcript, segments: list[str]) -> Transcript:
-        """`log` up to the first message that the template now renders differently."""
-        last_raw = max((i for i, entry in enumerate(log.entries) if entry.role == RAW), default=-1)
-        indexed = ((i, entry) for i, entry in enumerate(log.entries) if entry.role != RAW)
-        for (index, entry), segment in zip(indexed, segments, strict=False):
-            if index > last_raw and not _agrees(entry, segment):
-                return log.before(index)
-        return log
+    def _opening(self, head: str, answer: str | None, framing: Framing) -> tuple[str, str]:
+        """The segment that opens a reply after the template's `head`, and the reply's own part of it."""
+        if answer is None:
+            return head, ""
+        text, (opening, closing) = self.dialect.reply_text(answer), self.dialect.traits.thinking
+        if text.lstrip().startswith(opening):
+            # It takes the place of any reasoning block that the template opened.
+            before, opened, inside = head.rpartition(opening)
+            return (before if opened and inside.strip() in ("", closing) else head) + text, text
+        if closing in text and head.rstrip().endswith(opening):
+            return head + text, text
+        return self.dialect.answer_head(head, framing, spaced=bool(text)) + text, text
 
-    def _joint(self, log: Transcript, segment: str) -> tuple[Transcript, int, str]:
-        """Where new text joins on: the log, how much of `segment` it holds, and text to put first."""
-        if not log.entries:
-            return log, 0, ""
-        last = log.entries[-1]
-        if last.role == RAW:
-            ending = self._tokenizer.decode(log.tokens[-4:], opening=False)
-            sizes = range(len(self.end_of_turn), -1, -1)
-            held = next(size for size in sizes if ending.endswith(self.end_of_turn[:size]))
-            follows_message = any(entry.role != RAW for entry in log.entries)
-            return (
-                log,
-                len(self._template.closing(segment)) if follows_message else 0,
-                self.end_of_turn[held:],
-            )
-        if segment.startswith(last.after):
-            return log, len(last.after), ""
-        # It ended some other way than the template ends it, such as with a second kind of EOS.
-        last = replace(last, after="", logprobs=last.logprobs[: last.stop - last.body])
-        return Transcript(log.tokens[: last.stop], (*log.entries[:-1], last)), 0, ""
 
-    def _encode_after(self, log: Transcript, text: str) -> tuple[list[int], list[int]]:
-        """At the start of a text, SentencePiece would add a space, and no marker could swallow one."""
-        before = self._tokenizer.decode(log.tokens[-2:], opening=False)
-        known, (tokens, ends) = self._tokenizer.encode(before), self._template.encode(before + text)
-        if tokens[: len(known)] != known:
-            return self._template.encode(text)
-        return tokens[len(known) :], [end - len(before) for end in ends[len(known) :]]
+def _entry(message: ChatMessage, framing: Framing) -> Entry:
+    """One that is not yet in a log."""
+    fields = {key: value for key, value in message.items() if key not in ("role", "content")}
+    role, content, started = message["role"], message["content"], framing.started
+    return Entry(role=role, content=content, fields=fields or None, start=0, body=0, stop=0, started=started)
 
-    def _lay_out(
-        self,
-        messages: Sequence[ChatMessage],
-        segments: list[str],
-        reply: bool,
-        present: int,
-        lead: str,
-        log: Transcript,
-    ) -> Transcript:
-        """Encode `segments` in one piece, as the model saw them in training, and find each message."""
-        tokens, ends = self._encode_after(log, lead + "".join(segments)[present:])
-        base = len(log.tokens)
-        plain = [unescape(segment) for segment in segments]
-        if reply:
-            messages = [*messages, {"role": "assistant", "content": ""}]
-            segments, plain = [*segments, ""], [*plain, ""]
-        entries, offset, start = [], len(lead) - present, base
-        for index, message in enumerate(messages):
-            content, last = message["content"], index == len(messages) - 1
-            shown = _shown(content, plain[index])
-            offset += len(plain[index])
-            following = segments[index + 1]
-            if not last:
-                upcoming = _shown(messages[index + 1]["content"], plain[index + 1])
-                following = self._template.closing(following)[: len(plain[index + 1]) - len(upcoming)]
-            body = max(start, base + bisect_right(ends, offset - len(shown)))
-            stop = max(body, base + _covering(ends, offset))
-            fields = {key: value for key, value in message.items() if key not in ("role", "content")}
-            entries.append(
-                Entry(
-                    role=message["role"],
-                    content=content,
-                    fields=fields or None,
-                    start=start,
-                    body=body,
-                    stop=stop,
-                    head=plain[index].removesuffix(shown),
-                    shown=None if shown == content else shown,
-                    after=following,
-                    open=reply and last,
-                )
-            )
-            start = max(stop, base + _covering(ends, offset + len(unescape(following))))
-        return Transcript((*log.tokens, *tokens), (*log.entries, *entries))
+
+def _agreeing(log: Transcript, segments: list[str]) -> Transcript:
+    """`log` up to the first message that the template now renders differently."""
+    last_raw = max((i for i, entry in enumerate(log.entries) if entry.role == RAW), default=-1)
+    indexed = ((i, entry) for i, entry in enumerate(log.entries) if entry.role != RAW)
+    for (index, entry), segment in zip(indexed, segments, strict=False):
+        if index > last_raw and not _agrees(entry, segment):
+            return log.before(index)
+    return log
 
 
 def _agrees(entry: Entry, segment: str) -> bool:
-    """Whitespace does not count: a template that trims replies must not cost them their ids."""
-    shown = entry.content if entry.shown is None or entry.written else entry.shown
-    held, wanted = entry.head + shown, unescape(segment)
-    return held == wanted or "".join(held.split()) == "".join(wanted.split())
-
-
-def _shown(content: str, segment: str) -> str:
-    """The end of `segment` that is `content`, or what the template left of it."""
-    if segment.endswith(content):
-        return content
-    pairs = zip(reversed(content.rstrip()), reversed(segment), strict=False)
-    return segment[len(segment) - sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) :]
-
-
-def _covering(ends: list[int], offset: int) -> int:
-    """How many tokens it takes to cover the text up to `offset`. Bytes of one character share an end."""
-    index = bisect_left(ends, offset)
-    return bisect_right(ends, ends[index]) if offset > 0 and index < len(ends) else index
+    """A template that trims a plain reply must not cost it its ids, so there spaces at its ends may stay."""
+    shown, wanted = entry.content if entry.shown is None else entry.shown, unescape(segment)
+    if wanted == entry.head + shown:
+        return True
+    if entry.role != "assistant" or entry.fields or not wanted.startswith(entry.head):
+        return False
+    rest = wanted.removeprefix(entry.head)
+    return rest in shown and rest.strip() == shown.strip()

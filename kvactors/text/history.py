@@ -11,9 +11,10 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from kvactors._chat_messages import RAW
 from kvactors.errors import InvalidRequest
 from kvactors.replies import Node
-from kvactors.text.transcript import RAW, Entry, Transcript
+from kvactors.text.transcript import Entry, Transcript
 
 MAX_REDOS = 64
 Natural = Annotated[int, msgspec.Meta(ge=0)]

@@ -1,20 +1,45 @@
-"""A model's tokenizer and chat template, and the tokens with which they end a reply."""
+"""A model's tokenizer and chat templates, and the tokens with which they end a reply."""
 
 from collections.abc import Iterable
 from typing import Any
 
+from kvactors.errors import InvalidRequest
 from kvactors.text.composer import Composer
-from kvactors.text.template import Template
+from kvactors.text.template import COMPLETION
 from kvactors.text.tokenizer import Tokenizer
 
 
 class ModelText:
     def __init__(self, tokenizer: Any, eos_tokens: Iterable[int]) -> None:
         """`tokenizer` is what `Tokenizer.load` takes. `eos_tokens` are those of the model's config."""
+        self._has_tokenizer = tokenizer is not None
         self.tokenizer = loaded = Tokenizer.load(tokenizer)
-        self.composer = Composer(Template(loaded))
-        marker = loaded.encode(self.composer.end_of_turn.strip())
-        self.end_of_turn = [token for token in marker[-1:] if token in loaded.control_ids]
         named = loaded.controls.get(loaded.named().get("eos_token", ""))
-        self.eos_tokens = frozenset([*eos_tokens, *self.end_of_turn, *([] if named is None else [named])])
+        eos_tokens = [*eos_tokens, *([] if named is None else [named])]
+        sources = loaded.templates
+        default = sources.get("default") or sources.get("tool_use") or COMPLETION
+        self._plain = self._with_tools = Composer(default, loaded, eos_tokens)
+        if sources.get("tool_use", default) != default:
+            self._with_tools = Composer(sources["tool_use"], loaded, eos_tokens)
+        marker = loaded.encode(self._plain.end_of_turn.strip())
+        self.end_of_turn = [token for token in marker[-1:] if token in loaded.control_ids]
+        self.eos_tokens = frozenset([*eos_tokens, *self.end_of_turn])
         self.fingerprint = loaded.fingerprint
+
+    def composer(self, tools: bool) -> Composer:
+        return self._with_tools if tools else self._plain
+
+    def require_tokenizer(self, what: str) -> None:
+        if not self._has_tokenizer:
+            raise InvalidRequest(
+                f"{what} needs a tokenizer, and the model was loaded without one. "
+                "Pass tokenizer=, or work in token ids."
+            )
+
+    def require_variable(self, name: str) -> None:
+        """Raises unless the chat template reads `name`, such as "tools"."""
+        if name not in self.composer(name == "tools").dialect.template.variables:
+            raise InvalidRequest(
+                f"The model's chat template has no place for {name}, so the model would not see "
+                f"them. Use a model that was trained with {name}, or describe them in the system prompt."
+            )

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from kvactors._chat_messages import RAW
 from kvactors.replies import Span, TokenLogprob
 from kvactors.text.tokenizer import Tokenizer
 
-RAW = "raw"
 REPLY_PARTS = ("reasoning_content", "tool_calls")
 """The fields of an assistant's message that hold what it says besides its content."""
 _top_decoder = msgspec.msgpack.Decoder(list[tuple[int, float]])
@@ -103,9 +103,12 @@ class Transcript(msgspec.Struct, frozen=True):
         return starts if first is None or first in starts else [first, *starts]
 
     @property
-    def awaits_reply(self) -> bool:
-        """Whether it ends in a whole message from someone other than the assistant."""
-        return bool(self.entries) and not self.entries[-1].open and self.entries[-1].role != "assistant"
+    def can_continue(self) -> bool:
+        """Whether it ends within a message or in bare ids. A piece of a reply's header does not count."""
+        whole = self.without_half_header().entries
+        if len(whole) < len(self.entries):
+            return not whole or whole[-1].role not in ("user", "tool")
+        return bool(whole) and whole[-1].open
 
     @property
     def ends_in_reply(self) -> bool:
@@ -124,6 +127,11 @@ class Transcript(msgspec.Struct, frozen=True):
             return self
         return Transcript(self.tokens[: self.entries[index].start], self.entries[:index])
 
+    def without_half_header(self) -> "Transcript":
+        """Without the piece of a message's header that a rewind left at its end, if there is one."""
+        half = self.entries and self.entries[-1].role == RAW and self.entries[-1].body == len(self.tokens)
+        return self.before(len(self.entries) - 1) if half else self
+
     def cut(self, length: int, tokenizer: Tokenizer) -> "Transcript":
         """The first `length` tokens."""
         if length >= len(self.tokens):
@@ -141,9 +149,7 @@ class Transcript(msgspec.Struct, frozen=True):
             )
         else:
             after = tokenizer.decode(tokens[last.stop :], opening=False)
-            still_closed = (
-                not tokenizer.control_ids.isdisjoint(tokens[last.stop :]) and last.role == "assistant"
-            )
+            still_closed = not tokenizer.control_ids.isdisjoint(tokens[last.stop :])
             logprobs = last.logprobs[: length - last.body]
             last = replace(last, after=after, open=not still_closed, logprobs=logprobs)
         return Transcript(tokens, (*entries, last))

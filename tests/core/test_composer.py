@@ -7,7 +7,7 @@ import pytest
 from tokenizers import AddedToken
 
 from kvactors.text.composer import Composer
-from kvactors.text.template import Template
+from kvactors.text.rendering import Rendering
 from kvactors.text.tokenizer import Tokenizer
 from kvactors.text.transcript import Transcript
 from tests.core.test_stream_text import sentencepiece
@@ -61,7 +61,7 @@ def test_turn_by_turn_gives_the_ids_of_the_whole(family, backend):
     backend.add_special_tokens([*markers, AddedToken("<end>", rstrip=True, special=True)])
     tokenizer = Tokenizer(backend, {"chat_template": source})
     composer, whole = (
-        Composer(Template(tokenizer)),
+        Composer(source, tokenizer),
         jinja2.Template(source, trim_blocks=True, lstrip_blocks=True),
     )
     generator = random.Random(0)
@@ -93,9 +93,11 @@ def test_a_long_log_gives_the_ids_of_the_whole_and_is_rendered_whole_only_if_nee
     backend = tiny_tokenizer()
     backend.add_special_tokens(["<s>", "</s>", "<h>", "</h>", AddedToken("<end>", rstrip=True, special=True)])
     tokenizer = Tokenizer(backend, {"chat_template": source})
-    template, whole = Template(tokenizer), jinja2.Template(source, trim_blocks=True, lstrip_blocks=True)
-    composer, segments, sizes = Composer(template), template.segments, []
-    monkeypatch.setattr(template, "segments", lambda m, **kw: sizes.append(len(m)) or segments(m, **kw))
+    composer, sizes = Composer(source, tokenizer), []
+    whole = jinja2.Template(source, trim_blocks=True, lstrip_blocks=True)
+    monkeypatch.setattr(
+        "kvactors.text.composer.Rendering", lambda *a, **k: sizes.append(len(a[1])) or Rendering(*a, **k)
+    )
     past = [{"role": ("user", "assistant")[i % 2], "content": WORDS[i % 5]} for i in range(100)]
     log = composer.add(Transcript(), past, reply=False)
     for message in past[:4]:

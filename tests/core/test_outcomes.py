@@ -143,7 +143,11 @@ WORD = np.array(["alice"])[0]
     "given",
     [
         {"system": WORD, "name": WORD},
-        {"messages": [{"role": "user", "content": WORD, WORD: [Colour.RED, Level.HIGH, np.float32(1)]}]},
+        {
+            "messages": [
+                {"role": "tool", "content": {WORD: [Colour.RED, Level.HIGH, np.float32(1)]}, "name": WORD}
+            ]
+        },
         {"template_args": {"a": np.array(["b", "c"]), "d": {1: 2**64 - 1}}},
         {"max_tokens": 10**20, "top_k": 10**20, "timeout": float("inf"), "logit_bias": {5: -np.inf}},
         {"name": "family \U0001f468\u200d\U0001f469\u200d\U0001f467"},

@@ -1,0 +1,149 @@
+"""A conversation's messages and tools, put the way in which one chat template takes them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from kvactors.text.escaping import escape
+from kvactors.text.template import Template
+from kvactors.text.tokenizer import Tokenizer
+from kvactors.text.traits import Traits
+from kvactors.text.transcript import Entry
+
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+
+
+class Framing(NamedTuple):
+    """All that a template is given besides the messages."""
+
+    args: Mapping[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    started: str | None = None
+    """The time that the template takes for now, in ISO form."""
+
+
+class Dialect:
+    """All that it returns is escaped."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.template, self._tokenizer = Template(source, tokenizer), tokenizer
+        self.traits = Traits(self.template, tokenizer)
+
+    def variables(self, framing: Framing) -> dict[str, Any]:
+        variables = dict(framing.args or {})
+        if tools := framing.tools:
+            if self.traits.needs_descriptions:
+                tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+            variables["tools"] = tools
+        elif variables.get("tools") is None:
+            variables["tools"] = self.traits.no_tools
+        variables = dict(self._escape(variables))
+        if framing.started is not None:
+            variables["strftime_now"] = datetime.fromisoformat(framing.started).strftime
+        return variables
+
+    def messages(self, entries: Sequence[Entry], *, reply: bool) -> list[dict[str, Any]]:
+        """One for each entry."""
+        messages: list[dict[str, Any]] = []
+        unanswered: list[str] = []
+        for index, entry in enumerate(entries):
+            message = {"role": entry.role, **self._escape(entry.fields or {})}
+            if entry.role == "assistant":
+                self._put_reply(message, entry, last=not reply and index == len(entries) - 1)
+                unanswered = [call["id"] for call in calls_of(message) if "id" in call]
+            else:
+                message["content"] = self._escape(entry.content)
+            if entry.role == "tool":
+                self._put_call_id(message, unanswered)
+            elif message.get("name") and message["content"] and entry.role not in self.traits.named_roles:
+                message["content"] = f"{message['name']}: {message['content']}"
+            messages.append(message)
+        return messages
+
+    def reply_text(self, text: str) -> str:
+        """An assistant's given text, in which only the markers around its leading reasoning count."""
+        opening, closing = self.traits.thinking
+        before, opened, rest = text.partition(opening)
+        if not opened or before.strip():
+            if closing not in text or not self.traits.opens_thinking:
+                return str(self._escape(text))
+            before, opened, rest = "", "", text
+        thought, closed, content = rest.partition(closing)
+        return f"{before}{opened}{self._escape(thought)}{closed}{self._escape(content)}"
+
+    def answer_head(self, head: str, framing: Framing, *, spaced: bool) -> str:
+        """`head`, which opens a reply, taken on to where content begins: past any reasoning.
+
+        With `spaced`, it includes whitespace that a model would write as part of its first token.
+        """
+        asking, given = self.traits.heads(self.variables(framing))
+        if given.startswith(asking.rstrip()) and head.rstrip().endswith(asking.rstrip()[-8:]):
+            more = given.removeprefix(asking.rstrip())
+            if more.strip() or (spaced and given.startswith(asking)):
+                return head.rstrip() + more
+        opening, closing = self.traits.thinking
+        if head.rstrip().endswith(opening):
+            return head + (f"\n{closing}\n\n" if head.endswith("\n") else closing)
+        return head
+
+    def _put_reply(self, message: dict[str, Any], entry: Entry, *, last: bool) -> None:
+        traits, calls = self.traits, calls_of(message)
+        reasoning = message.pop("reasoning_content", None)
+        fits = not calls or (traits.call_shape and (len(calls) == 1 or traits.shows_several_calls))
+        if entry.written and not (fits and (calls or reasoning)):
+            # The template has no form for what the model wrote, so that goes back as it was written.
+            message.pop("tool_calls", None)
+            message["content"] = self._as_written(entry)
+            return
+        content = self._escape(entry.content) if reasoning else self.reply_text(entry.content)
+        if reasoning and traits.reasoning_field:
+            if calls and content and not traits.takes_reasoning_beside_text_and_calls:
+                reasoning, content = f"{reasoning}\n\n{content}", ""
+            message[traits.reasoning_field] = reasoning
+        elif reasoning and traits.keeps_inline_reasoning[last]:
+            opening, closing = traits.thinking
+            if entry.written and not calls and not traits.opens_thinking:
+                content = self._as_written(entry)
+            elif opening == "<think>":
+                content = f"{opening}\n{reasoning}\n{closing}\n\n{content}"
+            else:
+                content = f"{opening}{reasoning}{closing}{content}"
+        if calls and traits.call_shape:
+            empty, as_text = traits.call_shape
+            content = content or empty
+            for call in calls:
+                function = call["function"]
+                if traits.needs_short_ids:
+                    call["id"] = _short_id(call.get("id") or json.dumps(function))
+                if as_text and not isinstance(function.get("arguments"), str):
+                    function["arguments"] = json.dumps(function.get("arguments"), ensure_ascii=False)
+        message["content"] = content
+
+    def _put_call_id(self, message: dict[str, Any], unanswered: list[str]) -> None:
+        """A result that names no call answers the first one that is left."""
+        if (call_id := message.get("tool_call_id", unanswered[0] if unanswered else None)) is not None:
+            message["tool_call_id"] = _short_id(str(call_id)) if self.traits.needs_short_ids else call_id
+            if message["tool_call_id"] in unanswered:
+                unanswered.remove(message["tool_call_id"])
+
+    def _as_written(self, entry: Entry) -> str:
+        return "".join(part if index % 2 else self._escape(part) for index, part in enumerate(entry.written))
+
+    def _escape(self, value: Any) -> Any:
+        return escape(value, self._tokenizer)
+
+
+def calls_of(message: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+    """Its tool calls. An old snapshot may hold them in any shape, which is then left to the template."""
+    calls = message.get("tool_calls") if message else None
+    if not isinstance(calls, list):
+        return []
+    functions = (call.get("function") if isinstance(call, dict) else None for call in calls)
+    return calls if all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions) else []
+
+
+def _short_id(call_id: str) -> str:
+    return call_id if _SHORT_ID.fullmatch(call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
