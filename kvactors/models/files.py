@@ -21,6 +21,7 @@ COMPANIONS = (
     "added_tokens.json",
     "chat_template.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
 """Everything but the weights that it takes to run a model."""
 

@@ -230,6 +230,7 @@ def _copy_all(files: dict[str, Path], target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     try:
         for name, path in files.items():
+            (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target / name)
     except BaseException:
         for name in files:

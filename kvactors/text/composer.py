@@ -144,7 +144,7 @@ class Composer:
         """The segment that opens a reply after the template's `head`, and the reply's own part of it."""
         if answer is None:
             return head, ""
-        text, (opening, closing) = self.dialect.reply_text(answer), self.dialect.traits.thinking
+        text, (opening, closing, *_) = self.dialect.reply_text(answer), self.dialect.traits.thinking
         if text.lstrip().startswith(opening):
             # It takes the place of any reasoning block that the template opened.
             before, opened, inside = head.rpartition(opening)

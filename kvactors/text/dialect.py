@@ -65,7 +65,7 @@ class Dialect:
 
     def reply_text(self, text: str) -> str:
         """An assistant's given text, in which only the markers around its leading reasoning count."""
-        opening, closing = self.traits.thinking
+        opening, closing, *_ = self.traits.thinking
         before, opened, rest = text.partition(opening)
         if not opened or before.strip():
             if closing not in text or not self.traits.opens_thinking:
@@ -84,7 +84,7 @@ class Dialect:
             more = given.removeprefix(asking.rstrip())
             if more.strip() or (spaced and given.startswith(asking)):
                 return head.rstrip() + more
-        opening, closing = self.traits.thinking
+        opening, closing, *_ = self.traits.thinking
         if head.rstrip().endswith(opening):
             return head + (f"\n{closing}\n\n" if head.endswith("\n") else closing)
         return head
@@ -104,23 +104,26 @@ class Dialect:
                 reasoning, content = f"{reasoning}\n\n{content}", ""
             message[traits.reasoning_field] = reasoning
         elif reasoning and traits.keeps_inline_reasoning[last]:
-            opening, closing = traits.thinking
+            opening, closing, gap, _ = traits.thinking
             if entry.written and not calls and not traits.opens_thinking:
                 content = self._as_written(entry)
-            elif opening == "<think>":
-                content = f"{opening}\n{reasoning}\n{closing}\n\n{content}"
             else:
-                content = f"{opening}{reasoning}{closing}{content}"
-        if calls and traits.call_shape:
-            empty, as_text = traits.call_shape
-            content = content or empty
-            for call in calls:
-                function = call["function"]
-                if traits.needs_short_ids:
-                    call["id"] = _short_id(call.get("id") or json.dumps(function))
-                if as_text and not isinstance(function.get("arguments"), str):
-                    function["arguments"] = json.dumps(function.get("arguments"), ensure_ascii=False)
+                content = f"{opening}{gap[:1]}{reasoning}{gap[:1]}{closing}{gap}{content}"
+        if calls and fits and traits.call_shape:
+            content = content or traits.call_shape[0]
+            self._put_calls(calls, as_text=traits.call_shape[1])
+        elif calls and (form := traits.call_form) and not traits.call_shape and not form.xml:
+            # It teaches the model to call tools, and leaves earlier calls to be given as text.
+            content += form.write(message.pop("tool_calls"))
         message["content"] = content
+
+    def _put_calls(self, calls: list[dict[str, Any]], *, as_text: bool) -> None:
+        for call in calls:
+            function = call["function"]
+            if self.traits.needs_short_ids:
+                call["id"] = _short_id(call.get("id") or json.dumps(function))
+            if as_text and not isinstance(function.get("arguments"), str):
+                function["arguments"] = json.dumps(function.get("arguments"), ensure_ascii=False)
 
     def _put_call_id(self, message: dict[str, Any], unanswered: list[str]) -> None:
         """A result that names no call answers the first one that is left."""

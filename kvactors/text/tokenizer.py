@@ -21,7 +21,6 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # A template may assemble these from parts, or leave them for the model to write, and so never name them.
 _MARKER = re.compile(r"<[|\uff5c].+>|</?(think|tool_call|tool_response)>|\[/?THINK]")
-_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 class Tokenizer:
@@ -216,6 +215,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
             config |= json.loads((folder / name).read_bytes())
     if (folder / "chat_template.jinja").exists():
         config["chat_template"] = (folder / "chat_template.jinja").read_text("utf-8-sig")
-    if more := {path.stem: path.read_text("utf-8-sig") for path in folder.glob(_MORE_TEMPLATES)}:
-        config["chat_template"] = _named_templates(config.get("chat_template")) | more
+    if (path := folder / "additional_chat_templates" / "tool_use.jinja").exists():
+        templates = _named_templates(config.get("chat_template"))
+        config["chat_template"] = templates | {"tool_use": path.read_text("utf-8-sig")}
     return config

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvactors.errors import InvalidRequest
 from kvactors.text.escaping import sentinel
+from kvactors.text.reply_format import CHANNELS, THINK, ReplyFormat
 from kvactors.text.template import ChatMessage, Template
 from kvactors.text.tokenizer import Tokenizer
 
@@ -24,8 +25,10 @@ def _calling(*names: str, call_id: str = "abcdefghi", arguments: Any = None, **f
 class Traits:
     def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
         self._template, self._tokenizer = template, tokenizer
-        self.thinking = ("[THINK]", "[/THINK]") if "[THINK]" in template.source else ("<think>", "</think>")
-        """The markers around reasoning that is written in a reply's text."""
+        form = ReplyFormat(tokenizer)
+        self.call_form = form.calls
+        self.thinking = form.reasoning if form.reasoning and form.reasoning is not CHANNELS else THINK
+        """How reasoning is marked within a reply's text."""
         self.no_tools: list[Any] | None = None
         """What `tools` is when there are none. A template that loops over it untested needs a list."""
         if not self._text([_USER]) and self._text([_USER], tools=[]):
@@ -45,12 +48,12 @@ class Traits:
     @cached_property
     def reply_header(self) -> str:
         """The text that opens every assistant's message, before its reasoning."""
-        shared = commonprefix(self.heads({})).partition(self.thinking[0])[0]  # noqa: RUF071 (not paths)
+        shared = commonprefix(self.heads({})).partition(self.thinking.opener)[0]  # noqa: RUF071 (not paths)
         return shared.removeprefix(self.closing(shared))
 
     @cached_property
     def opens_thinking(self) -> bool:
-        return self.heads({})[0].rstrip().endswith(self.thinking[0])
+        return self.heads({})[0].rstrip().endswith(self.thinking.opener)
 
     @cached_property
     def call_shape(self) -> tuple[str | None, bool] | None:
@@ -91,7 +94,7 @@ class Traits:
     @cached_property
     def keeps_inline_reasoning(self) -> tuple[bool, bool]:
         """Whether reasoning in a reply's content is shown: in an earlier message, and in the last."""
-        reply = _ANSWER | {"content": _SOUGHT.join(self.thinking) + "b"}
+        reply = _ANSWER | {"content": f"{self.thinking.opener}{_SOUGHT}{self.thinking.closer}b"}
         return self._shows([_USER, reply, _USER, _ANSWER]), self._shows([_USER, reply])
 
     @cached_property
