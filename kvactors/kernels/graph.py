@@ -56,9 +56,9 @@ def paged_graph(
         wave = waves[attention.rope].output(0) if attention.rope else places  # Without RoPE it is not read.
         inputs = [qkv, all_rows, rows, places, tables, wave, cache]
         attended = operations.attention(inputs, attention, index, half=half)
-        x = linear(attended, attention.output, rows=rows, residual=x)
-        gated = linear(x, layer.mlp.gate_up[0], rows=rows, norm=layer.mlp_norm, gated=True)
-        x = linear(gated, layer.mlp.down, rows=rows, residual=x)
+        x = linear(attended, attention.output, rows=rows, post_norm=layer.mixer_post_norm, residual=x)
+        gated = operations.gated(x, layer.mlp, rows=rows, norm=layer.mlp_norm)
+        x = linear(gated, layer.mlp.down, rows=rows, post_norm=layer.mlp_post_norm, residual=x)
     logits = linear(x, spec.head, rows=logit_rows, norm=spec.final_norm)
     return ov.Model([ov.op.Result(logits)], [*parameters, *waves.values()], "decoder")
 
@@ -79,8 +79,7 @@ def replace_linears(operations: Operations, graph: ov.Model) -> None:
     for layer in operations.spec.layers:
         for projection in layer.mixer.projections:
             replace(product_of(projection), projection)
-        gate = layer.mlp.gate_up[0]
-        gated = operations.linear(product_of(gate).input_value(0), gate, gated=True)
+        gated = operations.gated(product_of(layer.mlp.gate_up[0]).input_value(0), layer.mlp)
         replace(product_of(layer.mlp.down), layer.mlp.down, gated)
     replace(products["lm_head"], operations.spec.head)
     graph.validate_nodes_and_infer_types()

@@ -13,7 +13,7 @@ from openvino.utils.node_factory import NodeFactory
 from kvactors.kernels.build import Unavailable, library
 from kvactors.kernels.pack import packed_weights
 from kvactors.models import Model
-from kvactors.models.spec import Attention, Norm, Projection
+from kvactors.models.spec import Attention, Mlp, Norm, Projection
 
 
 class Operations:
@@ -35,32 +35,42 @@ class Operations:
         *,
         rows: ov.Output | None = None,
         norm: Norm | None = None,
-        gated: bool = False,
+        post_norm: Norm | None = None,
         residual: ov.Output | None = None,
     ) -> ov.Output:
-        """`rows` says how many rows of `x` are in use. With `gated`, give the first of `Mlp.gate_up`."""
-        gain = self._constant(norm.name) if norm else None
+        """residual + post_norm(projection(norm(x))). `rows` says how many rows of `x` are in use."""
         return self._create(
             "KvLinear",
-            [x, self._constant(projection.name), rows, gain, residual],
-            inputs=projection.columns,
-            outputs=self.spec.layers[0].mlp.down.columns if gated else projection.rows,
-            weight_bits=self.weights[projection.name].bits,
-            activation_bits=self._activation_bits,
-            gated=gated,
-            counted=rows is not None,
-            normed=norm is not None,
+            [x, self._constant(projection.name), rows, self._gain(norm), self._gain(post_norm), residual],
+            **self._product(projection, rows, norm),
+            outputs=projection.rows,
+            post_normed=post_norm is not None,
+            post_epsilon=self._epsilon(post_norm),
             adds=residual is not None,
+        )
+
+    def gated(
+        self, x: ov.Output, mlp: Mlp, *, rows: ov.Output | None = None, norm: Norm | None = None
+    ) -> ov.Output:
+        """All of an MLP before its `down`."""
+        first = mlp.gate_up[0]
+        return self._create(
+            "KvLinear",
+            [x, self._constant(first.name), rows, self._gain(norm)],
+            **self._product(first, rows, norm),
+            outputs=mlp.down.columns,
+            gated=True,
+            gelu=mlp.activation == "gelu",
         )
 
     def attention(
         self, inputs: Sequence[ov.Output], layer: Attention, index: int, *, half: bool
     ) -> ov.Output:
         """`inputs` are qkv, the row and query counts, places, tables, rope and the cache."""
-        spec, gains = self.spec, self._constant(layer.qk_norms[0].name) if layer.qk_norms else None
+        spec, norm = self.spec, layer.qk_norms[0] if layer.qk_norms else None
         return self._create(
             "KvAttention",
-            [*inputs, gains],
+            [*inputs, self._gain(norm)],
             heads=spec.heads,
             kv_heads=spec.kv_heads,
             head_size=spec.head_size,
@@ -70,8 +80,26 @@ class Operations:
             half=half,
             layers=len(spec.windows),
             layer=index,
-            normed=gains is not None,
+            normed=norm is not None,
+            epsilon=self._epsilon(norm),
         )
+
+    def _product(self, projection: Projection, rows: ov.Output | None, norm: Norm | None) -> dict[str, Any]:
+        """The attributes that every linear operation has."""
+        return {
+            "inputs": projection.columns,
+            "weight_bits": self.weights[projection.name].bits,
+            "activation_bits": self._activation_bits,
+            "counted": rows is not None,
+            "normed": norm is not None,
+            "epsilon": self._epsilon(norm),
+        }
+
+    def _gain(self, norm: Norm | None) -> ov.Output | None:
+        return self._constant(norm.name) if norm else None
+
+    def _epsilon(self, norm: Norm | None) -> float:
+        return self.spec.epsilon_of(norm) if norm else 0.0
 
     def _constant(self, name: str) -> ov.Output:
         data, bits = self.weights[name]
@@ -79,7 +107,7 @@ class Operations:
 
     def _create(self, name: str, given: list[ov.Output | None], /, **attributes: Any) -> ov.Output:
         inputs = [each for each in given if each is not None]
-        return self._factory.create(name, inputs, attributes | {"epsilon": self.spec.epsilon}).output(0)
+        return self._factory.create(name, inputs, attributes).output(0)
 
 
 def shared_constant(array: NDArray[Any]) -> ov.Output:

@@ -22,6 +22,7 @@ _BLOCK_VALUES = 1 << 18
 _MAPPED_VALUES = 1 << 24
 # The parts of a multimodal checkpoint that text never passes through.
 _NOT_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.|mtp\.")
+_HEAD = "lm_head.weight"
 
 
 class _Stored(NamedTuple):
@@ -42,7 +43,7 @@ class Checkpoint:
     """The text model of a multimodal checkpoint has the names here that it would have alone."""
 
     def __init__(self, paths: list[Path]) -> None:
-        self._folder = paths[0].parent
+        self.folder = paths[0].parent
         self._stored: dict[str, _Stored] = {}
         for path in paths:
             with _open(path) as file:
@@ -74,6 +75,20 @@ class Checkpoint:
                         raise damaged(path, f"{name} holds NaN or infinity")
                     yield block
 
+    def tie(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Makes the embedding `name` the LM head too, unless a different head is stored.
+
+        As in transformers, what is stored outranks a config that says tied, and either one will do for both.
+        """
+        if _HEAD not in self._stored:
+            return True
+        if name not in self._stored:
+            self._stored[name] = self._stored[_HEAD]
+        elif not all(map(np.array_equal, self.blocks(name, shape), self.blocks(_HEAD, shape))):
+            return False
+        self.unread.discard(_HEAD)
+        return True
+
     def _locate(self, name: str, shape: tuple[int, ...]) -> _Stored:
         stored = self._stored.get(name)
         if stored is None:
@@ -84,4 +99,4 @@ class Checkpoint:
             problem = f"stores {name} as {stored.dtype}, and quantised checkpoints are not supported"
         else:
             return stored
-        raise ModelError(f"The checkpoint in {self._folder} {problem}. Use the model's original files.")
+        raise ModelError(f"The checkpoint in {self.folder} {problem}. Use the model's original files.")

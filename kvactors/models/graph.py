@@ -24,19 +24,17 @@ from kvactors.models.rope import Rope
 from kvactors.models.spec import Attention, Decoder, Mlp, Norm, Projection
 
 
-def write_graph(decoder: Decoder, paths: list[Path], weights: str, folder: Path) -> None:
-    """Converts the safetensors files at `paths` to an IR in `folder`."""
-    checkpoint = Checkpoint(paths)
+def write_graph(decoder: Decoder, checkpoint: Checkpoint, weights: str, folder: Path) -> None:
     with tempfile.TemporaryFile(dir=folder) as scratch:
         widths = {p.columns for layer in decoder.layers for p in (*layer.mixer.projections, layer.mlp.down)}
         by_row = any(width % SYMMETRIC_GROUP for width in widths)
         compressor = Compressor(scratch, weights, checkpoint.size, by_row=by_row)
         graph = Builder(decoder, checkpoint, compressor).build()
-        # Some checkpoints store the RoPE frequencies, or a second copy of a tied embedding.
-        unused = [n for n in checkpoint.unread if not n.endswith(("rotary_emb.inv_freq", "lm_head.weight"))]
+        # Some checkpoints store the RoPE frequencies.
+        unused = [name for name in checkpoint.unread if not name.endswith("rotary_emb.inv_freq")]
         if unused:
             raise ModelError(
-                f"The checkpoint in {paths[0].parent} has tensors that its config.json does not account "
+                f"The checkpoint in {checkpoint.folder} has tensors that its config.json does not account "
                 f"for, such as {min(unused)}. Use the model's original files."
             )
         record_facts(graph, facts_of(decoder))
@@ -110,7 +108,7 @@ class Builder(StatefulParts):
         stored = self.checkpoint.vector(name, shape[rank - 1].get_length())
         gain = _named(floats((stored + norm.offset) * norm.scale, rank), name)
         mean_square = ops.reduce_mean(ops.power(x, floats(2, rank)), ints(-1), keep_dims=True)
-        root = ops.sqrt(ops.add(mean_square, floats(self.decoder.epsilon, rank)))
+        root = ops.sqrt(ops.add(mean_square, floats(self.decoder.epsilon_of(norm), rank)))
         return ops.multiply(gain, ops.multiply(x, ops.divide(floats(1, rank), root)))
 
     def mlp(self, x: ov.Node, mlp: Mlp) -> ov.Node:

@@ -19,6 +19,12 @@ def _count(config: dict[str, Any], *keys: str) -> int | None:
     return None
 
 
+def text_part(config: dict[str, Any]) -> dict[str, Any]:
+    """What a multimodal config says about its text model. Of another config, nothing."""
+    text = config.get("text_config")
+    return text if isinstance(text, dict) else {}
+
+
 def trained_limit(config: dict[str, Any]) -> int | None:
     return _count(config, *_LIMIT_KEYS)
 

@@ -102,7 +102,7 @@ def load_model(
         tokenizer=tokenizer,
         vocab_size=vocab_size,
         max_context=context,
-        eos_tokens=hf_config.eos_tokens(vocab_size, generation, config),
+        eos_tokens=hf_config.eos_tokens(vocab_size, generation, config, hf_config.text_part(config)),
         generation=generation,
         windows=windows if any(window and window < context for window in windows) else (),
         fingerprint=fingerprint,

@@ -4,7 +4,7 @@ A family (`models/families/`) reads it from config.json. The stock graph (`model
 kernels' graph (`kernels/graph.py`) are both built from it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import openvino as ov
@@ -42,6 +42,8 @@ class Norm(NamedTuple):
     name: str
     offset: float = 0
     scale: float = 1
+    input_scale: float = 1
+    """Its input is this multiple of the original model's."""
 
 
 class Mixer(Protocol):
@@ -109,6 +111,12 @@ class Decoder:
     """The longest context that it gets right."""
     embedding_scale: float = 1
     """Not folded into the embedding, which may also be the head."""
+
+    def epsilon_of(self, norm: Norm) -> float:
+        return self.epsilon * norm.input_scale**2
+
+    def untied(self) -> "Decoder":
+        return replace(self, head=self.embedding._replace(parts={"lm_head": self.vocab_size}))
 
     @property
     def vocab_size(self) -> int:

@@ -80,16 +80,20 @@ void compare_linear(int trial) {
     op.weight_bits = one_of({4, 8});
     op.activation_bits = one_of({8, 16});
     op.gated = below(2);
+    op.gelu = below(2);
     op.epsilon = 1e-5f;
+    op.post_epsilon = 1e-3f;
     const bool extreme = below(6) == 0;
     const std::vector<uint8_t> matrix = random_matrix(op, extreme);
     const std::vector<float> gain = floats(op.inputs), residual = floats(op.rows * op.outputs);
+    const std::vector<float> post_gain = floats(op.outputs);
     std::vector<float> x = floats(op.rows * op.inputs, float(one_of({1, 1000})));
     if (extreme) std::fill(x.begin(), x.end(), float(one_of({-1, 1})));
     if (op.rows > 2) std::fill_n(x.begin(), op.inputs, 0.f);
     op.matrix = matrix.data();
     op.x = x.data();
     op.gain = below(2) && !extreme ? gain.data() : nullptr;
+    op.post_gain = below(3) ? nullptr : post_gain.data();
     op.residual = below(2) ? residual.data() : nullptr;
 
     std::vector<float> expected(residual.size()), found;

@@ -20,6 +20,9 @@ CASES = {
     "qwen2-mixed-windows": {},
     "qwen3": {"kv_precision": "f32"},
     "phi3-longrope": {"weights": "int4"},
+    "gemma3": {},
+    "granite4": {"weights": "int4"},
+    "smollm3": {},
     "awkward-sizes": {},
     "SmolLM2": {},
 }

@@ -44,12 +44,22 @@ def test_both_graphs_compute_what_the_stock_graph_does(tmp_path, variant, weight
 
 LINEAR = (
     "KvLinear",
-    {"inputs": 70, "outputs": 33, "weight_bits": 8, "counted": True, "normed": True, "adds": True},
+    {
+        "inputs": 70,
+        "outputs": 33,
+        "weight_bits": 8,
+        "counted": True,
+        "normed": True,
+        "post_normed": True,
+        "post_epsilon": 1e-6,
+        "adds": True,
+    },
     {
         "x": np.ones((4, 70), np.float32),
         "matrix": np.zeros(2 * (256 + 2 * 2048), np.uint8),
         "rows": np.int32([4]),
         "gain": np.ones(70, np.float32),
+        "post_gain": np.ones(33, np.float32),
         "residual": np.ones((4, 33), np.float32),
     },
 )

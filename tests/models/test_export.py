@@ -10,7 +10,8 @@ from kvactors.errors import ModelError
 from kvactors.models import convert_model, export, export_encoder_decoder, load_model
 from kvactors.models.hub import find
 from tests.models.drive import Paged, Stateful, in_pieces, some_tokens
-from tests.models.variants import LONGROPE, VARIANTS
+from tests.models.edits import edit_json
+from tests.models.variants import GEMMA3, GRANITE4, LONGROPE, VARIANTS, YARN, with_large_activations
 from tests.tiny import write_tiny_model
 
 pytestmark = pytest.mark.export
@@ -55,8 +56,45 @@ def test_short_longrope_matches_transformers(tmp_path):
     )
 
 
-def test_smollm2_matches_transformers():
-    model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights="f32")
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}},
+        {"rope_scaling": YARN | {"beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}},
+        {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}},
+        {"rope_scaling": YARN | {"attention_factor": 1.3}, "original_max_position_embeddings": 64},
+        GEMMA3 | {"rope_scaling": YARN, "attention_bias": True, "tie_word_embeddings": False},
+        GRANITE4 | {"position_embedding_type": "nope", "attention_bias": True},
+        {"model_type": "smollm3", "no_rope_layers": [0, 1], "mlp_bias": True},
+    ],
+)
+def test_rarer_settings_match_transformers(tmp_path, config):
+    folder = write_tiny_model(tmp_path / "m", **config)
+    assert_matches(load_model(folder, weights="f32"), reference(folder, TOKENS))
+
+
+def test_a_stored_head_outranks_the_config_in_transformers_too(folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert_matches(load_model(folder, weights="f32"), reference(folder, TOKENS))
+
+
+def test_a_multimodal_gemma_with_large_activations_matches_transformers(tmp_path):
+    import transformers
+
+    folder = with_large_activations(write_tiny_model(tmp_path / "text", **GEMMA3))
+    text = reference_model(folder)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision)
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    model = load_model(tmp_path / "whole", weights="f32", tokenizer=folder)
+    assert_matches(model, reference(tmp_path / "whole", TOKENS))
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"])
+def test_a_trained_model_matches_transformers(name):
+    model = load_model(name, weights="f32")
     assert_matches(model, reference(model.tokenizer, TOKENS))
 
 

@@ -114,7 +114,14 @@ def test_compressed_weights_are_small_and_close(folder, weights, most_kl, most_b
 
 
 @pytest.mark.parametrize(
-    ("variant", "weights"), [("llama", "int4"), ("llama-tied-mha", "int8"), ("mistral-window", "f16")]
+    ("variant", "weights"),
+    [
+        ("llama", "int4"),
+        ("llama-tied-mha", "int8"),
+        ("mistral-window", "f16"),
+        ("gemma3", "int8"),
+        ("smollm3", "int8"),
+    ],
 )
 @pytest.mark.skipif(not has_npu_plugin(), reason="OpenVINO has no NPU plugin for this platform")
 def test_the_npu_pipeline_prefills_and_decodes(tmp_path, variant, weights):

@@ -13,17 +13,9 @@ from safetensors.numpy import load_file, save_file
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import checkpoint, convert_model, export, export_encoder_decoder, load_model
 from tests.models.drive import Stateful, some_tokens
+from tests.models.edits import edit_json, edit_tensors
 from tests.models.variants import LLAMA3, LONGROPE
 from tests.tiny import tiny_tokenizer, write_tiny_model
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
-
-
-def edit_tensors(folder, change):
-    path = folder / "model.safetensors"
-    save_file(change({name: tensor.copy() for name, tensor in load_file(path).items()}), path)
 
 
 def shard(folder):

@@ -1,5 +1,7 @@
 """Configs that between them use every feature of the builder."""
 
+from tests.models.edits import edit_tensors
+
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -18,7 +20,7 @@ LONGROPE = {
     },
 }
 MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
-YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
 MULTIPLIERS = {
     "embedding_multiplier": 3,
     "attention_multiplier": 0.25,
@@ -34,6 +36,17 @@ GRANITE4 = {
     "tie_word_embeddings": True,
     **MULTIPLIERS,
 }
+GEMMA3 = {
+    "model_type": "gemma3_text",
+    "head_dim": 48,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 9,
+    "sliding_window_pattern": 2,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 100.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "tie_word_embeddings": True,
+}
 
 VARIANTS = {
     "llama": {},
@@ -48,6 +61,7 @@ VARIANTS = {
     "phi3-window": {"model_type": "phi3", "sliding_window": 33},
     "phi3-longrope": LONGROPE,
     "qwen2-yarn": {"model_type": "qwen2", "rope_scaling": YARN},
+    "gemma3": GEMMA3,
     "granite": {"model_type": "granite", "attention_bias": True, "mlp_bias": True, **MULTIPLIERS},
     "granite4": GRANITE4,
     "smollm3": {
@@ -65,3 +79,14 @@ VARIANTS = {
         "num_key_value_heads": 1,
     },
 }
+
+
+def with_large_activations(folder):
+    """Makes one channel of a tiny Gemma's residual stream far too large for f16, as training does."""
+
+    def enlarge(tensors):
+        tensors["model.layers.0.post_feedforward_layernorm.weight"][5] = 4e5
+        return tensors
+
+    edit_tensors(folder, enlarge)
+    return folder

@@ -78,10 +78,10 @@ private:
     Settings settings_;
 };
 
-// Inputs: x, the matrix, then the row count, the norm's gain and the residual, for those switched on.
+// Inputs: x, the matrix, then the row count, the two norms' gains and the residual, for those switched on.
 struct LinearSettings : Linear {
     static constexpr const char* NAME = "KvLinear";
-    bool counted = false, normed = false, adds = false;
+    bool counted = false, normed = false, post_normed = false, adds = false;
 
     void visit(ov::AttributeVisitor& visitor) {
         visitor.on_attribute("inputs", inputs);
@@ -89,15 +89,19 @@ struct LinearSettings : Linear {
         visitor.on_attribute("weight_bits", weight_bits);
         visitor.on_attribute("activation_bits", activation_bits);
         visitor.on_attribute("gated", gated);
+        visitor.on_attribute("gelu", gelu);
         visitor.on_attribute("epsilon", epsilon);
+        visitor.on_attribute("post_epsilon", post_epsilon);
         visitor.on_attribute("counted", counted);
         visitor.on_attribute("normed", normed);
+        visitor.on_attribute("post_normed", post_normed);
         visitor.on_attribute("adds", adds);
     }
 
     bool valid(size_t input_count) const {
         return is_size(inputs) && is_size(outputs) && (weight_bits == 4 || weight_bits == 8) &&
-               (activation_bits == 8 || activation_bits == 16) && input_count == 2u + counted + normed + adds;
+               (activation_bits == 8 || activation_bits == 16) &&
+               input_count == 2u + counted + normed + post_normed + adds;
     }
 
     int output_width() const { return outputs; }
@@ -109,6 +113,7 @@ struct LinearSettings : Linear {
         op.matrix = elements<uint8_t>(*next++, panels() * panel_bytes(), "the matrix");
         op.rows = counted ? rows_in_use(*next++, capacity) : int(capacity);
         if (normed) op.gain = elements<float>(*next++, inputs, "the gain");
+        if (post_normed) op.post_gain = elements<float>(*next++, outputs, "the gain after");
         if (adds) op.residual = elements<float>(*next++, capacity * outputs, "the residual");
         op.y = output;
         return op;

@@ -19,6 +19,9 @@ constexpr int PAGE = 32;   // Tokens in a page of the KV cache.
 constexpr int SEGMENT = 8;
 constexpr int SPLITS = 4;
 
+// GELU's x (1 + tanh(u)) / 2 equals x sigmoid(2u), and 2u = x (GELU_LINEAR + GELU_CUBIC x^2).
+constexpr float GELU_LINEAR = 1.59576912f, GELU_CUBIC = 0.0713548163f;
+
 constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 
 struct Threads {
@@ -27,7 +30,8 @@ struct Threads {
     void (*run)(int count, const std::function<void(int)>& task);
 };
 
-// y = x W + bias, with an optional RMSNorm before it, and a SiLU gate or a residual after it.
+// y = x W + bias, with an optional RMSNorm before it. A gate, another RMSNorm and a residual may follow,
+// in that order.
 //
 // The matrix is a series of panels, written by pack.py. Each has PANEL f32 scales, PANEL f32 biases,
 // and a block for each group of inputs. A block holds unsigned codes as [16 steps][PANEL][4], where
@@ -40,10 +44,12 @@ struct Linear {
     int inputs = 0, outputs = 0;
     int weight_bits = 8, activation_bits = 16;
     bool gated = false;
-    float epsilon = 0;
+    bool gelu = false;  // The gate is GELU's tanh approximation, and not SiLU.
+    float epsilon = 0, post_epsilon = 0;
 
     const uint8_t* matrix = nullptr;
-    const float* gain = nullptr;  // [inputs] of the RMSNorm, or null.
+    const float* gain = nullptr;       // [inputs] of the RMSNorm before, or null.
+    const float* post_gain = nullptr;  // [outputs] of the RMSNorm after, or null.
 
     int rows = 0;
     const float* x = nullptr;         // [rows][inputs]

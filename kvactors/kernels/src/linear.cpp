@@ -205,8 +205,9 @@ void multiply_panel(const Linear& op, const uint8_t* panel, const Quantized* row
     }
 }
 
-inline Floats silu(Floats x) {
-    const Floats small = exp(Floats(Words(x) | 0x80000000));
+// x sigmoid(z), where z has the sign of x.
+inline Floats times_sigmoid(Floats x, Floats z) {
+    const Floats small = exp(Floats(Words(z) | 0x80000000));
     return (x < 0.f ? x * small : x) / (small + 1.f);
 }
 
@@ -217,7 +218,9 @@ void finish(const Linear& op, int panel, int row, Outputs& out) {
         store(out + at, fma(widen(out + at), widen(scales + at), widen(scales + PANEL + at)));
     }
     for (int at = 0; op.gated && at < PANEL / 2; at += LANES) {
-        store(out + at, silu(widen(out + at)) * widen(out + PANEL / 2 + at));
+        const Floats x = widen(out + at);
+        const Floats z = op.gelu ? x * fma(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR)) : x;
+        store(out + at, times_sigmoid(x, z) * widen(out + PANEL / 2 + at));
     }
     const int first = panel * op.panel_outputs(), count = std::min(op.panel_outputs(), op.outputs - first);
     const size_t start = size_t(row) * op.outputs + first;
@@ -229,10 +232,8 @@ void finish(const Linear& op, int panel, int row, Outputs& out) {
     for (; at < count; at++) op.y[start + at] = op.residual ? out[at] + op.residual[start + at] : out[at];
 }
 
-}  // namespace
-
-void run(const Linear& op, Threads threads) {
-    if (op.rows == 0) return;
+// All but the norm after the product.
+void multiply_rows(const Linear& op, Threads threads) {
     thread_local Scratch<Quantized> scratch;
     Quantized* activations = scratch.reserve(size_t(op.groups()) * op.rows);
     for_each(threads, op.rows, ceil_div(48, op.groups()),
@@ -250,6 +251,27 @@ void run(const Linear& op, Threads threads) {
         multiply(op, op.matrix + panel * op.panel_bytes(), activations + first, count, out);
         for (int row = 0; row < count; row++) finish(op, panel, first + row, out[row]);
     });
+}
+
+void normalize_and_add(const Linear& op, int row) {
+    const size_t start = size_t(row) * op.outputs;
+    float* __restrict y = op.y + start;
+    const float factor = inverse_rms(y, op.outputs, op.post_epsilon);
+    for (int i = 0; i < op.outputs; i++) y[i] = y[i] * factor * op.post_gain[i];
+    if (!op.residual) return;
+    for (int i = 0; i < op.outputs; i++) y[i] += op.residual[start + i];
+}
+
+}  // namespace
+
+void run(const Linear& op, Threads threads) {
+    if (op.rows == 0) return;
+    if (!op.post_gain) return multiply_rows(op, threads);
+    // The norm needs a whole row, which several threads write, and the residual has to wait for it.
+    Linear product = op;
+    product.residual = nullptr;
+    multiply_rows(product, threads);
+    for_each(threads, op.rows, 16, [&](int row) { normalize_and_add(op, row); });
 }
 
 }  // namespace kvactors

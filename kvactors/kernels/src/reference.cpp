@@ -35,8 +35,8 @@ float exponential(float x) {
     return std::ldexp(series, int(twos));
 }
 
-float silu(float x) {
-    const float small = exponential(-std::abs(x));
+float activate(const Linear& op, float x) {
+    const float small = exponential(-std::abs(op.gelu ? x * std::fma(x * x, GELU_CUBIC, GELU_LINEAR) : x));
     return (x < 0 ? x * small : x) / (small + 1);
 }
 
@@ -204,12 +204,17 @@ void write_and_attend(const Attention& op) {
 void run(const Linear& op) {
     for (int row = 0; row < op.rows; row++) {
         const std::vector<Group> groups = quantize(op, op.x + size_t(row) * op.inputs);
+        float* y = op.y + size_t(row) * op.outputs;
         for (int output = 0; output < op.outputs; output++) {
             const int panel = output / op.panel_outputs(), column = output % op.panel_outputs();
-            float y = product(op, groups, panel, column);
-            if (op.gated) y = silu(y) * product(op, groups, panel, PANEL / 2 + column);
-            const size_t at = size_t(row) * op.outputs + output;
-            op.y[at] = op.residual ? y + op.residual[at] : y;
+            y[output] = product(op, groups, panel, column);
+            if (op.gated)
+                y[output] = activate(op, y[output]) * product(op, groups, panel, PANEL / 2 + column);
+        }
+        const float factor = inverse_rms(y, op.outputs, op.post_epsilon);
+        for (int output = 0; output < op.outputs; output++) {
+            if (op.post_gain) y[output] = y[output] * factor * op.post_gain[output];
+            if (op.residual) y[output] += op.residual[size_t(row) * op.outputs + output];
         }
     }
 }

@@ -6,6 +6,7 @@ import msgspec
 
 from kvactors.errors import ModelError
 from kvactors.models.families.base import Family
+from kvactors.models.families.gemma3 import Gemma3
 from kvactors.models.families.granite import Granite, Granite4
 from kvactors.models.families.llama import Llama
 from kvactors.models.families.mistral import Mistral
@@ -16,6 +17,7 @@ from kvactors.models.families.smollm3 import SmolLM3
 from kvactors.models.spec import Decoder
 
 _ALL: tuple[type[Family], ...] = (
+    Gemma3,
     Granite,
     Granite4,
     Llama,

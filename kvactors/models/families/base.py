@@ -92,20 +92,20 @@ class Family(msgspec.Struct, kw_only=True):
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("`num_attention_heads` is not a multiple of `num_key_value_heads`")
         embedding = Projection({"model.embed_tokens": self.vocab_size}, self.hidden_size, sensitive=True)
-        untied = embedding._replace(parts={"lm_head": self.vocab_size})
         layers = tuple(self.layer(index) for index in range(self.num_hidden_layers))
         ropes = [layer.mixer.rope for layer in layers if isinstance(layer.mixer, Attention)]
-        return Decoder(
+        decoder = Decoder(
             embedding=embedding,
             layers=layers,
             final_norm=self.norm("model.norm"),
-            head=embedding if self.tie_word_embeddings else untied,
+            head=embedding,
             heads=self.num_attention_heads,
             kv_heads=self.kv_heads,
             head_size=self.head_size,
             epsilon=self.rms_norm_eps,
             limit=min((rope.limit for rope in ropes if rope), default=self.max_position_embeddings),
         )
+        return decoder if self.tie_word_embeddings else decoder.untied()
 
     def layer(self, index: int) -> Layer:
         return Layer(
