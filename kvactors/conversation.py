@@ -20,7 +20,7 @@ from kvactors.events import ActorStats
 from kvactors.kvcache.base import Logits
 from kvactors.option_keywords import OptionKeywords, Value
 from kvactors.options import OptionPatch, Options
-from kvactors.replies import Node, Reply, Span
+from kvactors.replies import Node, Part, Reply, Span
 from kvactors.turn import Pending, Sent, Turn, refuse_inside_stream, withdraw
 
 P = TypeVar("P", bound=OptionPatch)
@@ -130,6 +130,16 @@ class ConversationBase(Displayable):
         history = self._actor.record.history
         versions = history.versions(checked(index, int, "index"))
         return [node.describe(end is history.head) for node, end in versions]
+
+    def parts(self, span: Span) -> list[Part]:
+        """The reasoning, content and tool calls of one of `spans`, in the order in which they stand."""
+        if not isinstance(span, Span):
+            raise InvalidRequest(f"parts takes one of `spans`, not a {type(span).__name__}.")
+        log, start = self._actor.log, span.start
+        found = [i for i, entry in enumerate(log.entries) if (entry.start, entry.role) == (start, span.role)]
+        if not found:
+            raise InvalidRequest(f"No {span.role} message starts at token {start}: the log has changed.")
+        return self._actor.ctx.processor.parts(log, found[-1])
 
     def stats(self) -> ActorStats:
         return self._actor.stats()

@@ -100,9 +100,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     """False allows a reply one call at most."""
 
     @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
     def constrained(self) -> bool:
         """Whether a grammar steers the reply."""
-        calls = self.tool_choice not in ("auto", "none") or bool(self.tools and not self.parallel_tool_calls)
+        calls = self.forces_call or bool(self.tools and not self.parallel_tool_calls)
         return calls or self.json_schema is not None or self.regex is not None
 
     def merge(self, changes: Mapping[str, Any]) -> "Options":

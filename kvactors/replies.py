@@ -71,6 +71,8 @@ class Usage(Exportable, frozen=True):
     completion_tokens: int
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    reasoning_tokens: int = 0
+    """Those of `completion_tokens` that are in a reasoning block."""
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(operator.add, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
@@ -119,6 +121,11 @@ class Reply(Exportable, Generic[Value], frozen=True, kw_only=True):
         """The reply decoded as its `json_schema`: an instance if that was a type, else plain data."""
         if self.document is None:
             raise InvalidRequest("This reply has no value, as it was generated without json_schema.")
+        if self.finish_reason == "tool_calls":
+            raise InvalidRequest(
+                "This reply has no value, as it calls tools. Append their results and generate again, "
+                "or give tool_choice='none'."
+            )
         if self.finish_reason != "eos":
             raise InvalidRequest(
                 f"The reply was cut off ({self.finish_reason}) before its JSON was complete. "

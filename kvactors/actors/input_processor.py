@@ -16,12 +16,13 @@ from kvactors.errors import ContextOverflow, InvalidRequest
 from kvactors.messages import Append, Choose, Edit, Feed, Generate, Regenerate, Sample, Score, SetOptions
 from kvactors.models import Model
 from kvactors.options import OptionPatch, Options
-from kvactors.replies import Delta
+from kvactors.replies import Delta, Part
 from kvactors.store.record import Record
 from kvactors.store.snapshot import Origin
 from kvactors.text.history import History
 from kvactors.text.model_text import ModelText
 from kvactors.text.prompter import Prompter, check_size, size
+from kvactors.text.reply_reader import message_parts
 from kvactors.text.template import ChatMessage
 from kvactors.text.transcript import Transcript
 
@@ -33,6 +34,7 @@ _QUICK_BYTES, _QUICK_MESSAGES, _QUICK_TOKENS = 2500, 50, 4096
 class InputProcessor:
     def __init__(self, model: Model, text: ModelText, sequences: SequenceFactory) -> None:
         self.model, self.tokenizer, self._text, self._sequences = model, text.tokenizer, text, sequences
+        self.reply_format = text.reply_format
         self.defaults = Options.from_generation_config(model.generation)
         # Two pools, so that slow grammars hold up no prompt.
         self._text_pool, self._grammar_pool = ThreadPool("text", 2), ThreadPool("grammar-check", 2)
@@ -187,6 +189,10 @@ class InputProcessor:
             ended=bool(tokens) and tokens[-1] in self._text.eos_tokens,
             logprobs=[logprob for delta in deltas for logprob in delta.logprobs or ()],
         )
+
+    def parts(self, log: Transcript, index: int) -> list[Part]:
+        """Those of entry `index`. It only reads `log`, so any thread can call it."""
+        return message_parts(self.reply_format, log, index)
 
     @property
     def origin(self) -> Origin:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from kvactors._chat_messages import RAW
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Envelope
@@ -15,6 +16,8 @@ from kvactors.options import Options
 from kvactors.replies import Delta, FinishReason, Reply, Usage
 from kvactors.schemas.values import STRUCT_KEY
 from kvactors.text.history import History
+from kvactors.text.reply_format import ReplyFormat
+from kvactors.text.reply_reader import DeltaReader, check_tools, parsed
 from kvactors.text.transcript import Transcript
 
 Hints = tuple[bytes, ...] | None
@@ -74,7 +77,7 @@ class Replying:
         """The replies as they were delivered, once no more will be, and the history if any is to stay."""
         replies = [sample.reply() for sample in self._samples]
         pairs = zip(self._samples, replies, strict=True)
-        logs = [sample.log() for sample, reply in pairs if reply.tokens or reply.finish_reason == "stop"]
+        logs = [sample.log(reply) for sample, reply in pairs if reply.tokens or reply.stop is not None]
         return replies, self._prompt.sampled(logs) if logs else None
 
 
@@ -86,15 +89,26 @@ class _Sample:
         self._envelope, self._output, self._index = envelope, envelope.output, index
         self._prompt, self._options = prompt, options
         self._processor, self._limit = ctx.processor, ctx.router.context
+        self._form = ctx.processor.reply_format
+        if prompt.entries[-1].role == RAW:
+            self._form = ReplyFormat(self._form.tokenizer, chat=False)
+        check_tools(self._form, options)
+        self._reader = DeltaReader(self._form, prompt, options)
         self._last = Update()
         self.cached = len(prompt.tokens)
         self._drafted = self._accepted = 0
         self._first_at: float | None = None
         self._finished_at = envelope.sent
         self._reason: FinishReason = "cancelled"
+        self._stop: str | None = None
 
-    def log(self) -> Transcript:
-        return self._processor.answered(self._prompt, self._own(self._output.delivered()))
+    def log(self, reply: Reply | None = None) -> Transcript:
+        """With what has been delivered. `reply` is that, once it is finished."""
+        log = self._processor.answered(self._prompt, self._own(self._output.delivered()))
+        if reply is not None and log.entries[-1].open:
+            reason = "stop" if reply.finish_reason == "tool_calls" else reply.finish_reason
+            log = log.broken_off(reason, reply.stop)
+        return parsed(self._form, log, self._prompt, self._options)
 
     async def run(self, name: str, binding: DeviceBinding, hints: Hints) -> None:
         prompt, halted = self._prompt, self._envelope.halted
@@ -105,6 +119,7 @@ class _Sample:
             options=self._options,
             limit=self._limit,
             reply_start=prompt.reply_start,
+            lead_start=self._reader.lead_start,
             opening=self._processor.opens_reply(prompt),
             hints=hints,
         )
@@ -121,27 +136,43 @@ class _Sample:
             if self._first_at is None:
                 raise
             self._reason = "length"
+        self._stop = self._last.stop
+        if self._first_at is not None:
+            self._put(self._reader.finish([], ended=False))
         self._add_counts()
         self._finished_at = time.monotonic()
 
     def reply(self) -> Reply:
         output, prompt, options, sent = self._output, self._prompt, self._options, self._envelope.sent
-        deltas = self._own(output.delivered())
-        text = "".join(delta.text for delta in deltas)
+        deltas, reader, reason = self._own(output.delivered()), self._reader, self._reason
+        if output.unread and len(deltas) < len(self._own(output.deltas)):
+            # The reply ends where its reader left it, with whatever was held back at that point.
+            reader, reason = DeltaReader(self._form, prompt, options), output.released.result()
+            deltas = reader.again(deltas)
+        content = "".join(delta.content for delta in deltas)
         tokens = [token for delta in deltas for token in delta.tokens]
+        calls = [call for delta in deltas for call in delta.tool_calls]
         schema, document = options.json_schema, None
         if schema is not None:
-            written = [*prompt.tokens[prompt.reply_start :], *tokens]
-            document = self._processor.tokenizer.content(written) if self._last.resumed else text
+            document = self.log().entries[-1].content if self._last.resumed else content
         logprobs = [each for delta in deltas for each in delta.logprobs or ()]
-        unread = output.unread and len(deltas) < len(self._own(output.deltas))
         cached = self.cached if self._first_at else 0
         return Reply(
-            text=text,
-            content=text,
+            text="".join(delta.text for delta in deltas),
+            content=content,
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=calls,
             tokens=tokens,
-            finish_reason=output.released.result() if unread else self._reason,
-            usage=Usage(len(prompt.tokens), cached, len(tokens), self._drafted, self._accepted),
+            finish_reason="tool_calls" if calls and reason in ("eos", "stop") else reason,
+            stop=self._stop if reason == "stop" else None,
+            usage=Usage(
+                len(prompt.tokens),
+                cached,
+                len(tokens),
+                self._drafted,
+                self._accepted,
+                reader.reasoning_tokens,
+            ),
             ttft=self._first_at and self._first_at - sent,
             duration=self._finished_at - sent,
             logprobs=None if options.logprobs is None else logprobs,
@@ -158,8 +189,14 @@ class _Sample:
         if update.phase == "decode":
             self.cached = min(self.cached, update.cached)
             self._first_at = self._first_at or time.monotonic()
-        if deltas := update.deltas:
-            self._output.put([replace(d, index=self._index, content=d.text) for d in deltas])
+        deltas = [self._reader.read(delta) for delta in update.deltas]
+        if update.finish_reason is not None:
+            deltas = self._reader.finish(deltas, ended=update.finish_reason != "length")
+        self._put(deltas)
+
+    def _put(self, deltas: list[Delta]) -> None:
+        if deltas:
+            self._output.put([replace(d, index=self._index) for d in deltas] if self._index else deltas)
 
     def _add_counts(self) -> None:
         """Each worker counts its own drafts from zero."""

@@ -26,6 +26,7 @@ from kvactors.replies import Delta, Reply, Usage
 from kvactors.store import snapshot
 from kvactors.store.record import Lineage, Record
 from kvactors.text.history import History
+from kvactors.text.reply_reader import cut, parsed
 from kvactors.text.transcript import Transcript
 
 if TYPE_CHECKING:
@@ -122,6 +123,7 @@ async def _choose(actor: "Actor", message: messages.Choose, envelope: Envelope) 
     best, shares = int(totals.argmax()), np.exp(totals - totals.max())
     reply = Reply(
         text=choices[best],
+        content=choices[best],
         tokens=answers[best],
         finish_reason="eos",
         usage=Usage(used, min(used, last.cached), len(answers[best])),
@@ -130,6 +132,7 @@ async def _choose(actor: "Actor", message: messages.Choose, envelope: Envelope) 
         probabilities=dict(zip(choices, (shares / shares.sum()).tolist(), strict=True)),
     )
     log = processor.answered(prompt, [Delta(reply.text, reply.tokens)])
+    log = parsed(processor.reply_format, log, prompt, None)
     return Outcome(reply, asked.advanced(log), realign=True, replies=[reply])
 
 
@@ -313,7 +316,7 @@ def _first(actor: "Actor", count: int | None) -> Transcript:
     log = actor.history.log
     if count is not None and not 0 <= count <= len(log.tokens):
         raise InvalidRequest(f"to={count} is out of range: the conversation has {len(log.tokens)} tokens.")
-    return log if count is None else log.cut(count, actor.ctx.processor.tokenizer)
+    return log if count is None else cut(actor.ctx.processor.reply_format, log, count)
 
 
 VERBS: dict[type, Callable[["Actor", Any, Envelope], Awaitable[Outcome]]] = {

@@ -40,12 +40,19 @@ class GenerateJob(Job, frozen=True, kw_only=True):
     """The most tokens that the log may have."""
     reply_start: int
     """Where the open reply begins in `tokens`. Penalties and the grammar count from there."""
+    lead_start: int | None = None
+    """Where the template's text begins that may open the reply's reasoning. None after bare token ids."""
     opening: bool = False
     """Whether the next token is the first of a message's content."""
     hints: tuple[bytes, ...] | None = None
     """Packed token runs to draft from, besides the log. None turns speculation off."""
     generated: Tokens = ()
     """What another engine has already delivered of this reply."""
+
+    @property
+    def room(self) -> int:
+        """The most tokens that the reply may have."""
+        return min(self.limit - len(self.tokens), self.options.max_tokens)
 
 
 class FeedJob(Job, frozen=True, kw_only=True):
@@ -79,6 +86,8 @@ class Update(Struct, kw_only=True):
     finished: bool = False
     """The job has left the engine: complete, unless `error` or `outgrown` is set."""
     finish_reason: FinishReason | None = None
+    stop: str | None = None
+    """The stop string that ended the reply."""
     result: Logits | list[float] | None = None
     error: KvActorsError | None = None
     outgrown: int = 0

@@ -10,10 +10,12 @@ from kvactors.errors import KvActorsError
 from kvactors.kvcache.base import Logits, SequenceCache
 from kvactors.options import Options
 from kvactors.replies import Delta, FinishReason
-from kvactors.sampling.grammar import Constraint, Grammars
+from kvactors.sampling.constraint import Constraint, Opened
+from kvactors.sampling.grammar import Grammars
 from kvactors.sampling.ngram import Drafter, Guess
 from kvactors.sampling.sampler import Sampler, describe, logprobs
 from kvactors.text.detokenizer import DeltaStream
+from kvactors.text.reply_format import ReplyFormat
 from kvactors.text.tokenizer import Tokenizer
 
 
@@ -159,18 +161,20 @@ class Generation(Sequence):
     def __init__(
         self,
         job: GenerateJob,
-        tokenizer: Tokenizer,
+        form: ReplyFormat,
         eos_tokens: frozenset[int],
         constraint: Constraint | None,
     ) -> None:
-        options = job.options
+        options, tokenizer = job.options, form.tokenizer
         super().__init__(job, len(job.tokens) + len(job.generated) - 1)
         self.tokens += job.generated
-        self._limit = min(job.limit, self.prompt_length + options.max_tokens)
-        self._eos = frozenset() if options.ignore_eos and constraint is None else eos_tokens
+        self._limit = self.prompt_length + job.room
+        self._eos = frozenset() if options.ignore_eos and not options.constrained else eos_tokens
         self._sampler = Sampler(options, self.tokens, job.reply_start)
         opening = job.opening and all(token in tokenizer.control_ids for token in job.generated)
-        self._detokenizer = DeltaStream(tokenizer, options.stop, self.tokens, opening)
+        self._detokenizer = DeltaStream(
+            tokenizer, options.stop, self.tokens, opening, form.markers, self._eos
+        )
         self._drafter = None if job.hints is None else Drafter(self.tokens, job.hints)
         self._constraint = constraint
         self._deltas: list[Delta] = []
@@ -193,7 +197,7 @@ class Generation(Sequence):
     def report(self, finished: bool) -> Update:
         update = super().report(finished)
         update.deltas, self._deltas = self._deltas, []
-        update.finish_reason = self._finish_reason
+        update.finish_reason, update.stop = self._finish_reason, self._detokenizer.stopped
         update.resumed = self._constraint is not None and self._constraint.resumed
         return update
 
@@ -231,13 +235,14 @@ class SequenceFactory:
     """Makes sequences of jobs, in any thread. A grammar that is not yet cached takes a while to compile."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: frozenset[int]) -> None:
-        self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, eos_tokens
-        self._grammars = Grammars(tokenizer, vocab_size, eos_tokens)
+        self._vocab_size, self._eos = vocab_size, eos_tokens
+        self._chat, self._bare = ReplyFormat(tokenizer), ReplyFormat(tokenizer, chat=False)
+        self._grammars = Grammars(self._chat, vocab_size, eos_tokens)
 
     def check(self, options: Options) -> None:
         """Raises if the options have a grammar that cannot be used."""
         if options.constrained:
-            self._grammars.compile(options)
+            self._grammars.rules(options, self._chat)
 
     def build(self, job: Job) -> Sequence:
         if isinstance(job, FeedJob):
@@ -245,9 +250,12 @@ class SequenceFactory:
         if isinstance(job, ScoreJob):
             return Scoring(job)
         assert isinstance(job, GenerateJob)
-        constraint = None
-        if job.options.constrained:
-            constraint = self._grammars.compile(job.options, job.tokens[job.reply_start :])
+        form, constraint = self._bare if job.lead_start is None else self._chat, None
+        if job.options.constrained or job.options.tool_choice == "none":
+            lead = () if job.lead_start is None else job.tokens[job.lead_start : job.reply_start]
+            opened = Opened(lead, job.tokens[job.reply_start :], job.room)
+            rules = self._grammars.rules(job.options, form)
+            constraint = Constraint(rules, form, sorted(self._eos), self._vocab_size, opened)
             for token in job.generated:
                 constraint.accept(token)
-        return Generation(job, self._tokenizer, self._eos, constraint)
+        return Generation(job, form, self._eos, constraint)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kvactors.errors import InvalidRequest
+from kvactors.schemas.queries import ANNOTATIONS, Schema, branches, resolved, takes_text, without
 from kvactors.text.call_forms import Tools
 from kvactors.text.reply_format import ReplyFormat
-from kvactors.text.schemas import ANNOTATIONS, Schema, branches, resolved, takes_text, without
 
 _DEFINITIONS = ("$defs", "definitions")
 _PER_PROPERTY = frozenset(["type", "properties", "required", "additionalProperties", *_DEFINITIONS])
@@ -17,7 +17,7 @@ _END_OF_ELEMENT = "\n</parameter>\n"
 
 def call_grammar(form: ReplyFormat, tools: Tools, *, several: bool, to_json: Callable[[Schema], str]) -> str:
     """For one call to any of `tools`, or `several`. `to_json` gives a schema as llguidance is to read it."""
-    calls, rules = form.calls, []
+    calls, rules = form.calls, list[str]()
     assert calls is not None
 
     def rule(body: str, prefix: str = "rule") -> str:

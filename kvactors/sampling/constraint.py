@@ -26,9 +26,21 @@ class Rules(NamedTuple):
     calls: "LLMatcher | None" = None
     may_reason: bool = False
     """Whether the model may open a reasoning block by itself."""
+    whole: bool = False
+    """Whether `answer` covers the reasoning too."""
     trigger: int | None = None
     """If given, the reply is free until it writes this token, with which `calls` begins."""
     forbidden: int | None = None
+
+
+class Opened(NamedTuple):
+    """A reply as it stands before a call's first token."""
+
+    lead: Tokens = ()
+    """What the template wrote just before it, which may open a reasoning block."""
+    written: Tokens = ()
+    room: int = 0
+    """The most tokens that may yet be added."""
 
 
 class _Path:
@@ -60,13 +72,13 @@ class Constraint:
     """Follows one reply. It sees accepted tokens only, so a rejected draft needs no undoing."""
 
     def __init__(
-        self, rules: Rules, form: ReplyFormat, eos: Sequence[int], lead: Tokens, written: Tokens, room: int
+        self, rules: Rules, form: ReplyFormat, eos: Sequence[int], vocab_size: int, opened: Opened
     ) -> None:
-        """It picks up after `written`, the open reply so far, if that fits the rules; else it starts afresh.
-
-        `lead` is as for `ReplyParser`, and `room` is the most tokens that may yet be added.
-        """
+        """It picks up after what is written, if that fits the rules; else it starts afresh."""
+        lead, written, room = opened
+        form = ReplyFormat(form.tokenizer, chat=False) if rules.whole else form
         self._rules, self._form, self._eos, self._room = rules, form, list(eos), room
+        self._vocab_size = vocab_size
         self._reserve = min(room // 2, MAX_RESERVE)
         self._parser, self._paths = ReplyParser(form, lead), list[_Path]()
         self._answer_is_open = self._parser.answering
@@ -80,14 +92,14 @@ class Constraint:
         if not self._parser.thinking:
             self._resume(list(written[start:]), after_reasoning=start > 0)
 
-    def banned(self, vocab_size: int) -> Mask | None:
+    def banned(self) -> Mask | None:
         reasoning, forbidden = self._form.reasoning, self._rules.forbidden
         thinking = self._strict and self._parser.thinking
         if reasoning and thinking and not self._paths and self._room <= self._reserve:
             self._paths = [_Path(self._form.encode(reasoning.closer))]
         if not self._paths and not thinking and forbidden is None:
             return None
-        allowed = np.full(vocab_size, not self._paths)
+        allowed = np.full(self._vocab_size, not self._paths)
         for path in self._paths:
             path.allow(allowed)
         if thinking:
@@ -111,7 +123,7 @@ class Constraint:
             self._paths = [path for path in self._paths if path.follow([token])]
 
     def _closes_reasoning(self, token: int) -> bool:
-        if self._form.reasoning is None:
+        if self._form.plain:
             return False
         thinking = self._parser.thinking
         self._parser.feed([token])

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -11,14 +12,16 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kvactors.errors import InvalidRequest, KvActorsError
-from kvactors.kvcache.base import Tokens
 from kvactors.options import Options
 from kvactors.sampling import grammar_trial
+from kvactors.sampling.call_grammar import call_grammar
+from kvactors.sampling.constraint import Rules
+from kvactors.sampling.one_of import ADVICE, with_tagged_unions
+from kvactors.schemas.queries import Schema, without
 from kvactors.schemas.values import STRUCT_KEY
+from kvactors.text.reply_format import CHANNELS, ReplyFormat
+from kvactors.text.reply_reader import offered_tools, tools_are_template_args
 from kvactors.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -44,65 +47,72 @@ class _Key(NamedTuple):
     """Without it, a quick answer would tell one tenant that another has used this schema."""
 
 
-class Constraint:
-    """Follows one reply. It sees accepted tokens only, so a rejected draft needs no undoing."""
-
-    def __init__(self, matcher: "LLMatcher", vocab_size: int, resumed: bool) -> None:
-        self._matcher, self._vocab_size = matcher, vocab_size
-        self.resumed = resumed
-        """Whether it continues what an earlier call wrote."""
-
-    def banned(self) -> NDArray[np.bool_]:
-        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise InvalidRequest(f"The schema or regex cannot be followed: {self._matcher.get_error()[:500]}")
-        return np.unpackbits(~words, count=self._vocab_size, bitorder="little").view(np.bool_)
-
-    def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
-
-
 class Grammars:
-    """Compiles schemas and patterns for one vocabulary, and caches them. Safe from any thread.
+    """Compiles schemas, patterns and tools for one vocabulary, and caches them. Safe from any thread.
 
     Compiling happens one grammar at a time and may take a second, so call it off the loop.
     """
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_tokens: frozenset[int]) -> None:
-        self._tokenizer, self._vocab_size, self._eos = tokenizer, vocab_size, sorted(eos_tokens)
+    def __init__(self, form: ReplyFormat, vocab_size: int, eos_tokens: frozenset[int]) -> None:
+        self._form, self._tokenizer = form, form.tokenizer
+        self._vocab_size, self._eos = vocab_size, sorted(eos_tokens)
         self._vocabulary: LLTokenizer | None = None
         self._trial = _Trial()
         self._cache: OrderedDict[_Key, LLMatcher | str] = OrderedDict()
         """A matcher at its start, or why there is none. The least recently used comes first."""
         self._cache_lock, self._compile_lock = threading.Lock(), threading.Lock()
 
-    def compile(self, options: Options, written: Tokens = ()) -> Constraint:
-        """It picks up after `written`, the open reply so far, if that fits it; else it starts afresh."""
+    def rules(self, options: Options, form: ReplyFormat) -> Rules:
+        """What `options` ask of a reply in `form`."""
+        calls, reasoning, choice, salt = form.calls, form.reasoning, options.tool_choice, options.cache_salt
+        opener = self._tokenizer.markers.get(calls.opener) if calls else None
+        tools = offered_tools(options) if calls and choice != "none" else {}
+
+        def call_matcher() -> "LLMatcher":
+            chosen = {choice: tools[choice]} if choice in tools and options.forces_call else tools
+            several = options.parallel_tool_calls and chosen is tools
+            return self._matcher(_Key("tools", json.dumps([chosen, several]), salt))
+
+        # A block of the model's own would spoil a pattern's `text`, or one that is spelled in
+        # ordinary tokens could not be told from an answer's start.
+        may_reason = reasoning is CHANNELS or (
+            reasoning is not None and reasoning.opener in self._tokenizer.markers and options.regex is None
+        )
+        if tools and options.forces_call:
+            return Rules(calls=call_matcher(), may_reason=may_reason)
+        if (pattern := options.regex) is not None:
+            names_closer = reasoning is not None and reasoning.closer in pattern.replace("\\", "")
+            return Rules(
+                self._matcher(_Key("regex", pattern, salt)), may_reason=may_reason, whole=names_closer
+            )
         if (schema := options.json_schema) is not None:
-            what, source = "json_schema", json.dumps({k: v for k, v in schema.items() if k != STRUCT_KEY})
-        else:
-            what, source = "regex", options.regex or ""
+            answer = self._matcher(_Key("json_schema", json.dumps(without(schema, STRUCT_KEY)), salt))
+            may_call = tools and not tools_are_template_args(options)
+            return Rules(answer, call_matcher() if may_call else None, may_reason)
+        if tools and calls and calls.separator is not None and not options.parallel_tool_calls and opener:
+            return Rules(calls=call_matcher(), trigger=opener)
+        return Rules(forbidden=opener if choice == "none" else None)
+
+    def _matcher(self, key: _Key) -> "LLMatcher":
+        """At its start, and shared: copy it before use."""
+        what, source, _ = key
         if len(source) > MAX_GRAMMAR_CHARS:
             raise InvalidRequest(
                 f"The {what} has {len(source)} characters; the limit is {MAX_GRAMMAR_CHARS}."
             )
-        key = _Key(what, source, options.cache_salt)
         if (matcher := self._cached(key)) is None:
             with self._compile_lock:
                 matcher = self._cached(key) or self._add(key)
         if isinstance(matcher, str):
             raise InvalidRequest(f"Unsupported {what}: {matcher}")
-        resumed = bool(written) and matcher.validate_tokens(list(written)) == len(written)
-        if resumed:
-            matcher.consume_tokens(list(written))
-        return Constraint(matcher, self._vocab_size, resumed)
+        return matcher
 
     def _cached(self, key: _Key) -> "LLMatcher | str | None":
         with self._cache_lock:
             if (found := self._cache.get(key)) is None:
                 return None
             self._cache.move_to_end(key)
-            return found if isinstance(found, str) else found.deep_copy()
+            return found
 
     def _add(self, key: _Key) -> "LLMatcher | str":
         compiled = self._compile(key.what, key.source)
@@ -110,32 +120,59 @@ class Grammars:
             self._cache[key] = compiled
             if len(self._cache) > MAX_CACHED:
                 self._cache.popitem(last=False)
-            return compiled if isinstance(compiled, str) else compiled.deep_copy()
+            return compiled
 
     def _compile(self, what: str, source: str) -> "LLMatcher | str":
-        from llguidance import LLMatcher, LLTokenizer
+        from llguidance import LLMatcher
 
         patterns = [source] if what == "regex" else _patterns(json.loads(source))
         if (count := sum(map("".join(patterns).count, "(?*{"))) > MAX_OPERATORS:
             return f"it has {count} groups and quantifiers; the limit is {MAX_OPERATORS}."
-        if self._vocabulary is None:
-            try:
-                self._vocabulary = LLTokenizer(
-                    self._tokenizer.backend.to_str(), n_vocab=self._vocab_size, eos_token=self._eos or None
-                )
-            except ValueError as error:
-                raise InvalidRequest(f"This model's tokenizer cannot be constrained: {error}") from None
+        self._vocabulary = self._vocabulary or _vocabulary(self._tokenizer, self._vocab_size, self._eos)
         try:
             if what == "regex":
                 grammar = LLMatcher.grammar_from_regex(source)
+            elif what == "json_schema":
+                grammar = LLMatcher.grammar_from_json_schema(_for_llguidance(json.loads(source)))
             else:
-                grammar = LLMatcher.grammar_from_json_schema(source, defaults=_COMPACT_JSON)
+                tools, several = json.loads(source)
+                grammar = call_grammar(self._form, tools, several=several, to_json=_for_llguidance)
         except ValueError as error:
             return str(error)
-        if problem := self._trial.problem(grammar):
+        # The trial's vocabulary has only bytes, and would refuse a control token before it got any further.
+        if problem := self._trial.problem(
+            re.sub(r"<\[[0-9]+\]>", "<[0]>", grammar) if what == "tools" else grammar
+        ):
             return problem
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-        return matcher.get_error()[:500] or matcher
+        return ADVICE if "coerce_one_of" in matcher.get_error() else matcher.get_error()[:500] or matcher
+
+
+def _for_llguidance(schema: Schema) -> str:
+    own = schema.get("x-guidance", {})
+    options = _COMPACT_JSON | own if isinstance(own, dict) else own
+    return json.dumps(with_tagged_unions(schema, schema) | {"x-guidance": options})
+
+
+def _vocabulary(tokenizer: Tokenizer, size: int, eos: list[int]) -> "LLTokenizer":
+    """llguidance takes every added token of the shape <...> for special, so that no pattern could name it."""
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    try:
+        native = LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=eos or None, slices=[])
+    except ValueError as error:
+        raise InvalidRequest(f"This model's tokenizer cannot be constrained: {error}") from None
+    special = tokenizer.control_ids | {*native.eos_tokens}
+
+    class Pieces:
+        eos_token_id, bos_token_id, special_token_ids = native.eos_token, None, sorted(special)
+        tokens = tuple(native.decode_bytes([token]) for token in range(native.vocab_size))
+
+        def __call__(self, text: bytes) -> list[int]:
+            ids = native.tokenize_bytes(text)
+            return ids if special.isdisjoint(ids) else tokenizer.spell(text)
+
+    return LLTokenizer(TokenizerWrapper(Pieces()), n_vocab=size, eos_token=eos or None)
 
 
 def _patterns(schema: Any) -> Iterator[str]:

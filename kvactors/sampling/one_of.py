@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvactors.text.schemas import Schema, resolved, without
+from kvactors.schemas.queries import Schema, resolved, without
 
 ADVICE = (
     "its oneOf has alternatives that may overlap. Write anyOf, or give each alternative "

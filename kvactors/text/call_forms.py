@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
-from kvactors.text.schemas import Schema, branches, json_types, takes_text
+from kvactors.schemas.queries import Schema, branches, json_types, takes_text
 
 Tools = Mapping[str, Schema]
 """The schema of each tool's arguments, by its name."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from kvactors.errors import InvalidRequest
 from kvactors.text.composer import Composer
+from kvactors.text.reply_format import ReplyFormat
 from kvactors.text.template import COMPLETION
 from kvactors.text.tokenizer import Tokenizer
 
@@ -23,7 +24,9 @@ class ModelText:
             self._with_tools = Composer(sources["tool_use"], loaded, eos_tokens)
         marker = loaded.encode(self._plain.end_of_turn.strip())
         self.end_of_turn = [token for token in marker[-1:] if token in loaded.control_ids]
-        self.eos_tokens = frozenset([*eos_tokens, *self.end_of_turn])
+        self.reply_format = ReplyFormat(loaded)
+        # gpt-oss closes its reasoning with the marker that closes a user's message.
+        self.eos_tokens = frozenset([*eos_tokens, *self.end_of_turn]) - self.reply_format.markers.keys()
         self.fingerprint = loaded.fingerprint
 
     def composer(self, tools: bool) -> Composer:

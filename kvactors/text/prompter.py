@@ -13,6 +13,7 @@ from kvactors.options import Options
 from kvactors.text.dialect import Framing, calls_of
 from kvactors.text.history import History
 from kvactors.text.model_text import ModelText
+from kvactors.text.reply_reader import parsed, past_reasoning
 from kvactors.text.template import ChatMessage
 from kvactors.text.transcript import Transcript
 
@@ -49,7 +50,8 @@ class Prompter:
 
     def carried_on(self, *, answer: bool = False) -> History:
         """Ready for the next token of the message that was cut off, or else of a new reply."""
-        return self._fit(self.ready(answer=answer), 1)
+        log = self.ready(answer=answer)
+        return self._fit(past_reasoning(self._text.reply_format, log) if answer else log, 1)
 
     def ready(self, *, answer: bool = False) -> Transcript:
         """The log of `carried_on`, whatever its length."""
@@ -74,7 +76,8 @@ class Prompter:
             raise InvalidRequest("Give prefill or tokens, not both.")
         self._frame([], new_reply=False)
         self.options = replace(self.options, prefill=None)
-        return self._fit(log.with_raw(tokens, self._text.tokenizer, new_turn=reply) if tokens else log, reply)
+        grown = log.with_raw(tokens, self._text.tokenizer, new_turn=reply) if tokens else log
+        return self._fit(parsed(self._text.reply_format, grown, log, self.options), reply)
 
     def _opened(self, messages: Sequence[ChatMessage], answer: bool) -> Transcript:
         self._frame(messages, new_reply=True)

@@ -47,6 +47,7 @@ class ReplyFormat:
     def __init__(self, tokenizer: Tokenizer, *, chat: bool = True) -> None:
         """Outside a `chat`, as after bare token ids, a reply is all content."""
         self.tokenizer, template = tokenizer, "\n".join(tokenizer.templates.values()) if chat else ""
+        self.chat = chat
         self.calls: CallForm | None = next(
             (form for needles, form in _CALL_FORMS if _has_all(template, needles)), None
         )
@@ -72,7 +73,7 @@ class ReplyFormat:
 
     def encode(self, markup: str) -> list[int]:
         """The ids with which the model would write some of a form's own text."""
-        tokenizer, tokens = self.tokenizer, []
+        tokenizer, tokens = self.tokenizer, list[int]()
         for index, part in enumerate(re.split(f"({tokenizer.marker_pattern.pattern})", markup)):
             tokens += [tokenizer.markers[part]] if index % 2 else tokenizer.spell(part.encode())
         return tokens

@@ -25,7 +25,7 @@ MAX_QUOTED_MARKERS = 64
 # apart in one string, a control token's first character is swapped for a surrogate, which no text holds.
 _FLAG = {ord("<"): 0xD800, ord("["): 0xD801}
 _UNFLAG = {flag: character for character, flag in _FLAG.items()}
-_HEADER_START = re.compile(r"<\|channel\|>[a-z]{0,10} ?")
+_HEADER = re.compile(r"<\|channel\|>[a-z]{0,10} ?(<\|constrain\|>)?[a-zA-Z]{0,10}")
 
 
 class ReplyParser:
@@ -105,6 +105,12 @@ class ReplyParser:
         """gpt-oss writes messages of its own within a reply, each with a header that says what it is."""
         while not (self._final and self._at == len(self._text)):
             start, found = yield from self._peek(self._at, CHANNELS.gap, "<|channel|>", "to=")
+            if (
+                not found
+                and start < self.length
+                and self._flagged(CHANNELS.gap).startswith(self._text[start:])
+            ):
+                return  # It was cut off between two messages.
             if not found:
                 yield from self._block("content", CHANNELS.closer)
                 continue
@@ -120,12 +126,12 @@ class ReplyParser:
                 if not (calls and self._give_calls(calls, start)):
                     self._give("content", end)
                 self._at = end + len(found)
-            elif found:
+            elif found and _HEADER.fullmatch(header):
                 self._at = end + len(found)
                 kind: Kind = "reasoning" if "analysis" in header else "content"
                 self.answering |= kind == "content"
                 yield from self._block(kind, CHANNELS.closer)
-            elif _HEADER_START.fullmatch(header):
+            elif _HEADER.fullmatch(header):
                 self._at = end
             else:
                 self._give("content", end)
@@ -236,7 +242,7 @@ class ReplyParser:
         )
 
     def _marker(self, token: int) -> str:
-        name = self._form.markers[token]
+        name: str = self._form.markers[token]
         return name[0].translate(_FLAG) + name[1:]
 
     def _decode(self, tokens: Sequence[int]) -> str:

@@ -11,8 +11,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from kvactors.errors import InvalidRequest
 from kvactors.options import Options
 from kvactors.replies import Delta, Part, ToolCall
+from kvactors.schemas.tools import check_tool_choice
 from kvactors.text.call_forms import Tools, WrittenCall
 from kvactors.text.reply_format import ReplyFormat
 from kvactors.text.reply_parser import ReplyParser
@@ -33,6 +35,25 @@ def offered_tools(options: Options) -> Tools:
             schema = function.get("parameters")
             tools[function["name"]] = schema if isinstance(schema, dict) else {}
     return tools
+
+
+def tools_are_template_args(options: Options) -> bool:
+    """Those are only shown to the model, so they are taken whatever the form of its calls."""
+    return "tools" in (options.template_args or {})
+
+
+def check_tools(form: ReplyFormat, options: Options) -> None:
+    """Raises if a reply in `form` could not honour `tools` and `tool_choice`."""
+    tools, choice = offered_tools(options), options.tool_choice
+    check_tool_choice(choice, [{"function": {"name": name}} for name in tools])
+    needs_form = options.forces_call or (choice == "auto" and tools and not tools_are_template_args(options))
+    if options.forces_call and not form.chat:
+        raise InvalidRequest("A tool can be called only in a chat, and this reply follows bare token ids.")
+    if needs_form and form.chat and form.calls is None:
+        raise InvalidRequest(
+            "This model writes tool calls in a form that kvactors cannot read, so none would be found. "
+            "To show it tools anyway, give template_args={'tools': [...]} and read reply.text yourself."
+        )
 
 
 class ReplyReader:
@@ -90,28 +111,42 @@ class ReplyReader:
 
 
 class DeltaReader:
-    """Gives deltas their parts. They continue the reply that is open in `prompt`."""
+    """Gives deltas their parts. They continue the reply that is open in `prompt`, from its prefill on."""
 
     def __init__(self, form: ReplyFormat, prompt: Transcript, options: Options) -> None:
-        self._plain = form.plain
-        self._parser = parser = ReplyReader(form, prompt, options).parser
-        earlier = () if self._plain else prompt.tokens[prompt.reply_start :]
-        self._waiting = parser.feed(earlier)
-        self._start = parser.length - len(options.prefill or "")
-        """Text before it was given by an earlier call. Calls are given again, as none has a result yet."""
+        reader = ReplyReader(form, prompt, options)
+        self.lead_start = reader.lead_start if form.chat else None
         self.reasoning_tokens = 0
+        self._parser = None if form.plain else reader.parser
+        self._prefill = options.prefill or ""
+        self._waiting = [] if form.plain else reader.parser.feed(prompt.tokens[prompt.reply_start :])
+        self._start = reader.parser.length - len(self._prefill)
+        """Text before it was given by an earlier call. Calls are given again, as none has a result yet."""
+        self._finished = False
 
     def read(self, delta: Delta) -> Delta:
-        if self._plain:
-            return replace(delta, content=delta.text)
+        text, self._prefill = self._prefill + delta.text, ""
+        if self._parser is None:
+            return replace(delta, text=text, content=text)
         thinking = self._parser.thinking
         parts = self._parser.feed(delta.tokens)
         self.reasoning_tokens += len(delta.tokens) * (thinking or self._parser.thinking)
-        return self._with(delta, parts)
+        return self._with(Delta(text, delta.tokens, delta.logprobs), parts)
 
-    def finish(self, delta: Delta, *, ended: bool) -> Delta:
-        """`delta`, which has been read, with all that was still held back."""
-        return delta if self._plain else self._with(delta, self._parser.finish(ended=ended))
+    def finish(self, last: list[Delta], *, ended: bool) -> list[Delta]:
+        """`last`, the last deltas that were read, with all that was still held back."""
+        if self._finished:
+            return last
+        self._finished, nothing = True, Delta("", [])
+        *others, final = last or [self.read(nothing)]
+        if self._parser is not None:
+            final = self._with(final, self._parser.finish(ended=ended))
+        return others if final == nothing else [*others, final]
+
+    def again(self, deltas: list[Delta]) -> list[Delta]:
+        """The start of what another reader has read, as a reply that was cut off there."""
+        self._prefill = ""
+        return self.finish([self.read(delta) for delta in deltas], ended=False) if deltas else []
 
     def _with(self, delta: Delta, parts: list[Part]) -> Delta:
         parts, self._waiting = [*self._waiting, *parts], []
@@ -137,6 +172,29 @@ def parsed(form: ReplyFormat, log: Transcript, before: Transcript, options: Opti
         for call in reader.calls
     ]
     return log.parsed(joined(parts, "content"), joined(parts, "reasoning"), calls)
+
+
+def past_reasoning(form: ReplyFormat, log: Transcript) -> Transcript:
+    """`log`, whose open reply is ready for its answer even if it was cut off while reasoning."""
+    if form.reasoning is None or log.entries[-1].role != "assistant":
+        return log
+    parser, (_, closer, gap, answer) = ReplyReader(form, log, None).parser, form.reasoning
+    parser.feed(log.tokens[log.reply_start :])
+    if not parser.thinking:
+        return log
+    return parsed(form, log.extended(form.encode(closer + gap + answer), form.tokenizer), log, None)
+
+
+def cut(form: ReplyFormat, log: Transcript, length: int) -> Transcript:
+    """The first `length` tokens of `log`. A reply that they leave open has the parts that are left of it."""
+    kept = log.cut(length, form.tokenizer)
+    if not kept.entries or not (last := kept.entries[-1]).open or last is log.entries[len(kept.entries) - 1]:
+        return kept
+    if last.role == "assistant" and "tool_calls" in (last.fields or {}):
+        # A template writes calls after the content, so the cut may have gone through one.
+        last = replace(last.saying(kept.tokens[last.body :], form.tokenizer), after="")
+        kept = Transcript(kept.tokens, (*kept.entries[:-1], last))
+    return parsed(form, kept, log, None)
 
 
 def message_parts(form: ReplyFormat, log: Transcript, index: int) -> list[Part]:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kvactors._chat_messages import RAW
-from kvactors.replies import Span, TokenLogprob
+from kvactors.replies import FinishReason, Span, TokenLogprob
 from kvactors.text.tokenizer import Tokenizer
 
 REPLY_PARTS = ("reasoning_content", "tool_calls")
@@ -55,6 +55,9 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Of a reply: the tools that were given for it, in place of the conversation's own."""
     started: str | None = None
     """When the conversation began, in ISO form, if the template prints the date."""
+    finish_reason: FinishReason | None = None
+    """Why a reply is open, if it was broken off while it was written."""
+    stop_string: str | None = None
 
     def message(self) -> dict[str, Any]:
         return {"role": self.role, "content": self.content, **(deepcopy(self.fields) if self.fields else {})}
@@ -74,6 +77,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             stop=stop,
             shown=None if shown == content else shown,
             written=written if len(written) > 1 else (),
+            finish_reason=None,
+            stop_string=None,
         )
 
 
@@ -88,7 +93,9 @@ class Transcript(msgspec.Struct, frozen=True):
         ends = [*(entry.start for entry in self.entries[1:]), len(self.tokens)]
         pairs = zip(self.entries, ends, strict=False)
         return [
-            Span(e.role, e.content, e.start, e.body, end, tuple(each.unpacked() for each in e.logprobs))
+            Span(
+                e.role, e.content, e.start, e.body, end, tuple(each.unpacked() for each in e.logprobs), e.open
+            )
             for e, end in pairs
         ]
 
@@ -184,6 +191,13 @@ class Transcript(msgspec.Struct, frozen=True):
             logprobs=(*last.logprobs, *map(PackedLogprob.of, logprobs)) if aligned else last.logprobs,
         )
         return Transcript(log, (*entries, last))
+
+    def broken_off(self, reason: FinishReason, stop_string: str | None) -> "Transcript":
+        """With the reason why its last entry, a reply, is still open."""
+        if (last := self.entries[-1]).role == RAW:
+            return self
+        last = replace(last, finish_reason=reason, stop_string=stop_string)
+        return Transcript(self.tokens, (*self.entries[:-1], last))
 
     def parsed(self, content: str, reasoning: str, tool_calls: list[dict[str, Any]]) -> "Transcript":
         """With its last entry, a reply that was taken as plain text, read into these parts."""

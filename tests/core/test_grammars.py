@@ -2,19 +2,27 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 import kvactors as kv
 from kvactors.models import load_model
 from kvactors.sampling import grammar
+from kvactors.sampling.constraint import Constraint, Opened
+from kvactors.text.reply_format import ReplyFormat
 from kvactors.text.tokenizer import Tokenizer
 
 
 @pytest.fixture
 def grammars(tiny):
     model = load_model(tiny)
-    return grammar.Grammars(Tokenizer.load(model.tokenizer), model.vocab_size, frozenset([2]))
+    return grammar.Grammars(ReplyFormat(Tokenizer.load(model.tokenizer)), model.vocab_size, frozenset([2]))
+
+
+def follow(grammars, options):
+    form = grammars._form
+    return Constraint(grammars.rules(options, form), form, [2], grammars._vocab_size, Opened())
 
 
 def chain(length, link):
@@ -48,8 +56,8 @@ HOSTILE = {
 @pytest.mark.parametrize(("options", "cause"), HOSTILE.values(), ids=HOSTILE)
 def test_a_grammar_past_a_limit_is_refused_and_the_next_is_served(grammars, options, cause):
     with pytest.raises(kv.InvalidRequest, match=cause):
-        grammars.compile(kv.Options(**options))
-    assert (~grammars.compile(kv.Options(regex="[ab]")).banned()).sum() == 2
+        follow(grammars, kv.Options(**options))
+    assert (~follow(grammars, kv.Options(regex="[ab]")).banned()).sum() == 2
 
 
 @pytest.mark.parametrize(
@@ -61,22 +69,22 @@ def test_a_grammar_past_a_limit_is_refused_and_the_next_is_served(grammars, opti
     ],
 )
 def test_large_and_recursive_grammars_are_taken(grammars, options):
-    assert not grammars.compile(kv.Options(**options)).banned().all()
+    assert not follow(grammars, kv.Options(**options)).banned().all()
 
 
 def test_each_is_compiled_once_and_the_cache_is_bounded(grammars, monkeypatch):
     compiled, real = [], grammars._compile
     monkeypatch.setattr(grammars, "_compile", lambda *key: compiled.append(key[1]) or real(*key))
     with ThreadPoolExecutor(4) as pool:
-        first, *others = pool.map(grammars.compile, [kv.Options(regex="ab")] * 20)
+        first, *others = pool.map(partial(follow, grammars), [kv.Options(regex="ab")] * 20)
     first.accept(int(first.banned().argmin()))
     assert all((other.banned() != first.banned()).any() for other in others)
     for _ in range(2):
         with pytest.raises(kv.InvalidRequest):
-            grammars.compile(kv.Options(regex="(a"))
+            follow(grammars, kv.Options(regex="(a"))
     assert compiled == ["ab", "(a"]
     for n in range(2 * grammar.MAX_CACHED):
-        grammars.compile(kv.Options(regex=str(n)))
+        follow(grammars, kv.Options(regex=str(n)))
     assert len(grammars._cache) == grammar.MAX_CACHED
 
 

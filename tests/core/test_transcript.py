@@ -79,8 +79,8 @@ def test_a_template_that_drops_think_blocks(with_template):
             reply = chat.generate(f"Question {turn}", regex=f"<think>hmm</think>Answer {turn}")
             assert reply.usage.cached_tokens >= last_reply
             assert rt.decode(chat.tokens).count("hmm") == 1
-        assert [m["content"] for m in chat.messages[1::2]] == [
-            f"<think>hmm</think>Answer {n}" for n in range(3)
+        assert [(m["reasoning_content"], m["content"]) for m in chat.messages[1::2]] == [
+            ("hmm", f"Answer {n}") for n in range(3)
         ]
 
 

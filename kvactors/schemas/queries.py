@@ -36,7 +36,7 @@ def without(schema: Schema, *keys: str) -> Schema:
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
     """The alternatives that `schema` allows through references, anyOf and lists of types."""
-    found, waiting = [], [schema]
+    found, waiting = list[Schema](), [schema]
     for _ in range(_MAX_BRANCHES):  # A reference may lead back to itself.
         if not waiting:
             return found

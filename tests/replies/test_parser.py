@@ -1,0 +1,182 @@
+"""Reading replies, with no model."""
+
+import json
+import random
+import sys
+
+import pytest
+
+import kvactors as kv
+from kvactors.text.reply_parser import MAX_QUOTED_MARKERS, ReplyParser
+from kvactors.text.reply_reader import joined, offered_tools
+from tests.replies.forms import CALLS, FORMS, TOOLS, one_call, reply_format
+
+FORMATS = {name: reply_format(form) for name, form in FORMS.items()}
+SCHEMAS = offered_tools(kv.Options(tools=TOOLS))
+
+
+def parts_of(name, chunks, tools=SCHEMAS, ended=True):
+    lead = FORMATS[name].encode("assistant\n<think>\n") if name == "xml" else []
+    parser = ReplyParser(FORMATS[name], lead, tools, lambda call: kv.ToolCall("", call.name, call.arguments))
+    return [part for chunk in chunks for part in parser.feed(chunk)] + parser.finish(ended=ended)
+
+
+def summed(parts):
+    calls = [(part.call.name, part.call.arguments) for part in parts if part.call]
+    return joined(parts, "reasoning"), joined(parts, "content"), calls
+
+
+def read(name, text, **options):
+    """Reasoning, content and calls, which must not depend on how the text is cut."""
+    tokens = FORMATS[name].tokenizer.encode(text)
+    whole = summed(parts_of(name, [tokens], **options))
+    assert summed(parts_of(name, [[token] for token in tokens], **options)) == whole
+    return whole
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_reasoning_content_and_parallel_calls(name):
+    form = FORMS[name]
+    think, thought = form.think.format("Hm, <b> é."), "Hm, <b> é." * bool(form.think)
+    assert read(name, think + form.joined.format(*form.calls)) == (thought, "", CALLS)
+    assert read(name, think + form.answer + "4 < 5 [m] 🌊 \n") == (thought, "4 < 5 [m] 🌊 \n", [])
+    bridge = FORMATS[name].calls.after_content
+    assert read(name, f"{think}{form.answer}I look.\n{bridge}{one_call(form)}") == (
+        thought,
+        "I look.",
+        CALLS[:1],
+    )
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_call_that_is_cut_off_anywhere_stays_in_content(name):
+    form, tokenizer = FORMS[name], FORMATS[name].tokenizer
+    think, call = tokenizer.encode(form.think.format("x")), tokenizer.encode(one_call(form))
+    for size in range(len(call)):
+        _, content, calls = summed(parts_of(name, [think, call[:size]], ended=False))
+        assert (content.strip(), calls) == (tokenizer.decode(call[:size]).strip(), [])
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_without_tools_a_call_is_content(name):
+    form = FORMS[name]
+    assert read(name, form.think.format("x") + one_call(form), tools=None)[1:] == (one_call(form).strip(), [])
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_any_text_reads_the_same_however_it_is_cut_and_loses_no_word(name):
+    form, generator, tokenizer = FORMS[name], random.Random(0), FORMATS[name].tokenizer
+    call, marks = one_call(form), [*form.special, "<think>", "</think>", "<tool_call>", "</tool_call>"]
+    pieces = [
+        call,
+        call,
+        call[:-3],
+        call[: len(call) // 2],
+        form.think,
+        form.answer,
+        *marks,
+        *'"{}< \né',
+        "Ж",
+    ]
+    for _ in range(150):
+        text = "".join(generator.choices(pieces, k=generator.randrange(8))).replace("<|start_header_id|>", "")
+        tokens, ended = tokenizer.encode(text), generator.random() < 0.5
+        whole = parts_of(name, [tokens], ended=ended)
+        assert summed(parts_of(name, [[token] for token in tokens], ended=ended)) == summed(whole), text
+        lead = len("assistant\n<think>\n") * (name == "xml")
+        assert all(text[part.start - lead : part.end - lead] == part.text for part in whole), text
+        assert sum(part.text.count("Ж") for part in whole) == text.count("Ж"), text
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "",
+        '{"name": "tide", "arguments": {"port": }}',
+        '{"name": "tide", "arguments": [1]}',
+        '{"name": "tide", "arguments": {}}}',
+        '{"arguments": {}}',
+        '{"name": "tide", "arguments": {"port": "open}}',
+        '{"name": "tide", "arguments": {"days": NaN}}',
+        '{"name": "tide", "arguments": {"port": "\\ud800"}}',
+        '{"name": "tide", "arguments": {"port": ' + "[" * 100 + "]" * 100 + "}}",
+        '{"name": "tide", "arguments": ' + "[" * 20_000,
+    ],
+    ids=lambda body: body[:50],
+)
+def test_a_malformed_call_stays_in_content_and_the_next_is_read(body):
+    bad = f"<tool_call>{body}</tool_call>"
+    assert read("hermes", f"A {bad}\n{FORMS['hermes'].calls[0]}\nB") == ("", f"A {bad}\nB", CALLS[:1])
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        (', "arguments": {"port": "</tool_call>\n<tool_call>"}', {"port": "</tool_call>\n<tool_call>"}),
+        (', "arguments": "{\\"days\\": 1}"', {"days": 1}),
+        (', "parameters": {"days": 1}', {"days": 1}),
+        ("", {}),
+        (', "arguments": {"a": 1e999, "b": 100000000000000000000}', {"a": sys.float_info.max, "b": 1e20}),
+    ],
+)
+def test_arguments_as_models_write_them(body, arguments):
+    assert read("hermes", f'<tool_call>{{"name": "tide"{body}}}</tool_call>') == (
+        "",
+        "",
+        [("tide", arguments)],
+    )
+
+
+def test_the_closer_may_be_missing_before_the_next_call_and_at_the_end():
+    text = "".join(call.removesuffix("</tool_call>") for call in FORMS["hermes"].calls)
+    assert read("hermes", text) == ("", "", CALLS)
+
+
+def test_an_unclosed_call_repeated_for_ever_is_given_up():
+    text = "<tool_call><function=a><parameter=b>" * (2 * MAX_QUOTED_MARKERS)
+    assert read("xml", "</think>" + text) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, '"quoted"', '"quoted"'),
+        ({"type": "string"}, "\n  a\n</tool_call>\n", "\n  a\n</tool_call>\n"),
+        ({"type": "integer"}, "12", 12),
+        ({"type": "integer"}, "twelve", "twelve"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"$ref": "#/$defs/list"}, '[1, "a"]', [1, "a"]),
+        ({"$ref": "#/$defs/loop"}, "[]", []),
+        ({}, '{"a": null}', {"a": None}),
+        ({}, "word", "word"),
+    ],
+)
+def test_an_element_is_typed_by_its_schema(schema, text, value):
+    definitions = {"list": {"type": "array"}, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}]}}
+    tools = {"f": {"properties": {"x": schema}, "$defs": definitions}}
+    call = f"</think><tool_call><function=f><parameter=x>\n{text}\n</parameter></function></tool_call>"
+    assert json.dumps(read("xml", call, tools=tools)[2]) == json.dumps([("f", {"x": value})])
+
+
+def test_json_that_names_no_tool_is_an_answer_and_is_not_held_back():
+    assert read("llama", '{"name": "Ada"}') == ("", '{"name": "Ada"}', [])
+    parser = ReplyParser(FORMATS["llama"], [], SCHEMAS)
+    assert joined(parser.feed(FORMATS["llama"].encode('{"age": 3')), "content") == '{"age": 3'
+
+
+@pytest.mark.parametrize("name", ["mistral", "gpt-oss", "hermes, special"])
+def test_a_control_token_spelled_in_ordinary_tokens_is_text(name):
+    form, text = FORMS[name], "See " + FORMS[name].think.format("x") + one_call(FORMS[name])
+    chunks = [FORMATS[name].encode(form.answer), FORMATS[name].tokenizer.spell(text.encode())]
+    assert summed(parts_of(name, chunks)) == ("", text, [])
+
+
+def test_reasoning_comes_first_or_not_at_all_and_holds_no_calls():
+    call = FORMS["hermes"].calls[0]
+    assert read("hermes", "Write <think>a</think>") == ("", "Write <think>a</think>", [])
+    assert read("hermes", f"\n<think>{call}</think>\n\n  b") == (call, "  b", [])
+    assert read("hermes", "<think>\nCut off ") == ("Cut off ", "", [])
