@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 CPP = $(wildcard $(foreach at,kvactors/kernels/src tests/kernels,$(at)/*.cpp $(at)/*.h $(at)/*/*.h))
 
-.PHONY: demo test lab lint test-kernels test-gpu test-browser test-cluster test-export bench
+.PHONY: demo test lab lint test-kernels test-gpu test-browser test-server test-cluster test-export bench
 
 demo: $(VENV)/with-base
 	$(BIN)/kvactors demo
@@ -34,7 +34,10 @@ test-gpu: $(VENV)/with-test
 test-browser: $(VENV)/with-dev
 	$(BIN)/pytest -m browser
 
-test-cluster: $(VENV)/with-test $(VENV)/with-cluster
+test-server: $(VENV)/with-test-server
+	$(BIN)/pytest -m server
+
+test-cluster: $(VENV)/with-test-server $(VENV)/with-cluster
 	$(BIN)/pytest -m cluster
 
 # The export extra brings torch and holds OpenVINO back, so it gets environments of its own.

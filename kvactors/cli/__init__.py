@@ -9,6 +9,7 @@ import typer
 from kvactors.cli.chat import chat
 from kvactors.cli.common import complain
 from kvactors.cli.demo import demo
+from kvactors.cli.serve import serve
 from kvactors.cli.simulate import simulate
 from kvactors.cli.tools import convert, devices, doctor
 from kvactors.errors import KvActorsError
@@ -19,7 +20,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (chat, demo, simulate, devices, convert, doctor):
+for command in (chat, serve, demo, simulate, devices, convert, doctor):
     app.command()(command)
 
 

@@ -1,0 +1,10 @@
+"""OpenAI's HTTP API on a runtime. Requests become conversations, and the runtime schedules them."""
+
+from importlib.util import find_spec
+
+if not all(map(find_spec, ("starlette", "uvicorn", "prometheus_client"))):
+    raise ModuleNotFoundError('The server needs its extra: pip install ".[server]"', name=__name__)
+
+from kvactors.server.app import create_app
+
+__all__ = ["create_app"]

@@ -1,0 +1,127 @@
+"""`create_app`, its routes, and those of them that only report."""
+
+import time
+from collections.abc import Iterable
+from typing import Annotated
+
+from msgspec import Meta
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from kvactors._validation import checked
+from kvactors.blocking import BlockingRuntime
+from kvactors.errors import InvalidRequest
+from kvactors.runtime import Runtime
+from kvactors.server import chat_completions, completions, metrics, responses
+from kvactors.server.access import ApiKeys, Sites
+from kvactors.server.admission import Admission
+from kvactors.server.errors import ApiError
+from kvactors.server.exchange import Answer, Endpoint, Exchange, Json, json_response
+from kvactors.server.params import check_model
+from kvactors.server.response_store import ResponseStore
+from kvactors.server.service import Service
+from kvactors.settings import Count, Size, parse_size
+
+Seconds = Annotated[float, Meta(gt=0)]
+Names = str | Iterable[str]
+
+
+def create_app(
+    rt: Runtime | BlockingRuntime,
+    api_keys: Names | None = None,
+    *,
+    model_names: Names = (),
+    allowed_hosts: Names | None = None,
+    allowed_origins: Names = (),
+    max_requests: int = 1024,
+    max_body: Size = "4MiB",
+    max_responses: int = 4096,
+    client_timeout: float = 30.0,
+) -> Starlette:
+    """An ASGI app with OpenAI's API on `rt`, which the caller closes. docs/server.md has the arguments.
+
+    It needs no lifespan events, so it can be mounted in another app.
+    """
+    if not isinstance(rt, Runtime | BlockingRuntime):
+        raise InvalidRequest(
+            f"create_app takes a runtime, such as kv.start gives, not a {type(rt).__name__}."
+        )
+    hosts = None if allowed_hosts is None else _names(allowed_hosts, "allowed_hosts")
+    sites = Sites(hosts, _names(allowed_origins, "allowed_origins"))
+    admission = Admission(checked(max_requests, Count, "max_requests"))
+    kept = ResponseStore(rt.aio, checked(max_responses, Count, "max_responses"))
+    service = Service(
+        rt=rt.aio,
+        model_names=list(dict.fromkeys([*_names(model_names, "model_names"), rt.model])),
+        created=int(time.time()),
+        sites=sites,
+        keys=ApiKeys(None if api_keys is None else _names(api_keys, "api_keys")),
+        admission=admission,
+        max_body=parse_size(max_body, 0),
+        client_timeout=checked(client_timeout, Seconds, "client_timeout"),
+        metrics=metrics.Metrics(rt.aio, admission, kept),
+        responses=kept,
+    )
+    routes = [
+        Route(path, Endpoint(service, path, handler, public=handler is _health), methods=[method])
+        for method, path, handler in (
+            ("POST", "/v1/chat/completions", chat_completions.create),
+            ("POST", "/v1/completions", completions.create),
+            ("POST", "/v1/responses", responses.create),
+            ("GET", "/v1/responses/{id}", responses.retrieve),
+            ("DELETE", "/v1/responses/{id}", responses.delete),
+            ("GET", "/v1/models", _models),
+            ("GET", "/v1/models/{model:path}", _model),
+            ("GET", "/health", _health),
+            ("GET", "/metrics", _metrics),
+        )
+    ]
+    cors = Middleware(CORSMiddleware, allow_origins=sites.origins, allow_methods=["*"], allow_headers=["*"])
+    app = Starlette(
+        routes=routes,
+        middleware=[cors] if sites.origins else [],
+        exception_handlers={HTTPException: _no_route},
+    )
+    app.router.redirect_slashes = False
+    return app
+
+
+def _names(given: Names, what: str) -> list[str]:
+    many = isinstance(given, Iterable) and not isinstance(given, str)
+    return checked(list(given) if many else [given], list[str], what)
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail}: {request.method} {request.scope['path']!r:.200}"
+    return json_response(ApiError(error.status_code, message, headers=error.headers))
+
+
+async def _models(exchange: Exchange) -> Answer:
+    service = exchange.service
+    return {"object": "list", "data": [_describe(service, name) for name in service.model_names]}
+
+
+async def _model(exchange: Exchange) -> Answer:
+    return _describe(exchange.service, check_model(exchange.service, exchange.request.path_params["model"]))
+
+
+def _describe(service: Service, name: str) -> Json:
+    model = {"id": name, "object": "model", "created": service.created, "owned_by": "kvactors"}
+    return model | {"max_model_len": service.rt.max_context}
+
+
+async def _health(exchange: Exchange) -> Answer:
+    rt = exchange.service.rt
+    if rt.closed or not any(metrics.is_healthy(device.state) for device in rt.stats(actors=False).devices):
+        raise ApiError(503, "The runtime is closed." if rt.closed else "Every device has been retired.")
+    return {"status": "ok"}
+
+
+async def _metrics(exchange: Exchange) -> Answer:
+    return Response(exchange.service.metrics.render(), media_type=metrics.CONTENT_TYPE)

@@ -1,0 +1,158 @@
+"""Clients that leave, stall or crowd, and devices that fail under them."""
+
+import itertools
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import openai
+import pytest
+from openai.types.responses import ResponseStreamEvent
+
+from tests.helpers import until
+from tests.server.support import CHAT, HELLO, RESPONSES, TEXT, head, refusal, strictly
+
+pytestmark = pytest.mark.server
+ENDLESS = {"regex": "[a-z]{100000}"}
+BODIES = {CHAT: {"messages": HELLO, "n": 2}, TEXT: {"prompt": ["a", "b"]}, RESPONSES: {"input": "Hello"}}
+
+
+@pytest.fixture
+def steps(hashed):
+    """Each of the device's steps needs a permit, until `open` is called."""
+
+    class Steps(threading.Semaphore):
+        def open(self):
+            self.release(10**9)
+
+    permits = Steps(0)
+    hashed.hook = lambda *_: permits.acquire(timeout=60)
+    yield permits
+    permits.open()
+
+
+def closed_by_server(connection):
+    with suppress(ConnectionResetError):
+        while connection.recv(2**20):
+            pass
+    return True
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_cancels_what_runs_and_what_is_queued(steps, serve, stream):
+    live = serve({"max_batch": 2, "speculate": False})
+    with ExitStack() as stack:
+        for path, body in BODIES.items():
+            limit = {"max_tokens": 5000} if path == TEXT else {}
+            stack.enter_context(live.raw(path, **body, **ENDLESS, **limit, stream=stream))
+        until(lambda: len(live.rt.conversations) == 4)
+        steps.release(20)
+        until(lambda: live.metric("kvactors_steps_total") == 20)
+        assert live.metric("kvactors_sequences_queued") > 0
+    until(lambda: live.metric("kvactors_requests_total", status="499") == 3)
+    steps.open()
+    live.assert_nothing_left()
+    assert live.metric("kvactors_steps_total") <= 21
+
+
+def test_past_the_admission_limit_is_a_429_at_once(steps, serve):
+    live = serve(max_requests=4)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(live.post, CHAT, messages=HELLO, n=3, max_tokens=2)
+        until(lambda: live.metric("kvactors_admitted") == 3)
+        for path in (CHAT, TEXT):
+            assert refusal(response := live.post(path, **BODIES[path]), 429).code == "rate_limit_exceeded"
+            assert response.headers["retry-after"] == "1"
+        with live.raw(TEXT, prompt="a"):
+            until(lambda: live.metric("kvactors_admitted") == 4)
+            with pytest.raises(openai.RateLimitError):
+                live.client.responses.create(model=live.model, input="Hello")
+            assert live.http.get("/health").json() == {"status": "ok"}
+        steps.open()
+        assert first.result().status_code == 200
+    live.assert_nothing_left()
+    assert live.post(TEXT, prompt=["a", "b", "c"], n=2).headers["x-should-retry"] == "false"
+    assert [live.post(TEXT, prompt=["a", "b"], n=2, max_tokens=1).status_code for _ in range(5)] == [200] * 5
+
+
+def test_past_the_body_limit_is_a_413(hashed, serve):
+    live = serve(max_body=1000)
+    body = b'{"prompt": "a"}'.ljust(1000)
+    for content, status in ((body, 200), (body + b" ", 413), (body * 5000, 413)):
+        assert live.http.post(TEXT, content=content).status_code == status
+        assert live.http.post(TEXT, content=iter([content[:600], content[600:]])).status_code == status
+    assert refusal(live.http.post(TEXT, content=body * 2), 413).code == "request_too_large"
+    with live.raw() as connection:
+        connection.sendall(head(TEXT, 10**12))
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    live.assert_nothing_left()
+
+
+def test_a_stalled_sender_is_dropped(hashed, serve):
+    live = serve(client_timeout=0.3)
+    with live.raw() as silent, live.raw() as in_headers, live.raw() as in_body:
+        in_headers.sendall(head(TEXT, 10)[:30])
+        in_body.sendall(head(TEXT, 10) + b"{")
+        assert in_body.recv(12) == b"HTTP/1.1 408"
+        assert all(map(closed_by_server, (silent, in_headers, in_body)))
+    live.assert_nothing_left()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stalled_reader_is_dropped(hashed, serve, stream):
+    live = serve(client_timeout=0.3)
+    body = {"messages": HELLO, "logprobs": True, "top_logprobs": 20, "ignore_eos": True, "stream": stream}
+    connections = live.server.server_state.connections
+    with live.raw() as connection:
+        until(lambda: connections)
+        for each in list(connections):  # Otherwise the system's buffers would take megabytes.
+            each.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        data = json.dumps(body | {"max_tokens": 8000 if stream else 500}).encode()
+        connection.sendall(head(CHAT, len(data)) + data)
+        until(lambda: not connections)
+        assert live.metric("kvactors_generated_tokens_total") > 100
+        live.assert_nothing_left()
+
+
+def test_a_slow_reply_is_no_stall(steps, serve):
+    live = serve(client_timeout=0.1)
+    threading.Timer(0.5, steps.open).start()
+    assert live.events(CHAT, messages=HELLO, max_tokens=3)[-1] == "[DONE]"
+
+
+def test_a_failure_in_mid_stream_is_an_error_event(hashed, serve, caplog):
+    live, draws = serve({"speculate": False}), itertools.count(1)
+
+    def fail_later():
+        if next(draws) % 3 == 0:
+            assert begun.acquire(timeout=60)
+            raise RuntimeError("a private detail")
+
+    hashed.sample_hook, begun = fail_later, threading.Semaphore(0)
+    given = {"model": live.model, "stream": True, "extra_body": ENDLESS}
+    stream = live.client.chat.completions.create(messages=HELLO, **given)
+    begun.release()
+    with pytest.raises(openai.APIError, match="log has the cause"):
+        list(stream)
+    stream = live.client.responses.create(input="Hello", **given)
+    begun.release(2)
+    last = [strictly(ResponseStreamEvent, event.to_dict()) for event in stream][-1]
+    assert (last.type, last.response.error.code) == ("response.failed", "server_error")
+    assert "private" not in refusal(live.post(CHAT, messages=HELLO, **ENDLESS), 500).message
+    assert "a private detail" in caplog.text
+    live.assert_nothing_left()
+
+
+@pytest.mark.parametrize("cause", ["retired", "closed"])
+def test_without_a_device_it_is_unhealthy(hashed, serve, cause):
+    live = serve({"max_restarts": 0})
+    hashed.hook = lambda *_: "nan"
+    if cause == "closed":
+        live.rt.close()
+    for path, body in BODIES.items():
+        assert refusal(live.post(path, **body, stream=True), 503).type == "server_error"
+    refusal(live.http.get("/health"), 503)
+    assert live.metric("kvactors_device_up") == live.metric("kvactors_admitted") == 0
