@@ -49,7 +49,7 @@ async def answer(
     if not params.stream:
         replies = await generation.replies()
         choices = [{"index": index, **shape.whole(index, reply)} for index, reply in enumerate(replies)]
-        return head | {"choices": choices, "usage": _usage(generation, replies, n)}
+        return head | {"choices": choices, "usage": _usage(replies, n)}
 
     chunk = head | {"usage": None} if params.include_usage else head
 
@@ -63,11 +63,11 @@ async def answer(
     replies = await generation.replies()
     events += chunks([(index, shape.closing(index, reply)) for index, reply in enumerate(replies)])
     if params.include_usage:
-        events += data_events([head | {"choices": [], "usage": _usage(generation, replies, n)}])
+        events += data_events([head | {"choices": [], "usage": _usage(replies, n)}])
     return events + b"data: [DONE]\n\n"
 
 
-def _usage(generation: Generation, replies: Sequence[Reply], n: int) -> Json:
+def _usage(replies: Sequence[Reply], n: int) -> Json:
     """A prompt counts once, and is as cached as it was for the reply that had to compute it."""
     groups = [[reply.usage for reply in replies[at : at + n]] for at in range(0, len(replies), n)]
     prompt = sum(group[0].prompt_tokens for group in groups)
@@ -78,5 +78,7 @@ def _usage(generation: Generation, replies: Sequence[Reply], n: int) -> Json:
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
-        "completion_tokens_details": {"reasoning_tokens": generation.reasoning_tokens()},
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(reply.usage.reasoning_tokens for reply in replies)
+        },
     }

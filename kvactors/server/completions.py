@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from kvactors.actors.input_processor import MAX_CHARS_PER_TOKEN, InputProcessor
+from kvactors.actors.input_processor import InputProcessor
 from kvactors.actors.seeds import derive_seed
 from kvactors.errors import ContextOverflow
 from kvactors.messages import Generate
@@ -17,6 +17,7 @@ from kvactors.server.generation import generating
 from kvactors.server.logprobs import MAX_TOP, text_logprobs
 from kvactors.server.params import REQUIRED, Params, invalid
 from kvactors.text.history import History
+from kvactors.text.prompter import check_size
 from kvactors.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 16
@@ -65,8 +66,7 @@ def _encoded(processor: InputProcessor, prompts: list[Prompt], limit: int) -> li
     encoded, prefix = [], processor.tokenizer.prefix
     for prompt in prompts:
         if isinstance(prompt, str):
-            if len(prompt) > limit * MAX_CHARS_PER_TOKEN:
-                raise ContextOverflow(0, len(prompt) // MAX_CHARS_PER_TOKEN, limit)
+            check_size(len(prompt), 0, limit)
             tokens = processor.encode(prompt)
             prompt = tokens if tokens[: len(prefix)] == prefix else prefix + tokens
         if not prompt:

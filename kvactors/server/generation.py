@@ -74,10 +74,6 @@ class Generation:
             self._service.metrics.note_reply(reply)
         return replies
 
-    def reasoning_tokens(self) -> int:
-        deltas = (delta for envelope in self._envelopes for delta in envelope.output.deltas)
-        return sum(len(delta.tokens) for delta in deltas if delta.reasoning)
-
     async def close(self) -> None:
         """Cancels what is unfinished, and waits until the temporary conversations are gone."""
         for closing in [chat._actor.mailbox.close() for chat in self._chats]:

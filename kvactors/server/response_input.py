@@ -1,11 +1,12 @@
 """A request to /v1/responses, put into the chat terms that the runtime takes."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from kvactors import batch
+from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
 from kvactors.server.exchange import Json
 from kvactors.server.logprobs import MAX_TOP
@@ -14,32 +15,11 @@ from kvactors.server.params import REQUIRED, Metadata, Params, invalid
 _LOGPROBS = "message.output_text.logprobs"
 _Include = Literal["message.output_text.logprobs", "reasoning.encrypted_content"]
 """Reasoning is given in the clear, which serves a client that asks for it in order to send it back."""
+_ITEMS = (None, "message", "function_call", "function_call_output", "reasoning")
 
 
 class _Part(Struct):
-    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text"]
-    text: str = ""
-    refusal: str = ""
-
-
-class _Message(Struct, tag="message"):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part]
-
-
-class _Call(Struct, tag="function_call"):
-    call_id: str
-    name: str
-    arguments: str
-
-
-class _CallOutput(Struct, tag="function_call_output"):
-    call_id: str
-    output: str | list[_Part]
-
-
-class _Reasoning(Struct, tag="reasoning"):
-    content: list[_Part] | None = None
+    text: str
 
 
 class _Tool(Struct):
@@ -139,45 +119,24 @@ def _chat_format(form: _Format) -> Json:
 
 
 def _messages(given: str | list[Json]) -> list[Json]:
-    """A reply's reasoning, text and calls are items of their own here, and one message in a chat."""
+    """A reply's reasoning is an item of its own here, and a part of its message in a chat."""
     messages: list[Json] = []
-
-    def reply(*later: str) -> Json:
-        """The assistant's message to add to. It is a new one if the last has a part that comes `later`."""
-        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, later)):
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    for item in map(_item, items, range(len(items))):
-        if isinstance(item, _Call):
-            function = {"name": item.name, "arguments": item.arguments}
-            reply().setdefault("tool_calls", []).append(
-                {"id": item.call_id, "type": "function", "function": function}
-            )
-        elif isinstance(item, _CallOutput):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
-        elif isinstance(item, _Reasoning):
-            if item.content:
-                reply("reasoning_content", "content", "tool_calls")["reasoning_content"] = _text(item.content)
-        elif item.role == "assistant":
-            reply("content")["content"] = _text(item.content)
-        else:
-            messages.append({"role": item.role, "content": _text(item.content)})
+    reasoning = ""
     try:
+        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+            if (kind := item.get("type")) not in _ITEMS:
+                raise InvalidRequest(f"this server takes no item of the type {kind!r:.80}.")
+            if kind == "reasoning":
+                parts = checked(item.get("content") or [], list[_Part], "reasoning")
+                reasoning += "".join(part.text for part in parts)
+                continue
+            message = {key: value for key, value in item.items() if key != "phase"}
+            if reasoning and item.get("role") == "assistant":
+                message["reasoning_content"] = reasoning
+            elif reasoning:  # Calls that follow join this message.
+                messages.append({"role": "assistant", "reasoning_content": reasoning})
+            messages.append(message)
+            reasoning = ""
         return batch.question(messages)
     except InvalidRequest as error:
         raise invalid("input", str(error)) from None
-
-
-def _item(item: Json, index: int) -> Any:
-    try:
-        kind = {"type": item.get("type") or "message"}
-        return msgspec.convert(item | kind, _Message | _Call | _CallOutput | _Reasoning)
-    except msgspec.ValidationError as error:
-        advice = "This server takes text messages, reasoning, function calls and their outputs."
-        raise invalid("input", f"item {index}: {error!s:.200}. {advice}") from None
-
-
-def _text(content: str | list[_Part]) -> str:
-    return content if isinstance(content, str) else "".join(part.text + part.refusal for part in content)

@@ -52,7 +52,7 @@ class ResponseWriter:
         for call in delta.tool_calls:
             self._add_call(call)
 
-    def finish(self, reply: Reply, reasoning_tokens: int) -> None:
+    def finish(self, reply: Reply) -> None:
         """Completes `document`. The client hears of that only through `last_events`."""
         status, usage = "incomplete" if reply.finish_reason == "length" else "completed", reply.usage
         if not self._items:
@@ -67,7 +67,7 @@ class ResponseWriter:
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
 

@@ -37,7 +37,7 @@ async def create(exchange: Exchange) -> Answer:
                 if params.stream:
                     await exchange.write(writer.take_events())
             (reply,) = await generation.replies()
-            writer.finish(reply, generation.reasoning_tokens())
+            writer.finish(reply)
         if request.store:
             await service.responses.add(exchange.tenant, chat, writer.document, len(exchange.body))
             kept = True

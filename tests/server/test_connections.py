@@ -25,7 +25,8 @@ def steps(hashed):
 
     class Steps(threading.Semaphore):
         def open(self):
-            self.release(10**9)
+            hashed.hook = lambda *_: None
+            self.release()
 
     permits = Steps(0)
     hashed.hook = lambda *_: permits.acquire(timeout=60)
@@ -41,7 +42,7 @@ def closed_by_server(connection):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_cancels_what_runs_and_what_is_queued(steps, serve, stream):
+def test_a_disconnect_cancels_what_runs_and_what_is_queued(serve, steps, stream):
     live = serve({"max_batch": 2, "speculate": False})
     with ExitStack() as stack:
         for path, body in BODIES.items():
@@ -57,7 +58,7 @@ def test_a_disconnect_cancels_what_runs_and_what_is_queued(steps, serve, stream)
     assert live.metric("kvactors_steps_total") <= 21
 
 
-def test_past_the_admission_limit_is_a_429_at_once(steps, serve):
+def test_past_the_admission_limit_is_a_429_at_once(serve, steps):
     live = serve(max_requests=4)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(live.post, CHAT, messages=HELLO, n=3, max_tokens=2)
@@ -117,7 +118,7 @@ def test_a_stalled_reader_is_dropped(hashed, serve, stream):
         live.assert_nothing_left()
 
 
-def test_a_slow_reply_is_no_stall(steps, serve):
+def test_a_slow_reply_is_no_stall(serve, steps):
     live = serve(client_timeout=0.1)
     threading.Timer(0.5, steps.open).start()
     assert live.events(CHAT, messages=HELLO, max_tokens=3)[-1] == "[DONE]"
