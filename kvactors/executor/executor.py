@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, Self, overload
 
+import numpy as np
 import openvino as ov
 from msgspec.structs import replace
 
@@ -32,7 +33,7 @@ from kvactors.executor.stats import (
     Recorder,
     RequestStatsPerIteration,
 )
-from kvactors.executor.waiting import Timeout
+from kvactors.executor.waiting import Timeout, deadline_of
 from kvactors.messages import Close
 from kvactors.models import Model
 from kvactors.replies import Reply
@@ -49,7 +50,10 @@ class Executor:
         *,
         encoder: sources.Source | None = None,
     ) -> None:
-        """`model` and `encoder` are each a hub id, a folder, an IR's .xml file or an openvino.Model."""
+        """`model` and `encoder` are each a hub id, a folder, an IR's .xml file or an openvino.Model.
+
+        `model` may also be an ONNX decoder.
+        """
         self._config = config = validated(config)
         loaded = sources.load(model, encoder, config)
         self._responses, self._recorder = ResponseQueue(config.max_untaken_responses), Recorder(config)
@@ -120,26 +124,46 @@ class Executor:
                 ]
 
     @overload
-    def await_responses(self, ids: int | None = None, timeout: Timeout = None) -> list[Response]: ...
+    def await_responses(
+        self,
+        ids: float | timedelta | None = None,
+        timeout: Timeout = None,
+        *,
+        id: int | None = None,
+        timeout_ms: float | None = None,
+    ) -> list[Response]: ...
 
     @overload
-    def await_responses(self, ids: Sequence[int], timeout: Timeout = None) -> list[list[Response]]: ...
+    def await_responses(
+        self, ids: Sequence[int], timeout: Timeout = None, *, timeout_ms: float | None = None
+    ) -> list[list[Response]]: ...
 
     def await_responses(
-        self, ids: int | Sequence[int] | None = None, timeout: Timeout = None
+        self,
+        ids: Sequence[int] | Timeout = None,
+        timeout: Timeout = None,
+        *,
+        id: int | None = None,
+        timeout_ms: float | None = None,
     ) -> list[Response] | list[list[Response]]:
-        """The responses of any request, of one, or of each of several. Empty where the time ran out."""
+        """The responses of any request, of one, or of each of several. Empty where the time ran out.
+
+        As in the original, a lone float or timedelta is the timeout for any request, and an int is an id.
+        """
         self._check_open()
-        if isinstance(ids, timedelta) and timeout is None:  # The original's overload for any request.
+        if id is not None:
+            if ids is not None:
+                raise InvalidRequest("Give id or ids, and not both.")
+            ids = checked(id, int, "id")
+        elif isinstance(ids, float | np.floating | timedelta) and timeout is None:
             ids, timeout = None, ids
+        deadline = deadline_of(timeout, timeout_ms)
         if ids is None:
-            return self._responses.take_any(timeout)
+            return self._responses.take_any(deadline)
         wanted: int | list[int] = checked(ids, int | list[int], "ids")  # type: ignore[arg-type]
-        return (
-            self._responses.take([wanted], timeout)[0]
-            if isinstance(wanted, int)
-            else self._responses.take(wanted, timeout)
-        )
+        if isinstance(wanted, int):
+            return self._responses.take([wanted], deadline)[0]
+        return self._responses.take(wanted, deadline)
 
     def get_num_responses_ready(self, id: int | None = None) -> int:
         self._check_open()

@@ -75,11 +75,13 @@ class KVCacheEventManager:
         """By device and block: its level, and the id of its latest event."""
         self._started = self._closed = False
 
-    def get_latest_events(self, timeout: Timeout = None) -> list[KVCacheEvent]:
+    def get_latest_events(
+        self, timeout: Timeout = None, *, timeout_ms: float | None = None
+    ) -> list[KVCacheEvent]:
         """The events since the last call. If there are none, it waits for one, the timeout or shutdown."""
         if self._closed and not self._unread:
             raise Closed("The executor is shut down, and all its events have been read.")
-        self._waiters.wait(None, lambda: self._unread or self._closed, deadline_of(timeout))
+        self._waiters.wait(None, lambda: self._unread or self._closed, deadline_of(timeout, timeout_ms))
         with self._lock:
             events = list(self._unread.values())
             self._unread.clear()

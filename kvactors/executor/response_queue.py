@@ -9,7 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from kvactors.executor.requests import Response
-from kvactors.executor.waiting import Timeout, Waiters, deadline_of
+from kvactors.executor.waiting import Waiters
 
 _ANY, _DRAINED = "any", "drained"
 
@@ -58,8 +58,7 @@ class ResponseQueue:
     def count(self, request_id: int | None) -> int:
         return self.untaken if request_id is None else len(self._ready.get(request_id, ()))
 
-    def take_any(self, timeout: Timeout) -> list[Response]:
-        deadline = deadline_of(timeout)
+    def take_any(self, deadline: float) -> list[Response]:
         taken: list[Response] = []
 
         def take() -> bool:
@@ -76,9 +75,9 @@ class ResponseQueue:
                 self._waiters.wake(_ANY, everyone=False)
         return taken
 
-    def take(self, ids: Sequence[int], timeout: Timeout) -> list[list[Response]]:
+    def take(self, ids: Sequence[int], deadline: float) -> list[list[Response]]:
         """Waits until each id has a response or can never have one, as when another thread took its last."""
-        deadline, missing = deadline_of(timeout), ids
+        missing = ids
         while True:
             for request_id in missing:
                 self._waiters.wait(request_id, partial(self._answered, request_id), deadline)

@@ -8,7 +8,7 @@ import openvino as ov
 from msgspec.structs import replace
 
 from kvactors.errors import InvalidRequest
-from kvactors.models import Model, export_encoder_decoder, ir
+from kvactors.models import Model, export_encoder_decoder, ir, onnx
 from kvactors.models.files import GRAPH, read_json
 from kvactors.models.hub import find
 from kvactors.settings import Settings
@@ -47,6 +47,8 @@ def _graph_file(source: str | os.PathLike[str], part: str, settings: Settings) -
     """The IR file that `source` names, or its `part` of a pair. None for a model that stands alone."""
     if isinstance(source, str | os.PathLike) and Path(source).suffix == ".xml":
         return Path(source).expanduser().absolute()
+    if onnx.named_file(source):
+        return None
     folder = find(source).folder
     if (folder / part).is_file():
         return folder / part

@@ -95,7 +95,7 @@ def load_model(
         limit, windows = hf_config.context_limit(config), hf_config.declared_windows(config)
     context = hf_config.choose_context(name, limit, max_context)
     # An exported window counts masked positions too, and with no config there may be one.
-    exact_mask = facts is not None or (bool(config) and not any(windows))
+    exact_mask = facts is not None or (bool(config) and not any(windows) and not ir.paging_obstacle(read()))
     return Model(
         name=name,
         read_graph=lambda: read().clone(),

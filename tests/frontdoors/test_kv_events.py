@@ -99,6 +99,7 @@ def test_a_full_buffer_drops_the_oldest(tiny):
         (created,) = manager.get_latest_events()
         assert (created.event_id, created.data) == (0, KVCacheCreatedData([20]))
         assert manager.get_latest_events(0.01) == []
+        assert manager.get_latest_events(timeout_ms=50) == []
         (reply,) = run(executor, request(ids(130), 20))
         events = manager.get_latest_events()
         assert [event.event_id for event in events] == [3, 4, 5]

@@ -42,6 +42,7 @@ def step(session, tokens, past):
         "input_ids": np.array([tokens], np.int64),
         "attention_mask": np.ones((1, past + len(tokens)), np.int64),
         "position_ids": np.arange(past, past + len(tokens))[None],
+        "past_key_values.0.key": np.zeros((1, 2, 0, 32), np.float32),
     }
     (logits,) = session.run(None, feed)
     return logits[0]
@@ -133,7 +134,8 @@ def test_a_session_describes_itself(session, reference):
         (["present.0.key"], {"input_ids": [[5]]}, "Unknown output"),
         ("logits", {"input_ids": [[5]]}, "a list"),
         (None, {}, "input_ids"),
-        (None, {"input_ids": [[5]], "past_key_values.0.key": [[0]]}, "Unknown input"),
+        (None, {"input_ids": [[5]], "past_key_values.0.key": [[0]]}, "must be empty"),
+        (None, {"input_ids": [[5]], "token_type_ids": [[0]]}, "Unknown input"),
         (None, {"input_ids": [5]}, "shape"),
         (None, {"input_ids": [[5], [6]]}, "one sequence"),
         (None, {"input_ids": [[5], [6, 7]]}, "shape"),

@@ -142,6 +142,8 @@ def test_awaiting_any_one_or_several(tiny, gate):
         assert executor.await_responses(timeout=0.01) == executor.await_responses(timedelta(0)) == []
         a = gate.hold(executor, request(ids(3), 2))
         b, c, d = executor.enqueue_requests([request(ids(3), 2)] * 3)
+        assert executor.await_responses(0.01) == executor.await_responses(timeout_ms=10) == []
+        assert executor.await_responses(id=a, timeout=timedelta(milliseconds=10)) == []
         assert executor.await_responses(a, 0.01) == executor.await_responses([]) == []
         waiting, unknown = executor.await_responses([a, 99], 0.01)
         assert (waiting, unknown[0].request_id, unknown[0].result) == ([], 99, None)
@@ -152,7 +154,16 @@ def test_awaiting_any_one_or_several(tiny, gate):
         assert [executor.get_num_responses_ready(each) for each in (a, b)] == [0, 1]
         assert sorted(response.request_id for response in executor.await_responses()) == [b, d]
         assert "finished" in executor.await_responses(a)[0].error
-        for bad in ({"ids": 0.5}, {"ids": ["1"]}, {"timeout": -1}, {"timeout": float("nan")}):
+        for bad in (
+            {"ids": 0.5, "timeout": 1},
+            {"ids": -0.5},
+            {"ids": ["1"]},
+            {"ids": a, "id": a},
+            {"timeout": -1},
+            {"timeout": float("nan")},
+            {"timeout_ms": -1},
+            {"timeout": 1, "timeout_ms": 1},
+        ):
             with pytest.raises(kv.InvalidRequest):
                 executor.await_responses(**bad)
 

@@ -1,11 +1,14 @@
 """The executor's queue of responses, with many waiters or with none."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 
 import kvactors as kv
 from kvactors.executor.response_queue import ResponseQueue
+from kvactors.executor.waiting import deadline_of
 from tests.frontdoors.support import config, output, request, results, run
 from tests.helpers import ids, until
 
@@ -17,12 +20,17 @@ def test_a_response_wakes_only_the_thread_that_waits_for_it(monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         for request_id in range(1, 9):
             queue.open(request_id)
-        waiters = {i: pool.submit(queue.take, [i], 60) for i in range(1, 9)}
+        waiters = {i: pool.submit(queue.take, [i], time.monotonic() + 60) for i in range(1, 9)}
         until(lambda: len(looks) == 16)  # Each looks before and after it has signed up.
         for request_id, waiter in waiters.items():
             looks.clear()
             queue.post(response := kv.Response(request_id, error="done"))
             assert (waiter.result(), set(looks)) == ([[response]], {request_id})
+
+
+def test_timeout_ms_counts_milliseconds(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 100.0)
+    assert deadline_of(None, 1500) == deadline_of(1.5) == deadline_of(timedelta(seconds=1.5)) == 101.5
 
 
 def test_untaken_responses_are_bounded_and_no_token_is_lost(tiny):

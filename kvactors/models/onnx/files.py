@@ -144,6 +144,11 @@ def _explained(source: Path | bytes, message: str) -> ModelError:
         if (path := source.parent / data[1]).is_file():
             return damaged(path, f"it is shorter than {source.name} says")
         return ModelError(f"{subject} keeps its weights in {path}, which is missing. Put that file there.")
+    if outside := re.search(r"Path '(.*)' resolves to .* outside the base directory", message):
+        return ModelError(
+            f"{subject} keeps its weights in {outside[1]}, a path or link that leads out of its folder. "
+            "Put the file itself there."
+        )
     if unknown := re.search(r"No conversion rule found for operations: (.*)", message):
         return ModelError(f"{subject} has operators that OpenVINO does not know: {unknown[1]}.")
     # The message is a trail of source locations, with the cause at its end.

@@ -16,7 +16,7 @@ TOKEN_INPUTS = {
     "position_ids": "sequence_length",
 }
 """With the name of each one's second axis."""
-_PAST = re.compile(r"past_key_values\.(0|[1-9][0-9]{0,5})\.(key|value)")
+PAST = re.compile(r"past_key_values\.(0|[1-9][0-9]{0,5})\.(key|value)")
 _ELEMENTS = {
     "i64": "int64",
     "i32": "int32",
@@ -80,7 +80,9 @@ class Interface:
         )
 
     def _check(self, inputs: dict[str, ov.Output], outputs: dict[str, ov.Output]) -> None:
-        others = [key for key in inputs if key not in TOKEN_INPUTS and not _PAST.fullmatch(key)]
+        if not outputs:
+            raise ModelError(f"{self._name} is damaged, or is not an ONNX model: it has no graph.")
+        others = [key for key in inputs if key not in TOKEN_INPUTS and not PAST.fullmatch(key)]
         if "encoder_hidden_states" in others or "encoder_attention_mask" in others:
             raise ModelError(
                 f"{self._name} is half of an encoder-decoder. Conversations need a decoder-only model."
@@ -90,7 +92,7 @@ class Interface:
         if "input_ids" not in inputs or "logits" not in outputs:
             ends = f"its inputs are {_listed(inputs)}, and its outputs {_listed(outputs)}"
             raise self._refused(f"is not a text decoder from `input_ids` to `logits`: {ends}")
-        if not any(map(_PAST.fullmatch, inputs)):
+        if not any(map(PAST.fullmatch, inputs)):
             raise self._refused(
                 f"has no KV cache as `past_key_values.N.key`: its inputs are {_listed(inputs)}"
             )
