@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 CPP = $(wildcard $(foreach at,kvactors/kernels/src tests/kernels,$(at)/*.cpp $(at)/*.h $(at)/*/*.h))
 
-.PHONY: demo test lab lint test-kernels test-gpu test-browser test-server test-cluster test-export bench
+.PHONY: demo test lab lint test-kernels test-gpu test-browser test-server test-trained test-cluster test-export bench
 
 demo: $(VENV)/with-base
 	$(BIN)/kvactors demo
@@ -36,6 +36,10 @@ test-browser: $(VENV)/with-dev
 
 test-server: $(VENV)/with-test-server
 	$(BIN)/pytest -m server
+
+# Downloads a model of 700 MB.
+test-trained: $(VENV)/with-test
+	$(BIN)/pytest -m trained
 
 test-cluster: $(VENV)/with-test-server $(VENV)/with-cluster
 	$(BIN)/pytest -m cluster

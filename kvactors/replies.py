@@ -50,7 +50,7 @@ class Part(msgspec.Struct, frozen=True):
 
 
 class Delta(msgspec.Struct, frozen=True):
-    """The next part of a reply. `text` is exactly what `tokens` add, in whole characters."""
+    """The next part of a reply. `text` is what `tokens` add, in whole characters, after any prefill."""
 
     text: str
     tokens: list[int]

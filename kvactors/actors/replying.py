@@ -154,7 +154,9 @@ class _Sample:
         calls = [call for delta in deltas for call in delta.tool_calls]
         schema, document = options.json_schema, None
         if schema is not None:
-            document = self.log().entries[-1].content if self._last.resumed else content
+            # A prefill that is no start of the JSON stands before it.
+            own = content.removeprefix(options.prefill or "")
+            document = self.log().entries[-1].content if self._last.resumed else own
         logprobs = [each for delta in deltas for each in delta.logprobs or ()]
         cached = self.cached if self._first_at else 0
         return Reply(

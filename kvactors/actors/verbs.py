@@ -101,7 +101,8 @@ async def _reply(
         if watching is not None:
             await watching
     replies, history = replying.finish()
-    realign = replies[0].finish_reason not in ("eos", "length") or history is None
+    whole = replies[0].finish_reason in ("eos", "tool_calls", "length") and replies[0].stop is None
+    realign = not whole or history is None
     return Outcome(replies[0], history, realign=realign, replies=replies)
 
 

@@ -67,21 +67,12 @@ def call_grammar(form: ReplyFormat, tools: Tools, *, several: bool, to_json: Cal
         arguments = elements(name, schema) if calls.xml else rule("%json " + to_json(_closed(schema)))
         slots = {"$name": _quoted(name), "$arguments": arguments, "$id": "/[a-zA-Z0-9]{9}/"}
         parts = re.split(r"(\$[a-z]+)", calls.layout)
-        # The lexer never backtracks, so a name is one lexeme with the text after it: "get" and "get_all".
-        at = parts.index("$name")
-        head = f"{markup(''.join(parts[:at]))} {_named(form, name, parts[at + 1])}"
-        return " ".join([head, *(slots[part] if part in slots else markup(part) for part in parts[at + 2 :])])
+        return " ".join(slots[part] if part in slots else markup(part) for part in parts)
 
     any_call = rule(" | ".join([call(name, schema) for name, schema in tools.items()]))
     more = f"({markup(calls.separator)} {any_call})*" if several and calls.separator is not None else ""
     opening, closing = map(markup, calls.brackets)
     return "\n".join([f"start: {opening} {any_call} {more} {closing}", *rules])
-
-
-def _named(form: ReplyFormat, name: str, following: str) -> str:
-    first, *rest = form.split(following)
-    parts = [name + first, *rest] if isinstance(first, str) else [name, first, *rest]
-    return " ".join(_quoted(part) if isinstance(part, str) else f"<[{part}]>" for part in parts)
 
 
 def _closed(schema: Schema) -> Schema:
@@ -97,10 +88,14 @@ def _closed(schema: Schema) -> Schema:
 
 
 def _words(options: list[Schema]) -> list[str] | None:
-    """The strings of an enumeration that has nothing else."""
+    """The texts of an enumeration that has only strings, and perhaps null."""
     if any(without(option, "type", "enum", "const", *ANNOTATIONS) for option in options):
         return None
-    words = [word for option in options for word in option.get("enum", [option.get("const")])]
+    words = []
+    for option in options:
+        if option.get("type") != "null" and not option.keys() & {"enum", "const"}:
+            return None
+        words += ["null" if word is None else word for word in option.get("enum", [option.get("const")])]
     return words if words and all(isinstance(w, str) and "</parameter>" not in w for w in words) else None
 
 

@@ -73,8 +73,8 @@ class Grammars:
             several = options.parallel_tool_calls and chosen is tools
             return self._matcher(_Key("tools", json.dumps([chosen, several]), salt))
 
-        # A block of the model's own would spoil a pattern's `text`, or one that is spelled in
-        # ordinary tokens could not be told from an answer's start.
+        # The model may open a block by itself, except under a regex, whose result is the reply's `text`.
+        # An opener that is spelled in several tokens could not be told from the start of an answer.
         may_reason = reasoning is CHANNELS or (
             reasoning is not None and reasoning.opener in self._tokenizer.markers and options.regex is None
         )
@@ -90,7 +90,8 @@ class Grammars:
             may_call = tools and not tools_are_template_args(options)
             return Rules(answer, call_matcher() if may_call else None, may_reason)
         if tools and calls and calls.separator is not None and not options.parallel_tool_calls and opener:
-            return Rules(calls=call_matcher(), trigger=opener)
+            with contextlib.suppress(InvalidRequest):  # Then the parser leaves further calls in the content.
+                return Rules(calls=call_matcher(), trigger=opener)
         return Rules(forbidden=opener if choice == "none" else None)
 
     def _matcher(self, key: _Key) -> "LLMatcher":

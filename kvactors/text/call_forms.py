@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
-from kvactors.schemas.queries import Schema, branches, json_types, takes_text
+from kvactors.schemas.queries import Schema, branches, json_types, resolved, takes_text
 
 Tools = Mapping[str, Schema]
 """The schema of each tool's arguments, by its name."""
@@ -125,7 +125,7 @@ def _read_elements(text: str, tools: Tools) -> list[WrittenCall]:
     while function := _FUNCTION.match(text, at):
         name, at, arguments = function[1].strip(), function.end(), {}
         schema = tools.get(name, {})
-        properties = schema.get("properties")
+        properties = resolved(schema, schema).get("properties")
         while parameter := _PARAMETER.match(text, at):
             key, value, at = parameter[1], parameter[2].removeprefix("\n").removesuffix("\n"), parameter.end()
             own = properties.get(key, {}) if isinstance(properties, dict) else {}

@@ -6,7 +6,6 @@ import re
 import string
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -16,6 +15,7 @@ from kvactors.options import Options
 from kvactors.replies import Delta, Part, ToolCall
 from kvactors.schemas.tools import check_tool_choice
 from kvactors.text.call_forms import Tools, WrittenCall
+from kvactors.text.dialect import calls_of
 from kvactors.text.reply_format import ReplyFormat
 from kvactors.text.reply_parser import ReplyParser
 from kvactors.text.transcript import Entry, Transcript
@@ -223,10 +223,10 @@ def joined(parts: Iterable[Part], kind: str, start: int = 0) -> str:
 
 
 def _calls_of(entry: Entry) -> Iterator[ToolCall]:
-    """Those that are well formed: a message from an older snapshot may hold anything."""
-    calls: Any = (entry.fields or {}).get("tool_calls")
-    for call in calls if isinstance(calls, list) else ():
-        if isinstance(call, dict) and isinstance(function := call.get("function", call), dict):
-            arguments = function.get("arguments")
-            copy = deepcopy(arguments) if isinstance(arguments, dict) else {}
-            yield ToolCall(str(call.get("id", "")), str(function.get("name")), copy)
+    for call in calls_of(entry.fields):
+        arguments = deepcopy(call["function"].get("arguments"))
+        yield ToolCall(
+            str(call.get("id", "")),
+            call["function"]["name"],
+            arguments if isinstance(arguments, dict) else {},
+        )

@@ -26,16 +26,21 @@ def wearing(model_of):
 @pytest.fixture
 def script(monkeypatch):
     """`script(rt, text)` has the sampler draw that text next, as far as the constraints allow it."""
-    waiting, draw = deque(), Sampler.draw
+    init, draw, current = Sampler.__init__, Sampler.draw, [deque()]
+
+    def remember(self, *args):
+        init(self, *args)
+        self.script = current[0]  # A cancelled reply may take another step, but nothing from a later script.
 
     def scripted(self, logits, position, banned=None):
+        waiting = getattr(self, "script", None)
         if waiting and (banned is None or not banned[waiting[0]]):
             return waiting.popleft()
         return draw(self, logits, position, banned)
 
     def say(rt, text):
-        waiting.clear()
-        waiting.extend(rt.encode(text))
+        current[0] = deque(rt.encode(text))
 
+    monkeypatch.setattr(Sampler, "__init__", remember)
     monkeypatch.setattr(Sampler, "draw", scripted)
     return say

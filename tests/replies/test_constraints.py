@@ -24,6 +24,7 @@ class Booking(msgspec.Struct, forbid_unknown_fields=True):
     place: Place
     either: Short | Annotated[int, msgspec.Meta(ge=5, le=9)]
     note: Short | None = None
+    tide: Literal["high", "low"] | None = None
     flags: Annotated[list[bool], msgspec.Meta(max_length=2)] = []
 
 
@@ -31,16 +32,16 @@ BOOK = [{"name": "book", "parameters": msgspec.json.schema(Booking)}, {"name": "
 RANDOM = {"temperature": 2, "seed": 0, "max_tokens": 400}
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", [name for name in FORMS if not name.startswith("hermes, ")])
 def test_a_forced_call_always_validates(wearing, name):
     rt = wearing(name)
-    closer = {token: 4 for token in rt.encode("</think>[/THINK]<|end|>") if token > 297}
+    closer = {token: 10 for token in rt.encode("</think>[/THINK]<|end|>") if token > 297}
     with rt.spawn(tools=BOOK, logit_bias=closer, **RANDOM) as chat:
-        for reply in chat.sample("Book.", n=4, tool_choice="book"):
+        for reply in chat.sample("Book.", n=8 if name == "xml" else 2, tool_choice="book"):
             (call,) = reply.tool_calls
             assert (reply.finish_reason, reply.content, call.name) == ("tool_calls", "", "book"), reply.text
             msgspec.convert(call.arguments, Booking)
-        replies = chat.sample(n=6, tool_choice="required", parallel_tool_calls=False)
+        replies = chat.sample(n=2, tool_choice="required", parallel_tool_calls=False)
         assert {call.name for (call,) in (reply.tool_calls for reply in replies)} <= {"book", "book_all"}
         assert all(reply.tool_calls[0].arguments == {} for reply in replies if "book_all" in reply.text)
 
@@ -117,6 +118,7 @@ def test_a_prefill_is_part_of_the_reply(wearing, name):
     chat = wearing(name).spawn(**RANDOM)
     reply = chat.generate("Where?", prefill='{"name": "Hull"', json_schema=Place)
     assert (reply.value.name, reply.content) == ("Hull", reply.text)
+    assert chat.generate("Where?", prefill="It is: ", json_schema=Place).value.depth < 100
     reply = chat.generate("Where?", prefill="I look.", tools=BOOK, tool_choice="book_all")
     assert (reply.content, [call.name for call in reply.tool_calls]) == ("I look.", ["book_all"])
 

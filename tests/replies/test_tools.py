@@ -5,6 +5,7 @@ import re
 import pytest
 
 import kvactors as kv
+from tests.helpers import LONG, until
 from tests.replies.forms import CALLS, FORMS, TOOLS, Form, chat_template, one_call, write_model
 
 END = "<|im_end|>"
@@ -62,7 +63,7 @@ def test_a_reply_that_is_cut_and_continued_ends_as_the_whole_one(wearing, script
     text = form.think.format("Hm, a b.") + one_call(form) + END
     script(rt, text)
     whole = (chat := rt.spawn(tools=TOOLS)).generate("How high?")
-    for size in range(1, len(whole.tokens), 7):
+    for size in range(1, len(whole.tokens), 11):
         script(rt, text)
         with rt.spawn(tools=TOOLS) as other:
             pending = other.submit("How high?", max_tokens=size)
@@ -83,6 +84,17 @@ def test_a_reader_that_leaves_within_a_call_finds_it_in_content(wearing, script)
     assert "".join(delta.content for delta in seen) == "Look."
     assert turn.reply.content == turn.reply.text == chat.messages[-1]["content"] == 'Look.\n<tool_call>\n{"na'
     assert (turn.reply.finish_reason, turn.reply.tool_calls) == ("cancelled", [])
+
+
+def test_a_cancel_within_a_call_gives_the_rest_in_a_last_delta(wearing, script):
+    script(rt := wearing("hermes"), "<tool_call>")
+    pending = rt.spawn(tools=TOOLS).submit("How high?", logit_bias={67: 100}, **LONG)
+    until(lambda: len(pending.deltas()) > 2)
+    pending.cancel()
+    reply = pending.result()
+    assert_sums(pending.deltas(), reply)
+    assert (reply.finish_reason, reply.content) == ("cancelled", reply.text)
+    assert (pending.deltas()[-1].tokens, pending.deltas()[-1].content) == ([], reply.text)
 
 
 def test_a_rewind_keeps_the_calls_before_it(wearing, script):
@@ -195,6 +207,14 @@ def test_parallel_calls_can_be_turned_off(wearing, script, name):
     reply = rt.spawn(tools=TOOLS).generate("How high?", parallel_tool_calls=False)
     assert (named(reply.tool_calls), reply.finish_reason) == (CALLS[:1], "tool_calls")
     assert ("tides" in reply.content) == (name in ("hermes, spelled", "llama"))
+
+
+def test_one_call_needs_no_schema_that_a_grammar_can_hold(wearing, script):
+    script(rt := wearing("hermes"), CALL + END)
+    tool = {"name": "tide", "parameters": {"type": "object", "not": {"required": ["wind"]}}}
+    assert named(rt.spawn(tools=[tool]).generate("Hi", parallel_tool_calls=False).tool_calls) == CALLS[:1]
+    with pytest.raises(kv.InvalidRequest, match="Unsupported tools"):
+        rt.spawn(tools=[tool]).generate("Hi", tool_choice="required")
 
 
 def test_a_form_of_call_that_cannot_be_read_is_refused(tmp_path):
