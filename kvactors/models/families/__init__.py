@@ -8,11 +8,13 @@ from kvactors.errors import ModelError
 from kvactors.models.families.base import Family
 from kvactors.models.families.gemma3 import Gemma3
 from kvactors.models.families.granite import Granite, Granite4
+from kvactors.models.families.lfm2 import Lfm2
 from kvactors.models.families.llama import Llama
 from kvactors.models.families.mistral import Mistral
 from kvactors.models.families.phi3 import Phi3
 from kvactors.models.families.qwen2 import Qwen2
 from kvactors.models.families.qwen3 import Qwen3
+from kvactors.models.families.qwen3_5 import Qwen35
 from kvactors.models.families.smollm3 import SmolLM3
 from kvactors.models.spec import Decoder
 
@@ -20,11 +22,13 @@ _ALL: tuple[type[Family], ...] = (
     Gemma3,
     Granite,
     Granite4,
+    Lfm2,
     Llama,
     Mistral,
     Phi3,
     Qwen2,
     Qwen3,
+    Qwen35,
     SmolLM3,
 )
 FAMILIES = {model_type: family for family in _ALL for model_type in family.HEAD_CLASSES}

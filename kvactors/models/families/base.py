@@ -73,7 +73,7 @@ class Family(msgspec.Struct, kw_only=True):
             config = text | {key: config[key] for key in _OUTER_KEYS if key in config}
         # transformers 5 nests this switch among the RoPE settings.
         config = config | {"partial_rotary_factor": rope_settings(config).get("partial_rotary_factor")}
-        known = {*cls.__struct_fields__, *cls.UNUSED_KEYS}
+        known = {*cls.__struct_encode_fields__, *cls.UNUSED_KEYS}
         for key, value in config.items():
             is_on = value and not (key in _OFF_AT_ONE and value == 1)
             if is_on and key not in known and not _BOOKKEEPING.fullmatch(key):

@@ -1,0 +1,117 @@
+"""LFM2 and LFM2.5: most layers have a short gated convolution in place of attention."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+import msgspec
+import openvino as ov
+import openvino.opset13 as ops
+
+from kvactors.models.families.base import Family
+from kvactors.models.nodes import scalar
+from kvactors.models.recurrent import Taps, causal_convolution
+from kvactors.models.rope import Count, Positive
+from kvactors.models.spec import Attention, Decoder, Layer, Mlp, Projection
+
+if TYPE_CHECKING:
+    from kvactors.models.graph import Builder
+
+
+@dataclass(frozen=True)
+class ShortConvolution:
+    name: str
+    input: Projection
+    """Gives a gate for before the convolution, one for after it, and the signal."""
+    output: Projection
+    taps: int
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return self.input, self.output
+
+    def build(self, builder: "Builder", x: ov.Node) -> ov.Node:
+        before, after, signal = ops.split(builder.linear(x, self.input), scalar(-1), 3).outputs()
+        gated = ops.multiply(before, signal).output(0)
+        mixed = causal_convolution(builder, gated, self.name, self.taps, bias=self.input.bias)
+        return builder.linear(ops.multiply(after, mixed), self.output)
+
+
+class Lfm2(Family, kw_only=True):
+    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {"lfm2": "Lfm2ForCausalLM"}
+    UNUSED_KEYS: ClassVar[frozenset[str]] = frozenset(
+        {"block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads", "theta"}
+        | {"block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init"}
+    )
+
+    intermediate_size: Count = 12288
+    block_ff_dim: Count | None = None
+    block_auto_adjust_ff_dim: bool = True
+    block_ffn_dim_multiplier: Positive | None = 1.0
+    block_multiple_of: Count = 256
+    block_use_swiglu: Literal[True] = True
+    use_pos_enc: Literal[True] = True
+    num_key_value_heads: Count | None = 8
+    norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-5
+    tie_word_embeddings: bool = True
+    tie_embedding: bool | None = None
+    taps: Taps = msgspec.field(default=3, name="conv_L_cache")
+    conv_bias: bool = False
+    layer_types: list[Literal["conv", "full_attention"]] | None = None
+    full_attn_idxs: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        self.rms_norm_eps = self.norm_eps
+        if self.tie_embedding is not None:
+            self.tie_word_embeddings = self.tie_embedding
+
+    def decoder(self) -> Decoder:
+        return replace(super().decoder(), final_norm=self.norm("model.embedding_norm"))
+
+    def layer(self, index: int) -> Layer:
+        kinds, listed = self.per_layer("layer_types"), self.full_attn_idxs
+        attends = kinds[index] == "full_attention" if kinds else listed is None or index in listed
+        return Layer(
+            mixer_norm=self.norm(f"model.layers.{index}.operator_norm"),
+            mixer=self.attention(index) if attends else self.convolution(index),
+            mlp_norm=self.norm(f"model.layers.{index}.ffn_norm"),
+            mlp=self.mlp(index),
+        )
+
+    def attention(self, index: int) -> Attention:
+        at, attention = f"model.layers.{index}.self_attn", super().attention(index)
+        return replace(
+            attention,
+            output=attention.output._replace(parts={f"{at}.out_proj": self.hidden_size}),
+            qk_norms=tuple(self.norm(f"{at}.{name}_layernorm") for name in "qk"),
+        )
+
+    def convolution(self, index: int) -> ShortConvolution:
+        at, hidden = f"model.layers.{index}.conv", self.hidden_size
+        return ShortConvolution(
+            name=f"{at}.conv",
+            input=Projection({f"{at}.in_proj": 3 * hidden}, hidden, self.conv_bias),
+            output=Projection({f"{at}.out_proj": hidden}, hidden, self.conv_bias),
+            taps=self.taps,
+        )
+
+    def mlp(self, index: int) -> Mlp:
+        at, hidden, size = f"model.layers.{index}.feed_forward", self.hidden_size, self.mlp_size
+        return Mlp(
+            gate_up=tuple(Projection({f"{at}.{name}": size}, hidden) for name in ("w1", "w3")),
+            down=Projection({f"{at}.w2": hidden}, size),
+        )
+
+    @property
+    def mlp_size(self) -> int:
+        """The config may give the width of an ungated MLP with about as many weights."""
+        size = self.block_ff_dim or self.intermediate_size
+        if not self.block_auto_adjust_ff_dim:
+            return size
+        if self.block_ffn_dim_multiplier is None:
+            return 2 * size // 3
+        size = int(2 * size // 3 * self.block_ffn_dim_multiplier)
+        return size + -size % self.block_multiple_of
+
+    def rope_settings(self, index: int) -> dict[str, Any]:
+        return {"rope_theta": 1e6} | super().rope_settings(index)
