@@ -11,7 +11,8 @@ import openvino as ov
 
 from kvactors.backends.inference import Caller
 from kvactors.backends.state import StateLayout
-from kvactors.backends.stateful import RequestState, StatefulRunner
+from kvactors.backends.stateful import StatefulRunner
+from kvactors.backends.stateful_cache import RequestState
 
 _TRIAL_SOURCE = (0,)
 """For the warm-up, which has no options. A conversation cannot be without an input of its own."""

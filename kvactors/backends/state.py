@@ -29,53 +29,75 @@ class StateLayout:
 
     def __init__(self, graph: ov.Model, kv_precision: str) -> None:
         self._variables: dict[str, _Variable] = {}
-        reads = (op for op in graph.get_ops() if op.get_type_name() == "ReadValue")
-        for read in sorted(reads, key=lambda op: op.get_variable_id()):
-            shape = list(read.get_output_partial_shape(0))
-            axis = max((i for i, dim in enumerate(shape) if dim.is_dynamic), default=0) or None
+        for read in sorted(_reads(graph), key=lambda op: op.get_variable_id()):
+            shape, axis = list(read.get_output_partial_shape(0)), _growing_axis(read)
             native = np.dtype(read.get_output_element_type(0).to_dtype())
             stored = np.dtype(np.float16) if axis and kv_precision == "f16" and native.kind == "f" else native
             dims = [1 if dim.is_dynamic else dim.get_length() for dim in shape]
             self._variables[read.get_variable_id()] = _Variable(dims, axis, stored, native)
-        self.recurrent = any(variable.axis is None for variable in self._variables.values())
+        self.recurrent = has_recurrent_state(graph)
         self.fixed_bytes = sum(variable.size(0) for variable in self._variables.values())
         self.token_bytes = sum(variable.size(1) for variable in self._variables.values()) - self.fixed_bytes
 
     def size(self, length: int) -> int:
         return self.fixed_bytes + length * self.token_bytes
 
-    def read(self, request: ov.InferRequest, held: int, keep: NDArray[np.intp]) -> Copying[Bytes | None]:
-        """The positions `keep` of the `held` that the request has, or None if its state has another shape."""
-        states = {state.name: state for state in request.query_state()}
-        data = np.empty(self.size(len(keep)), np.uint8)
+    def read(
+        self, request: ov.InferRequest, held: int, keep: NDArray[np.intp], recurrent: Bytes | None
+    ) -> Copying[Bytes | None]:
+        """The positions `keep` of the `held` that the request has, or None if its state has another shape.
+
+        `recurrent` is the recurrent state that goes with them, if the model has any.
+        """
+        states = _states(request)
+        data = self._blank(len(keep), recurrent)
         for name, variable, part in self._views(data, len(keep)):
             yield part.nbytes
-            array = states[name].state.data
-            if list(array.shape) != variable.shape(held):
-                return None
-            part[...] = (
-                array if variable.axis is None or len(keep) == held else array.take(keep, variable.axis)
-            )
+            if variable.axis is not None:
+                array = states[name].state.data
+                if list(array.shape) != variable.shape(held):
+                    return None
+                part[...] = array if len(keep) == held else array.take(keep, variable.axis)
+        return data
+
+    def read_recurrent(self, request: ov.InferRequest) -> Bytes:
+        """The variables that do not grow. That is the same as all the state, with no positions kept."""
+        states, data = _states(request), np.empty(self.fixed_bytes, np.uint8)
+        for name, variable, part in self._views(data, 0):
+            if variable.axis is None:
+                part[...] = states[name].state.data
         return data
 
     def write(self, request: ov.InferRequest, data: Bytes, length: int) -> None:
-        states = {state.name: state for state in request.query_state()}
+        """With a `length` of 0, `data` is recurrent state, and the keys and values stay as they are."""
+        states = _states(request)
         for name, variable, part in self._views(data, length):
-            # A plugin may keep the tensor, so it gets memory of its own.
-            tensor = ov.Tensor(ov.Type(variable.native), ov.Shape(list(part.shape)))
-            tensor.data[...] = part
-            states[name].state = tensor
+            if length or variable.axis is None:
+                # A plugin may keep the tensor, so it gets memory of its own.
+                tensor = ov.Tensor(ov.Type(variable.native), ov.Shape(list(part.shape)))
+                tensor.data[...] = part
+                states[name].state = tensor
 
-    def shorten(self, data: Bytes, length: int, keep: int) -> Bytes:
-        """The first `keep` positions of `data`, which has `length`."""
-        if keep == length:
-            return data
-        short = np.empty(self.size(keep), np.uint8)
-        for (_, _, whole), (_, _, part) in zip(
+    def shorten(self, data: Bytes, length: int, keep: int, recurrent: Bytes | None) -> Bytes:
+        """The first `keep` positions of `data`, which has `length`, with the recurrent state after them."""
+        short = self._blank(keep, recurrent)
+        for (_, variable, whole), (_, _, part) in zip(
             self._views(data, length), self._views(short, keep), strict=True
         ):
-            part[...] = whole[tuple(map(slice, part.shape))]
+            if variable.axis is not None:
+                part[...] = whole[tuple(map(slice, part.shape))]
         return short
+
+    def _blank(self, length: int, recurrent: Bytes | None) -> Bytes:
+        """Room for `length` positions, with only the recurrent state filled in."""
+        data = np.empty(self.size(length), np.uint8)
+        if recurrent is not None:
+            for (_, variable, part), (_, _, given) in zip(
+                self._views(data, length), self._views(recurrent, 0), strict=True
+            ):
+                if variable.axis is None:
+                    part[...] = given
+        return data
 
     def _views(self, data: Bytes, length: int) -> list[tuple[str, _Variable, NDArray[Any]]]:
         views, at = [], 0
@@ -84,3 +106,23 @@ class StateLayout:
             views.append((name, variable, part.view(variable.stored).reshape(variable.shape(length))))
             at += part.size
         return views
+
+
+def has_recurrent_state(graph: ov.Model) -> bool:
+    return any(_growing_axis(read) is None for read in _reads(graph))
+
+
+def _reads(graph: ov.Model) -> list[ov.Node]:
+    return [op for op in graph.get_ops() if op.get_type_name() == "ReadValue"]
+
+
+def _growing_axis(read: ov.Node) -> int | None:
+    """The last one of unknown size, unless that is the batch."""
+    return (
+        max((i for i, dim in enumerate(read.get_output_partial_shape(0)) if dim.is_dynamic), default=0)
+        or None
+    )
+
+
+def _states(request: ov.InferRequest) -> dict[str, Any]:
+    return {state.name: state for state in request.query_state()}

@@ -16,7 +16,8 @@ from kvactors.backends.npu import NpuCache, NpuRunner
 from kvactors.backends.paged import OpenVinoPagedKernel
 from kvactors.backends.runner import Backend
 from kvactors.backends.state import StateLayout
-from kvactors.backends.stateful import REQUEST_BYTES, StatefulCache, StatefulRunner
+from kvactors.backends.stateful import StatefulRunner
+from kvactors.backends.stateful_cache import REQUEST_BYTES, StatefulCache
 from kvactors.engine.self_check import probe
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.events import BlockChanged

@@ -183,6 +183,9 @@ class Engine:
             return []
 
     def _run(self, backend: Backend, plan: list[Planned]) -> None:
+        for planned in plan:
+            if backend.cache.can_checkpoint and planned.checkpoint_due:
+                backend.cache.checkpoint(planned.row.slot)
         started = time.perf_counter()
         logits = backend.run([planned.row for planned in plan])
         seconds = time.perf_counter() - started
@@ -271,8 +274,7 @@ class Engine:
                 cache.import_kv(queues.slot(op.seq_id, image.cache_key), image)
         elif slot and isinstance(op, Fork):
             queues.free(op.twin_id)
-            cache.fork(slot, twin := queues.slot(op.twin_id, slot.key), op.tokens)
-            twin.next_logits = slot.next_logits if twin.length == slot.length else None
+            cache.fork(slot, queues.slot(op.twin_id, slot.key), op.tokens)
         elif slot:
             cache.park(slot)
 

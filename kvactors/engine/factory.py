@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import msgspec
 
@@ -11,6 +11,7 @@ from kvactors.backends.compile import compile_properties
 from kvactors.backends.devices import DevicePlan
 from kvactors.backends.npu_config import CONTINUOUS, require_format
 from kvactors.backends.runner import Backend, Fault, gist
+from kvactors.backends.state import has_recurrent_state
 from kvactors.engine.builder import BackendBuilder
 from kvactors.engine.verdicts import verdict_on
 from kvactors.errors import InvalidRequest, KvActorsError, ModelError
@@ -35,6 +36,8 @@ class EngineFactory:
 
     def build(self) -> Backend:
         try:
+            if self._recurrent:
+                self._require_stateful()
             return self._choose_kernels()
         except KvActorsError:
             raise
@@ -48,20 +51,35 @@ class EngineFactory:
             return None
         return lambda event: emit(msgspec.structs.replace(event, device=label))
 
+    @cached_property
+    def _recurrent(self) -> bool:
+        built = self.model.built
+        return not built.spec.only_attends if built else has_recurrent_state(self.model.read_graph())
+
+    @property
+    def _stateful(self) -> bool:
+        return self._recurrent or self.plan.engine == "stateful"
+
+    def _require_stateful(self) -> None:
+        name, reason = self.model.name, "it has recurrent layers, whose state is not keys and values"
+        if self.plan.kind == "NPU":
+            raise ModelError(f"An NPU cannot run {name}: {reason}. Use a CPU or GPU.")
+        if self.plan.engine == "paged":
+            raise ModelError(f"The paged engine cannot run {name}: {reason}. Leave `engine` unset.")
+
     def _choose_kernels(self) -> Backend:
         settings = self.settings
         if self.plan.kind != "CPU" or settings.kernels == "stock":
             return self._choose_engine()
         try:
             operations = Operations(self.model, activation_bits=16 if settings.exact else 8)
-            stateful = self.plan.engine == "stateful"
-            if stateful and settings.kv_precision == "f32":
+            if self._stateful and settings.kv_precision == "f32":
                 raise Unavailable("with f32 KV, the stateful engine computes in f32 throughout")
             builder = BackendBuilder(
                 self.model,
                 self.plan,
                 settings,
-                "stateful" if stateful else "paged",
+                "stateful" if self._stateful else "paged",
                 operations,
                 operations.isa,
             )
@@ -71,7 +89,8 @@ class EngineFactory:
             if settings.kernels == "native":
                 raise ModelError(f"Cannot run {self.model.name} with kernels='native': {reason}.") from error
         backend = self._choose_engine(kernels_note=reason)
-        warn_of_stock_kernels(reason)
+        if not self._recurrent:
+            warn_of_stock_kernels(reason)
         return backend
 
     def _choose_engine(self, kernels_note: str = "") -> Backend:
@@ -86,7 +105,7 @@ class EngineFactory:
             if wanted == "paged":
                 raise InvalidRequest("An NPU cannot run the paged engine. Leave its engine unset.")
             return self._npu(builder("npu"))
-        elif wanted != "stateful":
+        elif not self._stateful:
             try:
                 return self._checked(builder("paged"), last=wanted == "paged")
             except (RuntimeError, ImportError, Fault) as error:

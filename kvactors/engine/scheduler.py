@@ -7,6 +7,7 @@ from kvactors.engine.cost_model import StepCostModel
 from kvactors.engine.queues import Queues
 from kvactors.engine.sequence import Sequence
 from kvactors.kvcache.base import Row, common_prefix
+from kvactors.kvcache.checkpoints import next_checkpoint
 from kvactors.sampling.ngram import MAX_DRAFT, Guess
 
 EFFICIENT_SHARE = 8
@@ -19,6 +20,13 @@ class Planned(NamedTuple):
     row: Row
     draft: list[int]
     """The row's last tokens, which are only guesses."""
+
+    @property
+    def checkpoint_due(self) -> bool:
+        """Before the row is fed. Where a job starts to add a run of tokens is a boundary of its own."""
+        sequence, length = self.sequence, self.row.slot.length
+        starts_a_run = not sequence.steps and sequence.pending > 1
+        return starts_a_run or next_checkpoint(length, sequence.boundaries) == length
 
 
 def plan_step(
@@ -61,6 +69,10 @@ def _share_out(queues: Queues) -> Shares:
             continue
         if sequence.pending > 1:
             shares[sequence] = min(sequence.pending, chunk)
+            if queues.cache.can_checkpoint:  # State can be copied only between steps.
+                length = sequence.slot.length
+                due = next_checkpoint(length + 1, sequence.boundaries)
+                shares[sequence] = min(shares[sequence], due - length)
             chunk -= shares[sequence]
         elif sequence.pending:
             shares[sequence] = 1

@@ -113,6 +113,8 @@ class _Trials:
         self._head = max(length - 27, length // 2)
         self._stepped = min(_COMPARED, length - self._head)
         self.tokens, self._other = _tokens(length, vocab_size, 2), _tokens(length, vocab_size, 3)
+        # Recurrent state fades, so a fault in it shows best in the very next positions.
+        self._kept = self.tokens[: length - self._stepped if self._cache.can_checkpoint else self._head]
 
     def prompt(self) -> Logits:
         logits = _feed(self._backend, slot := self._cache.open(), self.tokens, self._stepped)
@@ -144,12 +146,12 @@ class _Trials:
         return np.concatenate(logits)
 
     def cut(self) -> Logits:
-        slot = self._holding(self.tokens[: self._head])
-        _feed(self._backend, slot, self.tokens[: self._head] + self._other[self._head :])
+        slot = self._holding(self._kept)
+        _feed(self._backend, slot, self._kept + self._other[len(self._kept) :], checkpoint=True)
         return self._finish(slot)
 
     def copy(self) -> Logits:
-        slot = self._holding(self.tokens[: self._head])
+        slot = self._holding(self._kept)
         image = copy_now(self._cache.export_kv(slot))
         _forget(self._backend, slot)
         slot = self._cache.open()
@@ -182,11 +184,15 @@ def _error(logits: Logits, right: Logits) -> float:
     return float(np.median(np.take_along_axis(np.abs(logprobs(logits) - expected), top, axis=1).max(axis=1)))
 
 
-def _feed(backend: Backend, slot: SequenceCache, tokens: list[int], wanted: int = 1) -> Logits:
-    """Makes `slot` hold `tokens`, and returns the logits of the last `wanted`."""
+def _feed(
+    backend: Backend, slot: SequenceCache, tokens: list[int], wanted: int = 1, *, checkpoint: bool = False
+) -> Logits:
+    """Makes `slot` hold `tokens`, and returns the logits of the last `wanted`. A `checkpoint` comes first."""
     backend.cache.align(slot, tokens[:-wanted])
     if not backend.cache.activate(slot, len(tokens), 0):
         raise Fault("there is no room for a trial")
+    if checkpoint and backend.cache.can_checkpoint:
+        backend.cache.checkpoint(slot)
     logits = []
     while slot.length < len(tokens):
         part = tokens[slot.length : slot.length + backend.cache.capabilities.chunk]

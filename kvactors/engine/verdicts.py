@@ -24,7 +24,7 @@ from kvactors.models.cache import cached
 from kvactors.models.files import digest
 from kvactors.settings import Settings
 
-VERSION = 2
+VERSION = 3
 """Raise this with any change to the trials or to how a backend runs, so that all is checked anew."""
 TRIAL_BUDGET = 256 * 2**20
 ROUNDED_CEILING = 1.0

@@ -110,6 +110,8 @@ class KvCache(ABC, Generic[S]):
 
     cut_tokens = 1
     """What is left after a cut is a multiple of this many tokens."""
+    can_checkpoint = False
+    """Whether a slot that cannot be trimmed goes back to where `checkpoint` was called."""
 
     def __init__(self, capabilities: Capabilities, *, can_trim: bool, can_copy: bool) -> None:
         self.capabilities = capabilities
@@ -123,6 +125,7 @@ class KvCache(ABC, Generic[S]):
         """Replay from now on, where trimming or copying KV has proved wrong."""
         self.can_trim &= not trims
         self.can_copy &= not copies
+        self.can_checkpoint &= not (trims or copies)
 
     @abstractmethod
     def open(self, key: CacheKey = NO_KEY) -> S: ...
@@ -154,6 +157,9 @@ class KvCache(ABC, Generic[S]):
     def commit(self, slot: S, tokens: list[int]) -> None:
         """Keep `tokens`, which are the start of what the row fed."""
         slot.length += len(tokens)
+
+    def checkpoint(self, slot: S) -> None:
+        """Keep what it takes to cut an active slot back to its present length, if there is room for that."""
 
     @abstractmethod
     def cost(self, length: int) -> int:

@@ -106,7 +106,7 @@ def load_model(
         generation=generation,
         windows=windows if any(window and window < context for window in windows) else (),
         fingerprint=fingerprint,
-        rewinds_by_mask=built.spec.only_attends if built else exact_mask and ir.only_attends(read()),
+        rewinds_by_mask=built is not None or (exact_mask and ir.only_attends(read())),
         folder=folder,
         encoder=None
         if built and encoder is None

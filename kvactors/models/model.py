@@ -71,7 +71,7 @@ class Model:
     fingerprint: str
     """Equal only for models that compute the same KV from the same tokens."""
     rewinds_by_mask: bool = False
-    """Whether a position zeroed in `attention_mask` is as good as gone, for sliding windows too."""
+    """Whether attention ignores a position that is zeroed in `attention_mask`, in sliding windows too."""
     folder: Path | None = None
     """Where the OpenVINO IR lies, unless the graph was given in memory or as an ONNX file."""
     encoder: Encoder | None = None

@@ -167,7 +167,7 @@ def recurrent_graph(vocab_size):
     return ov.Model([logits], [ops.assign(ops.gather(sums, [-1], 1), "sum")], [tokens])
 
 
-def test_a_recurrent_model_replays_a_rewind_and_copies_a_fork(tiny, oracle):
+def test_a_graph_with_only_recurrent_state_goes_back_to_a_checkpoint(tiny, oracle):
     with kv.start(recurrent_graph(oracle.rt.vocab_size), tokenizer=tiny, max_context=256) as rt:
         chat = rt.spawn()
         chat.generate(tokens=ids(30), **exactly(10))
@@ -175,6 +175,8 @@ def test_a_recurrent_model_replays_a_rewind_and_copies_a_fork(tiny, oracle):
         twin = chat.fork()
         twin.park()
         assert Oracle(rt).check(twin).usage.cached_tokens == 39
+        chat.rewind(to=35)
+        assert Oracle(rt).check(chat).usage == kv.Usage(35, 29, 3)
         chat.rewind(to=20)
         assert Oracle(rt).check(chat).usage == kv.Usage(20, 0, 3)
     with pytest.raises(kv.ModelError, match="paged engine cannot"):

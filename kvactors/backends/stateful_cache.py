@@ -1,0 +1,288 @@
+"""The stateful backend's KV cache. A rewind masks positions, and takes recurrent state from a checkpoint."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import openvino as ov
+
+from kvactors.backends.state import StateLayout
+from kvactors.events import KvUse, Tier
+from kvactors.kvcache.base import (
+    NO_KEY,
+    Bytes,
+    CacheKey,
+    CacheUsage,
+    Capabilities,
+    Copying,
+    KvCache,
+    KvImage,
+    Row,
+    Tokens,
+    common_prefix,
+    copy_now,
+)
+from kvactors.kvcache.checkpoints import Checkpoint, CheckpointedSlot, CheckpointPool, SlotCopy
+from kvactors.kvcache.offload import OffloadedBlock, OffloadStore
+
+REQUEST_BYTES = 330_000
+"""What a used InferRequest costs beside its KV."""
+MIN_DEAD = 128
+"""Compaction waits for this many masked positions, and for half as many as are live."""
+
+
+class RequestState(CheckpointedSlot):
+    """`tokens` may run past `length`: a rewind is only carried out by the next step, so redo is free."""
+
+    __slots__ = ("charge", "mask", "offloaded", "offloaded_checkpoints", "request", "tokens")
+
+    def __init__(self, key: CacheKey) -> None:
+        super().__init__(key)
+        self.tokens: list[int] = []
+        self.mask = bytearray()
+        """One entry for each position in the request: 1 if it is one of `tokens`."""
+        self.request: ov.InferRequest | None = None
+        self.offloaded: OffloadedBlock | None = None
+        self.offloaded_checkpoints: list[int] = []
+        """The lengths of those that are packed in `offloaded`."""
+        self.charge = 0
+        """The bytes of the budget that its request takes."""
+
+
+class StatefulCache(KvCache[RequestState]):
+    """Checkpoints take only room that no running sequence needs, so admission does not count them."""
+
+    def __init__(
+        self,
+        compiled: ov.CompiledModel,
+        layout: StateLayout,
+        capabilities: Capabilities,
+        offload: OffloadStore,
+        *,
+        masks: bool,
+        copies: bool = True,
+        prime: Callable[[ov.InferRequest], None] | None = None,
+    ) -> None:
+        """Without `masks`, the model cannot be trusted to ignore masked positions. A rewind then replays,
+        or for a recurrent model copies the positions that stay.
+
+        `prime` readies a new request to have its state set.
+        """
+        super().__init__(capabilities, can_trim=masks and not layout.recurrent, can_copy=copies)
+        self.can_checkpoint = layout.recurrent and copies
+        self._compiled, self._layout, self._offload, self._prime = compiled, layout, offload, prime
+        self._masks, self._pool = masks, CheckpointPool()
+        self._idle: OrderedDict[RequestState, None] = OrderedDict()
+        self._used = self._idle_bytes = 0
+
+    def open(self, key: CacheKey = NO_KEY) -> RequestState:
+        return RequestState(key)
+
+    def close(self, slot: RequestState) -> None:
+        self._clear(slot)
+        slot.clear()
+
+    def align(self, slot: RequestState, tokens: Tokens) -> None:
+        shared = common_prefix(slot.tokens, tokens)
+        kept = slot.offloaded_checkpoints or [each.length for each in slot.checkpoints]
+        slot.length = max([self.restorable(len(slot.tokens), shared), *(at for at in kept if at <= shared)])
+
+    def fork(self, slot: RequestState, twin: RequestState, tokens: Tokens) -> None:
+        length = slot.length
+        self.align(slot, tokens)
+        copy = copy_now(self._read(slot))
+        slot.length = length
+        self._fill(twin, copy)
+
+    def activate(self, slot: RequestState, length: int, promised: int) -> bool:
+        if not self._could_fit(self.cost(length) + promised * self._layout.token_bytes):
+            return False
+        self._leave_idle(slot)
+        if not slot.length:
+            self._clear(slot)
+        elif slot.offloaded is not None:
+            self._reload(slot)
+        self._compact(slot, length - slot.length)
+        return True
+
+    def deactivate(self, slot: RequestState) -> None:
+        if slot.request is not None and slot not in self._idle:
+            self._idle[slot] = None
+            self._idle_bytes += slot.charge
+
+    def reserve(self, slot: RequestState, count: int) -> bool:
+        length = slot.length
+        self._compact(slot, count)
+        return slot.length == length and self._charge(slot, len(slot.mask) + count)
+
+    def locate(self, row: Row) -> ov.InferRequest:
+        """The request takes in all that the row feeds. What is not committed is masked later."""
+        slot = row.slot
+        if slot.request is None:
+            slot.request = self._compiled.create_infer_request()
+        slot.mask += b"\1" * len(row.tokens)
+        slot.tokens = slot.tokens + row.tokens
+        return slot.request
+
+    def checkpoint(self, slot: RequestState) -> None:
+        if slot.length and slot.current is None and self._make_room(self._layout.fixed_bytes):
+            self._pool.add(slot, Checkpoint(slot.length, self._layout.read_recurrent(slot.request)))
+
+    def cost(self, length: int) -> int:
+        return REQUEST_BYTES + self._layout.size(length)
+
+    def park(self, slot: RequestState) -> None:
+        if slot.request is None:
+            return
+        if (copy := copy_now(self._read(slot))) is None:
+            self.close(slot)
+        else:
+            self._clear(slot)
+            self._store(slot, copy)
+
+    def export_kv(self, slot: RequestState) -> Copying[KvImage | None]:
+        copy = yield from self._read(slot)
+        return copy and KvImage(self.capabilities.layout, copy.tokens, copy.thinned().pack(), slot.key)
+
+    def import_kv(self, slot: RequestState, image: KvImage) -> None:
+        if self.can_copy and (copy := self._unpack(image.tokens, image.data)):
+            self._fill(slot, copy if self.can_checkpoint else copy._replace(checkpoints=[]))
+
+    def usage(self, slot: RequestState) -> CacheUsage:
+        if (offloaded := slot.offloaded) is not None:
+            length = 0 if offloaded.lost else slot.length
+            return CacheUsage(length, 0, length, KvUse(**{offloaded.tier: offloaded.size}))
+        return CacheUsage(slot.length, 0, 0, KvUse(slot.charge + sum(c.data.size for c in slot.checkpoints)))
+
+    def total_use(self) -> KvUse:
+        return KvUse(self._used + self._pool.size, self._offload.host_bytes, self._offload.disk_bytes)
+
+    def shutdown(self) -> None:
+        self._offload.close()
+
+    def _compact(self, slot: RequestState, coming: int) -> None:
+        """Carry out a rewind, and compact if masked positions are many or in the way of `coming` more."""
+        if slot.length < len(slot.tokens):
+            if not self._masks:
+                return self._reload(slot)
+            first = int(np.flatnonzero(slot.mask)[slot.length])
+            slot.mask[first:] = bytes(len(slot.mask) - first)
+            slot.tokens = slot.tokens[: slot.length]
+            if checkpoint := slot.current:
+                self._layout.write(slot.request, checkpoint.data, 0)
+                self._pool.keep(slot, slot.reached)
+        dead, total = len(slot.mask) - slot.length, len(slot.mask) + coming
+        in_the_way = total > self.capabilities.context or not self._could_fit(self.cost(total) - slot.charge)
+        if dead and (in_the_way or dead > max(MIN_DEAD, slot.length // 2)):
+            self._reload(slot)
+        return None
+
+    def _read(self, slot: RequestState) -> Copying[SlotCopy | None]:
+        """Its first `length` tokens, as they are when the copy starts."""
+        tokens = slot.tokens[: slot.length] if self.can_copy else []
+        logits = slot.next_logits[1] if slot.next_logits and slot.next_logits[0] == len(tokens) else None
+        if tokens and slot.offloaded is None:
+            checkpoints, live = slot.reached, np.flatnonzero(slot.mask)[: slot.length]
+            recurrent = slot.current.data if slot.current else None
+            if recurrent is None and self._layout.recurrent:
+                recurrent = self._layout.read_recurrent(slot.request)
+            state = yield from self._layout.read(slot.request, len(slot.mask), live, recurrent)
+            return None if state is None else SlotCopy(tokens, state, checkpoints, logits)
+        data = self._offload.read(slot.offloaded) if tokens and slot.offloaded else None
+        copy = None if data is None else self._unpack(slot.tokens, data)
+        yield 0
+        if copy and len(tokens) < len(copy.tokens):
+            checkpoints = [each for each in copy.checkpoints if each.length <= len(tokens)]
+            recurrent = checkpoints[-1].data if checkpoints else None
+            state = self._layout.shorten(copy.state, len(copy.tokens), len(tokens), recurrent)
+            return SlotCopy(tokens, state, checkpoints, logits)
+        return copy and copy._replace(logits=logits)
+
+    def _unpack(self, tokens: list[int], data: Bytes) -> SlotCopy | None:
+        return SlotCopy.unpack(tokens, data, self._layout.size(len(tokens)), self._layout.fixed_bytes)
+
+    def _fill(self, slot: RequestState, copy: SlotCopy | None) -> None:
+        """Give it to an empty, idle slot: on the device if there is room, and otherwise parked."""
+        if copy is None:
+            return
+        slot.next_logits = None if copy.logits is None else (len(copy.tokens), copy.logits)
+        if self._load(slot, copy):
+            self.deactivate(slot)
+        else:
+            self._store(slot, copy._replace(state=copy.state.copy()))  # It may be a mapped file.
+
+    def _reload(self, slot: RequestState) -> None:
+        """Into a new request, which gets only the live positions."""
+        copy = copy_now(self._read(slot))
+        self._clear(slot)
+        if copy is not None:
+            self._load(slot, copy)
+
+    def _load(self, slot: RequestState, copy: SlotCopy) -> bool:
+        if not self._charge(slot, len(copy.tokens)):
+            return False
+        slot.request = self._compiled.create_infer_request()
+        if self._prime:
+            self._prime(slot.request)
+        self._layout.write(slot.request, copy.state, len(copy.tokens))
+        _hold(slot, copy.tokens)
+        for checkpoint in copy.checkpoints:
+            if checkpoint.ref_count or self._make_room(checkpoint.data.size):
+                self._pool.add(slot, checkpoint)
+        return True
+
+    def _store(self, slot: RequestState, copy: SlotCopy) -> None:
+        copy = copy.thinned()._replace(logits=None)  # The slot keeps those.
+        _hold(slot, copy.tokens)
+        slot.offloaded_checkpoints = [each.length for each in copy.checkpoints]
+        slot.offloaded = OffloadedBlock(copy.pack(), partial(self._moved, slot))
+        self._offload.put(slot.offloaded)
+
+    def _moved(self, slot: RequestState, tier: Tier | None) -> None:
+        if tier is None:
+            self.close(slot)
+
+    def _charge(self, slot: RequestState, positions: int) -> bool:
+        """Account for a request of that many positions."""
+        if not self._make_room(extra := self.cost(positions) - slot.charge):
+            return False
+        slot.charge += extra
+        self._used += extra
+        return True
+
+    def _could_fit(self, size: int) -> bool:
+        """Beside the requests of the active slots."""
+        return self._used - self._idle_bytes + size <= self.capabilities.budget
+
+    def _make_room(self, size: int) -> bool:
+        """Thins checkpoints out, then parks idle slots, and last takes the active slots' checkpoints."""
+        if not self._could_fit(size):
+            return False
+        while self._used + self._pool.size + size > self.capabilities.budget:
+            if self._pool.drop_spare(self._layout.size):
+                continue
+            if self._idle:
+                self.park(next(iter(self._idle)))
+            else:
+                self._pool.drop_any()
+        return True
+
+    def _leave_idle(self, slot: RequestState) -> None:
+        if slot in self._idle:
+            del self._idle[slot]
+            self._idle_bytes -= slot.charge
+
+    def _clear(self, slot: RequestState) -> None:
+        """Drops the request, as reset_state would free nothing."""
+        self._leave_idle(slot)
+        self._pool.keep(slot, [])
+        if slot.offloaded is not None:
+            self._offload.discard(slot.offloaded)
+        self._used -= slot.charge
+        slot.charge, slot.request, slot.offloaded, slot.offloaded_checkpoints = 0, None, None, []
+        _hold(slot, [])
+
+
+def _hold(slot: RequestState, tokens: list[int]) -> None:
+    slot.tokens, slot.mask, slot.length = tokens, bytearray(b"\1" * len(tokens)), len(tokens)

@@ -1,0 +1,235 @@
+"""Models with recurrent state, which go back to a checkpoint where others cut their KV."""
+
+import dataclasses
+import logging
+
+import pytest
+
+import kvactors as kv
+from kvactors.backends.state import StateLayout
+from kvactors.backends.stateful_cache import REQUEST_BYTES
+from kvactors.kvcache.checkpoints import INTERVAL
+from kvactors.models import load_model
+from tests.helpers import LONG, NPU, Oracle, computed, exactly, ids
+from tests.tiny_hybrids import HYBRIDS, write_hybrid
+
+PRECISE = {"devices": ["CPU"], "kv_precision": "f32", "kv_budget": "64MiB", "threads": 1}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {
+        name: load_model(write_hybrid(tmp_path_factory.mktemp(name), config), weights="f32")
+        for name, config in HYBRIDS.items()
+    }
+
+
+@pytest.fixture(scope="module", params=HYBRIDS)
+def hybrid(request, models):
+    with kv.start(models[request.param], **PRECISE) as rt:
+        yield rt
+
+
+def talk(rt, turns=3, reply=4):
+    chat = rt.spawn(system="Be brief.")
+    for turn in range(turns):
+        chat.generate(f"Question {turn}: what is the world made of?", **exactly(reply))
+    return chat
+
+
+def check(rt, chat, *args, **options):
+    """How many tokens of its prompt a reply did not compute. It must equal a fresh conversation's."""
+    return Oracle(rt, 2e-3).check(chat, *args, **options).usage.cached_tokens
+
+
+def start_of(chat, index):
+    return chat.spans[index].start
+
+
+def test_a_rewind_replays_only_the_last_token_that_stays(hybrid):
+    chat = talk(hybrid, 4)
+    for turns in 1, 2:
+        chat.rewind(turns=turns)
+        kept = len(chat.tokens)
+        assert check(hybrid, chat, "Something else") == kept - 1
+
+
+def test_messages_that_came_in_one_prompt_each_get_a_checkpoint(hybrid):
+    chat = hybrid.spawn(messages=talk(hybrid).messages)
+    chat.generate("More", **exactly(2))
+    chat.rewind(turns=3)
+    kept = len(chat.tokens)
+    assert check(hybrid, chat, "Something else") == kept - 1
+
+
+def test_edit_regenerate_and_select_go_back_to_a_message(hybrid):
+    chat, options, oracle = talk(hybrid), exactly(3) | {"logprobs": 5}, Oracle(hybrid, 2e-3)
+    reply = chat.regenerate(**options)
+    oracle.check_reply(chat.tokens, reply)
+    assert reply.usage.cached_tokens == start_of(chat, -1) - 1
+    reply = chat.edit(3, "Another question", **options)
+    oracle.check_reply(chat.tokens, reply)
+    assert reply.usage.cached_tokens == start_of(chat, 3) - 1
+    chat.select(3, 0)
+    assert check(hybrid, chat, "Back again") == start_of(chat, 3) - 1
+
+
+def test_redo_costs_nothing(hybrid):
+    chat = talk(hybrid)
+    length = len(chat.tokens)
+    chat.rewind(turns=2)
+    chat.redo()
+    assert check(hybrid, chat, "Go on") == length - 1
+
+
+def test_a_cut_within_a_long_message_goes_back_to_a_regular_checkpoint(hybrid):
+    chat = hybrid.spawn()
+    chat.generate(tokens=ids(2 * INTERVAL - 5), **exactly(20))
+    for to, kept in (2 * INTERVAL + 9, 2 * INTERVAL), (INTERVAL + 99, INTERVAL), (99, 0):
+        chat.rewind(to=to)
+        assert check(hybrid, chat) == kept
+
+
+def test_a_cancelled_reply_keeps_its_prompt(hybrid):
+    chat = talk(hybrid, 1)
+    with chat.stream("Tell me all", **LONG) as turn:
+        next(iter(turn))
+    assert check(hybrid, chat, "Enough") >= start_of(chat, -3) - 1
+
+
+def test_forks_share_checkpoints_that_outlive_their_parent(hybrid):
+    def used():
+        return hybrid.stats().devices[0].kv.device
+
+    before = used()
+    chat = talk(hybrid)
+    alone, twin = used() - before, chat.fork()
+    assert twin.stats().kv.device == alone > used() - before - alone
+    early = chat.fork(to=start_of(chat, 3))
+    assert check(hybrid, early, "Early") == start_of(chat, 3) - 1
+    chat.close()
+    twin.rewind(turns=2)
+    assert check(hybrid, twin, "Late") == start_of(twin, 3) - 1
+    twin.close()
+    early.close()
+    assert used() == before
+
+
+def test_samples_and_choices_do_not_replay_the_log(hybrid):
+    chat, choices = talk(hybrid), ["of the world", "is the world", "to the world"]
+    length, before = len(chat.tokens), computed(hybrid)
+    replies = chat.sample("Again", n=3, **exactly(3), logprobs=5)
+    chat.select(-1, 2)
+    log, twin = chat.tokens, chat.fork()
+    chosen = chat.choose("Which?", choices).probabilities
+    assert computed(hybrid) - before < length
+    assert twin.choose("Which?", choices[::-1]).probabilities == pytest.approx(chosen, rel=2e-3)
+    Oracle(hybrid, 2e-3).check_reply(log, replies[2])
+
+
+def test_a_repetitive_reply_is_not_drafted(hybrid):
+    chat = hybrid.spawn()
+    reply = chat.generate(tokens=[7] * 30, **exactly(12), logit_bias={7: 100})
+    assert (reply.tokens, reply.usage.drafted_tokens) == ([7] * 12, 0)
+    assert check(hybrid, chat, tokens=[8]) == 41
+
+
+@pytest.mark.parametrize("order", ["park, rewind", "rewind, park"])
+def test_a_parked_conversation_still_rewinds(hybrid, order):
+    chat = talk(hybrid)
+    for verb in order.split(", "):
+        getattr(chat, verb)()
+    kept = len(chat.tokens)
+    assert chat.stats().kv.device == 0
+    assert check(hybrid, chat.fork(), "One way") == check(hybrid, chat, "Another") == kept - 1
+
+
+def test_snapshots_keep_the_state_and_the_checkpoints(hybrid, tmp_path):
+    chat = talk(hybrid, 6)
+    chat.save(tmp_path / "chat.kva")
+    loaded = hybrid.load(tmp_path / "chat.kva")
+    assert check(hybrid, loaded, "Go on") == len(chat.tokens) - 1
+    loaded.rewind(turns=2)
+    kept = len(loaded.tokens)
+    assert check(hybrid, loaded, "Instead") == kept - 1
+
+
+def test_a_fed_prompt_is_saved_with_its_logits(hybrid, tmp_path):
+    chat = hybrid.spawn()
+    chat.feed(ids(40))
+    chat.save(tmp_path / "chat.kva")
+    assert check(hybrid, hybrid.load(tmp_path / "chat.kva")) == 40
+
+
+def test_a_saved_world_and_a_store_keep_checkpoints(models, tmp_path):
+    with kv.start(models["qwen3_5"], store=tmp_path / "store", **PRECISE) as rt:
+        chat = rt.open("alice", messages=talk(rt).messages)
+        chat.generate("Hello", **exactly(3))
+        rt.save(tmp_path / "world")
+        chat.close()
+        for each in rt.restore(tmp_path / "world", prefix="copy/").by_name["alice"], rt.open("alice"):
+            each.rewind()
+            kept = len(each.tokens)
+            assert check(rt, each, "Instead") == kept - 1
+
+
+def test_checkpoints_stay_within_the_budget_and_give_way(models):
+    layout = StateLayout(models["qwen3_5"].read_graph(), "f32")
+    budget = 2 * (REQUEST_BYTES + layout.size(300)) + 10 * layout.fixed_bytes
+    peaks = []
+    settings = {
+        "kv_budget": budget,
+        "trace": {"steps"},
+        "on_event": lambda e: peaks.append(getattr(e, "kv", None)),
+    }
+    with kv.start(models["qwen3_5"], **PRECISE | settings) as rt:
+        first, second = talk(rt, 6, 2), talk(rt, 6, 2)
+        assert first.stats().kv.host == 0  # Thinning comes before parking.
+        for chat in first, second, talk(rt, 2):
+            chat.rewind()
+            kept = len(chat.tokens)
+            assert check(rt, chat, "Instead") == kept - 1
+        whole = rt.spawn()
+        whole.generate(tokens=ids(rt.max_context - 8), **exactly(8))
+        assert len(whole.tokens) == rt.max_context
+        whole.rewind(to=300)
+        check(rt, whole)
+    assert budget - layout.fixed_bytes < max(use.device for use in peaks if use) <= budget
+
+
+def test_a_model_that_masks_would_mislead_is_cut_by_copying(models):
+    with kv.start(dataclasses.replace(models["lfm2"], rewinds_by_mask=False), **PRECISE) as rt:
+        chat = talk(rt)
+        chat.rewind()
+        kept = len(chat.tokens)
+        assert check(rt, chat, "Instead") == kept - 1
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_the_self_check_finds_checkpoints_that_do_not_restore(models, name, tmp_path, monkeypatch, caplog):
+    write = StateLayout.write
+    monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path))
+    monkeypatch.setattr(StateLayout, "write", lambda *args: args[-1] and write(*args))
+    with kv.start(models[name], **PRECISE) as rt:
+        chat = talk(rt, 2)
+        chat.rewind()
+        assert check(rt, chat, "Instead") == 0
+    assert "will replay" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "weights"), [("qwen3_5", "int8"), ("lfm2", "int4")])
+def test_by_default_it_starts_quietly_on_the_kernels(models, name, weights, caplog):
+    with (
+        caplog.at_level(logging.WARNING),
+        kv.start(models[name].tokenizer, weights=weights, devices=["CPU"], threads=1) as rt,
+    ):
+        chat = talk(rt, 2)
+        chat.rewind()
+        Oracle(rt).check(chat, "Instead")
+        assert (chat.engine, rt.stats().devices[0].kernels, caplog.text) == ("stateful", "native", "")
+
+
+@pytest.mark.parametrize("asked", [{"engine": "paged"}, {"devices": [NPU]}], ids=["paged", "npu"])
+def test_engines_that_hold_only_keys_and_values_refuse_it(models, asked):
+    with pytest.raises(kv.ModelError, match=r"cannot run .*: it has recurrent layers"):
+        kv.start(models["lfm2"], **asked)
