@@ -35,7 +35,8 @@ class GatedAttention(Attention):
         heads, kv_heads, size = builder.decoder.heads, builder.decoder.kv_heads, builder.decoder.head_size
         both, k, v = _split(builder.linear(x, self.qkv), 2 * heads * size, kv_heads * size, kv_heads * size)
         q, gate = _split(_shaped(both, heads, 2 * size), size, size)
-        y = builder.attend(_shaped(q, heads, size), *(_shaped(each, kv_heads, size) for each in (k, v)), self)
+        q, k, v = _shaped(q, heads, size), _shaped(k, kv_heads, size), _shaped(v, kv_heads, size)
+        y = builder.attend(q, k, v, self)
         return builder.linear(ops.multiply(y, ops.sigmoid(_shaped(gate, heads * size))), self.output)
 
 

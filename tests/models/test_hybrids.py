@@ -1,0 +1,134 @@
+"""LFM2 and Qwen3.5 as the builder makes them. The `export` group holds them to transformers."""
+
+import json
+
+import numpy as np
+import openvino as ov
+import pytest
+from numpy.testing import assert_allclose
+from safetensors.numpy import load, save_file
+
+import kvactors as kv
+from kvactors.errors import ModelError
+from kvactors.models import load_model
+from kvactors.models.families import is_built
+from tests.helpers import computed, exactly
+from tests.models.drive import CORE, Stateful, in_pieces, kernels, some_tokens
+from tests.models.test_export import TOKENS, assert_matches, reference, reference_model
+from tests.tiny_hybrids import HYBRIDS, LFM2, QWEN3_5, write_hybrid
+
+VARIANTS = HYBRIDS | {
+    "lfm2-biases-untied": LFM2
+    | {"conv_bias": True, "conv_L_cache": 5, "tie_embedding": False, "rope_theta": 500.0, "norm_eps": 0.01}
+    | {"block_auto_adjust_ff_dim": False, "block_ff_dim": 192, "full_attn_idxs": [0, 2]},
+    "qwen3_5-awkward": QWEN3_5
+    | {"linear_num_key_heads": 3, "linear_num_value_heads": 3, "linear_key_head_dim": 24}
+    | {"linear_value_head_dim": 40, "linear_conv_kernel_dim": 2, "attention_bias": True}
+    | {"tie_word_embeddings": True, "rms_norm_eps": 0.01},
+}
+
+
+def test_the_delta_rule_fuses_and_carries_on_from_chunk_to_chunk(tmp_path):
+    model = load_model(write_hybrid(tmp_path, QWEN3_5, multimodal=True))
+    runner = Stateful(model.read_graph())
+    whole = runner.feed(TOKENS)
+    runner.reset()
+    assert_allclose(in_pieces(runner, TOKENS), whole, atol=1e-3)
+    found = kernels(runner.compiled)
+    assert (found["GatedDeltaNet"], found["ScaledDotProductAttention"], model.eos_tokens) == (2, 1, (2,))
+
+
+@pytest.mark.parametrize(
+    ("config", "problem"),
+    [
+        (QWEN3_5 | {"num_experts": 8}, "`num_experts` is not implemented"),
+        (QWEN3_5 | {"attn_output_gate": False}, "attn_output_gate"),
+        (QWEN3_5 | {"linear_num_key_heads": 3}, "not a multiple"),
+        (LFM2 | {"num_experts": 8}, "`num_experts` is not implemented"),
+        (LFM2 | {"layer_types": ["conv", "sliding_attention", "conv"]}, "sliding_attention"),
+        (LFM2 | {"layer_types": ["conv"]}, "one entry for each layer"),
+    ],
+)
+def test_what_the_builder_would_misread_is_refused(tmp_path, config, problem):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=problem):
+        load_model(tmp_path)
+
+
+def test_mixtures_of_experts_are_left_to_the_export():
+    assert not any(is_built({"model_type": name}) for name in ("lfm2_moe", "qwen3_5_moe", "qwen3_5_moe_text"))
+
+
+@pytest.mark.export
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_builder_matches_transformers(tmp_path, variant):
+    folder, tokens = write_hybrid(tmp_path / variant, VARIANTS[variant]), some_tokens(200)
+    expected = reference(folder, tokens)
+    assert_matches(load_model(folder, weights="f32"), expected, tokens)
+    # Saved again, the config has every key that this release of transformers writes.
+    reference_model(folder).save_pretrained(tmp_path / "saved")
+    assert_matches(load_model(tmp_path / "saved", weights="f32", tokenizer=folder), expected, tokens)
+
+
+@pytest.mark.export
+def test_the_multimodal_checkpoint_matches_transformers(tmp_path):
+    import torch
+    import transformers
+
+    folder = write_hybrid(tmp_path / "text", QWEN3_5 | {"tie_word_embeddings": True})
+    text = reference_model(folder)
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+    config = transformers.Qwen3_5Config(
+        text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=True
+    )
+    whole = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    with torch.no_grad():
+        expected = whole(torch.tensor([TOKENS])).logits[0].numpy()
+    assert_matches(load_model(tmp_path / "whole", weights="f32", tokenizer=folder), expected)
+
+
+def rounded_matrices(model):
+    """Those of a tied model, by their names in the checkpoint, with the values that quantising left."""
+    spec, products = model.built.spec, {op.friendly_name: op for op in model.read_graph().get_ops()}
+    projections = {"lm_head": spec.head}
+    for layer in spec.layers:
+        for each in *layer.mixer.projections, *layer.mlp.gate_up, layer.mlp.down:
+            projections[next(iter(each.parts))] = each
+    weights = ov.Model([products[name].input_value(1) for name in projections], [])
+    for projection, matrix in zip(
+        projections.values(), CORE.compile_model(weights, "CPU")().values(), strict=True
+    ):
+        parts = np.split(matrix, np.cumsum(list(projection.parts.values()))[:-1])
+        yield from zip((f"{name}.weight" for name in projection.parts), parts, strict=True)
+
+
+@pytest.mark.export
+@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_quantised_it_matches_transformers_on_the_same_rounded_weights(tmp_path, name, weights):
+    folder = write_hybrid(tmp_path / name, HYBRIDS[name] | {"tie_word_embeddings": True})
+    model, file = load_model(folder, weights=weights), folder / "model.safetensors"
+    save_file(load(file.read_bytes()) | dict(rounded_matrices(model)), file, metadata={"format": "pt"})
+    right = reference(folder, TOKENS)
+    for kind in "native", "stock":
+        with kv.start(model, devices=["CPU"], kernels=kind) as rt:
+            found = rt.spawn().feed(TOKENS, logits="all")
+        assert_allclose(found, right, rtol=0, atol=0.02)
+
+
+@pytest.mark.export
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_rewinding_a_turn_of_a_long_log_matches_transformers_and_replays_none_of_it(tmp_path, name):
+    folder = write_hybrid(tmp_path / name, HYBRIDS[name])
+    with kv.start(folder, weights="f32", kv_precision="f32", devices=["CPU"]) as rt:
+        chat = rt.spawn(system="Be brief.")
+        while len(chat.tokens) < 2000:
+            chat.generate(f"At token {len(chat.tokens)}: " + "what is the world made of? " * 6, **exactly(20))
+        chat.generate("This turn is taken back.", **exactly(20))
+        chat.rewind()
+        before, added = computed(rt), some_tokens(10)
+        logits = chat.feed(added, logits="all")
+        assert computed(rt) - before == 1 + len(added)
+        assert_allclose(logits, reference(folder, chat.tokens)[-len(added) :], rtol=0, atol=1e-3)
