@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 CPP = $(wildcard $(foreach at,kvactors/kernels/src tests/kernels,$(at)/*.cpp $(at)/*.h $(at)/*/*.h))
 
-.PHONY: demo test lab lint test-kernels test-gpu test-browser test-server test-trained test-cluster test-export bench
+.PHONY: demo test lab lint test-kernels test-gpu test-browser test-server test-trained test-cluster test-export test-templates bench
 
 demo: $(VENV)/with-base
 	$(BIN)/kvactors demo
@@ -48,6 +48,11 @@ test-cluster: $(VENV)/with-test-server $(VENV)/with-cluster
 test-export: VENV := .venv-export
 test-export: .venv-export/with-test,export
 	$(BIN)/pytest -m export
+
+# TEMPLATES=folder adds that folder's *.jinja chat templates to the project's own.
+test-templates: VENV := .venv-export
+test-templates: .venv-export/with-test,export
+	TEMPLATES="$(TEMPLATES)" $(BIN)/pytest -m templates tests/templates
 
 bench: VENV := .venv-bench
 bench: export CMAKE_ARGS := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF \

@@ -4,6 +4,7 @@ Each `for_` method takes a conversation's history, its options, the context limi
 nothing, so any thread can run it.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -77,7 +78,8 @@ class InputProcessor:
             raise InvalidRequest(
                 "The conversation does not end in a reply, so there is none to regenerate. Use generate."
             )
-        prompter = self._prompter(history.before(last), options, limit, message)
+        prompter = self._prompter(history, options, limit, message)
+        prompter.take_back(last)
         return prompter.asked([]), prompter.options
 
     def for_sample(
@@ -92,7 +94,8 @@ class InputProcessor:
     ) -> tuple[History, Options | None]:
         """The options are None if the new version is not to be answered."""
         node = history.message(message.index)
-        prompter = self._prompter(history.before(node), options, limit, message)
+        prompter = self._prompter(history, options, limit, message)
+        prompter.take_back(node)
         edited = [node.entry.message() | {"content": message.content}]
         if node.entry.role == "user":
             return prompter.asked(edited), prompter.options
@@ -131,7 +134,7 @@ class InputProcessor:
         self, history: History, options: Options, limit: int, message: Score
     ) -> tuple[Transcript, list[int]]:
         prompt = Prompter(self._text, history, options, limit).ready()
-        return prompt, self._spelled(prompt, message.text, [], limit)
+        return prompt, self._spelled(prompt, message.text, [], limit, markers=True)
 
     def for_set_options(self, history: History, options: Options, limit: int, message: SetOptions) -> Options:
         return self.merge(options, message.changes())
@@ -221,11 +224,21 @@ class InputProcessor:
         changes = message.changes()
         return Prompter(self._text, history, options, limit, self.merge(options, changes), changes.keys())
 
-    def _spelled(self, prompt: Transcript, text: str, ending: list[int], limit: int) -> list[int]:
+    def _spelled(
+        self, prompt: Transcript, text: str, ending: list[int], limit: int, *, markers: bool = False
+    ) -> list[int]:
+        """With `markers`, those that a reply's text can hold are their own tokens."""
         if text:
             self._text.require_tokenizer("Text")
         check_size(len(text), used := len(prompt.tokens), limit)
-        tokens = self.tokenizer.spell(text.encode(), opening=self.opens_reply(prompt)) + ending
+        tokenizer, tokens = self.tokenizer, list[int]()
+        for part in re.split(f"({tokenizer.marker_pattern.pattern})", text) if markers else [text]:
+            token = tokenizer.markers.get(part) if markers else None
+            if token is not None and not self.reply_format.ends_turn(token):
+                tokens.append(token)
+            else:
+                tokens += tokenizer.spell(part.encode(), opening=not tokens and self.opens_reply(prompt))
+        tokens += ending
         if used + len(tokens) > limit:
             raise ContextOverflow(used, len(tokens), limit)
         return tokens

@@ -58,14 +58,19 @@ class Composer:
             return self._layout.append(log, pending, segments, last_open=False) if pending else log
         if last.role != "assistant":
             return log
-        # A reply in progress keeps its ids, and whether it was opened at its answer.
-        earlier = log.before(len(log.entries) - 1)
-        opened = [self.add(earlier, [], framing, reply=True, answer=answer) for answer in (None, "")]
-        front = next((o for o in opened if o.entries[-1].head.rstrip() == last.head.rstrip()), opened[0])
+        earlier, pending, segments = self._plan(log.before(len(log.entries) - 1), [], framing, True)
+        # An open reply keeps its ids, and what follows its header, such as a closed reasoning block.
+        if (header := self.dialect.traits.reply_header) and header in last.head and header in segments[-1]:
+            segments[-1] = segments[-1].rpartition(header)[0] + header + last.head.rpartition(header)[2]
+        if not pending and unescape(segments[-1]).rstrip() == last.head.rstrip():
+            return log
+        blank = _entry({"role": "assistant", "content": ""}, framing)
+        front = self._layout.append(earlier, [*pending, blank], [*segments, ""], last_open=True)
         new = front.entries[-1]
-        moved = replace(last, start=new.start, body=new.body, stop=new.body + last.stop - last.body)
-        entries = (*front.entries[:-1], replace(moved, head=new.head))
-        return Transcript((*front.tokens, *log.tokens[last.body :]), entries)
+        last = replace(
+            last, start=new.start, body=new.body, stop=new.body + last.stop - last.body, head=new.head
+        )
+        return Transcript((*front.tokens, *log.tokens[log.entries[-1].body :]), (*front.entries[:-1], last))
 
     def drop_oldest(self, log: Transcript, turns: int, framing: Framing) -> Transcript:
         """Without its first `turns` exchanges. System messages stay, and later ids where they still fit."""

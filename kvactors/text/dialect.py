@@ -122,8 +122,8 @@ class Dialect:
             function = call["function"]
             if self.traits.needs_short_ids:
                 call["id"] = _short_id(call.get("id") or json.dumps(function))
-            if as_text and not isinstance(function.get("arguments"), str):
-                function["arguments"] = json.dumps(function.get("arguments"), ensure_ascii=False)
+            if as_text and not isinstance(function["arguments"], str):
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
 
     def _put_call_id(self, message: dict[str, Any], unanswered: list[str]) -> None:
         """A result that names no call answers the first one that is left."""
@@ -145,7 +145,11 @@ def calls_of(message: Mapping[str, Any] | None) -> list[dict[str, Any]]:
     if not isinstance(calls, list):
         return []
     functions = (call.get("function") if isinstance(call, dict) else None for call in calls)
-    return calls if all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions) else []
+    return (
+        calls
+        if all(isinstance(f, dict) and isinstance(f.get("name"), str) and "arguments" in f for f in functions)
+        else []
+    )
 
 
 def _short_id(call_id: str) -> str:

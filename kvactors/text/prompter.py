@@ -1,6 +1,6 @@
 """What one verb does to a log: which tools it offers, what it adds, and what leaves to make room."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -11,7 +11,7 @@ from kvactors._chat_messages import RAW
 from kvactors.errors import ContextOverflow, InvalidRequest
 from kvactors.options import Options
 from kvactors.text.dialect import Framing, calls_of
-from kvactors.text.history import History
+from kvactors.text.history import History, TreeNode
 from kvactors.text.model_text import ModelText
 from kvactors.text.reply_reader import parsed, past_reasoning
 from kvactors.text.template import ChatMessage
@@ -23,7 +23,7 @@ ADVICE = "Rewind, send less, raise max_context or kv_budget, or set on_overflow=
 
 
 class Prompter:
-    """It serves one call of one method. Each returns a history whose log is within `limit`."""
+    """It serves one verb. The histories that it returns have a log that is within `limit`."""
 
     def __init__(
         self,
@@ -32,13 +32,20 @@ class Prompter:
         own: Options,
         limit: int,
         options: Options | None = None,
-        given: Container[str] = (),
+        given: Collection[str] = (),
     ) -> None:
         """`own` are the conversation's options, and `options` those of the call, which named the `given`."""
         self._text, self._history, self._limit = text, history, limit
         self._own, self._given = own, given
         self.options = options or own
         """Once a method has returned: with the tools in force, and with the prefill that entered the log."""
+
+    def take_back(self, node: TreeNode) -> None:
+        """What is added next is another version of `node`. That of a reply has the same tools."""
+        self._history = self._history.before(node)
+        if node.entry.tools is not None and "tools" not in self._given:
+            self.options = replace(self.options, tools=node.entry.tools or None)
+            self._given = {*self._given, "tools"}
 
     def appended(self, messages: Sequence[ChatMessage]) -> History:
         self._frame(messages, new_reply=False)
@@ -60,7 +67,13 @@ class Prompter:
             raise InvalidRequest("The conversation is empty, so there is nothing to continue. Give a prompt.")
         if not log.can_continue and (tokenizer.chats or not log.ends_in_reply):
             return self._opened([], answer)
+        last = log.entries[-1]
+        if last.template_args is not None and "template_args" not in self._given:
+            self.options = replace(self.options, template_args=last.template_args)
         self._frame([], new_reply=False)
+        if last.role == "assistant":
+            # A rewind may have taken the message that the template had moved the tools or system prompt to.
+            log = self._composer.restate(log, self._framing)
         # A conversation's own prefill is already in the reply.
         prefill = self.options.prefill or None if "prefill" in self._given else None
         self.options = replace(self.options, prefill=prefill)
@@ -87,9 +100,16 @@ class Prompter:
         log = self._add(messages, reply=True, answer="" if answer else prefill)
         if not log.tokens or not log.entries[:-1]:
             raise InvalidRequest("There would be nothing before the reply for the model to go on from.")
-        if (tools := self._framing.tools) != self._own.tools and (tools or self.options.tools is None):
-            log = Transcript(log.tokens, (*log.entries[:-1], replace(log.entries[-1], tools=tools or [])))
         return log
+
+    def _noted(self, log: Transcript) -> Transcript:
+        """With a note on its last message, a reply, of what framed it in place of the conversation's own."""
+        reply, (args, tools, _) = log.entries[-1], self._framing
+        if tools != self._own.tools:
+            reply = replace(reply, tools=tools or [])
+        if args != self._own.template_args:
+            reply = replace(reply, template_args=args or {})
+        return Transcript(log.tokens, (*log.entries[:-1], reply))
 
     def _frame(self, messages: Sequence[ChatMessage], *, new_reply: bool) -> None:
         """Settles the tools, the template and the date."""
@@ -131,7 +151,8 @@ class Prompter:
         # Under drop_oldest a long history is fine, as long as each message fits.
         needed = sum(sizes) if self.options.on_overflow == "error" else max(sizes, default=0)
         check_size(needed, len(log.tokens), self._limit)
-        return self._composer.add(log, messages, self._framing, reply=reply, answer=answer)
+        log = self._composer.add(log, messages, self._framing, reply=reply, answer=answer)
+        return self._noted(log) if reply or (messages and messages[-1]["role"] == "assistant") else log
 
     def _fit(self, log: Transcript, room: int) -> History:
         """The history with `log`, which grew from its own. `room` is 1 if a reply follows."""

@@ -80,11 +80,12 @@ class Rendering:
 
     def _is_ever_shown(self, index: int) -> bool:
         """Some templates show a system prompt only once there is a user's message, or while it is last."""
-        messages, reply = self._messages, self._reply
-        if messages[index]["role"] == "system":
-            last_user = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=-1)
-            messages, reply = messages[: last_user + 1] if last_user > index else [*messages, _USER], True
-        changed = [*messages[:index], messages[index] | {"content": _MARK}, *messages[index + 1 :]]
+        messages, reply, sought = self._messages, self._reply, self._messages[index]
+        if sought["role"] == "system":
+            last = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=len(messages))
+            later = [message for message in messages[last:] if message["role"] == "system"]
+            messages, reply = [*messages[:last], *later, _USER], True
+        changed = [message | {"content": _MARK} if message is sought else message for message in messages]
         return not self._same(changed, reply, self._render(messages, reply))
 
     def _same(self, messages: Sequence[ChatMessage], reply: bool, text: str) -> bool:

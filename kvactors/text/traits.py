@@ -49,7 +49,8 @@ class Traits:
     def reply_header(self) -> str:
         """The text that opens every assistant's message, before its reasoning."""
         shared = commonprefix(self.heads({})).partition(self.thinking.opener)[0]  # noqa: RUF071 (not paths)
-        return shared.removeprefix(self.closing(shared))
+        header = shared.removeprefix(self.closing(shared))
+        return header if header.strip() else shared
 
     @cached_property
     def opens_thinking(self) -> bool:

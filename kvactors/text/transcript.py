@@ -53,6 +53,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Of a reply that has markers: its text and the markers that the model wrote as tokens, by turns."""
     tools: list[dict[str, Any]] | None = None
     """Of a reply: the tools that were given for it, in place of the conversation's own."""
+    template_args: dict[str, Any] | None = None
+    """Likewise."""
     started: str | None = None
     """When the conversation began, in ISO form, if the template prints the date."""
     finish_reason: FinishReason | None = None
