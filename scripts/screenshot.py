@@ -12,9 +12,9 @@ SETUP = """
 import kvactors as kv
 from kvactors.ui import ChatView, Dashboard
 
-model, guide = "HuggingFaceTB/SmolLM2-135M-Instruct", "You are a travel guide. Answer in a sentence or two."
-rt = kv.start(model, devices=["CPU", "CPU"], kv_budget="64MiB", max_context=1024)
-chat = rt.spawn(guide, name="trip", device="CPU", max_tokens=44)
+model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+rt = kv.start(model, devices=["CPU", "CPU"], kv_budget="64MiB", max_context=1024, seed=7)
+chat = rt.spawn("Answer briefly.", name="lesson", device="CPU", max_tokens=72, temperature=0.5)
 view = ChatView(chat)
 view
 """
@@ -27,6 +27,7 @@ teacher = (
 crowd = [rt.spawn(teacher, name=topic, device=rt.devices[i % 2]) for i, topic in enumerate(topics)]
 for reply in [each.submit(f"Explain {each.name}.", max_tokens=30 + 12 * i) for i, each in enumerate(crowd)]:
     reply.result()
+crowd += [crowd[2].fork(name=f"comets-{twist}") for twist in ("tails", "orbits")]
 crowd[1].park()
 crowd[4].park()
 for each in (crowd[0], crowd[3], crowd[5], crowd[6]):
@@ -40,7 +41,7 @@ class Studio:
 
     def shoot(self, widget: Locator, name: str, hover: Locator | None = None) -> None:
         page = self._notebook.page
-        takes = [("light", "light", 1100), ("dark", "dark", 1100), ("narrow", "light", 440)]
+        takes = [("light", "light", 1100), ("dark", "dark", 1100), ("narrow", "light", 420)]
         for suffix, theme, width in takes if self.review else takes[:2]:
             page.mouse.move(0, 0)
             page.set_viewport_size({"width": width, "height": 2200})
@@ -53,9 +54,7 @@ class Studio:
         page.set_viewport_size({"width": 1100, "height": 2200})
 
 
-def say(view: Locator, notebook: Notebook, text: str) -> None:
-    view.get_by_label("Send a message").fill(text)
-    view.get_by_label("Send a message").press("Enter")
+def await_reply(view: Locator, notebook: Notebook, text: str) -> None:
     expect(view.get_by_role("log")).to_contain_text(text)
     notebook.run("view.chat.set_options()")  # Answered once the reply before it is over.
     expect(view.get_by_role("button", name="Stop")).to_be_disabled()
@@ -71,33 +70,43 @@ def photograph(notebook: Notebook, studio: Studio) -> None:
     view, dashboard = notebook.page.locator(".kva-root").nth(0), notebook.page.locator(".kva-root").nth(1)
     view.wait_for()
     notebook.page.add_style_tag(content=".kva-root { --jp-ui-font-family: Inter, system-ui, sans-serif; }")
-    say(view, notebook, "What is the capital of Portugal?")
-    say(view, notebook, "What should I see there?")
-    press(view, 2, "Fork")
-    expect(view.get_by_role("article")).to_have_count(3)
-    say(view, notebook, "Is it warm in May?")
-    press(view, 3, "Rewind")
-    expect(view.get_by_role("article")).to_have_count(3)
-    say(view, notebook, "Which dish is it known for?")
-    say(view, notebook, "How do I get around the city?")
+    view.get_by_label("Send a message").fill("What is a prime number?")
+    view.get_by_label("Send a message").press("Enter")
+    await_reply(view, notebook, "prime number")
+    notebook.run("chat.fork(name='examples').fork(name='quiz', to=30)")
+    press(view, 1, "Edit")
+    view.get_by_label("Edit the message").nth(1).fill("Write a Python function that tests for a prime.")
+    view.get_by_role("button", name="Resend").click()
+    await_reply(view, notebook, "Python function")
+    for version in ("2/2", "3/3"):
+        view.get_by_role("button", name="Regenerate").click()
+        expect(view.locator(".kva-place").last).to_have_text(version)
+        await_reply(view, notebook, version)
+    notebook.run("chat.fork(name='faster').append('Make it faster.')")
     studio.shoot(view, "chat", hover=view.locator(".kva-segment").last)
+
+    press(view, 2, "Compare")
+    studio.shoot(view, "compare")
 
     view.get_by_role("button", name="Tokens", exact=True).click()
     view.get_by_role("button", name="Options").click()
-    studio.shoot(view, "tokens", hover=view.locator(".kva-token[data-scored]").nth(-41))
+    studio.shoot(view, "tokens", hover=view.locator(".kva-token[data-scored]").nth(3))
 
     notebook.run(CROWD)
     notebook.page.wait_for_timeout(2000)
     studio.shoot(dashboard, "dashboard")
     if studio.review:
         dashboard.get_by_role("row").filter(has_text="volcanoes").click()
+        notebook.run("crowd[1].submit('More', max_tokens=900, ignore_eos=True)\ncrowd[1].submit('Why?')")
         studio.shoot(dashboard, "selected")
+        notebook.panel("sessionContext.restartKernel()")
+        studio.shoot(dashboard, "disconnected")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parents[1] / "docs" / "images")
-    parser.add_argument("--review", action="store_true", help="add a phone's width, and a selected actor")
+    parser.add_argument("--review", action="store_true", help="add a phone's width, and further states")
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,

@@ -62,7 +62,7 @@ class ReplyReader:
     def __init__(self, form: ReplyFormat, log: Transcript, options: Options | None, index: int = -1) -> None:
         """Without `options`, it finds no calls but those that the message has."""
         self._log, self._index, entry = log, index % len(log.entries), log.entries[index]
-        self._known = list(_calls_of(entry))
+        self._known = list(tool_calls_of(entry))
         self.calls: list[ToolCall] = []
         tools = offered_tools(options) if options and options.tool_choice != "none" else {}
         self._most = 0 if not (options and tools) else math.inf if options.parallel_tool_calls else 1
@@ -97,7 +97,7 @@ class ReplyReader:
         if self._history is None:
             earlier = self._log.entries[: self._index]
             digest = hashlib.blake2b(msgspec.msgpack.encode([entry.message() for entry in earlier]))
-            self._history = digest.digest(), {call.id for entry in earlier for call in _calls_of(entry)}
+            self._history = digest.digest(), {call.id for entry in earlier for call in tool_calls_of(entry)}
         history, taken = self._history
         if (
             isinstance(written.id, str)
@@ -222,7 +222,7 @@ def joined(parts: Iterable[Part], kind: str, start: int = 0) -> str:
     return "".join(part.text[max(0, start - part.start) :] for part in parts if part.kind == kind)
 
 
-def _calls_of(entry: Entry) -> Iterator[ToolCall]:
+def tool_calls_of(entry: Entry) -> Iterator[ToolCall]:
     for call in calls_of(entry.fields):
         arguments = deepcopy(call["function"].get("arguments"))
         yield ToolCall(

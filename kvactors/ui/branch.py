@@ -1,21 +1,21 @@
-"""One conversation in a chat pane: its place in the tree, its past, and its view state."""
+"""One conversation in a chat pane: its past, and its view state."""
 
-import itertools
 import time
 from typing import Any
 
+from kvactors import messages
 from kvactors.blocking import BlockingConversation
 from kvactors.conversation import Conversation
 from kvactors.events import ActorStats
 from kvactors.kvcache.base import common_prefix
-from kvactors.replies import Span
+from kvactors.ui import option_fields
+from kvactors.ui.family import branch_id
 from kvactors.ui.timeline import Timeline
 from kvactors.ui.tokens import TokenCells
+from kvactors.ui.transcript import TranscriptView
 
 Chat = Conversation | BlockingConversation
-_OPTIONS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens", "seed")
-_FRINGE = " \n\ufffd"
-_ids = itertools.count(1)
+_WAITING_SHOWN, _WAITING_CHARACTERS = 8, 400
 
 
 def is_busy(stats: ActorStats) -> bool:
@@ -23,14 +23,12 @@ def is_busy(stats: ActorStats) -> bool:
 
 
 class Branch:
-    def __init__(self, chat: Chat, parent: "Branch | None", at: int, *, forked_here: bool = False) -> None:
-        """It left `parent` after `at` tokens."""
-        self.id = next(_ids)
-        self.chat, self.parent, self.at, self.forked_here = chat, parent, at, forked_here
+    def __init__(self, chat: Chat) -> None:
+        self.chat, self.actor, self.id = chat, chat._actor, branch_id(chat._actor)
+        self.cells = TokenCells(chat)
         self._timeline = Timeline(chat.kv_length, time.monotonic())
-        self._cells = TokenCells(chat)
-        self._tokens = chat.tokens
-        self._spans: list[Span] = []
+        self._transcript = TranscriptView(self.cells.texts, self.actor.ctx.processor.parts)
+        self._history = self.actor.record.history
         self._seen: object = None
         self._log: dict[str, Any] = {}
 
@@ -39,22 +37,20 @@ class Branch:
         # The revision is read before the log: if that moves on meanwhile, clicks count as stale.
         stats, revision, now = self.chat.stats(), self.chat.revision, time.monotonic()
         if (seen := (revision, stats.tokens, stats.state)) != self._seen:
-            spans = self.chat.spans
-            tokens = self.chat.tokens[: spans[-1].end if spans else 0]
+            before, history = self._history.log.tokens, self.actor.record.history
             # By content, as the log may have been rewound and grown again between two looks.
-            kept = common_prefix(self._tokens, tokens)
-            if dropped := len(self._tokens) - kept:
+            kept = common_prefix(before, history.log.tokens)
+            if dropped := len(before) - kept:
                 self._timeline.note(min(kept, self._timeline.points[-1][1]), now, dropped)
-            self._seen, self._revision, self._tokens, self._spans = seen, revision, tokens, spans
-            self._log = {}
+            self._seen, self._revision, self._history, self._log = seen, revision, history, {}
         self._timeline.note(stats.kv_length, now)
         return stats
 
     def view_state(self) -> dict[str, Any]:
         chat, stats = self.chat, self.observe()
         self._log = self._log or self._draw_log(is_busy(stats))
-        options = chat.options
-        values = {name: getattr(options, name) for name in _OPTIONS}
+        closed = stats.state == "closed"
+        waiting = [] if closed else self.actor.mailbox.waiting()[:_WAITING_SHOWN]
         return self._log | {
             "branch": self.id,
             "revision": self._revision,
@@ -63,42 +59,34 @@ class Branch:
             "engine": chat.engine,
             "state": stats.state,
             "busy": is_busy(stats),
-            "queued": stats.queued,
+            "queued": 0 if closed else stats.queued,
+            "waiting": [_described(envelope.message) for envelope in waiting],
             "limit": stats.max_context,
-            "kv": 0 if stats.state == "closed" else min(stats.kv_length, len(self._tokens)),
-            "shared": stats.shared_tokens,
-            "parked": stats.parked_tokens,
+            "kv": 0 if closed else min(stats.kv_length, len(self._history.log.tokens)),
+            "shared": 0 if closed else stats.shared_tokens,
+            "parked": 0 if closed else stats.parked_tokens,
             "canUndo": chat.can_redo,
             "ttft": stats.ttft,
             "rate": stats.tokens_per_second,
             "reused": stats.cached_tokens,
             "computed": stats.prompt_tokens - stats.cached_tokens,
-            # As text, because JavaScript would round a 64-bit seed.
-            "options": {name: "" if value is None else str(value) for name, value in values.items()},
+            "options": option_fields.written(chat.options),
             "timeline": self._timeline.points,
         }
 
     def _draw_log(self, busy: bool) -> dict[str, Any]:
-        tokens, spans = self._tokens, self._spans
-        messages = [
-            {
-                "role": span.role,
-                "text": self._text(span),
-                "start": span.start,
-                "body": span.body,
-                "end": span.end,
-            }
-            for span in spans
-        ]
-        unfinished = not busy and bool(spans) and self._awaits_more(spans[-1])
-        return {"messages": messages, "tokens": self._cells.of(tokens, spans), "unfinished": unfinished}
+        log = self._history.log
+        last = log.entries[-1] if log.entries else None
+        unfinished = not busy and last is not None and (last.open or last.role not in ("assistant", "system"))
+        messages = self._transcript.draw(self._history, writing=busy)
+        return messages | {"tokens": self.cells.of(log), "unfinished": unfinished}
 
-    def _text(self, span: Span) -> str:
-        return self._cells.decode(self._tokens[span.start : span.end]) if span.role == "raw" else span.content
 
-    def _awaits_more(self, last: Span) -> bool:
-        if last.role != "assistant":
-            return last.role != "system"
-        # A reply that has ended holds an end-of-turn marker beyond its content.
-        written = self._cells.decode(self._tokens[last.body : last.end])
-        return written.strip(_FRINGE) == last.content.strip(_FRINGE)
+def _described(message: object) -> tuple[str, str]:
+    """A message's kind, and its text or its device."""
+    match message:
+        case messages.Generate(prompt=str(text)) | messages.Sample(prompt=str(text)):
+            return "Send", text[:_WAITING_CHARACTERS]
+        case messages.Edit(content=text) | messages.Append(content=text) | messages.Move(device=text):
+            return type(message).__name__, text[:_WAITING_CHARACTERS]
+    return type(message).__name__, ""

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from kvactors._validation import checked
 from kvactors.errors import InvalidRequest
-from kvactors.ui import assets, commands
+from kvactors.ui import assets, commands, reruns
 from kvactors.ui.branch import Chat
 from kvactors.ui.live import LiveWidget, ViewState
 from kvactors.ui.pane import ALTERNATIVES, ChatPane
@@ -32,7 +32,7 @@ class ChatView(LiveWidget):
         alternatives: int | None = ALTERNATIVES,
         **traits: Any,
     ) -> None:
-        """`branches` are further conversations for the branch tree.
+        """The branch tree shows the forks and ancestors of `chat`, and of any further `branches`.
 
         Replies that the view starts record `alternatives` for each token, unless the conversation
         sets `logprobs`. With None they record no probabilities.
@@ -45,6 +45,7 @@ class ChatView(LiveWidget):
         for each in (chat, *branches):
             self._pane.adopt(checked_chat(each))
         super().__init__(chat=chat, **traits)
+        reruns.note(self, chat)
 
     def __repr__(self) -> str:
         return f"ChatView({self.chat!r})"
@@ -60,10 +61,10 @@ class ChatView(LiveWidget):
     def _draw(self) -> ViewState:
         return {"chat": self._pane.view_state(self.chat)}
 
-    async def _obey(self, command: commands.Command) -> None:
+    async def _obey(self, command: commands.Command) -> bool:
         if not isinstance(command, commands.OnBranch):
             raise InvalidRequest(f"{type(command).__name__} is a command for a Dashboard, not a ChatView.")
-        await self._pane.obey(command)
+        return await self._pane.obey(command)
 
     def _finished(self) -> bool:
         return bool(self.chat.closed) and self._pane.closed

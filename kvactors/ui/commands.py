@@ -1,4 +1,4 @@
-"""What the page can ask of the kernel, as {"do": name, ...}."""
+"""What the page can ask of the kernel, as {"do": name, ...}. See live.py for the "ticket" beside them."""
 
 from typing import Annotated, Any
 
@@ -44,10 +44,24 @@ class Regenerate(OnBranch, frozen=True):
 
 
 class Resend(OnBranch, frozen=True):
-    """Keep the first `to` tokens, then send `text`."""
+    """Make `text` another version of message `index` of the history."""
 
-    to: Position
+    index: Position
     text: str
+
+
+class Version(OnBranch, frozen=True):
+    """Switch to version `n` of message `index`."""
+
+    index: Position
+    n: Position
+
+
+class Compare(OnBranch, frozen=True):
+    """Show two versions of message `index`, or else two branches, side by side. No `pair` ends that."""
+
+    pair: tuple[Position, Position] | None = None
+    index: Position | None = None
 
 
 class Rewind(OnBranch, frozen=True):
@@ -74,7 +88,7 @@ class Switch(OnBranch, frozen=True):
 
 
 class Prune(OnBranch, frozen=True):
-    """Close a branch that the view forked."""
+    """Close a fork."""
 
 
 class Configure(OnBranch, frozen=True):
@@ -99,6 +113,8 @@ class Close(_Command, frozen=True):
 
 
 Command = (
-    Sync | Dismiss | Send | Stop | Resume | Regenerate | Resend | Rewind | Undo | Swap | Fork | Switch | Prune
-    | Configure | Select | Move | Park | Close
+    Sync | Dismiss | Send | Stop | Resume | Regenerate | Resend | Version | Compare | Rewind | Undo | Swap
+    | Fork | Switch | Prune | Configure | Select | Move | Park | Close
 )  # fmt: skip
+Once = Resume | Regenerate | Resend | Rewind | Undo | Swap | Fork | Prune | Move | Park | Close
+"""Those of which an equal one, at once or while the first still waits, is an impatient second click."""

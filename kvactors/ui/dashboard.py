@@ -10,7 +10,7 @@ import traitlets
 from kvactors.blocking import BlockingRuntime
 from kvactors.errors import InvalidRequest
 from kvactors.runtime import Runtime
-from kvactors.ui import assets, commands
+from kvactors.ui import assets, commands, reruns
 from kvactors.ui.branch import Chat
 from kvactors.ui.chat import checked_chat
 from kvactors.ui.dashboard_model import SAMPLE_SECONDS, DashboardModel
@@ -33,8 +33,9 @@ class Dashboard(LiveWidget):
         self._model = DashboardModel(runtime)
         self._overview: ViewState = {}
         self._sampled_at = -math.inf
-        self._pane = self._new_pane()
+        self._pane = ChatPane(partial(setattr, self, "selected"))
         super().__init__(**traits)
+        reruns.note(self, runtime)
 
     def __repr__(self) -> str:
         return f"Dashboard({self.runtime!r})"
@@ -53,14 +54,12 @@ class Dashboard(LiveWidget):
         if time.monotonic() - self._sampled_at >= SAMPLE_SECONDS or self.runtime.closed:
             self._sampled_at, self._overview = time.monotonic(), self._model.take()
         chat = self.selected
-        if chat is not None and self._pane.find(chat) is None:
-            self._pane = self._new_pane()
         return self._overview | {"chat": None if chat is None else self._pane.view_state(chat)}
 
-    async def _obey(self, command: commands.Command) -> None:
+    async def _obey(self, command: commands.Command) -> bool:
         match command:
             case commands.OnBranch():
-                await self._pane.obey(command)
+                return await self._pane.obey(command)
             case commands.Select(name=name):
                 self.selected = None if name is None else self._named(name)
             case commands.Move(name=name, device=device):
@@ -69,15 +68,12 @@ class Dashboard(LiveWidget):
                 await self._named(name).aio.park()
             case commands.Close(name=name):
                 await self._named(name).aio.close()
+        return True
 
     def _finished(self) -> bool:
-        return self.runtime.closed and (self.selected is None or self.selected.closed)
-
-    def _new_pane(self) -> ChatPane:
-        return ChatPane(partial(setattr, self, "selected"))
+        return self.runtime.closed and (self.selected is None or self._pane.closed)
 
     def _named(self, name: str) -> Chat:
-        for chat in self.runtime.conversations:
-            if chat.name == name:
-                return chat
-        raise InvalidRequest(f"No conversation named {name!r} is open.")
+        if (chat := self.runtime.get(name)) is None:
+            raise InvalidRequest(f"No conversation named {name!r} is open.")
+        return chat

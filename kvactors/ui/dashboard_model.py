@@ -3,7 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-from kvactors.events import ActorStats, DeviceChanged, DeviceStats, Event, MessageFailed
+from kvactors.actors.actor import Actor
+from kvactors.events import DeviceChanged, DeviceStats, Event, MessageFailed
 from kvactors.runtime import RuntimeBase
 
 SAMPLE_SECONDS = 0.25
@@ -23,7 +24,8 @@ class DashboardModel:
 
     def take(self) -> dict[str, Any]:
         runtime = self._runtime
-        closed, stats = runtime.closed, runtime.stats()
+        closed, stats = runtime.closed, runtime.stats(actors=False)
+        actors = [] if closed else runtime._ctx.registry.living()
         self._sample(stats.devices)
         for event in runtime.events(after=self._event):
             self._event = event.id
@@ -36,7 +38,7 @@ class DashboardModel:
             "window": [SAMPLES, SAMPLES * SAMPLE_SECONDS],
             "devices": [self._lane(device, closed) for device in stats.devices],
             # The prefix keeps a name such as "7" or "__proto__" an ordinary key in JavaScript.
-            "actors": {} if closed else {f"@{actor.name}": _row(actor) for actor in stats.actors},
+            "actors": {f"@{actor.name}": _row(actor) for actor in actors},
             "failures": self._failures,
         }
 
@@ -53,11 +55,7 @@ class DashboardModel:
                 history.pop(str(self._clock - SAMPLES), None)
 
     def _lane(self, device: DeviceStats, closed: bool) -> dict[str, Any]:
-        return {
-            "name": device.name,
-            "engine": device.engine,
-            "state": "closed" if closed else device.state,
-            "budget": device.kv_budget,
+        live = {
             "held": device.kv.device,
             "cached": device.kv.cached,
             "parked": device.kv.host + device.kv.disk,
@@ -65,16 +63,24 @@ class DashboardModel:
             "queued": device.queued,
             "rate": device.tokens_per_second,
             "ttft": device.ttft,
+        }
+        return {
+            "name": device.name,
+            "engine": device.engine,
+            "state": "closed" if closed else device.state,
+            "budget": device.kv_budget,
+            "now": None if closed else live,
             "generated": device.generated_tokens,
             "reused": device.cached_tokens,
             "history": dict(self._history[device.name]),
         }
 
 
-def _row(actor: ActorStats) -> tuple[Any, ...]:
+def _row(actor: Actor) -> tuple[Any, ...]:
     """In the order that static/actor_table.js reads. A thousand rows are much smaller without keys."""
-    lengths = actor.tokens, actor.kv_length, actor.shared_tokens, actor.parked_tokens
-    return actor.state, actor.device, actor.queued, *lengths
+    stats, lineage = actor.stats(), actor.lineage
+    lengths = stats.tokens, stats.kv_length, stats.shared_tokens, stats.parked_tokens
+    return stats.state, stats.device, stats.queued, *lengths, lineage.parent, lineage.forked_at
 
 
 def _failure(event: Event) -> str | None:

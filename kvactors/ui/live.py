@@ -20,11 +20,16 @@ ViewState = dict[str, Any]
 """Plain data, never changed once drawn."""
 FRAME_SECONDS = 0.05
 KEYFRAME_SECONDS = 1.0
+DOUBLE_CLICK_SECONDS = 0.5
+_FINISHED_TICKETS = 32
 _ui_loop = UiLoop()
 
 
 class LiveWidget(anywidget.AnyWidget):
-    """After `__init__`, `_draw` and `_obey` run on the UI loop's thread alone, so they need no locks."""
+    """After `__init__`, `_draw` and `_obey` run on the UI loop's thread alone, so they need no locks.
+
+    A command may come with a ticket, of which the view state says "begun", and then "done" or "failed".
+    """
 
     _css = assets.read("style.css")
     # Read when it is sent, so a page that reloads gets the latest view state with the widget's state.
@@ -34,6 +39,9 @@ class LiveWidget(anywidget.AnyWidget):
         self._frame: tuple[int, ViewState] = (0, {})
         self._sent_whole = 0, 0.0
         self._error: str | None = None
+        self._tickets: dict[str, str] = {}
+        self._obeying: list[commands.Command] = []
+        self._last: tuple[commands.Command | None, float] = None, 0.0
         self._heard = self._watching = False
         super().__init__(**traits)
         self._own_layout = None if "layout" in traits else self.layout
@@ -52,7 +60,8 @@ class LiveWidget(anywidget.AnyWidget):
     def _draw(self) -> ViewState:
         raise NotImplementedError
 
-    async def _obey(self, command: commands.Command) -> None:
+    async def _obey(self, command: commands.Command) -> bool:
+        """Returns whether it took effect. A message that is stopped before its reply begins has none."""
         raise NotImplementedError
 
     def _finished(self) -> bool:
@@ -69,8 +78,10 @@ class LiveWidget(anywidget.AnyWidget):
         self._watching = True
         try:
             while self.comm is not None and not self._finished():
+                began = time.thread_time()
                 self._refresh()
-                await asyncio.sleep(FRAME_SECONDS)
+                # Drawing holds the GIL, which the devices' threads need too, so it gets a fifth at most.
+                await asyncio.sleep(max(FRAME_SECONDS, 4 * (time.thread_time() - began)))
             self._refresh()
             self._send_whole()
         except Exception as error:
@@ -80,25 +91,46 @@ class LiveWidget(anywidget.AnyWidget):
             self._watching = False
 
     async def _receive(self, content: Any) -> None:
-        self._heard = True
+        self._heard, done = True, False
+        fields = dict(content) if isinstance(content, dict) else {}
+        ticket = str(fields.pop("ticket", ""))
+        self._tickets[ticket] = "begun"
         try:
-            command: commands.Command = checked(content, commands.Command, "command")  # type: ignore[arg-type]
+            command: commands.Command = checked(fields, commands.Command, "command")  # type: ignore[arg-type]
             if isinstance(command, commands.Sync):
+                del self._tickets[ticket]
                 self._send_whole()
                 return
-            self._error = None
-            self._publish(self._frame[1] | {"error": None})  # Now, so that the same error again is news.
-            if not isinstance(command, commands.Dismiss):
-                await self._obey(command)
+            done = self._repeats(command) or await self._carry_out(command)
         except KvActorsError as error:
             self._error = str(error)
         except Exception as error:
             logger.exception("%s failed to obey a command", type(self).__name__)
             self._error = repr(error)
+        self._tickets.pop(ticket, None)
+        self._tickets[ticket] = "done" if done else "failed"
+        for old in [each for each, fate in self._tickets.items() if fate != "begun"][:-_FINISHED_TICKETS]:
+            del self._tickets[old]
         await self._watch()
 
+    def _repeats(self, command: commands.Command) -> bool:
+        last, at = self._last
+        just_done = command == last and time.monotonic() - at < DOUBLE_CLICK_SECONDS
+        return isinstance(command, commands.Once) and (just_done or command in self._obeying)
+
+    async def _carry_out(self, command: commands.Command) -> bool:
+        self._error, self._last = None, (None, 0.0)
+        self._publish(self._frame[1] | {"error": None})  # Now, so that the same error again is news.
+        self._obeying.append(command)
+        try:
+            done = isinstance(command, commands.Dismiss) or await self._obey(command)
+        finally:
+            self._obeying.remove(command)
+        self._last = command, time.monotonic()
+        return done
+
     def _refresh(self) -> None:
-        self._publish(self._draw() | {"error": self._error})
+        self._publish(self._draw() | {"error": self._error, "tickets": dict(self._tickets)})
         # A page misses what is sent while it loads, and a running cell can hold up its request to catch up.
         version, at = self._sent_whole
         if not self._heard and version != self._frame[0] and time.monotonic() - at >= KEYFRAME_SECONDS:

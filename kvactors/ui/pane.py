@@ -1,17 +1,22 @@
-"""A tree of conversations, one of them shown, and what clicks do to them. Both widgets hold one."""
+"""A family of conversations, one of them shown, and what clicks do to them. Both widgets hold one."""
 
+import math
+import time
 from collections.abc import Callable
 from typing import Any
 
 from kvactors import messages
 from kvactors._threads import Promise, wait
-from kvactors.errors import InvalidRequest, KvActorsError
-from kvactors.kvcache.base import common_prefix
+from kvactors.actors.actor import Actor
+from kvactors.errors import InvalidRequest
 from kvactors.replies import Reply
-from kvactors.ui import commands
+from kvactors.ui import commands, option_fields
 from kvactors.ui.branch import Branch, Chat, is_busy
+from kvactors.ui.compare import compared, path_to
+from kvactors.ui.family import Family, branch_id
 
 ALTERNATIVES = 5
+FAMILY_SECONDS = 0.25
 _STALE = "The conversation has changed since you chose that, so nothing was done. Try again."
 _CERTAIN = 1e9
 """A logit bias that no other token can match."""
@@ -21,149 +26,168 @@ class ChatPane:
     def __init__(self, show: Callable[[Chat], None], alternatives: int | None = ALTERNATIVES) -> None:
         """`show` is called when a click picks another branch."""
         self._show, self._alternatives = show, alternatives
-        self._branches: list[Branch] = []
-        self._unsent = 0, ""
+        self._given: list[Chat] = []
+        self._family, self._found_at = Family(), -math.inf
+        self._branches: dict[int, Branch] = {}
+        self._shown: Branch | None = None
+        self._comparing: commands.Compare | None = None
+        self._comparison: tuple[object, dict[str, Any] | None] = None, None
 
     @property
     def closed(self) -> bool:
-        return all(branch.chat.closed for branch in self._branches)
+        """Whether nothing that it shows can change any more."""
+        return all(actor.mailbox.closed and not actor.replying for actor in self._family.actors.values())
 
-    def find(self, chat: Chat) -> Branch | None:
-        return next((branch for branch in self._branches if branch.chat.aio is chat.aio), None)
-
-    def adopt(self, chat: Chat) -> Branch:
-        """The branch of `chat`. A new one grows from the branch with which it shares the most tokens."""
-        if (known := self.find(chat)) is not None:
-            return known
-        tokens = chat.tokens
-        shared = [(common_prefix(branch.chat.tokens, tokens), branch) for branch in self._branches]
-        at, parent = max(shared, key=lambda pair: pair[0], default=(0, None))
-        self._branches.append(Branch(chat, parent if at else None, at))
-        return self._branches[-1]
+    def adopt(self, chat: Chat) -> None:
+        """Keep `chat` and its relatives in the branch tree, whichever is shown."""
+        self._given.append(chat)
 
     def view_state(self, chat: Chat) -> dict[str, Any]:
-        return self.adopt(chat).view_state() | {"tree": self._tree(None), "unsent": self._unsent}
+        if self._shown is None or self._shown.actor is not chat._actor:
+            self._shown = self._branches.get(branch_id(chat._actor)) or Branch(chat)
+            self._branches[self._shown.id], self._found_at = self._shown, -math.inf
+        if time.monotonic() - self._found_at >= FAMILY_SECONDS:
+            self._family.find(each._actor for each in (*self._given, chat))
+            self._found_at = time.monotonic()
+            self._branches = {key: each for key, each in self._branches.items() if key in self._family.actors}
+        state = self._shown.view_state()
+        return state | {"tree": self._family.rows(), "comparison": self._compare(self._shown)}
 
-    async def obey(self, command: commands.OnBranch) -> None:
-        branch = next((each for each in self._branches if each.id == command.branch), None)
-        if branch is None:
-            raise InvalidRequest(_STALE)
+    async def obey(self, command: commands.OnBranch) -> bool:
+        """Returns whether it took effect."""
+        branch = self._branch(command.branch)
         chat = branch.chat.aio
         match command:
             case commands.Send(text=text):
-                await self._say(branch, text)
+                return await self._reply(branch, messages.Generate, prompt=text) is not None
             case commands.Stop():
                 await chat.cancel()
-            case commands.Configure(options=options):
-                await chat.set_options(**options)
+            case commands.Configure(options=fields):
+                await chat.set_options(**option_fields.read(fields))
             case commands.Switch():
                 self._show(branch.chat)
             case commands.Prune():
-                await self._prune(branch)
+                await self._close_fork(branch)
+            case commands.Compare():
+                self._comparing = command
+            case commands.Version(index=index, n=n):  # It loses nothing, so it need not be refused as stale.
+                await self._interrupt(branch)
+                await chat.select(index, n)
             case _ if command.revision != chat.revision:
                 raise InvalidRequest(_STALE)  # All that follows depends on what the page showed.
             case commands.Resume():
-                await self._reply(branch)
+                await self._resume(branch)
             case commands.Undo():
                 await chat.redo()
             case commands.Fork(to=to):
-                await self._fork(branch, to)
+                self._show(self._handle((await chat.fork(to=to))._actor))
             case commands.Rewind(to=to):
                 await self._rewind(branch, to, command.revision)
             case commands.Regenerate():
-                await self._regenerate(branch, command.revision)
-            case commands.Resend(to=to, text=text):
-                await self._resend(branch, to, text, command.revision)
+                await self._interrupt(branch)
+                await self._reply(branch, messages.Regenerate)
+            case commands.Resend(index=index, text=text):
+                return await self._resend(branch, index, text)
             case commands.Swap(to=to, token=token):
                 await self._swap(branch, to, token, command.revision)
+        return True
 
-    def _tree(self, parent: Branch | None) -> list[dict[str, Any]]:
-        """Each branch, followed by those that grew from it."""
-        rows = []
-        for branch in (each for each in self._branches if each.parent is parent):
-            stats = branch.observe()
-            row = {
-                "id": branch.id,
-                "parent": parent and parent.id,
-                "name": stats.name,
-                "at": min(branch.at, stats.tokens),
-                "length": stats.tokens,
-                "state": stats.state,
-                "prunable": branch.forked_here,
-            }
-            rows += [row, *self._tree(branch)]
-        return rows
+    def _branch(self, key: int) -> Branch:
+        if key not in self._branches:
+            if key not in self._family.actors:
+                raise InvalidRequest(_STALE)
+            self._branches[key] = Branch(self._handle(self._family.actors[key]))
+        return self._branches[key]
 
-    async def _reply(self, branch: Branch, prompt: str | None = None, **options: Any) -> Reply:
-        if branch.chat.options.logprobs is None:
-            options["logprobs"] = self._alternatives
-        pending = branch.chat.submit(prompt, **options)
-        # Not `await pending`, with which closing the view would cancel the reply.
-        done: Promise[object] = Promise()
-        pending.add_done_callback(done.set)
-        await wait(done)
-        return pending.result()
+    def _handle(self, actor: Actor) -> Chat:
+        """Of the kind that the user gave, blocking or async."""
+        assert self._shown is not None
+        return type(self._shown.chat).of(actor)
 
-    async def _say(self, branch: Branch, text: str) -> None:
-        """Text that does not enter the log goes back to the input box."""
-        logged = False
+    def _compare(self, shown: Branch) -> dict[str, Any] | None:
+        wanted = self._comparing
+        if wanted is None or wanted.pair is None or wanted.branch != shown.id:
+            self._comparing = None
+            return None
         try:
-            reply = await self._reply(branch, text)
-            logged = bool(reply.tokens) or reply.finish_reason == "stop"
-        finally:
-            if not logged:
-                self._unsent = self._unsent[0] + 1, text
+            left, right = map(self._branch, wanted.pair) if wanted.index is None else (shown, shown)
+            seen = wanted, *((each.actor.revision, each.actor.length) for each in (left, right))
+            if seen != self._comparison[0]:
+                self._comparison = seen, _side_by_side(wanted.pair, wanted.index, left, right)
+        except InvalidRequest:  # A side is gone: closed, pruned or rewound.
+            self._comparing = None
+            return None
+        return self._comparison[1]
+
+    async def _reply(self, branch: Branch, kind: type[messages.Generating], **fields: Any) -> Reply | None:
+        """None if it was stopped before it wrote anything, which leaves the conversation as it was."""
+        if branch.chat.options.logprobs is None:
+            fields["logprobs"] = self._alternatives
+        pending = branch.chat.submit(kind(**fields))
+        # `pending` is awaited only once it is done, or closing the view would cancel the reply.
+        done: Promise[object] = Promise()
+        pending.add_done_callback(lambda _: done.set(None))
+        await wait(done)
+        reply = await pending
+        return reply if isinstance(reply, Reply) and (reply.tokens or reply.finish_reason == "stop") else None
+
+    async def _interrupt(self, branch: Branch) -> bool:
+        """Stop the reply in progress, if there is one: what follows would wait for all of it."""
+        if not is_busy(branch.chat.stats()):
+            return False
+        followed = any(isinstance(e.message, messages.Generating) for e in branch.actor.mailbox.waiting())
+        await branch.chat.aio.cancel()
+        if followed:
+            raise InvalidRequest(
+                "The reply was stopped, but nothing else was done: more messages followed it."
+            )
+        return True
 
     async def _rewind(self, branch: Branch, to: int, revision: int) -> None:
         chat = branch.chat.aio
-        if is_busy(chat.stats()):
-            # A Rewind would wait for the whole reply, and then be stale.
-            before = chat.tokens
-            await chat.cancel()
-            revision, after = chat.revision, chat.tokens
-            to = min(to, len(after))
-            if is_busy(chat.stats()) or before[:to] != after[:to]:
-                raise InvalidRequest(
-                    "The reply was stopped, but nothing was rewound: more messages followed it."
-                )
+        before = chat.tokens
+        if await self._interrupt(branch):
+            revision, to = chat.revision, min(to, len(chat.tokens))
+            if before[:to] != chat.tokens[:to]:
+                raise InvalidRequest(_STALE)
         branch.observe()
-        await chat.ask(messages.Rewind(to=to, revision=revision))
+        await chat.ask(messages.Rewind(to=to, revision=revision, keep=True))
         branch.observe()
 
-    async def _regenerate(self, branch: Branch, revision: int) -> None:
-        last = next(reversed(branch.chat.spans), None)
-        if last is None or last.role != "assistant":
-            raise InvalidRequest("There is no reply to regenerate: the conversation does not end with one.")
-        await self._rewind(branch, last.start, revision)
-        await self._reply(branch, seed=None)
+    async def _resume(self, branch: Branch) -> None:
+        """A reply goes on past the stop string that ended it, which would only end it again at once."""
+        head = branch.actor.history.head
+        reached = head and head.entry.stop_string
+        others = [stop for stop in branch.chat.options.stop if stop != reached]
+        await self._reply(branch, messages.Generate, **({"stop": others} if reached else {}))
 
-    async def _resend(self, branch: Branch, to: int, text: str, revision: int) -> None:
-        await self._rewind(branch, to, revision)
-        try:
-            await self._say(branch, text)
-        except KvActorsError:
-            if branch.chat.can_redo:  # An edit that is refused must not cost the turns after it.
-                await branch.chat.aio.redo()
-            raise
+    async def _resend(self, branch: Branch, index: int, text: str) -> bool:
+        await self._interrupt(branch)
+        if branch.actor.history.message(index).entry.role == "user":
+            return await self._reply(branch, messages.Edit, index=index, content=text) is not None
+        await branch.chat.aio.edit(index, text)
+        return True
 
     async def _swap(self, branch: Branch, to: int, token: int, revision: int) -> None:
         await self._rewind(branch, to, revision)
         # Generated, not appended: so it keeps its own probability, and an end of turn ends the reply.
-        forced = await self._reply(branch, max_tokens=1, logit_bias={token: _CERTAIN})
-        if forced.finish_reason == "length":
-            await self._reply(branch)
+        forced = await self._reply(branch, messages.Generate, max_tokens=1, logit_bias={token: _CERTAIN})
+        if forced and forced.finish_reason == "length":
+            await self._reply(branch, messages.Generate)
 
-    async def _fork(self, branch: Branch, to: int) -> None:
-        # The fork's handle is of the kind that the user gave.
-        twin = type(branch.chat).of((await branch.chat.aio.fork(to=to))._actor)
-        self._branches.append(Branch(twin, branch, to, forked_here=True))
-        self._show(twin)
-
-    async def _prune(self, branch: Branch) -> None:
-        if branch.parent is None or not branch.forked_here:
-            raise InvalidRequest(f"{branch.chat.name} was not forked in this view. Close it from code.")
-        self._show(branch.parent.chat)
-        self._branches.remove(branch)
-        for child in (each for each in self._branches if each.parent is branch):
-            child.parent, child.at = branch.parent, min(child.at, branch.at)
+    async def _close_fork(self, branch: Branch) -> None:
+        if branch.chat.parent is None:
+            raise InvalidRequest(f"{branch.chat.name} is not a fork. Close it from code or on the dashboard.")
         await branch.chat.aio.close()
+        self._found_at = -math.inf
+
+
+def _side_by_side(pair: tuple[int, int], index: int | None, left: Branch, right: Branch) -> dict[str, Any]:
+    ends, first = [each.actor.record.history.head for each in (left, right)], None
+    if index is not None:
+        versions = left.actor.record.history.versions(index)
+        if max(pair) >= len(versions):
+            raise InvalidRequest(_STALE)
+        ends, first = [versions[n][1] for n in pair], versions[0][0].depth - 1
+    sides = compared(path_to(ends[0]), path_to(ends[1]), (left.cells.texts, right.cells.texts), first)
+    return sides | {"pair": pair, "index": index}

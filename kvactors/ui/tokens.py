@@ -1,12 +1,13 @@
 """A log as the token view shows it: each token's text, probability and alternatives."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from kvactors.conversation import ConversationBase
 from kvactors.errors import InvalidRequest
 from kvactors.kvcache.base import common_prefix
-from kvactors.replies import Span, TokenLogprob
+from kvactors.text.transcript import PackedLogprob, Transcript
 
 MAX_ALTERNATIVES = 9
 """One for each digit key."""
@@ -29,49 +30,55 @@ class TokenCells:
         except InvalidRequest:
             self._anchor = None  # The model has no tokenizer.
         self._texts: dict[int, str] = {}
-        self._keys: list[tuple[int, TokenLogprob | None]] = []
+        self._tokens: Sequence[int] = ()
+        self._logprobs: list[PackedLogprob | None] = []
         self._cells: list[Cell] = []
 
-    def of(self, tokens: list[int], spans: list[Span]) -> list[Cell]:
-        logprobs: list[TokenLogprob | None] = [None] * len(tokens)
-        for span in spans:
-            logprobs[span.body : span.body + len(span.logprobs)] = span.logprobs
-        keys = list(zip(tokens, logprobs, strict=False))
-        cells = self._cells[: common_prefix(self._keys, keys)]
-        while cells and _PARTIAL in self._text(tokens[len(cells) - 1]):
-            cells.pop()  # How part of a character reads depends on what follows it.
-        while len(cells) < len(keys):
-            at = len(cells)
-            texts = self._spell(tokens[at : at + _MAX_CHARACTER_BYTES])
-            cells += [self._cell(text, logprobs[index]) for index, text in enumerate(texts, at)]
-        self._keys, self._cells = keys, cells
-        return cells
+    def of(self, log: Transcript) -> list[Cell]:
+        tokens = log.tokens
+        logprobs: list[PackedLogprob | None] = [None] * len(tokens)
+        for entry in log.entries:
+            logprobs[entry.body : entry.body + len(entry.logprobs)] = entry.logprobs
+        kept = min(common_prefix(self._tokens, tokens), common_prefix(self._logprobs, logprobs))
+        while kept and _PARTIAL in self._text(tokens[kept - 1]):
+            kept -= 1  # How part of a character reads depends on what follows it.
+        fresh = map(self._cell, self.texts(tokens[kept:]), logprobs[kept:])
+        self._tokens, self._logprobs, self._cells = tokens, logprobs, [*self._cells[:kept], *fresh]
+        return self._cells
 
-    def decode(self, tokens: list[int]) -> str:
+    def texts(self, tokens: Sequence[int]) -> list[str]:
+        """Each token's text. Joined, they are the text of all."""
+        texts: list[str] = []
+        while len(texts) < len(tokens):
+            texts += self._spell(tokens[len(texts) : len(texts) + _MAX_CHARACTER_BYTES])
+        return texts
+
+    def _decode(self, tokens: Sequence[int]) -> str:
         """`tokens` as they read within a text, or as ids if the model has no tokenizer."""
         if self._anchor is None:
             return "".join(f"{token} " for token in tokens)
         text = self._chat.decode([*self._anchor, *tokens, *self._anchor])
         return text.removeprefix(self._before).removesuffix(self._after)
 
-    def _spell(self, tokens: list[int]) -> list[str]:
+    def _spell(self, tokens: Sequence[int]) -> list[str]:
         """The first token's text. If it takes several to make a character, the last of them shows it."""
         first = self._text(tokens[0])
         if _PARTIAL in first:
             for count in range(2, len(tokens) + 1):
-                if _PARTIAL not in (text := self.decode(tokens[:count])):
+                if _PARTIAL not in (text := self._decode(tokens[:count])):
                     return [""] * (count - 1) + [text]
         return [first]
 
-    def _cell(self, text: str, logprob: TokenLogprob | None) -> Cell:
+    def _cell(self, text: str, logprob: PackedLogprob | None) -> Cell:
         if logprob is None:
             return (text,)
-        top = [(token, self._text(token), _share(value)) for token, value in logprob.top[:MAX_ALTERNATIVES]]
+        likeliest = logprob.unpacked().top[:MAX_ALTERNATIVES]
+        top = [(token, self._text(token), _share(value)) for token, value in likeliest]
         return text, _share(logprob.logprob), logprob.token, top
 
     def _text(self, token: int) -> str:
         if token not in self._texts:
-            self._texts[token] = self.decode([token])
+            self._texts[token] = self._decode([token])
         return self._texts[token]
 
 

@@ -1,4 +1,5 @@
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -45,3 +46,56 @@ def slow(tiny, engine):
 def endless(slow):
     with slow.spawn(max_tokens=8000, ignore_eos=True) as conversation:
         yield conversation
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory):
+    from tests.ui.lab import open_lab
+
+    with open_lab(tmp_path_factory.mktemp("lab")) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def shared_notebook(lab, tiny):
+    from tests.ui.screen import SETUP
+
+    with lab.notebook(SETUP.format(model=str(tiny), engine="paged", devices=["CPU", "CPU"]), "") as notebook:
+        yield notebook
+
+
+@pytest.fixture
+def screen(shared_notebook):
+    """Shows a cell's widget in a notebook that stays open, with a fresh conversation named `chat`."""
+    from tests.ui.screen import FRESH, Screen
+
+    def show_cell(cell):
+        shared_notebook.run_cell(1, FRESH + cell)
+        shown = Screen(shared_notebook)
+        shown.root.wait_for()
+        return shown
+
+    yield show_cell
+    shared_notebook.page.set_viewport_size({"width": 1100, "height": 1500})
+    shared_notebook.page.mouse.move(0, 0)
+    errors, shared_notebook.errors[:] = list(shared_notebook.errors), []
+    assert errors == []
+
+
+@pytest.fixture
+def own_screen(lab, tiny):
+    """As `screen`, in a notebook and a kernel of its own."""
+    from tests.ui.screen import FRESH, SETUP, Screen
+
+    notebooks = []
+
+    def open_screen(*cells, engine="paged"):
+        setup = SETUP.format(model=str(tiny), engine=engine, devices=["CPU"]) + FRESH
+        notebooks.append(stack.enter_context(lab.notebook(setup, *cells)))
+        shown = Screen(notebooks[-1])
+        shown.root.wait_for()
+        return shown
+
+    with ExitStack() as stack:
+        yield open_screen
+    assert [error for notebook in notebooks for error in notebook.errors] == []

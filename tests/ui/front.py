@@ -1,10 +1,18 @@
 """A stand-in for the page: it keeps a picture up to date from a widget's messages, and sends commands."""
 
+import itertools
 import json
 import threading
 import time
 
 from kvactors._threads import run_blocking
+
+_CALL = {"id": "abc123def", "type": "function", "function": {"name": "tide", "arguments": {"port": "Hull"}}}
+TOOL_EXCHANGE = [
+    {"role": "user", "content": "When is high water?"},
+    {"role": "assistant", "content": "", "reasoning_content": "I need the table.", "tool_calls": [_CALL]},
+    {"role": "tool", "content": '{"high": "06:12"}', "tool_call_id": "abc123def"},
+]
 
 
 def until(condition):
@@ -43,7 +51,7 @@ class Front:
     def __init__(self, view, *, sync=True):
         self.view, self.messages = view, []
         self._comm, self._lock = view.comm, threading.Lock()
-        self._version, self._picture = 0, None
+        self._version, self._picture, self._tickets = 0, None, itertools.count()
         view.comm.send = self._receive
         if sync:
             self.send("sync")
@@ -59,13 +67,25 @@ class Front:
         return self.picture["chat"]
 
     def send(self, name, /, **fields):
-        data = {"method": "custom", "content": {"do": name, **fields}}
+        """Returns the command's ticket."""
+        ticket = str(next(self._tickets))
+        data = {"method": "custom", "content": {"do": name, "ticket": ticket, **fields}}
         self._comm.handle_msg({"content": {"data": data}, "buffers": []})
+        return ticket
 
     def click(self, name, **fields):
         """A command on the conversation as the picture has it."""
         chat = self.chat
-        self.send(name, **{"branch": chat["branch"], "revision": chat["revision"]} | fields)
+        return self.send(name, **{"branch": chat["branch"], "revision": chat["revision"]} | fields)
+
+    def succeeds(self, ticket):
+        until(lambda: self.picture["tickets"].get(ticket) in ("done", "failed"))
+        return self.picture["tickets"][ticket] == "done"
+
+    def do(self, name, **fields):
+        """Click, wait until that is done, and return the picture of the conversation on show."""
+        assert self.succeeds(self.click(name, **fields)), self.picture["error"]
+        return self.chat
 
     def settled(self, chat, condition=lambda: True):
         """The picture of `chat`, once `condition` holds and the picture has caught up."""
@@ -76,7 +96,12 @@ class Front:
             if not chat.closed:
                 run_blocking(chat.aio.set_options())  # Answered after all that is in the mailbox.
             shown, stats = self.chat, chat.stats()
-            wanted = {"name": chat.name, "revision": chat.revision, "kv": stats.kv_length, "busy": False}
+            wanted = {
+                "name": chat.name,
+                "revision": chat.revision,
+                "kv": 0 if chat.closed else stats.kv_length,
+                "busy": False,
+            }
             caught_up = shown and wanted.items() <= shown.items() and shown["state"] == stats.state
             return caught_up and chat.revision == wanted["revision"] and shown
 

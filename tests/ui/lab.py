@@ -23,10 +23,12 @@ PATIENCE = 120
 """Seconds. Only a failure takes this long."""
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome", "msedge")
 _SETTINGS = {
-    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "apputils-extension/themes": {"adaptive-theme": True},
-    "notebook-extension/tracker": {"windowingMode": "none"},
+    "@jupyter-widgets/jupyterlab-manager/plugin": {"saveState": True},
+    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "@jupyterlab/apputils-extension/themes": {"adaptive-theme": True},
+    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
+_PANEL = "window.jupyterapp?.shell.currentWidget"
 
 
 @dataclass
@@ -53,6 +55,21 @@ class Notebook:
     def value(self, expression: str) -> Any:
         return self.run(then=expression)
 
+    def run_cell(self, index: int, source: str) -> None:
+        """Start cell `index` with `source`, as a user would. Its earlier output goes at once."""
+        script = f"""([index, source]) => {{
+            const notebook = {_PANEL}.content;
+            notebook.widgets[index].model.sharedModel.setSource(source);
+            notebook.widgets[index].model.outputs.clear();
+            notebook.activeCellIndex = index;
+            jupyterapp.commands.execute("notebook:run-cell");
+        }}"""
+        self.page.evaluate(script, [index, source])
+
+    def panel(self, call: str) -> None:
+        """Await a call on JupyterLab's notebook panel, such as "context.save()"."""
+        self.page.evaluate(f"{_PANEL}.{call}.then(() => null)")
+
     def set_theme(self, theme: str) -> None:
         self.page.emulate_media(color_scheme="dark" if theme == "dark" else "light")
         expect(self.page.locator("body")).to_have_attribute(
@@ -73,6 +90,7 @@ class Lab:
         document.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(document, self._folder / f"{name}.ipynb")
         page = self._browser.new_page(viewport={"width": 1100, "height": 1500}, device_scale_factor=scale)
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
         page.set_default_timeout(500 * PATIENCE)
         notebook = Notebook(page)
         # The widgets' code is the only code that is loaded from a blob.
@@ -82,7 +100,7 @@ class Lab:
         page.on("request", lambda request: self._is_local(request.url) or notebook.errors.append(request.url))
         try:
             page.goto(f"{self._url}lab/workspaces/{name}/tree/{name}.ipynb?token={self._token}")
-            session = "window.jupyterapp?.shell.currentWidget?.sessionContext"
+            session = f"{_PANEL}?.sessionContext"
             page.wait_for_function(f"{session}?.session?.kernel?.status === 'idle'")
             kernel_id = page.evaluate(f"{session}.session.kernel.id")
             page.evaluate("void jupyterapp.commands.execute('application:toggle-left-area')")
@@ -108,7 +126,7 @@ def open_lab(folder: Path) -> Iterator[Lab]:
     if executable is None:
         raise RuntimeError("Chromium is not on PATH. Install it, or set CHROMIUM to a browser's path.")
     for plugin, settings in _SETTINGS.items():
-        path = folder / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
+        path = folder / "settings" / f"{plugin}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(settings), encoding="utf-8")
     token = secrets.token_hex(16)

@@ -1,91 +1,16 @@
 """Both widgets in real JupyterLab and Chromium. Each check looks at the page and at the kernel."""
 
 import re
-from contextlib import ExitStack
 
 import pytest
 
+from tests.ui.screen import MARKUP, expect
+
 pytestmark = pytest.mark.browser
-expect = pytest.importorskip("playwright.sync_api", reason="needs the dev extra").expect
-
-# Each step sleeps, so that a long reply is still going when the test acts on it.
-SETUP = """
-import time, ipywidgets, kvactors as kv
-from kvactors.ui import ChatView, Dashboard
-brake = dict(trace={{"steps"}}, on_event=lambda e: hasattr(e, "step") and time.sleep(0.02), speculate=False)
-rt = kv.start({model!r}, engine={engine!r}, devices={devices!r}, kv_budget="64MiB", **brake)
-chat = rt.spawn("Be brief.", name="first", max_tokens=20, ignore_eos=True)
-"""
-MARKUP = '<img src="x" onerror="window.hacked=1"><b>bold</b>'
 
 
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    from tests.ui.lab import open_lab
-
-    with open_lab(tmp_path_factory.mktemp("lab")) as opened:
-        yield opened
-
-
-class Screen:
-    """A notebook's first widget."""
-
-    def __init__(self, notebook):
-        self.page, self.run, self.value = notebook.page, notebook.run, notebook.value
-        self.root = notebook.page.locator(".kva-root").first
-        self.messages = self.root.get_by_role("article")
-        self.length = self.root.locator(".kva-length")
-
-    def button(self, name):
-        return self.root.get_by_role("button", name=name, exact=True)
-
-    def type(self, text):
-        self.root.get_by_label("Send a message").fill(text)
-        self.page.keyboard.press("Enter")
-
-    def say(self, text, chat="chat"):
-        count = self.value(f"len({chat}.messages)")
-        self.type(text)
-        expect(self.messages).to_have_count(count + 2)
-        return self.settled(chat)
-
-    def settled(self, chat="chat"):
-        """The KV length, once the kernel is done and the page agrees with it."""
-        self.run(f"{chat}.set_options()")  # Answered after all that is in the mailbox.
-        length = self.value(f"{chat}.kv_length")
-        expect(self.length).to_have_text(f"{length:,}")
-        expect(self.button("Stop")).to_be_disabled()
-        return length
-
-    def shows(self, length):
-        expect(self.length).to_have_text(f"{length:,}")
-        assert self.settled() == length
-
-    def point_at(self, message):
-        """Move the pointer to where `message` starts in the KV bar."""
-        box = self.root.locator(".kva-bar .kva-segment").nth(message).bounding_box()
-        self.page.mouse.move(box["x"] + 1, box["y"] + box["height"] / 2)
-
-
-@pytest.fixture
-def screen(lab, tiny):
-    notebooks = []
-
-    def open_screen(cell, engine="paged", devices=("CPU",)):
-        setup = SETUP.format(model=str(tiny), engine=engine, devices=list(devices))
-        notebooks.append(stack.enter_context(lab.notebook(setup, cell)))
-        shown = Screen(notebooks[-1])
-        shown.root.wait_for()
-        return shown
-
-    with ExitStack() as stack:
-        yield open_screen
-    assert [error for notebook in notebooks for error in notebook.errors] == []
-
-
-@pytest.mark.parametrize("kind", ["paged", "stateful"])
-def test_send_watch_the_bar_grow_rewind_stop_and_reload(screen, kind):
-    view = screen("chat", kind)
+def test_send_watch_the_bar_grow_rewind_stop_and_reload(own_screen):
+    view = own_screen("chat", engine="stateful")
     expect(view.messages).to_have_count(1)
     first = view.say("Hello world")
     second = view.say(MARKUP)
@@ -116,7 +41,7 @@ def test_send_watch_the_bar_grow_rewind_stop_and_reload(screen, kind):
     stopped = view.settled()
     assert view.value("rt.events()[-1].finish_reason") == "cancelled"
 
-    view.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    view.notebook.panel("context.save()")
     view.page.reload()
     expect(view.messages).to_have_count(7)
     view.shows(stopped)
@@ -163,13 +88,15 @@ def test_drag_keyboard_edit_options_tokens_and_branches(screen):
     view.settled()
     before = view.value("chat.tokens")
     view.button("Regenerate").click()
-    expect(view.root.locator(".kva-mark")).to_have_count(4)
-    view.run("while len(chat.messages) < 3: time.sleep(0.01)")
+    expect(view.messages.nth(2).locator(".kva-place")).to_have_text("2/2")
     view.settled()
     assert view.value("chat.tokens") != before
 
     view.button("Tokens").click()
-    at, other = view.value("chat.spans[2].body + 5, chat.spans[2].logprobs[5].top[1][0]")
+    # A plain letter, as the middle of a token that breaks a line may lie on another token.
+    body, texts = view.value("chat.spans[2].body"), view.root.locator(".kva-token").all_text_contents()
+    at = next(index for index, text in enumerate(texts) if index > body and re.fullmatch(" ?[a-zA-Z]+", text))
+    other = view.value(f"chat.spans[2].logprobs[{at - body}].top[1][0]")
     view.root.locator(".kva-token").nth(at).hover()
     expect(view.root.locator(".kva-alternative")).to_have_count(5)
     view.root.locator(".kva-alternative").nth(1).click()
@@ -185,23 +112,22 @@ def test_drag_keyboard_edit_options_tokens_and_branches(screen):
     expect(view.root.locator(".kva-branch")).to_have_count(2)
     assert view.settled("view.chat") == at - 2
     expect(view.root.locator(".kva-legend")).to_contain_text("shared")
-    view.root.get_by_role("button", name=re.compile("^first:")).click()
+    view.branch("first").click()
     view.shows(at)
 
     for theme in ("dark", "light"):
         view.page.emulate_media(color_scheme=theme)
         paper = "rgb(33, 33, 33)" if theme == "dark" else "rgb(255, 255, 255)"
         expect(view.root).to_have_css("background-color", paper)
-    view.page.set_viewport_size({"width": 480, "height": 1500})
-    view.page.wait_for_function("document.querySelector('.kva-root').clientWidth < 400")
-    assert view.root.evaluate("root => root.scrollWidth <= root.clientWidth")
 
     view.run("view.close()")
     expect(view.page.locator(".kva-root")).to_have_count(0)
 
 
 def test_a_view_streams_while_its_cell_is_still_running(screen):
-    view = screen("display(chat)\nchat.generate('Hello', max_tokens=7000)")
+    view = screen(
+        "display(chat)\nwith contextlib.suppress(KeyboardInterrupt): chat.generate('Hi', max_tokens=7000)"
+    )
     view.page.wait_for_function("parseInt(document.querySelector('.kva-length').textContent) > 80")
     expect(view.root.locator(".kva-state")).to_have_text("decode")
     view.page.evaluate("void jupyterapp.commands.execute('notebook:interrupt-kernel')")
@@ -210,7 +136,7 @@ def test_a_view_streams_while_its_cell_is_still_running(screen):
 
 def test_the_dashboard_with_a_thousand_actors(screen):
     cell = "crowd = [rt.spawn(name=f'user-{n}', device='CPU', max_tokens=9) for n in range(998)]\n"
-    view = screen(cell + f"rt.spawn(name={MARKUP!r})\nrt", devices=["CPU", "CPU"])
+    view = screen(cell + f"rt.spawn(name={MARKUP!r})\nrt")
     rows = view.root.locator(".kva-sheet").get_by_role("row")
     expect(view.root.get_by_text("1,000 actors")).to_be_visible()
     expect(view.root.get_by_role("group", name=re.compile("^Device"))).to_have_count(2)

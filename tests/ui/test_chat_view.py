@@ -1,6 +1,7 @@
 """ChatView's kernel side, driven by the commands that the page sends."""
 
 import math
+import re
 import shutil
 import threading
 
@@ -13,49 +14,37 @@ from kvactors.ui import ChatView, mimebundle
 from tests.ui.front import over_the_wire, ui_threads, until
 
 
-def say(front, chat, text):
-    count = len(chat.messages)
-    front.click("send", text=text)
-    return front.settled(chat, lambda: len(chat.messages) == count + 2)
-
-
-def change(front, chat, name, *, steps=1, **fields):
-    """Click, and wait for the revision to rise by `steps`: one for a rewind, three for a reply."""
-    revision = front.settled(chat)["revision"]
-    front.click(name, **fields)
-    return front.settled(chat, lambda: chat.revision >= revision + steps)
-
-
 @pytest.mark.parametrize("kind", ["blocking", "async"])
 def test_send_rewind_undo_and_fork(slow, show, kind):
     chat = slow.spawn("Be brief.", max_tokens=12, ignore_eos=True)
     front = show(ChatView(chat if kind == "blocking" else chat.aio))
-    shown = say(front, chat, "Hello world")
+    shown = front.do("send", text="Hello world")
     assert [(m["role"], m["text"]) for m in shown["messages"]] == [tuple(m.values()) for m in chat.messages]
     assert len(shown["tokens"]) == len(chat.tokens) >= shown["kv"] > 12
     assert shown["ttft"] > 0
     assert shown["reused"] + shown["computed"] == chat.spans[-1].body
     whole, to = chat.tokens, chat.spans[1].start
 
-    shown = change(front, chat, "rewind", to=to)
+    front.do("rewind", to=to)
+    shown = front.settled(chat)
     assert chat.kv_length == shown["kv"] == to
     assert shown["timeline"][-1][1:] == [to, len(whole) - to]
-    change(front, chat, "undo")
+    front.do("undo")
     assert chat.tokens == whole
 
     front.click("fork", to=to + 3)
     twin = until(lambda: front.view.chat.aio is not chat.aio and front.view.chat)
     assert isinstance(twin, kv.BlockingConversation) == (kind == "blocking")
     assert (twin.tokens, chat.tokens) == (whole[: to + 3], whole)
-    root, fork = front.settled(twin)["tree"]
-    assert (fork["parent"], fork["at"]) == (root["id"], to + 3)
+    _, fork = front.settled(twin)["tree"]
+    assert (fork["parent"], fork["at"]) == (0, to + 3)
 
 
 def test_differences_add_up_to_the_state_that_a_reload_gets(chat, show):
     front = show(ChatView(chat))
-    say(front, chat, "One")
-    change(front, chat, "rewind", to=20)
-    say(front, chat, "Two")
+    front.do("send", text="One")
+    front.do("rewind", to=20)
+    front.do("send", text="Two")
     assert sum(message["method"] == "update" for message in front.messages) <= 2
     assert until(lambda: front.picture == over_the_wire(front.view.get_state()["_keyframe"][1]))
 
@@ -69,7 +58,7 @@ def test_a_page_that_cannot_ask_still_catches_up(chat, show):
 
 
 def test_tokens_carry_their_probabilities_and_alternatives(chat, show):
-    shown = say(show(ChatView(chat, alternatives=3)), chat, "Hello")
+    shown = show(ChatView(chat, alternatives=3)).do("send", text="Hello")
     reply = chat.spans[-1]
     assert all(len(cell) == 1 for cell in shown["tokens"][: reply.body])
     for (_, share, token, top), logprob in zip(shown["tokens"][reply.body :], reply.logprobs, strict=True):
@@ -80,10 +69,10 @@ def test_tokens_carry_their_probabilities_and_alternatives(chat, show):
 
 def test_an_alternative_replaces_a_token_and_the_reply_goes_on_coloured(chat, show):
     front = show(ChatView(chat))
-    shown, before = say(front, chat, "Hello"), chat.tokens
+    shown, before = front.do("send", text="Hello"), chat.tokens
     to = chat.spans[-1].body + 4
     token, _, share = shown["tokens"][to][3][2]
-    shown = change(front, chat, "swap", steps=7, to=to, token=token)
+    shown = front.do("swap", to=to, token=token)
     assert chat.tokens[: to + 1] == [*before[:to], token]
     assert len(chat.tokens) == to + 1 + 12
     assert shown["tokens"][to][1] == pytest.approx(share, abs=0.01)
@@ -92,50 +81,50 @@ def test_an_alternative_replaces_a_token_and_the_reply_goes_on_coloured(chat, sh
 
 def test_an_end_of_turn_as_the_alternative_ends_the_reply(chat, show):
     front = show(ChatView(chat))
-    assert say(front, chat, "Hello")["unfinished"]
+    assert front.do("send", text="Hello")["unfinished"]
     chat.set_options(ignore_eos=False)
     to, (end,) = chat.spans[-1].body + 4, chat.encode("<|im_end|>")
-    assert not change(front, chat, "swap", steps=4, to=to, token=end)["unfinished"]
+    assert not front.do("swap", to=to, token=end)["unfinished"]
     assert chat.tokens[to:] == [end]
 
 
 def test_regenerate_draws_a_fresh_seed_and_continue_extends(chat, show):
     chat.set_options(temperature=5, seed=1)
     front = show(ChatView(chat))
-    say(front, chat, "Hello")
+    front.do("send", text="Hello")
     first = chat.tokens
-    change(front, chat, "regenerate", steps=4)
+    front.do("regenerate")
     second = chat.tokens
     assert (len(second), second[:-12]) == (len(first), first[:-12])
     assert second != first
-    change(front, chat, "resume", steps=3)
+    front.do("resume")
     assert (chat.tokens[:-12], len(chat.messages)) == (second, 3)
 
 
-def test_edit_and_resend_drops_what_follows(chat, show):
+def test_an_edit_ends_the_path_at_its_reply(chat, show):
     front = show(ChatView(chat))
-    say(front, chat, "One")
-    say(front, chat, "Two")
-    change(front, chat, "resend", steps=4, to=chat.spans[1].start, text="Three")
+    front.do("send", text="One")
+    front.do("send", text="Two")
+    front.do("resend", index=1, text="Three")
     assert [m["content"] for m in chat.messages[:-1]] == ["Be brief.", "Three"]
 
 
-def test_a_refused_edit_loses_neither_the_turns_nor_the_text(chat, show):
+def test_a_refused_edit_changes_nothing_and_the_page_is_told(chat, show):
     front = show(ChatView(chat))
-    say(front, chat, "One")
+    front.do("send", text="One")
     before, text = chat.tokens, "x" * 9000
-    front.click("resend", to=chat.spans[1].start, text=text)
+    assert not front.succeeds(front.click("resend", index=1, text=text))
     assert "context is full" in front.error()
-    assert (chat.tokens, front.chat["unsent"]) == (before, [1, text])
+    assert (chat.tokens, len(chat.tree)) == (before, 3)
 
 
 @pytest.mark.parametrize(
     ("name", "fields"),
-    [("rewind", {"to": 3}), ("fork", {"to": 3}), ("regenerate", {}), ("resend", {"to": 3, "text": "x"})],
+    [("rewind", {"to": 3}), ("fork", {"to": 3}), ("regenerate", {}), ("resend", {"index": 1, "text": "x"})],
 )
 def test_a_click_on_a_stale_view_is_refused_visibly(chat, show, name, fields):
     front = show(ChatView(chat))
-    stale = say(front, chat, "One")["revision"]
+    stale = front.do("send", text="One")["revision"]
     chat.generate("Two")
     before = chat.tokens
     front.click(name, revision=stale, **fields)
@@ -145,7 +134,7 @@ def test_a_click_on_a_stale_view_is_refused_visibly(chat, show, name, fields):
 
 def test_of_clicks_from_many_threads_on_one_picture_exactly_one_applies(chat, show):
     front = show(ChatView(chat))
-    shown = say(front, chat, "One")
+    shown = front.do("send", text="One")
     clicks = [{"to": to, "revision": shown["revision"]} for to in range(1, 9)]
     threads = [threading.Thread(target=front.click, args=["rewind"], kwargs=click) for click in clicks]
     for thread in threads:
@@ -193,33 +182,61 @@ def test_closing_the_runtime_ends_the_thread_and_later_clicks_say_why(rt, show):
     assert "closed" in front.error()
 
 
-def test_options_are_set_or_refused(chat, show):
+@pytest.mark.parametrize(
+    ("name", "typed", "value", "shown"),
+    [
+        ("temperature", " 0,7 ", 0.7, "0.7"),
+        ("seed", "1234567890123456789", 1234567890123456789, "1234567890123456789"),
+        ("seed", "", None, ""),
+        ("stop", "END\n\n\\n\\n\n a\\\\n", ["END", "\n\n", " a\\n"], "END\n\\n\\n\n a\\\\n"),
+        ("on_overflow", "drop_oldest", "drop_oldest", "drop_oldest"),
+    ],
+)
+def test_an_option_is_read_as_it_was_typed(chat, show, name, typed, value, shown):
+    assert show(ChatView(chat)).do("configure", options={name: typed})["options"][name] == shown
+    assert getattr(chat.options, name) == value
+
+
+def test_a_wrong_option_is_refused_in_plain_words(chat, show):
+    front, before = show(ChatView(chat)), chat.options
+    wrong = {"temperature": ["", "nan", "1,000"], "top_p": ["7"], "max_tokens": ["1.5"], "seed": ["9" * 19]}
+    for name, typed in ((name, typed) for name, values in wrong.items() for typed in values):
+        front.click("configure", options={name: typed})
+        assert re.fullmatch(f"(An empty field|“{typed}”) will not do: {name} takes a [^`$]+", front.error())
+    assert chat.options == before
+
+
+def test_a_reply_says_why_it_ended_and_goes_on_past_a_stop_string(chat, show):
+    letter = {"logit_bias": {chat.encode("a")[0]: 100}}
+    chat.generate("From code", **letter)
+    chat.set_options(stop=["aaa", "other"], **letter)
     front = show(ChatView(chat))
-    front.click("configure", options={"temperature": 0.5, "seed": 2**62 + 1})
-    until(lambda: front.chat["options"]["seed"] == str(2**62 + 1))
-    front.click("configure", options={"top_p": 7})
-    assert "top_p" in front.error()
-    assert (chat.options.temperature, chat.options.top_p) == (0.5, 1)
+    shown = front.do("send", text="Hello")
+    assert [each["ending"] for each in shown["messages"][2::2]] == [["length", None], ["stop", "aaa"]]
+    assert front.do("resume")["messages"][-1]["text"] == "a" * 12
+    assert front.do("rewind", to=len(chat.tokens) - 1)["messages"][-1]["ending"] == ["cut", None]
 
 
-def test_branches_from_code_join_the_tree_and_only_the_views_own_can_be_closed(chat, show):
-    chat.generate("One")
-    with chat.fork(to=20) as early:
-        front = show(ChatView(chat, branches=[early]))
-        root, given = front.chat["tree"]
-        assert (given["parent"], given["at"]) == (root["id"], 20)
-        front.click("prune", branch=given["id"])
-        assert "not forked in this view" in front.error()
+def test_what_waits_behind_a_reply_is_shown(endless, show):
+    front = show(ChatView(endless))
+    front.click("send", text="Hello")
+    until(lambda: front.chat["busy"])
+    later = front.click("send", text="And then?")
+    until(lambda: later in front.picture["tickets"])
+    assert front.chat["waiting"] == [["Send", "And then?"]]
+    endless.close()
+    assert not front.succeeds(later)
+    assert (front.chat["state"], front.chat["waiting"], front.chat["kv"]) == ("closed", [], 0)
 
-        front.click("switch", branch=given["id"])
-        front.settled(early)
-        front.click("fork", to=10)
-        twin = until(lambda: front.view.chat is not early and front.view.chat)
-        front.settled(twin)
-        front.click("prune")
-        assert len(front.settled(early, lambda: twin.closed)["tree"]) == 2
-        front.view.chat = chat
-        assert front.settled(chat)["branch"] == root["id"]
+
+@pytest.mark.parametrize(("name", "fields"), [("fork", {"to": 3}), ("regenerate", {})])
+def test_a_double_click_acts_once_and_is_no_error(shared, chat, show, name, fields):
+    front = show(ChatView(chat))
+    shown = front.do("send", text="One")
+    fields = fields | {"branch": shown["branch"], "revision": shown["revision"]}
+    assert all(map(front.succeeds, [front.send(name, **fields), front.send(name, **fields)]))
+    assert len(front.chat["tree"]) + len(chat.alternatives(-1)) == 3
+    front.view.chat.close()
 
 
 def test_a_rewind_from_code_shows_in_the_chart_even_if_the_log_regrows_at_once(chat, show):
@@ -236,8 +253,8 @@ def test_a_rewind_from_code_shows_in_the_chart_even_if_the_log_regrows_at_once(c
         ("rewind", {"to": 10**6}, "out of range"),
         ("rewind", {"to": "3"}, "Expected `int`"),
         ("undo", {}, "no rewind to undo"),
-        ("regenerate", {}, "no reply to regenerate"),
-        ("stop", {"branch": 0}, "has changed"),
+        ("regenerate", {}, "none to regenerate"),
+        ("stop", {"branch": -1}, "has changed"),
         ("dance", {}, "dance"),
     ],
 )

@@ -1,6 +1,7 @@
 """Dashboard's kernel side."""
 
 import json
+import time
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.ui.front import ui_threads, until
 
 
 def row(front, name):
-    fields = ("state", "device", "queued", "tokens", "kv", "shared", "parked")
+    fields = ("state", "device", "queued", "tokens", "kv", "shared", "parked", "parent", "forked_at")
     return dict(zip(fields, front.picture["actors"].get(f"@{name}", ()), strict=False))
 
 
@@ -42,6 +43,42 @@ def test_select_chat_move_park_and_close(tiny, show, kind):
         assert "No conversation named 'a'" in front.error()
     until(lambda: not ui_threads())
     assert front.picture["closed"]
+
+
+def test_a_row_says_what_it_was_forked_from_and_opens_with_its_relatives(shared, chat, show):
+    front = show(Dashboard(shared))
+    front.send("select", name=chat.name)
+    front.settled(chat)
+    front.do("fork", to=5)
+    with front.view.selected as twin:
+        assert until(lambda: row(front, twin.name)).items() >= {"parent": chat.name, "forked_at": 5}.items()
+        assert [each["name"] for each in front.chat["tree"]] == [chat.name, twin.name]
+
+
+def test_a_park_in_mid_reply_says_that_it_waits_and_does_not_pile_up(slow, endless, show):
+    endless.submit("Hello")
+    front = show(Dashboard(slow, selected=endless))
+    until(lambda: front.chat["busy"] and len(front.chat["tokens"]) > 20)
+    clicks = [("park", {}), ("move", {"device": "CPU"})] * 3
+    tickets = [front.send(name, name=endless.name, **fields) for name, fields in clicks]
+    until(lambda: tickets[-1] in front.picture["tickets"])
+    assert front.chat["waiting"] == [["Park", ""], ["Move", "CPU"]]
+    endless.cancel()
+    assert all(map(front.succeeds, tickets))
+
+
+def test_a_runtime_closed_in_mid_reply_has_no_live_figures(tiny, show):
+    brake = {"trace": {"steps"}, "on_event": lambda event: time.sleep(0.02)}
+    with kv.start(tiny, devices=["CPU"], kv_budget="16MiB", **brake) as rt:
+        chat = rt.spawn(max_tokens=8000, ignore_eos=True)
+        chat.submit("Hello")
+        front = show(Dashboard(rt, selected=chat))
+        until(lambda: front.picture["devices"][0]["now"]["rate"])
+    until(lambda: not ui_threads())
+    (lane,) = front.picture["devices"]
+    assert (lane["state"], lane["now"], front.picture["actors"]) == ("closed", None, {})
+    assert (front.chat["state"], front.chat["busy"]) == ("closed", False)
+    assert len(front.chat["tokens"]) == len(chat.tokens)
 
 
 def test_among_a_thousand_actors_a_change_costs_one_row(rt, show):

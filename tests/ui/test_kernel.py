@@ -1,6 +1,7 @@
 """The runtime and its widgets in a real IPython kernel, with no page."""
 
 import ast
+import re
 import time
 
 import pytest
@@ -99,6 +100,33 @@ def test_a_handle_displayed_again_is_the_same_widget_with_a_text_fallback(kernel
     assert "<Runtime" in kernel.cell("rt")["text/plain"]
     assert len(kernel.of_type("comm_open")) == 4  # Each widget, and its Layout.
     assert kernel.cell("import ipywidgets\nipywidgets.Widget.close_all()\nchat")[WIDGET] != first[WIDGET]
+
+
+@pytest.mark.parametrize("shown", ["display(chat)", "display(rt)", "chat"])
+def test_a_cell_that_is_run_again_frees_its_runtime_or_says_how(kernel, tiny, shown):
+    start = f"rt = kv.start({str(tiny)!r}, devices=['CPU'], kv_budget='16MiB')\nchat = rt.spawn()\n"
+    kernel.cell("%reset -f out")
+    for _ in range(3):
+        kernel.cell(start + shown)
+    warned = "".join(each["text"] for each in kernel.of_type("stream") if each["name"] == "stderr")
+    kernel.messages.clear()
+    if shown == "chat":
+        assert "have left 2 runtimes open" in warned
+        kernel.cell(re.search("`(%.*?)`", warned)[1])
+    else:
+        assert not warned
+    kernel.cell(f"while {THREADS}.count('kvactors-supervisor') > 1: time.sleep(0.01)")
+    assert kernel.value("chat.closed") is False
+
+
+def test_a_runtime_that_a_variable_names_keeps_its_view(kernel, tiny):
+    kernel.start(tiny)
+    kernel.cell("display(rt)")
+    kernel.cell("first = rt")
+    kernel.start(tiny)
+    kernel.cell("display(rt)")
+    assert not kernel.of_type("comm_close")
+    kernel.cell("first.close()")
 
 
 def test_ten_thousand_tokens_over_fifty_actors_take_two_comms_and_few_messages(kernel, tiny):

@@ -5,6 +5,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvactors.text.transcript import Transcript
 from kvactors.ui import assets
 from kvactors.ui.patch import diff
 from kvactors.ui.timeline import MAX_PAUSE, MAX_POINTS, Timeline
@@ -51,7 +52,7 @@ def test_the_timeline_is_bounded_and_keeps_its_rewinds():
 def test_a_character_of_several_tokens_shows_whole_however_it_arrives(chat):
     tokens, cells = chat.encode("a 🙂 é"), TokenCells(chat)
     for size in range(len(tokens) + 1):
-        texts = [text for (text,) in cells.of(tokens[:size], [])]
+        texts = [text for (text,) in cells.of(Transcript(tuple(tokens[:size])))]
         assert len(texts) == size
     assert "".join(texts) == "a 🙂 é"
 

@@ -1,7 +1,6 @@
 // A sortable row for each actor. Only the rows in sight exist, so a thousand cost what a dozen do.
 import { clamp, count, h, plural, repeat, roomFor, setText, showState, stretch } from "./dom.js";
 
-const ROW_PIXELS = 26;
 const ROWS_IN_SIGHT = 12;
 const SPARE_ROWS = 6;
 const COLUMNS = { name: "Actor", state: "State", device: "Device", queued: "Queue", kv: "KV length" };
@@ -18,9 +17,10 @@ const COMPARE = {
 function actorRow(select) {
   let actor;
   const [name, state, device, queued, size] = [h("span.name"), h("span.state"), h("span"), h("span"), h("span")];
+  const origin = h("span.origin");
   const [held, missing, shared, parked] = [h("div.segment"), h("div.missing"), h("div.shared"), h("div.parked")];
   const bar = h("span.row-bar", {}, h("div.track", {}, held, missing, shared, parked), size);
-  const cells = [name, state, device, queued, bar].map((cell) => h("div", { role: "gridcell" }, cell));
+  const cells = [h("span.names", {}, name, origin), state, device, queued, bar].map((cell) => h("div", { role: "gridcell" }, cell));
   // On press, because a live sort can put another actor in this row before the release.
   const onpointerdown = (event) => event.pointerType === "mouse" && event.button === 0 && select(actor.name);
   const onclick = (event) => event.pointerType !== "mouse" && select(actor.name);
@@ -29,9 +29,11 @@ function actorRow(select) {
 
   function update({ row, index, scale, selected }) {
     actor = row;
-    el.style.top = `${index * ROW_PIXELS}px`;
+    el.style.top = `calc(${index} * var(--row))`;
     Object.assign(el, { ariaRowIndex: index + 2, ariaSelected: row.name === selected });
     setText(name, (name.title = row.name));
+    setText(origin, row.parent === null ? "" : `forked from ${row.parent}`);
+    origin.title = row.parent === null ? "" : `Forked from ${row.parent} after ${plural(row.forkedAt, "token")}`;
     showState(state, row.state);
     setText(device, row.device);
     setText(queued, row.queued ? count(row.queued) : "–");
@@ -46,8 +48,15 @@ function actorRow(select) {
   return { el, update };
 }
 
+/** Every word must match. One that names a device means that device, so "CPU" does not match "CPU#2". */
+function matches(row, words, devices) {
+  const text = `${row.name} ${row.state} ${row.device}`.toLowerCase();
+  return words.every((word) => (devices.includes(word) ? row.device.toLowerCase() === word : text.includes(word)));
+}
+
 export function actorTable(select) {
-  let [all, rows, limit, selected, column, direction] = [[], [], 1, null, null, 1];
+  let [all, rows, devices, limit, selected, column, direction] = [[], [], [], 1, null, null, 1];
+  let [actors, link, revealed] = [null, null, null];
   const filter = h("input.input.filter", { type: "search", placeholder: "Filter", oninput: arrange });
   filter.ariaLabel = "Filter by name, state or device";
   const headers = Object.entries(COLUMNS).map(([key, label]) => {
@@ -56,14 +65,15 @@ export function actorTable(select) {
   });
   const [summary, sheet, empty] = [h("span.muted"), h("div.sheet"), h("div.empty")];
   const viewport = h("div.viewport", { role: "rowgroup", tabindex: -1, onscroll: draw }, sheet);
-  viewport.style.maxHeight = `${ROWS_IN_SIGHT * ROW_PIXELS}px`;
+  viewport.style.maxHeight = `calc(${ROWS_IN_SIGHT} * var(--row))`;
   const grid = h(
     "div.grid",
-    { role: "grid", tabindex: 0, "aria-label": "Actors. Up and Down select one.", onkeydown },
+    { role: "grid", tabindex: 0, "data-home": "", "aria-label": "Actors. Up and Down select one.", onkeydown },
     h("div.actor.header", { role: "row", "aria-rowindex": 1 }, ...headers),
     viewport,
   );
-  grid.style.setProperty("--row", `${ROW_PIXELS}px`);
+  // The style sheet sets it, as a narrow table has two lines to a row.
+  const rowPixels = () => parseFloat(getComputedStyle(viewport).getPropertyValue("--row")) || 1;
   const keys = [["shared", "shared"], ["parked", "parked"], ["missing", "not yet computed"]].map(([kind, label]) =>
     h("span.key", {}, h("i.swatch", { "data-role": kind }), label),
   );
@@ -87,15 +97,26 @@ export function actorTable(select) {
     event.preventDefault();
     event.stopPropagation();
     const index = clamp(rows.findIndex((row) => row.name === selected) + step, 0, rows.length - 1);
-    viewport.scrollTop = clamp(viewport.scrollTop, (index + 1 - ROWS_IN_SIGHT) * ROW_PIXELS, index * ROW_PIXELS);
     select((selected = rows[index].name));
   }
 
+  /** Scrolls to the selected row, and clears a filter that hides it. */
+  function reveal() {
+    const place = () => rows.findIndex((row) => row.name === selected);
+    if (place() < 0) {
+      filter.value = "";
+      arrange();
+    }
+    const [index, height] = [place(), rowPixels()];
+    viewport.scrollTop = clamp(viewport.scrollTop, (index + 1 - ROWS_IN_SIGHT) * height, index * height);
+    draw();
+  }
+
   function arrange() {
-    const wanted = filter.value.trim().toLowerCase();
-    rows = all.filter((row) => `${row.name} ${row.state} ${row.device}`.toLowerCase().includes(wanted));
+    const wanted = filter.value.toLowerCase().match(/\S+/g);
+    rows = all.filter((row) => matches(row, wanted ?? [], devices));
     if (column) rows.sort((a, b) => direction * COMPARE[column](a, b));
-    sheet.style.height = `${rows.length * ROW_PIXELS}px`;
+    sheet.style.height = `calc(${rows.length} * var(--row))`;
     grid.ariaRowCount = rows.length + 1;
     setText(summary, `${wanted ? `${count(rows.length)} of ` : ""}${plural(all.length, "actor")}`);
     setText(empty, all.length ? "No actor matches." : "No conversation is open.");
@@ -104,7 +125,7 @@ export function actorTable(select) {
   }
 
   function draw() {
-    const top = Math.min(Math.floor(viewport.scrollTop / ROW_PIXELS), rows.length - ROWS_IN_SIGHT);
+    const top = Math.min(Math.floor(viewport.scrollTop / rowPixels()), rows.length - ROWS_IN_SIGHT);
     const first = Math.max(0, top - SPARE_ROWS);
     const scale = roomFor(all.reduce((most, row) => Math.max(most, row.tokens), 0), limit);
     const seen = rows.slice(first, first + ROWS_IN_SIGHT + 2 * SPARE_ROWS);
@@ -113,11 +134,22 @@ export function actorTable(select) {
   }
 
   function update(picture) {
-    all = Object.entries(picture.actors).map(([key, [state, device, queued, tokens, kv, shared, parked]]) => {
-      return { name: key.slice(1), state, device, queued, tokens, kv, shared, parked };
-    });
-    [limit, selected] = [picture.limit, picture.chat?.name];
+    if (actors !== picture.actors || link !== picture.link) {
+      ({ actors, link } = picture);
+      all = Object.entries(actors).map(([key, [state, device, queued, tokens, kv, shared, parked, parent, forkedAt]]) => {
+        if (link !== "live") [state, queued] = ["–", 0];
+        return { name: key.slice(1), state, device, queued, tokens, kv, shared, parked, parent, forkedAt };
+      });
+    }
+    // The kernel lags behind a key that is held, so the last row that was asked for comes first.
+    const asked = picture.jobs.findLast((job) => job.do === "select");
+    [limit, selected] = [picture.limit, asked ? asked.name : picture.chat?.name];
+    devices = picture.devices.map((device) => device.name.toLowerCase());
+    grid.dataset.forks = all.some((row) => row.parent !== null);
     arrange();
+    if (selected !== revealed && (!selected || (`@${selected}` in actors && viewport.clientHeight))) {
+      if ((revealed = selected)) reveal();
+    }
   }
   return { el: h("div", {}, toolbar, grid, empty), update };
 }

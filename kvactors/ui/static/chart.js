@@ -1,21 +1,48 @@
 // A small area chart. The drawing stretches to fit; its labels and marks are HTML, so they do not.
 import { h, repeat, setText } from "./dom.js";
 
+const LABEL_HEIGHT = 14;
+const LABEL_CHARACTER_WIDTH = 7;
+
+/** Gives each mark's label a side, the latest first. One that would cover another label gets none. */
+function placeLabels(marks, width, height, peakLabel) {
+  const taken = [[0, 8 + LABEL_CHARACTER_WIDTH * peakLabel.length, 0]];
+  const placed = marks.map((mark) => ({ ...mark }));
+  for (const mark of placed.toReversed()) {
+    const [x, top] = [(mark.x * width) / 100, (mark.y * height) / 100 - LABEL_HEIGHT - 2];
+    const size = 6 + LABEL_CHARACTER_WIDTH * mark.label.length;
+    const [side, left] = x < size ? ["right", x] : ["left", x - size];
+    if (taken.some(([from, to, y]) => left < to && left + size > from && Math.abs(y - top) < LABEL_HEIGHT)) continue;
+    taken.push([left, left + size, top]);
+    mark.side = side;
+  }
+  return placed;
+}
+
 export function areaChart(title, kind) {
   const [area, line] = [h("path.area"), h("path.line")];
   const [marks, top, note] = [h("div"), h("span.chart-top"), h("span.muted")];
   const drawing = h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, area, line);
   const plot = h("div.plot", { role: "img" }, drawing, top, marks);
   const el = h(`div.chart.${kind}`, {}, h("div.caption", {}, h("span", {}, title), note), plot);
+  let [size, marked] = [null, []];
   const showMarks = repeat(marks, () => {
-    const mark = h("span.mark");
-    const update = ({ x, y, label }) => {
+    const text = h("span.mark-label");
+    const mark = h("span.mark", {}, text);
+    const update = ({ x, y, label, side }) => {
       Object.assign(mark.style, { left: `${x}%`, top: `${y}%` });
-      mark.dataset.side = x < 10 ? "right" : "left";
-      mark.dataset.label = label;
+      mark.dataset.side = side;
+      text.hidden = !side;
+      setText(text, (mark.title = label));
     };
     return { el: mark, update };
   });
+
+  const drawMarks = () => size && showMarks(placeLabels(marked, size.width, size.height, top.textContent));
+  new ResizeObserver(([entry]) => {
+    size = entry.contentRect;
+    drawMarks();
+  }).observe(plot);
 
   /** `points` are [x, y] or [x, y, label]. */
   function update(points, { from, to, format, remark = "" }) {
@@ -28,10 +55,11 @@ export function areaChart(title, kind) {
     const trace = placed.map(({ x, y }) => `${x.toFixed(2)},${y.toFixed(2)}`).join("L");
     line.setAttribute("d", trace && `M${trace}`);
     area.setAttribute("d", trace && `M${placed[0].x},100L${trace}V100Z`);
-    showMarks(placed.filter((point) => point.label));
     setText(top, `peak ${format(peak)}`);
+    marked = placed.filter((point) => point.label);
+    drawMarks();
     setText(note, remark);
-    plot.ariaLabel = `${title}: now ${format(points.at(-1)?.[1] ?? 0)}, peak ${format(peak)}. ${remark}`;
+    plot.ariaLabel = `${title}: last ${format(points.at(-1)?.[1] ?? 0)}, peak ${format(peak)}. ${remark}`;
   }
   return { el, update };
 }

@@ -1,13 +1,15 @@
-// One conversation: its transcript or tokens, input box, KV bar, chart and branches.
+// One conversation: its transcript, tokens or a comparison, input box, KV bar, chart and branches.
 import { branchTree } from "./branch_tree.js";
 import { areaChart } from "./chart.js";
+import { compareView } from "./compare_view.js";
+import { composer } from "./composer.js";
 import { button, count, duration, figure, h, plural, setText, showState } from "./dom.js";
-import { kvBar } from "./kv_bar.js";
+import { kvBar, snapped } from "./kv_bar.js";
 import { optionsForm } from "./options_form.js";
 import { tokenView } from "./token_view.js";
-import { textBox, transcript } from "./transcript.js";
+import { transcript, waitingList } from "./transcript.js";
 
-const LABELLED_REWINDS = 8;
+const QUIET_COMMANDS = ["configure", "version", "compare", "prune", "stop"];
 
 function replyFigures() {
   const ttft = figure("to first token", "Of the last reply");
@@ -15,6 +17,7 @@ function replyFigures() {
   const reused = figure("reused", "Prompt tokens whose KV was already there, over all replies");
   const computed = figure("computed", "Prompt tokens that had to be computed, over all replies");
   function update(chat) {
+    ttft.el.hidden = rate.el.hidden = !chat.usable;
     ttft.set(duration(chat.ttft));
     rate.set(chat.rate ? count(chat.rate) : "–");
     reused.set(count(chat.reused));
@@ -27,8 +30,7 @@ function timelineChart() {
   const chart = areaChart("KV length over time", "kv-chart");
   function update({ timeline }) {
     const rewinds = timeline.filter((point) => point[2]);
-    const labelled = new Set(rewinds.slice(-LABELLED_REWINDS));
-    const points = timeline.map((point) => [point[0], point[1], labelled.has(point) && `−${count(point[2])}`]);
+    const points = timeline.map((point) => [point[0], point[1], point[2] && `−${count(point[2])}`]);
     const [from, [last, length]] = [timeline[0][0], timeline.at(-1)];
     const to = from + Math.max(1, 1.04 * (last - from));
     const remark = `${plural(rewinds.length, "rewind")} · ${count(last - from)} s of activity`;
@@ -37,60 +39,46 @@ function timelineChart() {
   return { el: chart.el, update };
 }
 
-function composer(act) {
-  let unsent;
-  const box = textBox("Send a message", submit);
-  const send = button("Send", "Send (Enter)", submit, ".primary");
-  const stop = button("Stop", "Stop the reply, and keep what it has written", () => act("stop"), ".danger");
-  const resume = button("Continue", "Carry on from the end of the log", () => act("resume"));
-  const again = button("Regenerate", "", () => act("regenerate"));
-
-  function submit() {
-    if (!box.value.trim()) return;
-    act("send", { text: box.value });
-    box.value = "";
-  }
-
-  function update(chat) {
-    const closed = chat.state === "closed";
-    if (chat.unsent[0] > unsent && !box.value) box.value = chat.unsent[1];
-    unsent = chat.unsent[0];
-    box.disabled = send.disabled = closed;
-    box.placeholder = closed ? "This conversation is closed" : "Send a message";
-    stop.disabled = !chat.busy;
-    resume.hidden = closed || !chat.unfinished;
-    const greedy = Number(chat.options.temperature) === 0;
-    again.title = `Write the last reply again. ${greedy ? "Raise the temperature to vary it." : "The seed is fresh."}`;
-    again.disabled = closed || chat.messages.at(-1)?.role !== "assistant";
-  }
-  return { el: h("div.composer", {}, box, h("div.row", {}, resume, again, stop, send)), update };
+/** The picture's conversation, with what the page knows of it. Without a kernel, nothing is in progress. */
+function asShown({ chat, link, jobs }) {
+  const live = link === "live";
+  const own = jobs.filter((job) => job.branch === chat.branch || (job.do !== "select" && job.name === chat.name));
+  const stilled = live ? {} : { state: link, busy: false, queued: 0, waiting: [] };
+  const greedy = Number(chat.options.temperature) === 0;
+  return { ...chat, ...stilled, live, usable: live && chat.state !== "closed", greedy, jobs: own };
 }
 
 /** `banner`, if given, is placed under the input box. */
 export function chatPane(send, banner = "") {
-  let chat, error, seen;
+  let chat, seen, tab;
   let [at, following, peeking, scrolled] = [null, true, false, 0];
   const el = h("section.chat");
   // Commands name what is on the screen, which may be a frame behind the store.
-  const act = (name, fields) => {
-    following ||= name !== "configure";
-    send(name, { ...seen, ...fields });
-  };
+  function act(name, fields = {}) {
+    // A step between versions leaves the message where it is, under the pointer.
+    following = name !== "version" && (following || !QUIET_COMMANDS.includes(name));
+    if (name === "rewind" || name === "fork") fields = { to: snapped(chat, fields.to) };
+    return send(name, { ...seen, ...fields });
+  }
+  function compare({ index, version }) {
+    act("compare", { index, pair: version ? [version - 1, version] : [0, 1] });
+  }
   function preview(position) {
-    at = position;
+    at = position === null ? null : snapped(chat, position);
     drawLog();
   }
   /** A preview from the bar also scrolls to the cut. */
   function peek(position) {
     peeking = position !== null;
     preview(position);
-    const cut = peeking && (tokens.el.hidden ? messages : tokens).el.querySelector(".kva-dropped:not(:empty)");
+    const cut = peeking && tab.el.querySelector(".kva-dropped:not(:empty)");
     if (!cut) return follow();
     const offset = cut.getClientRects()[0]?.top - scroller.getBoundingClientRect().top;
     if (offset < 30 || offset > scroller.clientHeight - 30) scroller.scrollTop += offset - scroller.clientHeight / 2;
   }
-  const [messages, tokens, bar] = [transcript(act, preview), tokenView(act, preview, el), kvBar(act, peek)];
-  const options = optionsForm(act);
+  const messages = transcript({ act, preview, compare, redraw: drawLog });
+  const [tokens, comparison, bar] = [tokenView(act, preview, el), compareView(act), kvBar(act, peek)];
+  const [options, waiting] = [optionsForm(act), waitingList()];
   const [input, figures, chart, tree] = [composer(act), replyFigures(), timelineChart(), branchTree(act)];
   const [name, place, state] = [h("b.name"), h("span.muted"), h("span.state")];
 
@@ -99,17 +87,18 @@ export function chatPane(send, banner = "") {
     [button("Tokens", "Show tokens and their probabilities", () => showTab(tokens), ".tab"), tokens],
   ];
   function showTab(shown) {
-    for (const [tab, view] of tabs) [tab.ariaPressed, view.el.hidden] = [view === shown, view !== shown];
+    tab = shown;
+    if (chat?.comparison) act("compare");
     if (chat) drawLog();
     follow();
   }
-  const toggle = button("Options", "Sampling options", () => {
+  const toggle = button("Options", "Sampling, stop strings and the context", () => {
     options.el.hidden = !options.el.hidden;
     toggle.ariaExpanded = !options.el.hidden;
   });
   toggle.ariaExpanded = false;
 
-  const scroller = h("div.scroller", {}, messages.el, tokens.el);
+  const scroller = h("div.scroller", {}, messages.el, tokens.el, comparison.el, waiting.el);
   scroller.addEventListener("scroll", () => {
     // Only scrolling up lets go of the end: text may arrive between a scroll and its event.
     if (scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 24) following = true;
@@ -118,12 +107,12 @@ export function chatPane(send, banner = "") {
   });
   scroller.addEventListener("wheel", tokens.dismiss, { passive: true });
   function follow() {
-    if (following) scroller.scrollTop = scroller.scrollHeight;
+    if (following && !chat?.comparison) scroller.scrollTop = scroller.scrollHeight;
   }
   // JupyterLab may attach an output after its first drawing, when there was nothing to scroll.
   new ResizeObserver(follow).observe(scroller);
 
-  const switcher = h("span.tabs", { role: "group", "aria-label": "View" }, ...tabs.map(([tab]) => tab));
+  const switcher = h("span.tabs", { role: "group", "aria-label": "View" }, ...tabs.map(([control]) => control));
   el.append(
     h("div.row.head", {}, name, state, place, h("span.push"), h("span.row", {}, switcher, toggle)),
     options.el,
@@ -139,19 +128,27 @@ export function chatPane(send, banner = "") {
   function drawLog() {
     if (at > chat.tokens.length) at = null;
     seen = { branch: chat.branch, revision: chat.revision };
-    (tokens.el.hidden ? messages : tokens).update(chat, at);
+    const shown = chat.comparison ? comparison : tab;
+    const opens = shown === comparison && comparison.el.hidden;
+    for (const view of [messages, tokens, comparison]) view.el.hidden = view !== shown;
+    for (const [control, view] of tabs) control.ariaPressed = view === shown;
+    shown.update(chat, at);
+    if (opens) {
+      scroller.scrollTop = 0;
+      if (el.matches(":focus-within")) comparison.focus();
+    }
     bar.update(chat, at);
   }
 
   function update(picture) {
-    ({ chat, error } = picture);
+    chat = asShown(picture);
     if (chat.branch !== seen?.branch) [at, following] = [null, true];
     el.ariaLabel = `Conversation ${chat.name}`;
     setText(name, chat.name);
-    setText(place, `${chat.device} · ${chat.engine}${chat.queued ? ` · ${count(chat.queued)} waiting` : ""}`);
-    showState(state, chat.state);
+    setText(place, `${chat.device} · ${chat.engine}`);
+    showState(state, picture.unheard && chat.state === "idle" ? "waiting" : chat.state);
     drawLog();
-    for (const part of [options, input, figures, chart, tree]) part.update(chat, error);
+    for (const part of [options, waiting, input, figures, chart, tree]) part.update(chat);
     if (at === null || at === chat.tokens.length) follow();
   }
   return { el, update };

@@ -2,36 +2,43 @@
 import { actorTable } from "./actor_table.js";
 import { chatPane } from "./chat_pane.js";
 import { deviceLane } from "./device_lane.js";
-import { button, h, plural, repeat, setText } from "./dom.js";
+import { askingButton, button, h, plural, repeat, setText } from "./dom.js";
 import { liveWidget } from "./store.js";
 
 function selectionBar(send) {
   let name;
   const [label, moves] = [h("b.name"), h("span.row")];
-  const park = button("Park", "Move its KV off the device until it is needed", () => send("park", { name }));
-  const close = button("Close", "End this conversation and free its KV", confirmClose, ".danger");
-  close.addEventListener("blur", () => setText(close, "Close"));
+  const park = button("Park", "Move its KV off the device until it is needed", () => ask(park, "park"));
+  const ending = "End this conversation and free its KV";
+  const close = askingButton("Close", "Close for good?", ending, () => send("close", { name }), ".danger");
   const hide = button("Hide", "Deselect", () => send("select", { name: null }));
   const showMoves = repeat(moves, () => {
     let device;
-    const el = button("", "Migrate it, and keep it there", () => send("move", { name, device }));
-    return { el, update: (target) => setText(el, `Move to ${(device = target.name)}`) };
+    const el = button("", "Migrate it, and keep it there", () => ask(el, "move", { device }));
+    return { el, update: (target) => showWaiting(el, `Move to ${(device = target.name)}`, target.waits) };
   });
 
-  // Closing is the one action here that nothing undoes.
-  function confirmClose() {
-    const confirmed = close.textContent !== "Close";
-    if (confirmed) send("close", { name });
-    setText(close, confirmed ? "Close" : "Close for good?");
+  function ask(control, command, fields) {
+    if (control.ariaDisabled !== "true") send(command, { name, ...fields });
   }
 
-  function update({ chat, devices }) {
-    if (name !== chat.name) setText(close, "Close");
+  /** Not `disabled`, which would take the focus away. */
+  function showWaiting(control, text, waits) {
+    control.ariaDisabled = waits;
+    setText(control, waits ? `${text}: waiting` : text);
+  }
+
+  function update({ chat, devices, jobs, link }) {
+    if (name !== chat.name) close.disarm();
     setText(label, (name = chat.name));
-    const closed = chat.state === "closed";
-    showMoves(closed ? [] : devices.filter((each) => each.name !== chat.device && each.state !== "retired"));
-    park.disabled = closed || chat.state === "parked";
-    close.disabled = closed;
+    const usable = link === "live" && chat.state !== "closed";
+    const waits = (kind, device) => jobs.some((job) => job.do === kind && job.name === name && job.device === device);
+    const targets = devices.filter((each) => usable && each.name !== chat.device && each.state !== "retired");
+    showMoves(targets.map((each) => ({ name: each.name, waits: waits("move", each.name) })));
+    showWaiting(park, "Park", waits("park"));
+    park.disabled = !usable || chat.state === "parked";
+    close.disabled = !usable;
+    hide.disabled = link !== "live";
   }
   return { el: h("div.row.selection", {}, "Selected", label, h("span.push"), moves, park, close, hide), update };
 }
@@ -63,8 +70,10 @@ function dashboard(send, banner) {
   function update(picture) {
     const [samples, seconds] = picture.window;
     setText(model, picture.model);
-    setText(status, picture.closed ? "The runtime is closed." : picture.chat ? "" : "Select an actor to open it.");
-    showLanes(picture.devices.map((device) => ({ device, samples, seconds })));
+    const { link } = picture;
+    const hint = picture.chat || link !== "live" ? "" : "Select an actor to open it.";
+    setText(status, picture.closed ? "The runtime is closed." : picture.unheard ? "Waiting for the kernel" : hint);
+    showLanes(picture.devices.map((device) => ({ device, samples, seconds, link })));
     detail.hidden = !picture.chat;
     for (const part of [table, failures, ...(picture.chat ? [selection, pane] : [])]) part.update(picture);
   }

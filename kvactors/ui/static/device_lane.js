@@ -25,17 +25,25 @@ export function deviceLane() {
     h("div.row.figures", {}, ...Object.values(figures).map((each) => each.el)),
   );
 
-  function update({ device, samples, seconds }) {
+  function update({ device, samples, seconds, link }) {
+    const now = link === "live" ? device.now : null;
     el.ariaLabel = `Device ${device.name}`;
     setText(name, device.name);
     setText(engine, device.engine);
-    showState(state, device.state);
-    stretch(held, 0, device.held, device.budget);
-    stretch(cached, device.held, device.held + device.cached, device.budget);
-    Object.assign(gauge, { ariaValueNow: device.held, ariaValueMax: device.budget });
-    const extras = ["cached", "parked"].filter((key) => device[key]).map((key) => `${bytes(device[key])} ${key}`);
-    setText(use, `${bytes(device.held)} of ${bytes(device.budget)}\n${extras.join(" · ")}`);
-    for (const [key, each] of Object.entries(figures)) each.set((key === "ttft" ? duration : count)(device[key]));
+    showState(state, link === "live" ? device.state : link);
+    gauge.hidden = use.hidden = !now;
+    if (now) {
+      stretch(held, 0, now.held, device.budget);
+      stretch(cached, now.held, now.held + now.cached, device.budget);
+      Object.assign(gauge, { ariaValueNow: now.held, ariaValueMax: device.budget });
+      const extras = ["cached", "parked"].filter((key) => now[key]).map((key) => `${bytes(now[key])} ${key}`);
+      setText(use, `${bytes(now.held)} of ${bytes(device.budget)}\n${extras.join(" · ")}`);
+    }
+    const values = { ...device, ...now };
+    for (const [key, each] of Object.entries(figures)) {
+      each.el.hidden = !(key in values);
+      if (key in values) each.set((key === "ttft" ? duration : count)(values[key]));
+    }
 
     const history = Object.entries(device.history);
     const to = Number(history.at(-1)[0]);
@@ -44,7 +52,7 @@ export function deviceLane() {
     const rate = (value) => `${count(value)} tok/s`;
     const remark = `last ${count(((to - from) * seconds) / samples)} s of activity`;
     memory.update(series(0), { from, to, format: bytes, remark });
-    speed.update(series(1), { from, to, format: rate, remark: `now ${rate(device.rate)}` });
+    speed.update(series(1), { from, to, format: rate, remark: now ? `now ${rate(now.rate)}` : "" });
   }
   return { el, update };
 }

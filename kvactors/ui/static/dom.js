@@ -17,8 +17,62 @@ export function h(selector, attributes = {}, ...children) {
   return element;
 }
 
-export const button = (label, title, onclick, kind = "") =>
-  h(`button.button${kind}`, { type: "button", title, onclick }, label);
+/** The second click of a double click does nothing. It would act on whatever the first had made. */
+export const button = (label, title, action, kind = "") =>
+  h(`button.button${kind}`, { type: "button", title, onclick: (event) => event.detail > 1 || action() }, label);
+
+/** A button for what nothing undoes: it shows `question` first. Its `disarm()` takes that back. */
+export function askingButton(label, question, title, action, kind = "") {
+  const arm = (armed) => setText(el, (el.dataset.armed = armed) ? question : label);
+  const onpress = () => {
+    const confirmed = el.dataset.armed === "true";
+    arm(!confirmed);
+    if (confirmed) action();
+  };
+  const el = Object.assign(button(label, title, onpress, kind), { disarm: () => arm(false) });
+  el.addEventListener("blur", el.disarm);
+  el.addEventListener("keydown", (event) => event.key === "Escape" && arm(false));
+  return el;
+}
+
+const ICONS = {
+  Edit: "M3 13l.7-3L11 2.7 13.3 5 6 12.3zM9.5 4.2l2.3 2.3",
+  Copy: "M5.5 5.5h8v8h-8zM10.5 5.5v-3h-8v8h3",
+  Rewind: "M6 3L3 6l3 3M3 6h6.5a3.5 3.5 0 010 7H6",
+  Fork: "M4.5 2.5v11M4.5 10.5c0-3.5 7-1.5 7-6M9.5 5l2-2.2 2 2.2",
+  Compare: "M2.5 3.5h11v9h-11zM8 3.5v9",
+};
+
+/** A quiet button whose label gives way to its icon where room is short. */
+export function toolButton(label, title, action) {
+  const el = button(h("svg", { viewBox: "0 0 16 16" }, h("path", { d: ICONS[label] })), title, action, ".quiet.tool");
+  el.append(h("span", {}, (el.ariaLabel = label)));
+  return el;
+}
+
+export function copyButton(title, getText) {
+  const el = toolButton("Copy", title, async () => {
+    const copied = await navigator.clipboard?.writeText(getText()).then(() => true, () => false);
+    // Browsers offer the clipboard only to pages on HTTPS or on this machine.
+    setText(el.lastChild, copied ? "Copied" : "The browser refused");
+    el.dataset.told = true;
+    setTimeout(() => {
+      setText(el.lastChild, "Copy");
+      delete el.dataset.told;
+    }, 1500);
+  });
+  return el;
+}
+
+/** A box in which Enter submits and Shift+Enter starts a line. */
+export function textBox(label, submit) {
+  const onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    submit();
+  };
+  return h("textarea.input", { rows: 1, "aria-label": label, placeholder: label, onkeydown });
+}
 
 /** Leaves equal text alone, so that a selection in it survives and a screen reader does not repeat it. */
 export function setText(element, text) {

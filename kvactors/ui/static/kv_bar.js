@@ -3,6 +3,7 @@ import { button, clamp, count, h, percent, plural, repeat, roomFor, setText, str
 
 const SNAP_PIXELS = 5;
 const SCALE_LABEL_PIXELS = 48;
+const DOUBLE_CLICK_MS = 300;
 const BAR_HINT = "Click or drag to rewind. Shift-click to fork.";
 
 function barSegment() {
@@ -23,9 +24,16 @@ function legendKey() {
   return { el: h("span.key", {}, swatch, label), update };
 }
 
+/** A cut in a message's header, which would leave it empty, moves to the message's start. */
+export function snapped(chat, position) {
+  const inHeader = ({ span }) => span && span[0] < position && position <= span[1];
+  return chat.messages.find((message) => message.role !== "raw" && inHeader(message))?.span[0] ?? position;
+}
+
 /** `preview(position)` tells the pane how many tokens a rewind would keep, or null. */
 export function kvBar(act, preview) {
-  let chat, scale, at, dragging;
+  let chat, spans, scale, at, dragging;
+  let clickedAt = -Infinity;
   const [segments, legend, hint] = [h("div"), h("div.legend"), h("span.hint")];
   const [missing, shared, parked] = [h("div.missing"), h("div.shared"), h("div.parked")];
   const [doomed, thumb, end] = [h("div.doomed"), h("div.thumb"), h("span.bar-end")];
@@ -37,7 +45,7 @@ export function kvBar(act, preview) {
     type: "range",
     min: 0,
     "aria-label": "Rewind point. Enter rewinds, Shift+Enter forks, Page Up and Page Down step by message.",
-    oninput: () => preview(slider.valueAsNumber),
+    oninput,
     onblur: () => dragging || preview(null),
     onkeydown,
   });
@@ -49,18 +57,25 @@ export function kvBar(act, preview) {
   const el = h(
     "div.kv",
     {},
-    h("div.row", {}, title, gauge, h("span.push"), undo, fork),
+    h("div.row", {}, title, gauge, h("span.push"), h("span.row", {}, undo, fork)),
     bar,
     h("div.row.small", {}, legend, h("span.push"), hint),
   );
 
-  const boundaries = () => [...chat.messages.map((message) => message.start), chat.tokens.length];
+  const boundaries = () => [...spans.map((span) => span.start), chat.tokens.length];
 
   function positionOf(event) {
     const box = track.getBoundingClientRect();
     const exact = clamp(((event.clientX - box.left) / box.width) * scale, 0, chat.tokens.length);
     const nearest = boundaries().reduce((a, b) => (Math.abs(b - exact) < Math.abs(a - exact) ? b : a));
-    return (Math.abs(nearest - exact) * box.width) / scale <= SNAP_PIXELS ? nearest : Math.round(exact);
+    return (Math.abs(nearest - exact) * box.width) / scale <= SNAP_PIXELS ? nearest : snapped(chat, Math.round(exact));
+  }
+
+  /** A step to the right leaps over a header, or it would snap back for ever. */
+  function oninput() {
+    let to = slider.valueAsNumber;
+    while (to > (at ?? to) && to < chat.tokens.length && snapped(chat, to) !== to) to++;
+    preview(to);
   }
 
   function commit(to, forking) {
@@ -88,13 +103,13 @@ export function kvBar(act, preview) {
   }
 
   function onpointerup(event) {
-    if (dragging) commit(positionOf(event), event.shiftKey);
-    dragging = false;
+    if (dragging && performance.now() - clickedAt > DOUBLE_CLICK_MS) commit(positionOf(event), event.shiftKey);
+    [dragging, clickedAt] = [false, performance.now()];
   }
 
   function onkeydown(event) {
     const now = slider.valueAsNumber;
-    if (event.key === "Enter") commit(now, event.shiftKey);
+    if (event.key === "Enter" && !event.repeat) commit(now, event.shiftKey);
     else if (event.key === "Escape") abandon();
     else if (event.key === "PageDown") preview(boundaries().findLast((edge) => edge < now) ?? 0);
     else if (event.key === "PageUp") preview(boundaries().find((edge) => edge > now) ?? now);
@@ -106,18 +121,19 @@ export function kvBar(act, preview) {
   function describe(total) {
     if (at === null) return BAR_HINT;
     if (at === total) return `Keeps all ${plural(total, "token")}.`;
-    const whole = chat.messages.filter((message) => message.start >= at).length;
+    const whole = spans.filter((span) => span.start >= at).length;
     return `Rewind to ${count(at)}: drops ${plural(total - at, "token")}${whole ? `, ${plural(whole, "whole message")}` : ""}.`;
   }
 
   function update(picture, position) {
     [chat, at] = [picture, position];
+    spans = chat.messages.filter(({ span }) => span).map(({ role, span }) => ({ role, start: span[0], end: span[2] }));
     const total = chat.tokens.length;
     // The scale holds still across a rewind, so that the bar is seen to shrink.
     const fitted = roomFor(total, chat.limit);
     const holds = scale >= fitted && (chat.canUndo || scale <= 4 * fitted);
     if (!dragging && !holds) scale = fitted;
-    showSegments(chat.messages.map((message) => ({ ...message, scale })));
+    showSegments(spans.map((span) => ({ ...span, scale })));
     stretch(missing, chat.kv, total, scale);
     stretch(shared, 0, chat.shared, scale);
     stretch(parked, chat.kv - chat.parked, chat.kv, scale);
@@ -135,13 +151,13 @@ export function kvBar(act, preview) {
     const marks = [
       ["shared", chat.shared, "shared"],
       ["parked", chat.parked, "parked"],
-      ["missing", total - chat.kv, "not yet computed"],
+      ["missing", total - chat.kv, chat.state === "closed" ? "freed" : "not yet computed"],
     ];
     showLegend([
-      ...[...new Set(chat.messages.map((message) => message.role))].map((role) => [role, role]),
+      ...[...new Set(spans.map((span) => span.role))].map((role) => [role, role]),
       ...marks.filter((mark) => mark[1] > 0).map(([kind, size, label]) => [kind, `${count(size)} ${label}`]),
     ]);
-    const closed = chat.state === "closed";
+    const closed = !chat.usable;
     setText(hint, closed || !total ? "" : describe(total));
     hint.dataset.active = at !== null && at < total;
     Object.assign(slider, { max: total, value: at ?? total, disabled: closed || !total });

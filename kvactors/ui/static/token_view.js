@@ -40,12 +40,13 @@ export function tokenView(act, preview, frame) {
   list.addEventListener("click", (event) => {
     const to = indexOf(event);
     // A drag that selects text ends in a click too.
-    if (to !== null && getSelection().isCollapsed) run(event.shiftKey ? "fork" : "rewind", { to });
+    if (to !== null && event.detail < 2 && getSelection().isCollapsed) run(event.shiftKey ? "fork" : "rewind", { to });
   });
 
   function run(name, fields) {
+    list.focus({ preventScroll: true });
     choose(null);
-    if (chat.state !== "closed") act(name, fields);
+    if (chat.usable) act(name, fields);
   }
 
   function onkeydown(event) {
@@ -73,7 +74,7 @@ export function tokenView(act, preview, frame) {
     chips[chosen]?.classList.remove("kva-chosen");
     chosen = index;
     card.hidden = index === null;
-    preview(index);
+    preview(chat.usable ? index : null);
     if (index === null) return;
     chips[index].classList.add("kva-chosen");
     fillCard(index);
@@ -94,15 +95,15 @@ export function tokenView(act, preview, frame) {
       return row;
     });
     const facts = `token ${count(to)}${share === undefined ? "" : ` · ${percent(share)}`}`;
+    const actions = [
+      button("Rewind here", "Go back to before this token. The rest is kept as a version.", () => run("rewind", { to })),
+      button("Fork here", "Fork before this token", () => run("fork", { to })),
+    ];
+    for (const each of [...rows, ...actions]) each.disabled = !chat.usable;
     card.replaceChildren(
       h("div.row", {}, h("code", {}, spelled(text)), h("span.push"), h("span.muted", {}, facts)),
       ...rows,
-      h(
-        "div.row",
-        {},
-        button("Rewind here", "Drop this token and all after it", () => run("rewind", { to })),
-        button("Fork here", "Fork before this token", () => run("fork", { to })),
-      ),
+      h("div.row", {}, ...actions),
     );
   }
 

@@ -1,82 +1,79 @@
-// The conversation as messages, each with the actions that start from it.
-import { button, h, repeat, setText } from "./dom.js";
+// The conversation as messages, what a rewind kept after them, and what waits.
+import { button, count, h, repeat, setText } from "./dom.js";
+import { messageRow } from "./message.js";
 
-/** A box in which Enter submits and Shift+Enter starts a line. */
-export function textBox(label, submit) {
-  const onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    submit();
-  };
-  return h("textarea.input", { rows: 1, "aria-label": label, placeholder: label, onkeydown });
+const KEPT_SHOWN = 3;
+const WAITING_NAMES = {
+  Generate: "Continue",
+  SetOptions: "Change options",
+  Select: "Switch version",
+  Redo: "Undo",
+  resume: "Continue",
+  resend: "Edit",
+  configure: "Change options",
+  version: "Switch version",
+  swap: "Take another token",
+  prune: "Close a branch",
+};
+
+/** How many characters of a message's tokens a rewind to `at` keeps. */
+function keptCharacters({ span }, tokens, at) {
+  if (at === null || !span || at >= span[2]) return Infinity;
+  return tokens.slice(span[0], at).reduce((sum, [text]) => sum + [...text].length, 0);
 }
 
-/** How many characters of `message` a rewind to `at` keeps. */
-function keptCharacters(message, tokens, at) {
-  if (at === null || at >= message.end) return message.text.length;
-  return tokens.slice(message.body, at).reduce((sum, [text]) => sum + text.length, 0);
+function keptRow(act) {
+  let fields;
+  const text = h("span.name");
+  const restore = button("Restore", "Bring it back, with all that followed it", () => act("version", fields));
+  function update({ index, n, role, start, usable }) {
+    fields = { index, n };
+    setText(text, `${role}: ${start}`);
+    restore.disabled = !usable;
+  }
+  return { el: h("div.kept", {}, h("span.role", {}, "Rewound"), text, restore), update };
 }
 
-function messageRow(act, preview) {
-  let message, editing;
-  const [role, kept, dropped] = [h("span.role"), h("span"), h("span.dropped")];
-  const text = h("div.text", {}, kept, dropped);
-  const box = textBox("Edit the message", resend);
-  box.addEventListener("keydown", (event) => event.key === "Escape" && setEditing(null));
-  const editor = h(
-    "div.editor",
-    { hidden: "" },
-    box,
-    button("Resend", "Drop what follows and send this instead", resend, ".primary"),
-    button("Cancel", "Keep the message as it is", () => setEditing(null)),
-  );
-  const edit = button("Edit", "Edit and resend", () => setEditing(message.text), ".quiet");
-  const rewind = button("Rewind", "Drop this message and all after it", () => {
-    act("rewind", { to: message.start });
-    preview(null);
-  }, ".quiet");
-  // On a move, not on entry: a new message can slide under a pointer that is at rest.
-  rewind.addEventListener("pointermove", () => preview(message.start));
-  rewind.addEventListener("pointerleave", () => preview(null));
-  const fork = button("Fork", "Fork after this message", () => act("fork", { to: message.end }), ".quiet");
-  const actions = h("span.actions", {}, edit, rewind, fork);
-  const el = h("div.message", { role: "article" }, role, h("div.body", {}, text, editor), actions);
-
-  function setEditing(original) {
-    editing = original;
-    [editor.hidden, text.hidden] = [original === null, original !== null];
-    if (original === null) return;
-    box.value = original;
-    box.focus();
-  }
-
-  function resend() {
-    if (!box.value.trim()) return;
-    act("resend", { to: message.start, text: box.value });
-    setEditing(null);
-  }
-
-  function update({ chat, at }, index) {
-    message = chat.messages[index];
-    if (editing !== message.text) setEditing(null);
-    const cut = keptCharacters(message, chat.tokens, at);
-    setText(kept, message.text.slice(0, cut));
-    setText(dropped, message.text.slice(cut));
-    setText(role, message.role);
-    el.dataset.role = el.ariaLabel = message.role;
-    el.dataset.writing = chat.busy && index === chat.messages.length - 1 && message.role === "assistant";
-    edit.hidden = message.role !== "user";
-    actions.hidden = chat.state === "closed" || editing !== null;
-  }
-  return { el, update };
-}
-
-export function transcript(act, preview) {
-  const el = h("div.transcript", { role: "log", "aria-label": "Transcript" });
-  const show = repeat(el, () => messageRow(act, preview));
+export function transcript(pane) {
+  const edits = new Map();
+  const [log, rewound] = [h("div.transcript", { role: "log", "aria-label": "Transcript" }), h("div")];
+  const [show, showKept] = [repeat(log, () => messageRow(pane, edits)), repeat(rewound, () => keptRow(pane.act))];
   function update(chat, at) {
-    el.ariaBusy = chat.busy; // A screen reader then reads a reply once, and not token by token.
-    show(chat.messages.map(() => ({ chat, at })));
+    log.ariaBusy = chat.busy; // A screen reader then reads a reply once, and not token by token.
+    const switching = chat.jobs.findLast((job) => job.do === "version");
+    show(
+      chat.messages.map((message) => ({
+        chat,
+        cut: keptCharacters(message, chat.tokens, at),
+        asked: switching?.index === message.index ? switching.n : null,
+      })),
+    );
+    const { index, versions = [] } = chat.kept ?? {};
+    showKept(versions.map(([role, start], n) => ({ index, n, role, start, usable: chat.usable })).slice(-KEPT_SHOWN));
+  }
+  return { el: h("div.messages", {}, log, rewound), update };
+}
+
+/** What the kernel has not taken up yet, and what is in the conversation's mailbox. */
+export function waitingList() {
+  const el = h("div.waiting-list", { role: "status", "aria-label": "Waiting" });
+  const show = repeat(el, () => {
+    const [why, what] = [h("span.role"), h("span.name")];
+    const update = ([kind, text, cause]) => {
+      const verb = WAITING_NAMES[kind] ?? kind[0].toUpperCase() + kind.slice(1);
+      setText(why, cause);
+      setText(what, verb === "Send" ? text : [verb, text].filter(Boolean).join(verb === "Move" ? " to " : ": "));
+    };
+    return { el: h("div.waiting", {}, why, what), update };
+  });
+  function update(chat) {
+    const unheard = chat.jobs.filter((job) => !job.begun && job.late);
+    const unlisted = chat.queued - chat.waiting.length;
+    show([
+      ...chat.waiting.map((each) => [...each, chat.busy ? "Waiting for the reply" : "Waiting"]),
+      ...(unlisted > 0 ? [["Send", `and ${count(unlisted)} more`, "Waiting"]] : []),
+      ...unheard.map((job) => [job.do, job.text ?? job.device, "Waiting for the kernel"]),
+    ]);
   }
   return { el, update };
 }

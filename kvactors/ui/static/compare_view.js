@@ -1,0 +1,66 @@
+// Two versions or two branches side by side, with the first differing token marked.
+import { button, count, h, plural, repeat, setText } from "./dom.js";
+
+function comparedMessage() {
+  const [role, same, first, rest] = [h("div.role"), h("span.muted"), h("mark.first"), h("span")];
+  const el = h("div.message", {}, role, h("div.verbatim", {}, same, first, rest));
+  function update([who, shared, token, following]) {
+    setText(role, (el.dataset.role = who));
+    setText(same, shared);
+    first.hidden = token === null;
+    first.dataset.ends = token === "";
+    setText(first, token === "" ? "ends here" : (token ?? "").replaceAll("\n", "↵\n"));
+    setText(rest, following);
+  }
+  return { el, update };
+}
+
+function comparedSide(label, pick, take) {
+  const choice = h("select.input", { "aria-label": label, onchange: () => pick(Number(choice.value)) });
+  const use = button("Use", "Go on with this one", () => take(Number(choice.value)));
+  const [list, nothing] = [h("div"), h("div.remark", {}, "It ends before this.")];
+  const showChoices = repeat(choice, () => {
+    const el = h("option");
+    return { el, update: ([value, text]) => setText(Object.assign(el, { value }), text) };
+  });
+  const show = repeat(list, comparedMessage);
+  function update(choices, chosen, messages, { live, usable }) {
+    showChoices(choices);
+    choice.value = chosen;
+    [choice.disabled, use.disabled, nothing.hidden] = [!live, !usable, messages.length > 0];
+    show(messages);
+  }
+  return { el: h("div.side", {}, h("div.side-head", {}, choice, use), list, nothing), update };
+}
+
+export function compareView(act) {
+  let comparison;
+  const pick = (side) => (value) => act("compare", { index: comparison.index, pair: comparison.pair.with(side, value) });
+  function take(value) {
+    const { index } = comparison;
+    act("compare");
+    if (index === null) act("switch", { branch: value });
+    else act("version", { index, n: value });
+  }
+  const sides = ["Left side", "Right side"].map((label, side) => comparedSide(label, pick(side), take));
+  const summary = h("span.muted");
+  const head = h("div.compare-head", {}, summary, button("Done", "Back to the conversation", () => act("compare")));
+  const onkeydown = (event) => event.key === "Escape" && act("compare");
+  const columns = h("div.sides", {}, ...sides.map((side) => side.el));
+  const el = h("div.compare", { role: "group", "aria-label": "Comparison", onkeydown }, head, columns);
+
+  function update(chat) {
+    comparison = chat.comparison;
+    const { index, pair, equal, messages, tokens } = comparison;
+    const message = chat.messages.findLast((each) => each.index === index);
+    const choices =
+      index === null
+        ? chat.tree.filter((row) => row.id !== null).map((row) => [row.id, row.name])
+        : Array.from({ length: message?.versions ?? 0 }, (_, n) => [n, `Version ${n + 1}`]);
+    const parting = `They share ${plural(messages, "message")}, and part at token ${count(tokens + 1)} of the next.`;
+    setText(summary, equal ? "They are the same, token for token." : parting);
+    const usable = index === null ? chat.live : chat.usable;
+    sides.forEach((side, at) => side.update(choices, pair[at], comparison.sides[at], { live: chat.live, usable }));
+  }
+  return { el, update, focus: () => el.querySelector("select").focus({ preventScroll: true }) };
+}

@@ -1,0 +1,188 @@
+"""Markdown, options, the keyboard's focus and the layout, in JupyterLab."""
+
+import pytest
+
+from tests.replies.forms import FORMS, write_model
+from tests.ui.front import TOOL_EXCHANGE
+from tests.ui.screen import MARKUP, expect
+
+pytestmark = pytest.mark.browser
+REPLY = f"""A 🙂 **bold** [link](https://example.invalid/a) ![cat](https://example.invalid/cat.png) {MARKUP}
+[bad](javascript:alert(1))
+
+- one
+- two
+
+| a | b |
+|---|---|
+| 1 | 2 |
+
+```python
+def f():
+    return 1
+```"""
+CROWD = """
+crowd = [rt.spawn("Hi", name=f"user-{n}", device=rt.devices[n % 2]) for n in range(60)]
+board = Dashboard(rt)
+board
+"""
+
+
+def test_markdown_is_drawn_copied_and_struck_out_exactly(screen):
+    view = screen(f"chat.append('Hi')\nchat.append({REPLY!r}, role='assistant')\nchat")
+    reply = view.messages.last
+    expect(reply.locator("li")).to_have_text(["one", "two"])
+    expect(reply.locator("td")).to_have_text(["1", "2"])
+    expect(reply.locator(".kva-keyword-code")).to_have_text(["def", "return"])
+    expect(reply).to_contain_text(MARKUP)
+    expect(reply.locator("img, b")).to_have_count(0)
+    expect(reply.locator("a")).to_have_text(["link", "cat"])
+    expect(reply.locator("a").first).to_have_attribute("rel", "noopener noreferrer")
+
+    reply.locator(".kva-code").get_by_role("button", name="Copy").click()
+    expect(reply.locator(".kva-code")).to_contain_text("Copied")
+    assert view.page.evaluate("navigator.clipboard.readText()") == "def f():\n    return 1"
+    view.press(2, "Copy")
+    expect(reply.locator(".kva-actions")).to_contain_text("Copied")
+    assert view.page.evaluate("navigator.clipboard.readText()") == REPLY
+
+    whole = reply.locator(".kva-prose").text_content().replace("pythonCopied", "").replace("pythonCopy", "")
+    for kept, dropped in [("A 🙂 **bo", "ld link"), ("- t", "wo"), ("    ret", "urn 1")]:
+        to = view.value(f"chat.spans[2].body + len(chat.encode({REPLY[: REPLY.index(kept) + len(kept)]!r}))")
+        view.root.get_by_role("slider").fill(str(to))
+        expect(reply.locator(".kva-dropped").first).to_have_text(dropped.split()[0])
+        assert "".join(reply.locator(".kva-dropped").all_text_contents()) == whole[whole.index(dropped) :]
+
+
+def test_a_click_in_a_messages_header_snaps_to_its_start(screen):
+    view = screen("chat.generate('One')\nchat.generate('Two')\nchat")
+    box = view.root.locator(".kva-bar .kva-segment").nth(3).bounding_box()
+    start = view.value("chat.spans[3].start")
+    view.page.mouse.click(box["x"] + 14, box["y"] + 9)
+    view.shows(start)
+    view.say("Three")
+    assert view.value("[each['content'] for each in chat.messages[1::2]]") == ["One", "Three"]
+
+    slider = view.root.get_by_role("slider")
+    view.page.mouse.move(0, 0)
+    slider.fill(str(start))
+    slider.press("ArrowRight")
+    expect(slider).to_have_value(str(view.value("chat.spans[3].body + 1")))
+    slider.press("ArrowLeft")
+    expect(slider).to_have_value(str(start))
+
+
+def test_options_take_what_people_type(screen):
+    view = screen("chat")
+    view.button("Options").click()
+
+    def enter(label, text):
+        view.root.get_by_label(label).fill(text)
+        view.page.keyboard.press("Tab")
+        return view.root.get_by_label(label)
+
+    expect(enter("temperature", "0,7")).to_have_value("0.7")
+    expect(enter("temperature", "")).to_have_value("0.7")
+    expect(view.root.get_by_role("alert")).to_contain_text("temperature takes a number")
+    enter("seed", "1234567890123456789")
+    enter("Stop strings", "END\n\\n")
+    view.root.get_by_label("When the context is full").select_option("Drop the oldest turns")
+    view.say("Hello")
+    chosen = view.value("chat.options.seed, chat.options.stop, chat.options.on_overflow")
+    assert chosen == (1234567890123456789, ["END", "\n"], "drop_oldest")
+    view.run("chat.set_options(logit_bias={chat.encode('\\n')[0]: 100})")
+    view.say("Again")
+    expect(view.messages.last).to_contain_text('Ended at the stop string "\\n".')
+    view.button("Continue").click()
+    expect(view.messages.last).to_contain_text("Cut off: it reached max_tokens.")
+
+
+def test_reasoning_folds_and_tool_calls_show_as_such(screen, tmp_path):
+    model = write_model(tmp_path, FORMS["hermes"])
+    cell = f"other = kv.start({str(model)!r}, kv_budget='8MiB').spawn(messages={TOOL_EXCHANGE!r})\nother"
+    view = screen(cell)
+    reply, thought = view.messages.nth(1), view.root.get_by_text("I need the table.")
+    expect(reply.locator("summary:visible")).to_have_text(["Reasoning", "Calls tide"])
+    expect(reply.locator("pre")).to_contain_text("Hull")
+    expect(view.messages.nth(2).locator(".kva-role")).to_have_text("result of tide")
+    expect(thought).to_be_hidden()
+    to = view.value("next(n for n in range(999) if other.decode(other.tokens[:n]).endswith('I need'))")
+    view.root.get_by_role("slider").fill(str(to))
+    expect(reply.locator(".kva-dropped:visible").first).to_have_text("the table.")
+    view.page.keyboard.press("Escape")
+    expect(thought).to_be_hidden()
+    reply.get_by_text("Reasoning").press("Enter")
+    expect(thought).to_be_visible()
+    reply.get_by_text("Reasoning").click()
+    expect(thought).to_be_hidden()
+
+
+def test_focus_stays_where_one_goes_on(screen):
+    view = screen("chat.generate('One')\nDashboard(rt, selected=chat)")
+    edit = view.messages.nth(1).get_by_role("button", name="Edit")
+    edit.press("Enter")
+    view.page.keyboard.press("Escape")
+    expect(edit).to_be_focused()
+    view.page.keyboard.press("Enter")
+    view.messages.nth(1).get_by_role("button", name="Resend").press("Enter")
+    expect(view.messages.nth(1).locator(".kva-place")).to_have_text("2/2")
+    expect(view.box).to_be_focused()
+    view.settled()
+
+    view.messages.nth(1).get_by_role("button", name="Rewind").press("Enter")
+    expect(view.box).to_be_focused()
+    expect(view.button("Undo")).to_be_enabled()
+    view.button("Undo").press("Enter")
+    expect(view.box).to_be_focused()
+    view.start_endless_reply()
+    view.button("Stop").press("Enter")
+    expect(view.box).to_be_focused()
+    view.button("Close").press("Enter")
+    view.page.keyboard.press("Enter")
+    expect(view.root.get_by_role("grid")).to_be_focused()
+
+
+def test_the_table_counts_each_press_filters_by_words_and_scrolls_to_the_selected(screen):
+    view = screen(CROWD)
+    rows, selected = (
+        view.root.locator(".kva-sheet").get_by_role("row"),
+        view.root.locator("[aria-selected=true]"),
+    )
+    expect(rows.first).to_be_visible()
+    view.root.get_by_role("grid").focus()
+    for _ in range(40):
+        view.page.keyboard.down("ArrowDown")
+    view.page.keyboard.up("ArrowDown")
+    expect(view.root.locator(".kva-selection .kva-name")).to_have_text("user-38")
+    expect(selected).to_contain_text("user-38")
+
+    view.run("crowd[7].generate('Hello', max_tokens=2)\ncrowd[7].park()")
+    for words, count in [("CPU", "31 of 61"), ("cpu#2", "30 of 61"), ("parked user", "1 of 61")]:
+        view.root.get_by_role("searchbox").fill(words)
+        expect(view.root.get_by_text(f"{count} actors", exact=True)).to_be_visible()
+    view.run("board.selected = crowd[55]")
+    expect(selected).to_contain_text("user-55")
+    expect(selected).to_be_in_viewport(ratio=0.9)
+
+
+@pytest.mark.parametrize("width", [1100, 420])
+def test_nothing_overlaps_and_names_of_25_characters_are_whole(screen, width):
+    cell = """
+chat.generate("A long first line, that runs on to where a toolbar would be. " * 3)
+chat.regenerate()
+twin = chat.fork(name="customer-support-agent-01").fork(name="customer-support-agent-02")
+Dashboard(rt, selected=twin)
+"""
+    view = screen(cell)
+    for count in range(1, 8):
+        view.run("twin.rewind(to=len(twin.tokens) - 1, keep=True)")
+        expect(view.root.locator(".kva-mark")).to_have_count(count)
+    view.page.set_viewport_size({"width": width, "height": 2400})
+    view.button("Options").click()
+    view.button("Device").click()
+    view.messages.nth(1).hover()
+    assert view.root.evaluate("root => root.scrollWidth <= root.clientWidth")
+    assert view.root.locator(".kva-mark-label:visible").count() > 0
+    assert view.flaws(".kva-mark-label, .kva-chart-top") == []
+    assert view.flaws(".kva-message :is(.kva-role, .kva-versions, .kva-tool, .kva-text)") == []
+    assert view.flaws(".kva-sorter, .kva-name, .kva-options label, .kva-state") == []
