@@ -1,5 +1,6 @@
 """Real servers on loopback, and clients that can reach nothing else."""
 
+import functools
 import json
 import re
 import socket
@@ -86,9 +87,12 @@ def parse_events(text):
     return events
 
 
+_adapter = functools.cache(pydantic.TypeAdapter)
+
+
 def strictly(kind, document):
     """`document` as one of OpenAI's types, with nothing converted and nothing unknown."""
-    value = pydantic.TypeAdapter(kind).validate_json(json.dumps(document), strict=True)
+    value = _adapter(kind).validate_json(json.dumps(document), strict=True)
     assert set(_unknown(value)) <= EXTENSIONS
     return value
 

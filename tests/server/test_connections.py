@@ -15,23 +15,28 @@ from tests.helpers import until
 from tests.server.support import CHAT, HELLO, RESPONSES, TEXT, head, refusal, strictly
 
 pytestmark = pytest.mark.server
-ENDLESS = {"regex": "[a-z]{100000}"}
+ENDLESS = {"logit_bias": {"70": 100}}
+"""The same letter, until the context is full."""
 BODIES = {CHAT: {"messages": HELLO, "n": 2}, TEXT: {"prompt": ["a", "b"]}, RESPONSES: {"input": "Hello"}}
 
 
 @pytest.fixture
-def steps(hashed):
-    """Each of the device's steps needs a permit, until `open` is called."""
+def held(hashed, serve):
+    """As `serve`. Each of the device's steps then needs a permit, until `open` is called."""
 
     class Steps(threading.Semaphore):
         def open(self):
             hashed.hook = lambda *_: None
             self.release()
 
-    permits = Steps(0)
-    hashed.hook = lambda *_: permits.acquire(timeout=60)
-    yield permits
-    permits.open()
+    def start(*settings, **arguments):
+        live = serve(*settings, **arguments)
+        hashed.hook = lambda *_: steps.acquire(timeout=60)
+        return live, steps
+
+    steps = Steps(0)
+    yield start
+    steps.open()
 
 
 def closed_by_server(connection):
@@ -42,8 +47,8 @@ def closed_by_server(connection):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_cancels_what_runs_and_what_is_queued(serve, steps, stream):
-    live = serve({"max_batch": 2, "speculate": False})
+def test_a_disconnect_cancels_what_runs_and_what_is_queued(held, stream):
+    live, steps = held({"max_batch": 2, "speculate": False})
     with ExitStack() as stack:
         for path, body in BODIES.items():
             limit = {"max_tokens": 5000} if path == TEXT else {}
@@ -58,8 +63,8 @@ def test_a_disconnect_cancels_what_runs_and_what_is_queued(serve, steps, stream)
     assert live.metric("kvactors_steps_total") <= 21
 
 
-def test_past_the_admission_limit_is_a_429_at_once(serve, steps):
-    live = serve(max_requests=4)
+def test_past_the_admission_limit_is_a_429_at_once(held):
+    live, steps = held(max_requests=4)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(live.post, CHAT, messages=HELLO, n=3, max_tokens=2)
         until(lambda: live.metric("kvactors_admitted") == 3)
@@ -118,8 +123,8 @@ def test_a_stalled_reader_is_dropped(hashed, serve, stream):
         live.assert_nothing_left()
 
 
-def test_a_slow_reply_is_no_stall(serve, steps):
-    live = serve(client_timeout=0.1)
+def test_a_slow_reply_is_no_stall(held):
+    live, steps = held(client_timeout=0.1)
     threading.Timer(0.5, steps.open).start()
     assert live.events(CHAT, messages=HELLO, max_tokens=3)[-1] == "[DONE]"
 

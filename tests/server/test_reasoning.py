@@ -1,0 +1,104 @@
+"""A reply with reasoning, text and two calls, which a tiny model is made to write."""
+
+import json
+
+import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
+
+import kvactors as kv
+from tests.replies.conftest import script  # noqa: F401
+from tests.replies.forms import CALLS, FORMS, TOOLS, write_model
+from tests.server.support import CHAT, HELLO, RESPONSES, serving, strictly
+
+pytestmark = pytest.mark.server
+FORM = FORMS["hermes"]
+WRITTEN = FORM.think.format("Tides turn.") + "One moment." + FORM.joined.format(*FORM.calls) + "<|im_end|>"
+FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    with (
+        kv.start(write_model(tmp_path_factory.mktemp("thinker"), FORM), devices=["CPU"]) as rt,
+        serving(rt) as live,
+    ):
+        yield live
+
+
+@pytest.fixture
+def live(thinker, script):  # noqa: F811
+    script(thinker.rt, WRITTEN * 2)
+    return thinker
+
+
+def called(functions):
+    return [(each.name, json.loads(each.arguments)) for each in functions]
+
+
+def test_a_chat_keeps_the_parts_apart(live):
+    whole = strictly(ChatCompletion, live.post(CHAT, messages=HELLO, tools=TOOLS).json())
+    message = whole.choices[0].message
+    assert (message.reasoning_content, message.reasoning, message.content) == (
+        *["Tides turn."] * 2,
+        "One moment.",
+    )
+    assert called(call.function for call in message.tool_calls) == CALLS
+    assert 0 < whole.usage.completion_tokens_details.reasoning_tokens < whole.usage.completion_tokens
+
+    events = live.events(CHAT, messages=HELLO, tools=TOOLS)[:-1]
+    choices = [strictly(ChatCompletionChunk, event).choices[0] for event in events]
+    assert "".join(getattr(each.delta, "reasoning_content", "") for each in choices) == "Tides turn."
+    assert "".join(each.delta.content or "" for each in choices) == "One moment."
+    calls = [call for each in choices for call in each.delta.tool_calls or ()]
+    assert ([call.index for call in calls], called(call.function for call in calls)) == ([0, 1], CALLS)
+    assert choices[-1].finish_reason == "tool_calls"
+
+
+def test_a_choice_of_tool_is_enforced_for_each_of_n(thinker):
+    named = {"type": "function", "function": {"name": "tides"}}
+    body = {
+        "tools": TOOLS,
+        "tool_choice": named,
+        "parallel_tool_calls": False,
+        "n": 2,
+        "reasoning_effort": "none",
+    }
+    for choice in strictly(ChatCompletion, thinker.post(CHAT, messages=HELLO, **body).json()).choices:
+        assert [call.function.name for call in choice.message.tool_calls] == ["tides"]
+
+
+def test_a_response_has_an_item_for_each_part(live):
+    whole = strictly(Response, live.post(RESPONSES, input=HELLO, tools=FLAT_TOOLS).json())
+    assert [item.type for item in whole.output] == ["reasoning", "message", "function_call", "function_call"]
+    assert (whole.output[0].content[0].text, whole.output_text) == ("Tides turn.", "One moment.")
+    assert called(whole.output[2:]) == CALLS
+    assert whole.usage.output_tokens_details.reasoning_tokens > 0
+
+    events = [strictly(ResponseStreamEvent, e) for e in live.events(RESPONSES, input=HELLO, tools=FLAT_TOOLS)]
+    assert [e.item for e in events if e.type == "response.output_item.done"] == events[-1].response.output
+    assert "".join(e.delta for e in events if e.type == "response.reasoning_text.delta") == "Tides turn."
+
+
+@pytest.mark.parametrize("text", ["One moment.", ""])
+def test_sending_the_items_back_equals_naming_the_response(thinker, script, text):  # noqa: F811
+    script(thinker.rt, WRITTEN.replace("One moment.", text))
+    given = {"model": thinker.model, "tools": FLAT_TOOLS}
+    first = thinker.client.responses.create(input=HELLO, **given)
+    results = [
+        {"type": "function_call_output", "call_id": c.call_id, "output": "High."} for c in first.output[-2:]
+    ]
+    forked, replayed = (
+        thinker.rt.get(thinker.client.responses.create(**given, **more, max_output_tokens=1).id)
+        for more in (
+            {"input": results, "previous_response_id": first.id},
+            {"input": [*HELLO, *first.output, *results]},
+        )
+    )
+    assert (forked.messages, forked.tokens) == (replayed.messages, replayed.tokens)
+
+
+def test_a_response_without_tools_calls_none_of_the_earlier_ones(live):
+    first = live.client.responses.create(model=live.model, input=HELLO, tools=FLAT_TOOLS)
+    later = live.post(RESPONSES, input="Again", previous_response_id=first.id, max_output_tokens=200).json()
+    assert "function_call" not in [item["type"] for item in later["output"]]
