@@ -52,7 +52,7 @@ async def replies(
 
     waiting = enumerate(prompts)
     try:
-        with _reporter(progress, len(prompts) if isinstance(prompts, Sized) else None) as report:
+        with reporter(progress, len(prompts) if isinstance(prompts, Sized) else None) as report:
             for done in itertools.count():
                 try:
                     for index, prompt in itertools.islice(waiting, concurrency - len(window)):
@@ -78,7 +78,8 @@ async def replies(
 
 
 @contextmanager
-def _reporter(progress: Progress, total: int | None) -> Iterator[Callable[[int], object]]:
+def reporter(progress: Progress, total: int | None, start: int = 0) -> Iterator[Callable[[int], object]]:
+    """Yields a function to call with how many are done."""
     if callable(progress):
         yield lambda done: progress(done, total)
     elif progress:
@@ -91,7 +92,7 @@ def _reporter(progress: Progress, total: int | None) -> Iterator[Callable[[int],
             bars.TimeRemainingColumn(elapsed_when_finished=True),
         )
         with bars.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
-            task = bar.add_task("", total=total)
+            task = bar.add_task("", total=total, completed=start)
             yield lambda done: bar.update(task, completed=done)
     else:
         yield lambda done: None

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import json
 import re
 import sys
 from typing import Annotated
@@ -15,6 +14,8 @@ import kvactors as kv
 from kvactors._validation import refuse_unknown
 from kvactors.cli import common
 from kvactors.cli.common import complain, console, gauge, printable
+from kvactors.cli.options import option_value
+from kvactors.cli.prompt import line_reader
 
 
 def chat(
@@ -33,9 +34,6 @@ def chat(
     threads: common.ThreadsOption = None,
 ) -> None:
     """Chat with a model. Type /help inside for retrying, editing, forking and saving."""
-    if sys.stdin.isatty():
-        with contextlib.suppress(ImportError):  # Windows edits lines without it.
-            import readline  # noqa: F401
     settings = common.settings(
         devices=device,
         engine=engine,
@@ -55,14 +53,17 @@ def chat(
             main.set_options(temperature=temperature)
         elif not resumed and not main.options.temperature:
             main.set_options(temperature=0.7, top_p=0.9)  # Greedy replies of small models tend to loop.
-        Terminal(rt, main).run()
+        terminal = Terminal(rt, main)
+        terminal.run()
+    if terminal.failed and not sys.stdin.isatty():  # Someone who types has seen the error, and gone on.
+        raise typer.Exit(1)
 
 
 class Terminal:
     """A method `do_x` is the command /x, and its docstring is its line in /help."""
 
     def __init__(self, rt: kv.BlockingRuntime, current: kv.BlockingConversation) -> None:
-        self.rt, self.chat = rt, current
+        self.rt, self.chat, self.failed = rt, current, False
         self.commands = {
             f"/{name[3:]}": getattr(self, name) for name in vars(Terminal) if name.startswith("do_")
         }
@@ -72,31 +73,37 @@ class Terminal:
             f"{self.rt.model} on {self.chat.device} ({self.chat.engine}). /help lists commands; /quit leaves."
         )
         console.print(printable(banner), style="dim")
+        read = line_reader(self.is_command)
         while True:
             try:
-                self.handle(input(f"{self.chat.name}> ").strip().removeprefix("\ufeff"))
+                self.handle(read(f"{self.chat.name}> ").removeprefix("\ufeff"))
             except EOFError:
                 console.print()
                 return
             except KeyboardInterrupt:
                 console.print("\n/quit or Ctrl-D leaves.", style="dim")
             except kv.KvActorsError as error:
+                self.failed = True
                 complain(error)
 
-    def handle(self, line: str) -> None:
-        if line.startswith("/") and not line.startswith("//"):
-            name, _, argument = line.partition(" ")
+    def is_command(self, text: str) -> bool:
+        return any(word in self.commands for word in text.split(maxsplit=1)[:1])
+
+    def handle(self, text: str) -> None:
+        line = text.strip()
+        if "\n" in line and not self.is_command(line):
+            self.reply(text.lstrip("\n").rstrip())  # Pasted code may begin with an indent, or with //.
+        elif line.startswith("/") and not line.startswith("//"):
+            name, *argument = line.split(maxsplit=1)
             refuse_unknown([name], self.commands, "command")
-            self.commands[name](argument.strip())
+            self.commands[name]("".join(argument))
         elif line:
             self.reply(line.removeprefix("/"))
 
     def reply(self, prompt: str | kv.Regenerate | kv.Edit | None) -> None:
         turn = self.chat.stream(prompt)
         with contextlib.suppress(KeyboardInterrupt), turn:
-            for delta in turn:
-                print(printable(delta.text), end="", flush=True)
-        print()
+            common.show(delta.text for delta in turn)
         if not turn.replies:
             return self.status("edited")
         reply = turn.reply
@@ -173,12 +180,7 @@ class Terminal:
         """[OPTION VALUE]: change an option, as in /set temperature 0.7, or list them all"""
         if argument:
             name, _, text = argument.replace("=", " ", "=" in argument.split()[0]).partition(" ")
-            text = text.strip().removeprefix("= ")
-            try:
-                value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-            except (ValueError, RecursionError):
-                value = text
-            self.chat.set_options(**{name: value})
+            self.chat.set_options(**{name: option_value(name, text.strip().removeprefix("= "))})
         for option, value in msgspec.structs.asdict(self.chat.options).items():
             if not argument or option == name:
                 console.print(printable(f"{option} = {value!r}"), style="dim")
@@ -212,7 +214,7 @@ class Terminal:
         for name, command in self.commands.items():
             usage, _, meaning = (inspect.getdoc(command) or "").partition(": ")
             console.print(f"{f'{name} {usage}':<22}{meaning}")
-        console.print("Ctrl-C stops a reply. Start a message with // to send one that starts with /.")
+        console.print("Ctrl-C stops a reply. Alt-Enter breaks a line. //text sends /text.")
 
     def do_quit(self, argument: str) -> None:
         """: leave"""

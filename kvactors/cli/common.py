@@ -1,13 +1,17 @@
 """What the commands share: their options, and a terminal on which text stays text."""
 
+import json
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, cast
 
+import msgspec
 import typer
 from rich.console import Console
 from rich.text import Text
 
 from kvactors.events import ActorStats, DeviceStats
+from kvactors.replies import Reply
 from kvactors.setting_keywords import SettingKeywords
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,6 +35,7 @@ ThreadsOption = Annotated[int | None, typer.Option(help="CPU threads in all. Def
 console = Console(markup=False, emoji=False, highlight=False)
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False)
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def settings(**flags: Any) -> SettingKeywords:
@@ -41,6 +46,36 @@ def settings(**flags: Any) -> SettingKeywords:
 def printable(text: str) -> str:
     """With control characters spelled out, so that none can drive the terminal."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
+
+
+def show(pieces: Iterable[str]) -> None:
+    """Prints a reply as it comes, and ends its last line."""
+    held, last = "", ""
+    try:
+        for piece in filter(None, pieces):
+            text, held = (held + piece).removesuffix("\r"), "\r" * piece.endswith("\r")  # "\n" may follow.
+            print(printable(text), end="", flush=True)
+            last = piece
+    finally:
+        print(printable(held), end="" if last.endswith("\n") else "\n", flush=True)
+
+
+def json_line(value: Any) -> str:
+    """Also escapes what a terminal would obey, and what some readers take for a line break."""
+    return _UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
+
+
+def reply_fields(reply: Reply) -> dict[str, Any]:
+    """With null for a log-probability of -inf, which JSON lacks, and with `value` if there is one."""
+    fields = reply.to_dict()
+    if reply.document is not None and reply.finish_reason == "eos":
+        fields["value"] = reply.value
+    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(fields))
+    return plain
+
+
+def note(text: str) -> None:
+    _errors.print(printable(text), style="dim", soft_wrap=True)
 
 
 def complain(error: object) -> None:

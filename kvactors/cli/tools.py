@@ -80,16 +80,21 @@ def doctor(
     weights: common.WeightsOption = "int8",
     kernels: common.KernelsOption = "auto",
     json: Annotated[bool, typer.Option("--json", help="Print a hardware report as JSON.")] = False,
+    threads: common.ThreadsOption = None,
 ) -> None:
     """Check on each device that rewind, fork, park and batching match a fresh run."""
-    plans = plan_devices(Settings.parse({"devices": device, "weights": weights, "kernels": kernels}))
+    plans = plan_devices(
+        Settings.parse({"devices": device, "weights": weights, "kernels": kernels, "threads": threads})
+    )
     loaded = load_model(model, weights=weights)
     verdicts = []
     for plan in plans:
         engines: list[Any] = [None] if plan.kind == "NPU" else ["paged", "stateful"]
         for engine in engines:
             with nullcontext() if json else console.status(f"Checking {plan.name} ({engine or 'npu'})"):
-                verdicts.append(examine(loaded, Device(plan.name, engine=engine), kernels=kernels))
+                verdicts.append(
+                    examine(loaded, Device(plan.name, engine=engine), kernels=kernels, threads=threads)
+                )
     if json:
         print(dumps(hardware_report(loaded, plans, verdicts), indent=2))
     else:

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kvactors._records import read_records
 from kvactors.errors import InvalidRequest
-from kvactors.sim.records import read_records
 from kvactors.sim.scripts import Said, Script
 
+MAX_FILE_BYTES = 2**30
+"""Every script is held in memory."""
 _LISTS = ("messages", "conversations", "conversation", "turns")
 _SPEAKERS = ("role", "from", "speaker")
 _TEXTS = ("content", "value", "text")
@@ -32,7 +34,7 @@ def read_scripts(
 ) -> list[Script]:
     """One script for each conversation in the file. A bad record is raised, or else given to `on_bad`."""
     path, scripts = Path(path), []
-    for record in read_records(path, _is_record):
+    for record in read_records(path, _is_record, limit=MAX_FILE_BYTES):
         try:
             if record.problem:
                 raise _BadRecord(record.problem)

@@ -6,8 +6,7 @@ import sys
 import pytest
 
 from kvactors.cli.common import printable
-
-COMMAND = [sys.executable, "-m", "kvactors"]
+from tests.cli.conftest import COMMAND
 
 
 def run(*arguments, typed=""):
@@ -43,7 +42,7 @@ def test_a_chat_with_every_command(tiny, tmp_path):
         "never sent",
     ]
     done = run("chat", tiny, typed="\r\n".join(lines))
-    assert done.returncode == 0
+    assert done.returncode == 1  # Some of the lines were refused.
     assert "/rewind [N | to N]" in done.stdout
     assert "KV " in done.stdout
     history = [

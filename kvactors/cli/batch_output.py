@@ -1,0 +1,125 @@
+"""The output of `kvactors batch`: a line for each request, in order. It is also all the state of a run."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+import filelock
+
+from kvactors.cli.batch_input import Request
+from kvactors.errors import InvalidRequest
+
+Row = dict[str, Any]
+_START = b'{"line": '
+
+
+class Earlier(NamedTuple):
+    """What a run finds in its output."""
+
+    replies: int = 0
+    covered: int = 0
+    """How many requests there are, up to the last that has a reply."""
+    size: int = 0
+    """The bytes up to the end of that reply. After it come only errors and a torn line."""
+    intact: bool = True
+    """Whether those requests all have their reply, with the right line number."""
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        if not self.path.parent.is_dir():
+            raise InvalidRequest(f"Cannot write {self.path}: its folder does not exist.")
+        path = self._beside("lock")
+        try:
+            held = filelock.FileLock(path, timeout=0).acquire()
+        except filelock.Timeout:
+            raise InvalidRequest(f"Another run is writing {self.path}.") from None
+        try:
+            with held:
+                yield
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+    def survey(self, requests: Iterable[Request]) -> Earlier:
+        """Raises unless every reply in the file answers one of `requests`, in their order."""
+        found, replies = Earlier(), self._replies()
+        waiting = enumerate(requests, 1)
+        for number, row, size in replies:
+            covered, request = next(((n, r) for n, r in waiting if r.digest == row["digest"]), (0, None))
+            if request is None:
+                raise self._foreign(number, "is the reply to another record, or from other options or model")
+            in_place = number == covered == found.covered + 1 and row["line"] == request.line and size > 0
+            found = Earlier(found.replies + 1, covered, size, found.intact and in_place)
+        return found
+
+    def paired(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Row | None]]:
+        """Each with the reply that the file has for it."""
+        with contextlib.closing(self._replies()) as replies:
+            rows = (row for _, row, _ in replies)
+            row = next(rows, None)
+            for request in requests:
+                if row is not None and row["digest"] == request.digest:
+                    yield request, row | {"line": request.line}
+                    row = next(rows, None)
+                else:
+                    yield request, None
+
+    @contextlib.contextmanager
+    def rewriting(self) -> Iterator[TextIO]:
+        """The file stays as it is until the block has ended well."""
+        path = self._beside("partial")
+        try:
+            with path.open("w", encoding="utf-8", newline="\n") as file:
+                shutil.copymode(self.path, path)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            path.replace(self.path.resolve())
+        finally:
+            path.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def appending(self, size: int) -> Iterator[TextIO]:
+        """After the first `size` bytes."""
+        with self.path.open("a", encoding="utf-8", newline="\n") as file:
+            file.truncate(size)
+            yield file
+
+    def _replies(self) -> Generator[tuple[int, Row, int], None, None]:
+        """Each with its line, and the offset after its line break, or 0 if it lacks one."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            size = 0
+            for number, line in enumerate(file, 1):
+                size += len(line)
+                try:
+                    row = json.loads(line)
+                except (ValueError, RecursionError):
+                    # A kill can tear the last line, and a power cut can leave zeros in its place.
+                    torn = not line.endswith(b"\n") and _START.startswith(line.rstrip(b"\0")[: len(_START)])
+                    if torn or line.isspace():
+                        continue
+                    row = None
+                if not (isinstance(row, dict) and "line" in row and ("digest" in row or "error" in row)):
+                    raise self._foreign(number, "was not written by kvactors batch")
+                if "digest" in row:
+                    yield number, row, size if line.endswith(b"\n") else 0
+
+    def _foreign(self, line: int, what: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"Cannot resume: line {line} of {self.path} {what}. Name another output, or give --overwrite."
+        )
+
+    def _beside(self, suffix: str) -> Path:
+        real = self.path.resolve()
+        return real.with_name(f".{real.name}.{suffix}")

@@ -1,0 +1,83 @@
+"""`kvactors run`: one message in and one reply out, for scripts."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+import kvactors as kv
+from kvactors.cli import common, options
+
+MAX_INPUT = 2**26
+"""Characters. More would fit no model's context."""
+
+
+def run(
+    prompt: Annotated[str | None, typer.Argument(help="The message. Piped input is added after it.")] = None,
+    model: options.Model = common.DEFAULT_MODEL,
+    system: options.System = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    seed: options.Seed = None,
+    schema: options.Schema = None,
+    assignments: options.Set = None,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print the reply, its usage and more as JSON.")
+    ] = False,
+    device: common.DevicesOption = None,
+    engine: common.EngineOption = "auto",
+    kernels: common.KernelsOption = "auto",
+    weights: common.WeightsOption = "int8",
+    kv_budget: common.BudgetOption = None,
+    max_context: common.ContextOption = None,
+    threads: common.ThreadsOption = None,
+) -> None:
+    """Answer one message, from PROMPT or standard input, and print only the reply."""
+    given = options.from_flags(assignments, schema, max_tokens=max_tokens, temperature=temperature, seed=seed)
+    message = _message(None if prompt == "-" else prompt)
+    settings = common.settings(
+        devices=device,
+        engine=engine,
+        kernels=kernels,
+        weights=weights,
+        kv_budget=kv_budget,
+        max_context=max_context,
+        threads=threads,
+    )
+    with kv.start(model, **settings) as rt, rt.spawn(system).stream(message, **given) as turn:
+        if json:
+            for _ in turn:
+                pass
+            print(common.json_line(common.reply_fields(turn.reply)), flush=True)
+        else:
+            common.show(delta.content for delta in turn)
+    reply = turn.reply
+    if reply.finish_reason in ("length", "timeout"):
+        advice = " Raise --max-tokens, or --max-context." if reply.finish_reason == "length" else ""
+        if reply.document is not None or given.get("regex") is not None:
+            raise kv.InvalidRequest(f"The reply was cut off before it fitted its schema or regex.{advice}")
+        if not json:
+            common.note(f"The reply was cut off after {len(reply.tokens)} tokens.{advice}")
+    elif reply.tool_calls and not json:
+        common.note("The reply calls a tool. --json shows the call.")
+
+
+def _message(prompt: str | None) -> str:
+    typed = sys.stdin.isatty()
+    if typed and prompt is None:
+        common.note(f"Type the message, and end it with {'Ctrl-Z' if sys.platform == 'win32' else 'Ctrl-D'}.")
+    piped = "" if typed and prompt is not None else _standard_input()
+    if not (message := "\n\n".join(part for part in (prompt, piped) if part and not part.isspace())):
+        raise kv.InvalidRequest("The message is empty. Give a PROMPT, or pipe one in.")
+    return message
+
+
+def _standard_input() -> str:
+    try:
+        text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read(MAX_INPUT + 1)
+    except UnicodeDecodeError:
+        raise kv.InvalidRequest("Standard input is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > MAX_INPUT:
+        raise kv.InvalidRequest(f"Standard input is longer than the limit of {MAX_INPUT:,} characters.")
+    return text.rstrip("\n")
