@@ -4,6 +4,7 @@ import difflib
 import functools
 import hashlib
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from kvactors._records import read_records
 from kvactors._validation import checked
 from kvactors.actors.seeds import derive_seed
 from kvactors.batch import question
+from kvactors.cli.options import option_value
 from kvactors.errors import InvalidRequest
 from kvactors.openai_options import CompletionKeywords, from_openai
 from kvactors.options import Options
@@ -68,8 +70,7 @@ class Requests:
         elif system := system or self._system:
             messages = [{"role": "system", "content": checked(system, str, "system")}, *messages]
         fields.pop("stream", None)
-        # A data frame writes a column of integers as floats once any of its cells is empty.
-        own = from_openai({k: int(v) if _is_whole(v) else v for k, v in fields.items()})
+        own = from_openai({name: _cell(name, value) for name, value in fields.items()})
         options = dict(self._options)
         if "seed" in options:  # Or records with the same prompt would all get the same reply.
             options["seed"] = derive_seed(options["seed"], "map", index)
@@ -128,8 +129,13 @@ def _key(key: str) -> str:
     return key.strip().lower()
 
 
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+def _cell(name: str, value: Any) -> Any:
+    """A file made from a table has numbers as text, integers as floats, and "" or NaN for an empty cell."""
+    if isinstance(value, str) and isinstance(parsed := option_value(name, value), int | float):
+        value = parsed
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return None if value == "" or (isinstance(value, float) and math.isnan(value)) else value
 
 
 def _digest(text: str) -> str:

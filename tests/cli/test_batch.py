@@ -54,7 +54,7 @@ def test_every_form_of_record_asks_the_same(invoke):
     body = {"model": "m", "messages": messages, "max_completion_tokens": 3}
     records = [
         {"prompt": "Hi", "system": "S", "max_tokens": 3.0, "top_p": None, "topic": "x", "user": 7},
-        {" Prompt ": "Hi", "System": "S"},
+        {" Prompt ": "Hi", "System": "S", "max_tokens": "3", "stop": "", "seed": float("nan")},
         {"messages": messages},
         messages,
         {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body},
@@ -69,7 +69,7 @@ def test_a_bad_record_is_reported_by_its_line_and_the_rest_are_answered(files):
     bad = {
         '{"prompt": "cut': "not valid JSON",
         '{"prompt": "a", "temprature": 1}': "Did you mean 'temperature'",
-        '{"prompt": "a", "max_tokens": "8"}': "max_tokens",
+        '{"prompt": "a", "max_tokens": "1,000"}': "max_tokens",
         '{"text": "a"}': 'either "prompt" or "messages"',
         '{"prompt": "\\ud83d", "id": "\\ud83d"}': "surrogates",
         '"a"': "is an object",
