@@ -106,23 +106,25 @@ class _Work:
         return f"{self._tokens} tokens in {seconds:.1f} s, {self._tokens / max(seconds, 1e-3):.0f} tok/s."
 
     async def _write(self, pairs: Iterable[tuple[Request, Row | None]], file: TextIO) -> None:
-        window: deque[asyncio.Task[Row]] = deque()
+        window: deque[tuple[asyncio.Task[Row], bool]] = deque()
         waiting = iter(pairs)
         try:
             while True:
                 for request, row in itertools.islice(waiting, self._concurrency - len(window)):
-                    window.append(asyncio.create_task(self._row(request, row)))
+                    window.append((asyncio.create_task(self._row(request, row)), row is None))
                 if not window:
                     return
-                row = await window[0]
-                window.popleft()
+                row = await window[0][0]
+                _, is_new = window.popleft()
                 if "error" in row:
                     common.complain(f"{self._name}, line {row['line']}: {row['error']}")
                 print(common.json_line(row), file=file, flush=True)
+                self._done += is_new
+                self._report(self._done)
         finally:
-            for task in window:
+            for task, _ in window:
                 task.cancel()
-            await asyncio.gather(*window, return_exceptions=True)
+            await asyncio.gather(*(task for task, _ in window), return_exceptions=True)
 
     async def _row(self, request: Request, earlier: Row | None) -> Row:
         """A record's own fault is its row. Any other, such as a device's, ends the run."""
@@ -138,8 +140,6 @@ class _Work:
         except kv.InvalidRequest as error:
             self.failed += 1
             row["error"] = str(error)
-        self._done += 1
-        self._report(self._done)
         return row
 
 

@@ -35,13 +35,14 @@ class Results:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        if not self.path.parent.is_dir():
-            raise InvalidRequest(f"Cannot write {self.path}: its folder does not exist.")
         path = self._beside("lock")
         try:
+            path.touch()  # filelock would make its folder, or take a refusal for another's lock.
             held = filelock.FileLock(path, timeout=0).acquire()
         except filelock.Timeout:
             raise InvalidRequest(f"Another run is writing {self.path}.") from None
+        except OSError as error:
+            raise InvalidRequest(f"Cannot write {self.path}: {error.strerror}.") from None
         try:
             with held:
                 yield

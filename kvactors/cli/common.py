@@ -57,7 +57,8 @@ def show(pieces: Iterable[str]) -> None:
             print(printable(text), end="", flush=True)
             last = piece
     finally:
-        print(printable(held), end="" if last.endswith("\n") else "\n", flush=True)
+        if last and not last.endswith("\n"):
+            print(printable(held), flush=True)
 
 
 def json_line(value: Any) -> str:

@@ -58,7 +58,7 @@ def test_a_reply_that_is_cut_off_is_an_error_only_under_a_schema(invoke, tmp_pat
 )
 def test_bad_input_is_named(invoke, arguments, typed, named):
     done = invoke("run", *arguments, typed=typed)
-    assert (done.status, done.out.strip(), named in done.err) == (1, "", True)
+    assert (done.status, done.out, named in done.err) == (1, "", True)
 
 
 def test_a_closed_pipe_is_quiet(tiny):
