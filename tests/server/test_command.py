@@ -9,9 +9,9 @@ import httpx
 import openai
 import pytest
 
+from tests.cli.test_commands import run
 from tests.helpers import until
 from tests.server.support import HELLO, command
-from tests.test_cli import run
 
 pytestmark = pytest.mark.server
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to handle.")
