@@ -23,7 +23,7 @@ from kvactors.store.snapshot import Origin
 from kvactors.text.history import History
 from kvactors.text.model_text import ModelText
 from kvactors.text.prompter import Prompter, check_size, size
-from kvactors.text.reply_reader import message_parts
+from kvactors.text.reply_entries import message_parts
 from kvactors.text.template import ChatMessage
 from kvactors.text.transcript import Transcript
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from kvactors._chat_messages import RAW
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Envelope
@@ -16,8 +15,10 @@ from kvactors.options import Options
 from kvactors.replies import Delta, FinishReason, Reply, Usage
 from kvactors.schemas.values import STRUCT_KEY
 from kvactors.text.history import History
+from kvactors.text.offered_tools import check_tools
+from kvactors.text.reply_entries import parsed
 from kvactors.text.reply_format import ReplyFormat
-from kvactors.text.reply_reader import DeltaReader, check_tools, parsed
+from kvactors.text.reply_reader import DeltaReader
 from kvactors.text.transcript import Transcript
 
 Hints = tuple[bytes, ...] | None
@@ -90,7 +91,7 @@ class _Sample:
         self._prompt, self._options = prompt, options
         self._processor, self._limit = ctx.processor, ctx.router.context
         self._form = ctx.processor.reply_format
-        if prompt.entries[-1].role == RAW:
+        if prompt.entries[-1].role != "assistant":  # Bare ids, or a user's message that was cut off.
             self._form = ReplyFormat(self._form.tokenizer, chat=False)
         check_tools(self._form, options)
         self._reader = DeltaReader(self._form, prompt, options)

@@ -26,7 +26,7 @@ from kvactors.replies import Delta, Reply, Usage
 from kvactors.store import snapshot
 from kvactors.store.record import Lineage, Record
 from kvactors.text.history import History
-from kvactors.text.reply_reader import cut, parsed
+from kvactors.text.reply_entries import cut, parsed
 from kvactors.text.transcript import Transcript
 
 if TYPE_CHECKING:

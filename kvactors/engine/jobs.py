@@ -41,7 +41,7 @@ class GenerateJob(Job, frozen=True, kw_only=True):
     reply_start: int
     """Where the open reply begins in `tokens`. Penalties and the grammar count from there."""
     lead_start: int | None = None
-    """Where the template's text begins that may open the reply's reasoning. None after bare token ids."""
+    """Where the template's text begins that may open the reply's reasoning. None outside a reply."""
     opening: bool = False
     """Whether the next token is the first of a message's content."""
     hints: tuple[bytes, ...] | None = None

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from kvactors.errors import InvalidRequest
 from kvactors.schemas.queries import ANNOTATIONS, Schema, branches, resolved, takes_text, without
 from kvactors.text.call_forms import Tools
 from kvactors.text.reply_format import ReplyFormat
@@ -16,7 +15,10 @@ _END_OF_ELEMENT = "\n</parameter>\n"
 
 
 def call_grammar(form: ReplyFormat, tools: Tools, *, several: bool, to_json: Callable[[Schema], str]) -> str:
-    """For one call to any of `tools`, or `several`. `to_json` gives a schema as llguidance is to read it."""
+    """For one call to any of `tools`, or `several`. `to_json` gives a schema as llguidance is to read it.
+
+    Raises ValueError for a schema that the form cannot be held to.
+    """
     calls, rules = form.calls, list[str]()
     assert calls is not None
 
@@ -35,7 +37,7 @@ def call_grammar(form: ReplyFormat, tools: Tools, *, several: bool, to_json: Cal
         if (text := takes_text(options)) is not None:
             sizes = f"{text.get('minLength', 0)},{text.get('maxLength', '')}"
             if not re.fullmatch("[0-9]+,[0-9]*", sizes):
-                raise InvalidRequest(f"Unsupported tools: minLength and maxLength are {sizes!r:.80}.")
+                raise ValueError(f"minLength and maxLength are {sizes!r:.80}.")
             free = f"/(?s:.{{{sizes}}})/ & ~/(?s:.*)<\\/parameter>(?s:.*)/"
             null = ' | "null"' * (len(options) > 1)
             return rule(f"({free}{null}) {end}", "TEXT")
@@ -53,8 +55,8 @@ def call_grammar(form: ReplyFormat, tools: Tools, *, several: bool, to_json: Cal
             or not (isinstance(properties, dict) and isinstance(required, list))
             or re.search(r'"\$ref": "#(?!/\$defs/|/definitions/)', json.dumps(whole))
         ):
-            raise InvalidRequest(
-                f"Unsupported tools: this model writes each argument of {name!r} by itself, so its schema "
+            raise ValueError(
+                f"this model writes each argument of {name!r} by itself, so its schema "
                 "can be enforced only if it consists of properties, required and $defs."
             )
         properties = properties | {str(key): {} for key in required if str(key) not in properties}

@@ -20,8 +20,8 @@ from kvactors.sampling.constraint import Rules
 from kvactors.sampling.one_of import ADVICE, with_tagged_unions
 from kvactors.schemas.queries import Schema, without
 from kvactors.schemas.values import STRUCT_KEY
+from kvactors.text.offered_tools import offered_tools, tools_are_template_args
 from kvactors.text.reply_format import CHANNELS, ReplyFormat
-from kvactors.text.reply_reader import offered_tools, tools_are_template_args
 from kvactors.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -141,12 +141,15 @@ class Grammars:
         except ValueError as error:
             return str(error)
         # The trial's vocabulary has only bytes, and would refuse a control token before it got any further.
-        if problem := self._trial.problem(
-            re.sub(r"<\[[0-9]+\]>", "<[0]>", grammar) if what == "tools" else grammar
-        ):
+        tried = re.sub(r"<\[[0-9]+\]>", "<[0]>", grammar) if what == "tools" else grammar
+        if problem := self._trial.problem(tried):
             return problem
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-        return ADVICE if "coerce_one_of" in matcher.get_error() else matcher.get_error()[:500] or matcher
+        if "coerce_one_of" in (error := matcher.get_error()):
+            return ADVICE
+        if what == "tools":  # The rest of the message quotes a grammar that the caller never saw.
+            error = re.sub(r"^at [0-9()]+: ", "", error.partition("\n")[0])
+        return error[:500] or matcher
 
 
 def _for_llguidance(schema: Schema) -> str:

@@ -90,10 +90,10 @@ def _read_objects(text: str, tools: Tools) -> list[WrittenCall]:
 
 
 def _read_known_objects(text: str, tools: Tools) -> list[WrittenCall]:
-    """With no marker to go by, an answer in JSON differs from a call only in naming no tool."""
+    """With no marker to go by, an answer in JSON differs from a call only in what it names."""
     calls = _read_objects(text, tools)
-    if not all(call.name in tools for call in calls):
-        raise ValueError("It names no tool.")
+    if not all(call.name in tools for call in calls) or not re.search('"(parameters|arguments)"', text):
+        raise ValueError("It names no tool, or no arguments.")
     return calls
 
 

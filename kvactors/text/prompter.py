@@ -13,7 +13,7 @@ from kvactors.options import Options
 from kvactors.text.dialect import Framing, calls_of
 from kvactors.text.history import History, TreeNode
 from kvactors.text.model_text import ModelText
-from kvactors.text.reply_reader import parsed, past_reasoning
+from kvactors.text.reply_entries import parsed, past_reasoning
 from kvactors.text.template import ChatMessage
 from kvactors.text.transcript import Transcript
 

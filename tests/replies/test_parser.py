@@ -7,8 +7,9 @@ import sys
 import pytest
 
 import kvactors as kv
+from kvactors.text.offered_tools import offered_tools
 from kvactors.text.reply_parser import MAX_QUOTED_MARKERS, ReplyParser
-from kvactors.text.reply_reader import joined, offered_tools
+from kvactors.text.reply_reader import joined
 from tests.replies.forms import CALLS, FORMS, TOOLS, one_call, reply_format
 
 FORMATS = {name: reply_format(form) for name, form in FORMS.items()}
@@ -163,7 +164,8 @@ def test_an_element_is_typed_by_its_schema(schema, text, value):
 
 
 def test_json_that_names_no_tool_is_an_answer_and_is_not_held_back():
-    assert read("llama", '{"name": "Ada"}') == ("", '{"name": "Ada"}', [])
+    for answer in ('{"name": "Ada", "parameters": {}}', '{"name": "tide"}'):
+        assert read("llama", answer) == ("", answer, [])
     parser = ReplyParser(FORMATS["llama"], [], SCHEMAS)
     assert joined(parser.feed(FORMATS["llama"].encode('{"age": 3')), "content") == '{"age": 3'
 

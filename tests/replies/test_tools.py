@@ -217,6 +217,13 @@ def test_one_call_needs_no_schema_that_a_grammar_can_hold(wearing, script):
         rt.spawn(tools=[tool]).generate("Hi", tool_choice="required")
 
 
+def test_what_follows_bare_ids_is_plain_text(wearing, script):
+    chat = (rt := wearing("hermes")).spawn(tools=TOOLS)
+    script(rt, CALL + END)
+    reply = chat.generate(tokens=[5])
+    assert (reply.content, reply.tool_calls, reply.finish_reason) == (CALL, [], "eos")
+
+
 def test_a_form_of_call_that_cannot_be_read_is_refused(tmp_path):
     with kv.start(write_model(tmp_path, Form(chat_template("{{ m.content }}"), [])), kv_budget="8MiB") as rt:
         chat = rt.spawn(max_tokens=1)
