@@ -1,0 +1,45 @@
+"""A trained model that calls tools."""
+
+import pytest
+
+import kvactors as kv
+
+pytestmark = pytest.mark.trained
+
+
+def get_price(good: str) -> float:
+    """The market price of a good, in crowns.
+
+    Args:
+        good: What is traded, such as wool.
+    """
+    return {"grain": 17.5, "wool": 42, "salt": 3}[good.lower()]
+
+
+@pytest.fixture(scope="module")
+def granite():
+    with kv.start("ibm-granite/granite-4.0-350m", devices=["CPU"], kv_budget="256MiB") as rt:
+        yield rt
+
+
+def test_it_calls_a_tool_and_uses_the_result(granite):
+    chat = granite.spawn(max_tokens=100)
+    reply = chat.generate("What is the price of grain?", tools=[get_price])
+    (call,) = reply.tool_calls
+    assert (reply.finish_reason, reply.content, call.name) == ("tool_calls", "", "get_price")
+    chat.append(get_price(**call.arguments), role="tool", tool_call_id=call.id)
+    answer = chat.generate()
+    assert "17.5" in answer.content
+    assert answer.usage.cached_tokens >= reply.usage.prompt_tokens + len(reply.tokens) - 1
+
+    with chat.stream("And the prices of wool and salt?") as turn:
+        calls = [call for delta in turn for call in delta.tool_calls]
+    assert [get_price(**call.arguments) for call in calls] == [42, 3]
+
+
+def test_it_calls_a_tool_that_it_would_not_have_called(granite):
+    chat = granite.spawn(tools=[get_price], max_tokens=60)
+    assert not chat.generate("Good morning!").tool_calls
+    assert [list(call.arguments) for call in chat.regenerate(tool_choice="get_price").tool_calls] == [
+        ["good"]
+    ]
