@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect as info
 
-Schema = dict[str, Any]
+from kvactors.schemas.queries import Schema
 
 
 def schema_of(kind: Any) -> Schema:
@@ -50,12 +50,15 @@ def _uses_pydantic(kind: Any) -> bool:
     return "pydantic" in sys.modules and any(map(is_pydantic, _parts(kind, set())))
 
 
-def _parts(kind: Any, seen: set[type]) -> Iterator[Any]:
+def _parts(kind: Any, seen: set[int]) -> Iterator[Any]:
     """The type, and all that it is made of: arguments, annotations, fields and their defaults."""
     yield kind
     inner = [*typing.get_args(kind), *filter(None, [typing.get_origin(kind)])]
-    if isinstance(kind, type) and kind not in seen:
-        seen.add(kind)
+    if (aliased := getattr(kind, "__value__", getattr(kind, "__supertype__", None))) and id(kind) not in seen:
+        seen.add(id(kind))
+        inner.append(aliased)
+    elif isinstance(kind, type) and id(kind) not in seen:
+        seen.add(id(kind))
         if dataclasses.is_dataclass(kind):
             yield from (field.default for field in dataclasses.fields(kind))
         if not issubclass(kind, msgspec.Struct):  # Only msgspec can decode what is in one.

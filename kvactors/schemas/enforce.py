@@ -6,7 +6,7 @@ A schema that a caller wrote is never rewritten: what cannot be enforced in it i
 import re
 from collections.abc import Container, Iterator
 
-from kvactors.schemas.derive import Schema
+from kvactors.schemas.queries import Schema
 
 FORMATS = frozenset(("date-time", "date", "time", "uuid", "email", "hostname", "ipv4", "ipv6", "uri"))
 """Those that llguidance knows."""

@@ -13,7 +13,7 @@ import msgspec
 
 from kvactors.errors import InvalidRequest
 from kvactors.schemas import derive, enforce
-from kvactors.schemas.derive import Schema
+from kvactors.schemas.queries import Schema
 
 _MAX_INLINED = 256
 """References, after which the rest stay references: a type that is used twice at each level would explode."""

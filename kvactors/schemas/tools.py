@@ -1,7 +1,7 @@
 """What `tools=` and `tool_choice=` take, brought to one form: that of OpenAI's Chat Completions."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from kvactors.errors import InvalidRequest
@@ -62,12 +62,11 @@ def as_tool_choice(given: Any) -> Any:
     return name
 
 
-def check_tool_choice(choice: str, tools: list[dict[str, Any]] | None) -> None:
+def check_tool_choice(choice: str, names: Collection[str]) -> None:
     if choice in ("auto", "none"):
         return
-    if not tools:
+    if not names:
         raise InvalidRequest(f"tool_choice={choice!r:.80} needs tools. Give some, or tool_choice='auto'.")
-    names = [tool["function"]["name"] for tool in tools]
     if choice not in (*MODES, *names):
         raise InvalidRequest(
             f"tool_choice={choice!r:.80} names no tool. Choose from: {', '.join([*MODES, *names]):.500}."
@@ -91,6 +90,8 @@ def _function(tool: Any, index: int) -> dict[str, Any]:
         for key, value in given.items()
         if value is not None and key != "type"
     }
+    if "parameters" not in function and (odd := [k for k, v in function.items() if isinstance(v, Mapping)]):
+        raise InvalidRequest(f"Tool {index} has {odd[0]!r:.80}. Its schema belongs under 'parameters'.")
     if function.get("parameters", {}) == {}:
         function["parameters"] = {"type": "object", "properties": {}}
     return function

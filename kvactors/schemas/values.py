@@ -24,7 +24,8 @@ def as_schema(given: Any) -> Any:
     """The schema of a type, or the one in OpenAI's `response_format`. A schema is returned as it is."""
     if given is None or isinstance(given, Mapping):
         return given and _unwrapped(given)
-    if not (isinstance(given, type) or typing.get_origin(given) or hasattr(given, "__value__")):
+    is_alias = hasattr(given, "__value__") or isinstance(given, typing.NewType)
+    if not (isinstance(given, type) or typing.get_origin(given) or is_alias):
         raise InvalidRequest(
             f"json_schema takes a dict or a type, not an instance of {type(given).__name__}."
         )
@@ -67,12 +68,12 @@ class _Registered:
 
     def __init__(self, kind: Any) -> None:
         self.kind, self.schema = kind, derive.schema_of(kind)
-        enforce.restate(self.schema)
         for part in enforce.subschemas(self.schema):
             if "properties" in part:
                 part.setdefault("additionalProperties", False)
         key = f"{kind.__module__}.{_name(kind)}" if isinstance(kind, type) else _name(kind)
         key += f":{hashlib.sha256(msgspec.json.encode(self.schema)).hexdigest()[:12]}"
+        enforce.restate(self.schema)  # After the digest, which snapshots hold, so that this may change.
         held = kind if isinstance(kind, type) else self
         if _types.setdefault(key, held) is not held:  # Its namesake, as when a notebook's cell is run again.
             _types[key := f"{key}#{id(held):x}"] = held

@@ -27,7 +27,7 @@ def tools_are_template_args(options: Options) -> bool:
 def check_tools(form: ReplyFormat, options: Options) -> None:
     """Raises if a reply in `form` could not honour `tools` and `tool_choice`."""
     tools, choice = offered_tools(options), options.tool_choice
-    check_tool_choice(choice, [{"function": {"name": name}} for name in tools])
+    check_tool_choice(choice, tools)
     needs_form = options.forces_call or (choice == "auto" and tools and not tools_are_template_args(options))
     if options.forces_call and not form.chat:
         raise InvalidRequest("Only a reply can call a tool, not bare token ids or another message.")

@@ -194,6 +194,7 @@ def unresolved(x: "Decimal"): ...
         ({"tools": [{"type": "web_search"}]}, "'web_search'; only 'function'"),
         ({"tools": [BARE | {"parameters": {"type": "string"}}]}, "schema of an object"),
         ({"tools": [BARE | {"parameters": []}]}, "schema of an object"),
+        ({"tools": [{"name": "f", "params": {}}]}, "belongs under 'parameters'"),
         ({"tools": [positional]}, "'positional'.*positional only"),
         ({"tools": [opaque]}, "'opaque' have no JSON schema.*complex"),
         ({"tools": [unresolved]}, "'unresolved'.*Decimal"),
