@@ -56,7 +56,7 @@ def checkpoint_files(folder: Path) -> list[Path]:
     if not index.is_file():
         raise ModelError(
             f"{folder} has neither model.safetensors nor {GRAPH}. Give a model in one of those forms; "
-            "GGUF files and PyTorch pickles are not read."
+            "PyTorch pickles are not read."
         )
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not shards or not all(isinstance(n, str) for n in shards.values()):

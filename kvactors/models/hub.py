@@ -1,7 +1,6 @@
 """Turns a folder or a hub id into a local folder."""
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Collection
@@ -10,9 +9,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
+import msgspec
+
 from kvactors.errors import InvalidRequest, ModelError
+from kvactors.models import gguf
 from kvactors.models.cache import cache_dir
-from kvactors.models.files import COMPANIONS, GRAPH, digest
+from kvactors.models.files import COMPANIONS, GRAPH, checkpoint_files, digest
 
 Need = Literal["model", "tokenizer"]
 
@@ -38,6 +40,14 @@ class Source:
     folder: Path
 
 
+class _Note(msgspec.Struct):
+    """What a hub id stands for."""
+
+    files: list[str]
+    folder: str | None = None
+    """Known once they have all arrived."""
+
+
 def find(source: object, need: Need = "model") -> Source:
     """An existing path wins over a hub id. A model fetched once is found again with no network."""
     text = os.fspath(source) if isinstance(source, str | os.PathLike) else None
@@ -46,29 +56,42 @@ def find(source: object, need: Need = "model") -> Source:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's version raises for an unknown user)
     try:
         if path.is_dir():
+            if need == "model":
+                gguf.refuse_listing(path, [file.name for file in path.iterdir()])
             return Source(path.resolve().name, path.resolve())
         if path.is_file():
+            gguf.refuse_file(path)
             raise ModelError(f"{path} is a file. Give the folder that holds the {need}.")
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    gguf.refuse_name(text)
     hub_id = _HUB_ID.fullmatch(text) if isinstance(source, str) else None
     if hub_id is None:
         raise ModelError(f"There is no folder {path}. Give a {need} folder, or a hub id such as owner/name.")
 
     note = cache_dir() / "hub" / f"{digest(text, need)[:20]}.json"
-    folder = _recall(note)
-    if folder is None:
-        folder = _download(hub_id["repo"], hub_id["revision"], need, note)
-    return Source(text, folder)
+    known = _read_note(note)
+    if known.folder and not _missing(Path(known.folder), known.files):
+        return Source(text, Path(known.folder))
+    return Source(text, _download(hub_id["repo"], hub_id["revision"], need, note))
 
 
-def _recall(note: Path) -> Path | None:
+def _read_note(path: Path) -> _Note:
     try:
-        record = json.loads(note.read_bytes())
-        folder = Path(record["folder"])
-        return folder if all((folder / name).is_file() for name in record["files"]) else None
-    except (OSError, ValueError, TypeError, KeyError):
-        return None
+        return msgspec.json.decode(path.read_bytes(), type=_Note)
+    except (OSError, msgspec.DecodeError):
+        return _Note([])
+
+
+def _write_note(path: Path, note: _Note) -> None:
+    # A model loads without its note, and a torn one reads as absent.
+    with contextlib.suppress(OSError, UnicodeError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.encode(note))
+
+
+def _missing(folder: Path, files: list[str]) -> list[str]:
+    return [name for name in files if not os.path.isfile(folder / name)]  # noqa: PTH113 (Path's may raise)
 
 
 def choose_files(available: Collection[str], need: Need) -> list[str]:
@@ -90,24 +113,58 @@ def _download(repo: str, revision: str | None, need: Need, note: Path) -> Path:
 
     try:
         info = hub.model_info(repo, revision=revision, timeout=_HUB_TIMEOUT)
-        files = choose_files([file.rfilename for file in info.siblings or ()], need)
-        if not files:
-            raise ModelError("it holds no model files")
-        # The client draws the progress bars, resumes, and locks against other processes.
-        folder = Path(hub.snapshot_download(repo, revision=revision, allow_patterns=files))
     except Exception as error:  # The client's errors, and its HTTP library's, differ between releases.
-        # Another program may have fetched it. Without the hub's list of files, it is used but not noted.
-        for name in [form[0] for form in _WEIGHT_FILES] if need == "model" else ["tokenizer.json"]:
-            with contextlib.suppress(ValueError):
-                if isinstance(path := hub.try_to_load_from_cache(repo, name, revision=revision), str):
-                    return Path(path).parent
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if folder := _downloaded(repo, revision, need, _read_note(note).files):
+            return folder
         raise ModelError(
-            f"{repo!r} is not a folder, and cannot be fetched from the Hugging Face hub ({cause}). "
+            f"{repo!r} is not a folder, and cannot be fetched from the Hugging Face hub ({_cause(error)}). "
             "Check the name and the connection; for a private or gated model, set HF_TOKEN."
         ) from error
-    # The note only saves time, and a torn one reads as absent.
-    with contextlib.suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps({"folder": str(folder), "files": files}), encoding="utf-8")
+    available = [file.rfilename for file in info.siblings or ()]
+    if need == "model":
+        bases = info.card_data.get("base_model") if info.card_data else None
+        gguf.refuse_listing(repo, available, bases[0] if bases and isinstance(bases, list) else bases)
+    files = choose_files(available, need)
+    if not files:
+        raise ModelError(f"{repo} on the Hugging Face hub holds no {need} files that kvactors reads.")
+    # Noted first, so that a start with no connection does not take a part of the files for all of them.
+    _write_note(note, _Note(files))
+    try:
+        # The client draws the progress bars, resumes, and locks against other processes.
+        folder = Path(hub.snapshot_download(repo, revision=revision, allow_patterns=files))
+        # Some releases return what they have, if they lose the connection at the start.
+        if missing := _missing(folder, files):
+            raise ConnectionError(f"{missing[0]} did not arrive")
+    except Exception as error:
+        if found := _downloaded(repo, revision, need, files):
+            return found
+        gated = isinstance(error, hub.errors.GatedRepoError)
+        advice = "Accept its terms on the hub, and set HF_TOKEN" if gated else "Start again to resume it"
+        raise ModelError(f"The download of {repo} failed ({_cause(error)}). {advice}.") from error
+    _write_note(note, _Note(files, str(folder)))
     return folder
+
+
+def _downloaded(repo: str, revision: str | None, need: Need, expected: list[str]) -> Path | None:
+    """The folder in the client's cache, which another program may have filled, unless it lacks a file."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for first, *others in _WEIGHT_FILES if need == "model" else [("tokenizer.json",)]:
+        with contextlib.suppress(ValueError, ModelError):
+            if not isinstance(path := try_to_load_from_cache(repo, first, revision=revision), str):
+                continue
+            folder = Path(path).parents[first.count("/")]
+            if "safetensors" in first:
+                checkpoint_files(folder)  # It raises for a missing shard.
+                expected = [*expected, "config.json"]
+            if not _missing(folder, [*expected, *(name for name in others if name.endswith(".bin"))]):
+                return folder
+    return None
+
+
+def _cause(error: BaseException) -> str:
+    """The client words most failures alike, and chains the one that tells them apart."""
+    if isinstance(error, FileNotFoundError) and error.__cause__:
+        error = error.__cause__
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    return lines[0] if lines else type(error).__name__

@@ -156,7 +156,7 @@ def test_a_named_npu_refuses_what_crashes_it_and_bad_lengths(tiny):
 
 @pytest.mark.export
 def test_the_formats_of_exports(tmp_path):
-    folder = write_tiny_model(tmp_path, model_type="gemma", intermediate_size=256)
+    folder = write_tiny_model(tmp_path, model_type="olmo", intermediate_size=256)
     found = {
         w: npu_config.weight_format(load_model(folder, weights=w).read_graph()) for w in ("int8", "int4")
     }

@@ -128,6 +128,18 @@ def test_an_encoder_decoder_exports_as_a_pair():
     assert export_encoder_decoder(folder) == folder.resolve()
 
 
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [
+        ("gemma", r"only with transformers>=\S+,<=5\.0, and 5\.15\S+ is installed"),
+        ("helium", "does not support that architecture"),
+    ],
+)
+def test_a_failed_export_names_its_cause(tmp_path, model_type, cause):
+    with pytest.raises(ModelError, match=f"'{model_type}' model: .*{cause}"):
+        load_model(write_tiny_model(tmp_path / "m", model_type=model_type))
+
+
 def test_remote_code_is_never_run(folder, tmp_path):
     marker = tmp_path / "ran"
     (folder / "custom.py").write_text(f"open({str(marker)!r}, 'w').close()")

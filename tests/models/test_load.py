@@ -1,6 +1,5 @@
 """Every kind of source, and what a user is told about a bad one."""
 
-import json
 import shutil
 
 import ml_dtypes
@@ -8,23 +7,13 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import checkpoint, convert_model, export, export_encoder_decoder, load_model
 from tests.models.drive import Stateful, some_tokens
-from tests.models.edits import edit_json, edit_tensors
+from tests.models.edits import edit_json, edit_tensors, shard
 from tests.models.variants import LLAMA3, LONGROPE
 from tests.tiny import tiny_tokenizer, write_tiny_model
-
-
-def shard(folder):
-    tensors = load_file(folder / "model.safetensors")
-    places = {name: f"model-0000{index % 2 + 1}-of-00002.safetensors" for index, name in enumerate(tensors)}
-    for file in set(places.values()):
-        save_file({name: tensors[name] for name in tensors if places[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    (folder / "model.safetensors").unlink()
 
 
 def as_foreign_ir(folder, target):
@@ -203,6 +192,22 @@ def test_other_architectures_ask_for_the_extra(folder, monkeypatch):
         load_model(folder)
     with pytest.raises(ModelError, match="not an encoder-decoder"):
         export_encoder_decoder(folder)
+
+
+@pytest.mark.parametrize(
+    ("status", "log", "cause"),
+    [
+        (-9, "Loading weights", "signal 9, as happens when memory runs out"),
+        (0, "", "wrote no graph"),
+        (
+            1,
+            "An Error: x\nTraceback (most recent call last):\n  File y\nOSError: disk\nfull\n",
+            "OSError: disk full",
+        ),
+    ],
+)
+def test_an_export_that_fails_is_not_blamed_on_the_architecture(status, log, cause):
+    assert cause in export.explain(status, log)
 
 
 def test_a_converted_folder_stands_alone(folder, tmp_path, cache):

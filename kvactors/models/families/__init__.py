@@ -46,6 +46,6 @@ def read_decoder(name: str, config: dict[str, Any], max_context: int | None) -> 
         return FAMILIES[config["model_type"]].read(config, max_context).decoder()
     except (ValueError, msgspec.ValidationError) as error:
         raise ModelError(
-            f"Cannot build {name} from its config.json: {error}. If the file is right, convert the model "
-            "with `optimum-cli export openvino` and load the folder that it writes."
+            f"Cannot build {name} from its config.json: {error}. If the file is right, "
+            "`optimum-cli export openvino` may be able to convert the model to a folder that kvactors loads."
         ) from error
