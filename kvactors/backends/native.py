@@ -7,7 +7,7 @@ import numpy as np
 import openvino as ov
 
 from kvactors.backends import inference
-from kvactors.backends.pages import untouched
+from kvactors.backends.pages import MappedPages
 from kvactors.kernels.build import Unavailable
 from kvactors.kernels.graph import PAGE, page_layout, paged_graph
 from kvactors.kernels.operations import Operations
@@ -17,27 +17,18 @@ from kvactors.settings import Settings
 
 MAX_ROWS = 256
 """A step with more tokens than this takes several inferences, which changes no result."""
-ARITHMETIC = 1
+KV_VERSION = 1
 """Raise this with any change to the bits that the kernels compute, so that saved KV is computed anew."""
 
 
-class NativePages:
+class NativePages(MappedPages):
     """A page is one run of bytes, with every layer in it."""
 
     page_tokens = PAGE
 
     def __init__(self, layout: np.dtype[np.void], budget: int) -> None:
-        self._layout, self.page_bytes, self.capacity = layout, layout.itemsize, budget // layout.itemsize
-        self.memory = untouched(max(self.capacity, 1), self.page_bytes)
-
-    def prepare(self, page: int) -> None:
-        """The operating system does it."""
-
-    def read(self, page: int, into: Bytes) -> None:
-        into[:] = self.memory[page]
-
-    def write(self, page: int, data: Bytes) -> None:
-        self.memory[page] = data
+        super().__init__([layout.itemsize], budget)
+        self._layout, self.memory = layout, self.arrays[0]
 
     def erase(self, data: Bytes, keep: int) -> None:
         heads = data.view(self._layout)["heads"]
@@ -64,7 +55,7 @@ class NativeRunner:
     ) -> None:
         spec, half = operations.spec, settings.kv_precision == "f16"
         self.pages = pages = NativePages(page_layout(spec, half=half), budget)
-        self.layout = f"native{ARITHMETIC}/{settings.kv_precision}"
+        self.layout = f"native{KV_VERSION}/{settings.kv_precision}"
         entries = settings.max_batch * min(len(pages.memory), -(-context // PAGE))
         compiled = compile_(
             paged_graph(operations, pages.memory, half=half, max_rows=MAX_ROWS, table_entries=entries)
@@ -80,7 +71,11 @@ class NativeRunner:
         ]
 
     def check_shared(self) -> None:
-        """Call it after an inference. Several streams on several sockets make OpenVINO copy constants."""
+        """Call it after an inference. Several streams on several sockets make OpenVINO copy constants.
+
+        The self-check cannot stand in for this: its verdict is cached, and it answers wrong copies of pages
+        by replaying logs, where the stock operations would do better.
+        """
         if not self.pages.memory[0].any():
             raise Unavailable("OpenVINO made a copy of the KV cache")
 

@@ -18,29 +18,11 @@ _USM = {"SHARED_MEM_TYPE": "USM_DEVICE_BUFFER"}
 
 
 class _Pages:
-    """One tensor for each layer's keys and values. A page is the same index in all of them."""
+    """A page is the same row of several tensors. `sizes` has the bytes in a row of each."""
 
-    _key_token_axis: int
-    """Where tokens are in a page of keys. The plugins differ."""
-
-    def __init__(self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int) -> None:
-        self._request = request
-        self._ports = [p for p in compiled.inputs if p.any_name.startswith(("key_cache.", "value_cache."))]
-        self._shapes = [[dim.get_length() for dim in list(p.partial_shape)[1:]] for p in self._ports]
-        self._sizes = [
-            math.prod(s) * p.element_type.size for p, s in zip(self._ports, self._shapes, strict=True)
-        ]
-        # Values are [pages, heads, tokens, head size] on both plugins.
-        values = next(i for i, port in enumerate(self._ports) if port.any_name.startswith("value_cache."))
-        self.page_tokens: int = self._shapes[values][1]
-        self.page_bytes: int = sum(self._sizes)
+    def __init__(self, sizes: list[int], budget: int) -> None:
+        self._sizes, self.page_bytes = sizes, sum(sizes)
         self.capacity = budget // self.page_bytes
-        self.layout = f"{self._ports[0].element_type.get_type_name()}{self._shapes[0]}x{len(self._ports)}"
-
-    def erase(self, data: Bytes, keep: int) -> None:
-        for port, shape, part in zip(self._ports, self._shapes, self._parts(data), strict=True):
-            axis = self._key_token_axis if port.any_name.startswith("key_cache.") else 1
-            part.reshape(*shape, -1).swapaxes(0, axis)[keep:] = 0
 
     def _parts(self, data: Bytes) -> Iterator[Bytes]:
         at = 0
@@ -49,29 +31,57 @@ class _Pages:
             at += size
 
 
-class HostPages(_Pages):
+class MappedPages(_Pages):
     """Zeroed memory is only address space until it is written, so the whole budget is mapped at once."""
 
-    _key_token_axis = 1
-
-    def __init__(self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int) -> None:
-        super().__init__(compiled, request, budget)
-        self._arrays = [untouched(max(self.capacity, 1), size) for size in self._sizes]
-        for port, shape, array in zip(self._ports, self._shapes, self._arrays, strict=True):
-            request.set_tensor(port, ov.Tensor(array, ov.Shape([len(array), *shape]), port.element_type))
+    def __init__(self, sizes: list[int], budget: int) -> None:
+        super().__init__(sizes, budget)
+        self.arrays = [_untouched(max(self.capacity, 1), size) for size in sizes]
 
     def prepare(self, page: int) -> None:
         """The operating system does it."""
 
     def read(self, page: int, into: Bytes) -> None:
-        np.concatenate([array[page] for array in self._arrays], out=into)
+        np.concatenate([array[page] for array in self.arrays], out=into)
 
     def write(self, page: int, data: Bytes) -> None:
-        for array, part in zip(self._arrays, self._parts(data), strict=True):
+        for array, part in zip(self.arrays, self._parts(data), strict=True):
             array[page] = part
 
 
-class RemotePages(_Pages):
+class _PluginPages(_Pages):
+    """As OpenVINO's paged attention has them: one tensor for each layer's keys, and one for its values."""
+
+    _key_token_axis: int
+    """Where tokens are in a page of keys. The plugins differ."""
+
+    def __init__(self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int) -> None:
+        self._request = request
+        self._ports = [p for p in compiled.inputs if p.any_name.startswith(("key_cache.", "value_cache."))]
+        self._shapes = [[dim.get_length() for dim in list(p.partial_shape)[1:]] for p in self._ports]
+        sizes = [math.prod(s) * p.element_type.size for p, s in zip(self._ports, self._shapes, strict=True)]
+        super().__init__(sizes, budget)
+        # Values are [pages, heads, tokens, head size] on both plugins.
+        values = next(i for i, port in enumerate(self._ports) if port.any_name.startswith("value_cache."))
+        self.page_tokens: int = self._shapes[values][1]
+        self.layout = f"{self._ports[0].element_type.get_type_name()}{self._shapes[0]}x{len(self._ports)}"
+
+    def erase(self, data: Bytes, keep: int) -> None:
+        for port, shape, part in zip(self._ports, self._shapes, self._parts(data), strict=True):
+            axis = self._key_token_axis if port.any_name.startswith("key_cache.") else 1
+            part.reshape(*shape, -1).swapaxes(0, axis)[keep:] = 0
+
+
+class HostPages(_PluginPages, MappedPages):
+    _key_token_axis = 1
+
+    def __init__(self, compiled: ov.CompiledModel, request: ov.InferRequest, budget: int) -> None:
+        super().__init__(compiled, request, budget)
+        for port, shape, array in zip(self._ports, self._shapes, self.arrays, strict=True):
+            request.set_tensor(port, ov.Tensor(array, ov.Shape([len(array), *shape]), port.element_type))
+
+
+class RemotePages(_PluginPages):
     """Device memory is taken as soon as it is allocated, so these tensors grow with use."""
 
     _key_token_axis = 2
@@ -122,7 +132,7 @@ class RemotePages(_Pages):
         )
 
 
-def untouched(pages: int, size: int) -> Bytes:
+def _untouched(pages: int, size: int) -> Bytes:
     """NumPy would ask for huge pages, whose first use costs 2 MB a tensor and is slow in a VM."""
     private = mmap.ACCESS_COPY if os.name == "posix" else mmap.ACCESS_WRITE
     memory = mmap.mmap(-1, pages * size, access=private)

@@ -20,7 +20,8 @@ from kvactors.models.cache import cached
 from kvactors.models.files import file_digest
 
 SOURCES = Path(__file__).parent / "src"
-ARITHMETIC = ("linear.cpp", "attention.cpp")
+VECTOR_SOURCES = ("linear.cpp", "attention.cpp")
+"""Compiled for each instruction set."""
 # A fused multiply-add rounds differently, so the compiler may use one only where the source says so.
 FLAGS = ("-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
 OPENVINO = Path(ov.__file__).parent
@@ -141,7 +142,7 @@ def _compile(isa: Isa, folder: Path) -> None:
     print(
         f"kvactors: compiling the {isa.name} kernels. Later starts reuse them.", file=sys.stderr, flush=True
     )
-    units = {"extension.cpp": ["-O1", *EXTENSION_FLAGS]} | {name: ["-O3", *isa.flags] for name in ARITHMETIC}
+    units = {"extension.cpp": ["-O1", *EXTENSION_FLAGS]} | {name: ["-O3", *isa.flags] for name in VECTOR_SOURCES}
     steps = [
         [*command, *flags, "-c", str(SOURCES / name), "-o", f"{name}.o"] for name, flags in units.items()
     ]

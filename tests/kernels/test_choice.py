@@ -12,7 +12,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.engine import factory
-from kvactors.kernels import build
+from kvactors.kernels import build, graph
 from kvactors.models import convert_model, load_model
 from tests.helpers import Oracle, ids
 from tests.tiny import write_tiny_model
@@ -42,6 +42,13 @@ def kernels_of(model, **settings):
 def test_the_default_is_the_best_that_the_cpu_has(tiny, engine, warnings):
     assert kernels_of(tiny, engine=engine) == ("native", build.cpu_isas()[0].name)
     assert not warnings()
+
+
+def test_a_cache_that_openvino_copied_is_noticed_in_spite_of_a_good_verdict(tiny, monkeypatch):
+    assert kernels_of(tiny, kv_budget="4MiB")[0] == "native"
+    monkeypatch.setattr(graph, "shared_constant", lambda array: ov.op.Constant(array.copy()).output(0))
+    kernels, note = kernels_of(tiny, kv_budget="4MiB")
+    assert (kernels, "copy of the KV cache" in note) == ("stock", True)
 
 
 def test_the_stock_operations_can_be_asked_for(tiny, engine, oracle, warnings):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kvactors.kernels.build import ARITHMETIC, EXTENSION_FLAGS, FLAGS, NEON, SOURCES, X86, cpu_isas
+from kvactors.kernels.build import EXTENSION_FLAGS, FLAGS, NEON, SOURCES, VECTOR_SOURCES, X86, cpu_isas
 
 pytestmark = [
     pytest.mark.kernels,
@@ -36,7 +36,7 @@ def compare(tmp_path):
 
 
 def build_and_compare(folder, compiler, flags, runner=()):
-    sources = [HERE / "compare.cpp", *(SOURCES / name for name in (*ARITHMETIC, "reference.cpp"))]
+    sources = [HERE / "compare.cpp", *(SOURCES / name for name in (*VECTOR_SOURCES, "reference.cpp"))]
     command = [compiler, *FLAGS, *STRICT, *flags, f"-I{SOURCES}", "-pthread"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda source: run(*command, "-c", source, cwd=folder), sources))
@@ -54,7 +54,7 @@ def test_the_vnni_paths_on_this_cpu_or_emulated(isa, compare, expected, tmp_path
     if isa in cpu_isas():
         assert compare("g++", ["-O3", *isa.flags]) == expected
         return
-    for name in ARITHMETIC:
+    for name in VECTOR_SOURCES:
         run("g++", *FLAGS, *STRICT, "-O3", *isa.flags, "-c", SOURCES / name, cwd=tmp_path)
     emulated = isa._replace(features=AVX2.features)
     assert compare("g++", ["-O1", "-Wno-psabi", f"-I{HERE / 'emulated'}", *emulated.flags]) == expected
