@@ -142,7 +142,9 @@ def _compile(isa: Isa, folder: Path) -> None:
     print(
         f"kvactors: compiling the {isa.name} kernels. Later starts reuse them.", file=sys.stderr, flush=True
     )
-    units = {"extension.cpp": ["-O1", *EXTENSION_FLAGS]} | {name: ["-O3", *isa.flags] for name in VECTOR_SOURCES}
+    units = {"extension.cpp": ["-O1", *EXTENSION_FLAGS]} | {
+        name: ["-O3", *isa.flags] for name in VECTOR_SOURCES
+    }
     steps = [
         [*command, *flags, "-c", str(SOURCES / name), "-o", f"{name}.o"] for name, flags in units.items()
     ]
