@@ -43,7 +43,10 @@ class Composer:
         With an `answer`, even an empty one, that message begins with it, and not with reasoning.
         """
         added = [_entry(message, framing) for message in messages]
-        log, pending, segments = self._plan(log.without_half_header(), added, framing, reply)
+        log = log.without_half_header()
+        if reply and not added and log.entries and log.entries[-1].role in ("system", "assistant"):
+            self._check_unasked_reply(log, framing)
+        log, pending, segments = self._plan(log, added, framing, reply)
         if reply:
             segments[-1], text = self._opening(segments[-1], answer, framing)
             pending.append(_entry({"role": "assistant", "content": unescape(text)}, framing))
@@ -93,6 +96,17 @@ class Composer:
         moved = (replace(e, start=e.start + by, body=e.body + by, stop=e.stop + by) for e in rest)
         joined = Transcript((*front.tokens[:at], *log.tokens[resume:]), (*entries, *moved))
         return self.restate(joined, framing)
+
+    def _check_unasked_reply(self, log: Transcript, framing: Framing) -> None:
+        """A template that wants roles to alternate would otherwise refuse the conversation from then on."""
+        said = [entry for entry in log.entries if entry.role != RAW]
+        reply = _entry({"role": "assistant", "content": "a"}, framing)
+        try:
+            self._segments([*said, reply], framing, False, len(said) if said[-1].role == "assistant" else 0)
+        except InvalidRequest as error:
+            raise InvalidRequest(
+                f"A reply cannot follow the {said[-1].role}'s message, so give a prompt. {error}"
+            ) from None
 
     def _plan(
         self, log: Transcript, added: list[Entry], framing: Framing, reply: bool

@@ -100,11 +100,13 @@ class Prompter:
         log = self._add(messages, reply=True, answer="" if answer else prefill)
         if not log.tokens or not log.entries[:-1]:
             raise InvalidRequest("There would be nothing before the reply for the model to go on from.")
+        if self.options.tool_choice != "none":
+            _refuse_unlisted(self._framing.tools or [], log)
         return log
 
     def _noted(self, log: Transcript) -> Transcript:
         """With a note on its last message, a reply, of what framed it in place of the conversation's own."""
-        reply, (args, tools, _) = log.entries[-1], self._framing
+        reply, tools, args = log.entries[-1], self.options.tools, self.options.template_args
         if tools != self._own.tools:
             reply = replace(reply, tools=tools or [])
         if args != self._own.template_args:
@@ -116,12 +118,10 @@ class Prompter:
         log, options = self._history.log, self.options
         tools = options.tools if "tools" in self._given else self._inherited_tools(messages, new_reply)
         self.options = replace(options, tools=tools)
-        # Once there are calls, the tools explain them, and taking them out would cost all the KV.
         args = options.template_args
+        # Once there are calls, the tools explain them, and taking them out would cost all the KV.
         if options.tool_choice == "none" and not _has_calls(log, messages):
             tools, args = None, args and {name: value for name, value in args.items() if name != "tools"}
-        elif tools and options.tool_choice != "none":
-            self._text.require_variable("tools")
         self._composer = self._text.composer(bool(tools or (args and args.get("tools"))))
         dated = "strftime_now" in self._composer.dialect.template.variables
         self._framing = Framing(args, tools, _started(self._history) if dated else None)
@@ -182,6 +182,17 @@ def check_size(characters: int, used: int, limit: int) -> None:
     if characters > limit * MAX_CHARS_PER_TOKEN:
         advice = f"The input has about {characters} characters and was refused unread, so it may need more."
         raise ContextOverflow(used, characters // MAX_CHARS_PER_TOKEN, limit, advice)
+
+
+def _refuse_unlisted(tools: list[dict[str, Any]], log: Transcript) -> None:
+    for name in (tool["function"]["name"] for tool in tools):
+        if not any(name in entry.head or name in entry.after for entry in log.entries):
+            cause = (
+                "the conversation has bare token ids, and what comes before those is never written again"
+                if any(entry.role == RAW for entry in log.entries)
+                else "its chat template does not list it for these messages"
+            )
+            raise InvalidRequest(f"The model would not see the tool {name!r}: {cause}.")
 
 
 def _has_calls(log: Transcript, messages: Sequence[ChatMessage]) -> bool:

@@ -81,8 +81,9 @@ class Rendering:
     def _is_ever_shown(self, index: int) -> bool:
         """Some templates show a system prompt only once there is a user's message, or while it is last."""
         messages, reply, sought = self._messages, self._reply, self._messages[index]
-        if sought["role"] == "system":
-            last = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=len(messages))
+        roles = [message["role"] for message in messages]
+        if sought["role"] == "system" and ("user" in roles or "assistant" not in roles):
+            last = max((i for i, role in enumerate(roles) if role == "user"), default=len(roles))
             later = [message for message in messages[last:] if message["role"] == "system"]
             messages, reply = [*messages[:last], *later, _USER], True
         changed = [message | {"content": _MARK} if message is sought else message for message in messages]

@@ -180,6 +180,16 @@ def test_edit_regenerate_and_rewind(rt, ref, tools):
         ref.check(chat, chat.edit(len(ref.system), "First"), tools)
 
 
+@pytest.mark.parametrize("messages", [[SYSTEM], [user("Q?"), assistant("A.")]], ids=["system", "reply"])
+def test_a_reply_to_no_question_is_refused_only_if_the_template_could_not_go_on(rt, ref, messages):
+    if messages[0]["content"] in ref.text([*messages, assistant("B.")], None, False):
+        with rt.spawn(messages=messages) as chat:
+            ref.check(chat, chat.generate(max_tokens=1))
+    else:
+        with pytest.raises(kv.InvalidRequest, match="chat template"), rt.spawn(messages=messages) as chat:
+            chat.generate(max_tokens=1)
+
+
 def test_overflow(rt, ref, tools):
     past = [m for n in range(9) for m in (user(f"Question {n}"), assistant(f"Answer {n} " + "x" * 700))]
     with rt.spawn(messages=[*ref.system, *past], tools=tools, on_overflow="drop_oldest") as chat:

@@ -101,6 +101,15 @@ def test_tool_choice_none_lists_no_tools_unless_there_are_calls(wearing):
         with rt.spawn(messages=[user("Hi"), *messages], tools=TOOLS) as chat:
             chat.generate(tool_choice="none", max_tokens=1)
             assert ("wind" in log(chat)) == listed
+            chat.regenerate(max_tokens=1)
+            assert "wind" in log(chat)
+
+
+def test_tools_that_would_have_to_go_before_bare_ids_are_refused(wearing):
+    with wearing("grouped").spawn("Be brief.") as chat:
+        chat.feed([5, 6])
+        with pytest.raises(kv.InvalidRequest, match=r"would not see the tool 'tide'.*bare token ids"):
+            chat.generate("Hi", tools=TOOLS)
 
 
 @pytest.mark.parametrize("template", WRITTEN)
