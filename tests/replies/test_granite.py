@@ -37,9 +37,13 @@ def test_it_calls_a_tool_and_uses_the_result(granite):
     assert [get_price(**call.arguments) for call in calls] == [42, 3]
 
 
-def test_it_calls_a_tool_that_it_would_not_have_called(granite):
-    chat = granite.spawn(tools=[get_price], max_tokens=60)
-    assert not chat.generate("Good morning!").tool_calls
-    assert [list(call.arguments) for call in chat.regenerate(tool_choice="get_price").tool_calls] == [
-        ["good"]
-    ]
+def test_tool_choice_overrules_it(granite):
+    def get_tide(port: str) -> float:
+        """The height of the tide."""
+
+    chat = granite.spawn(tools=[get_price, get_tide], max_tokens=40)
+    assert [call.name for call in chat.generate("What is the price of grain?").tool_calls] == ["get_price"]
+    (call,) = chat.regenerate(tool_choice="get_tide").tool_calls
+    assert (call.name, list(call.arguments)) == ("get_tide", ["port"])
+    reply = chat.regenerate(tool_choice="none")
+    assert (reply.tool_calls, reply.content) == ([], reply.text)
