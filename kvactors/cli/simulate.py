@@ -99,8 +99,21 @@ def simulate(
     settings = _given(devices=device or None, engine=engine, weights=weights, max_context=max_context)
     settings |= _given(kv_budget=kv_budget, host_budget=host_budget, disk_budget=disk_budget)
     opener = partial(open_cluster if ray else open_runtime, model, **placing, **settings)
-    with _display() as watcher:
-        sweep = anyio.run(partial(sim.sweep, opener, load, counts, scripts, on_sample=watcher))
+    runs: list[sim.Report] = []
+    try:
+        with _display() as watcher:
+            anyio.run(
+                partial(sim.sweep, opener, load, counts, scripts, on_sample=watcher, on_report=runs.append)
+            )
+    finally:
+        if runs:  # Ctrl-C, or an error in a later run, does not cost those that have finished.
+            unfinished = sorted(set(counts))[len(runs) :]
+            _report(msgspec.structs.replace(sim.Sweep.of(runs), unfinished=unfinished), as_json, html)
+    if any(run.errors for run in runs):
+        raise typer.Exit(1)
+
+
+def _report(sweep: sim.Sweep, as_json: bool, html: Path | None) -> None:
     if as_json:
         _print_json(sweep)
     else:
@@ -110,8 +123,6 @@ def simulate(
             html.write_text(sim.html_report(sweep), encoding="utf-8")
         except OSError as error:
             raise InvalidRequest(f"Cannot write {html}: {error.strerror}.") from None
-    if any(run.errors for run in sweep.runs):
-        raise typer.Exit(1)
 
 
 def _given(**values: Any) -> dict[str, Any]:
@@ -185,5 +196,6 @@ def _print_tables(sweep: sim.Sweep) -> None:
         console.print(table, "")
     for error in format.errors(sweep):
         console.print(Text(printable(error), "red"))
+    console.print(Text(printable(format.setting(sweep)), "dim"))
     console.print(Text(f"Goal: {format.goal(sweep)}", "dim"))
     console.print(Text(format.verdict(sweep), "bold"))

@@ -13,7 +13,7 @@ class Table(NamedTuple):
 
 def seconds(value: float) -> str:
     if value >= 1:
-        return f"{value:,.1f} s"
+        return f"{value:,.{2 if value < 10 else 1}f} s"
     return f"{value * 1000:.1f} ms" if value < 0.01 else f"{value * 1000:.0f} ms"
 
 
@@ -27,22 +27,40 @@ def users(count: int) -> str:
     return f"{count:,} user{'s' * (count != 1)}"
 
 
+def given(value: float) -> str:
+    """A number that the user chose is never rounded, but for the error of turning it into ms or percent."""
+    return f"{value:.15g}"
+
+
 def goal(sweep: Sweep) -> str:
     goal = sweep.runs[0].load.goal
+    ttft, itl = (f"{given(at)} s" if at >= 1 else f"{given(at * 1000)} ms" for at in (goal.ttft, goal.itl))
     return (
-        f"{goal.share * 100:g}% of requests get a first token within {seconds(goal.ttft)}, "
-        f"then one every {seconds(goal.itl)} on average."
+        f"{given(goal.share * 100)}% of requests get a first token within {ttft}, "
+        f"then one every {itl} on average."
     )
 
 
+def setting(sweep: Sweep) -> str:
+    """When and where it ran."""
+    run = sweep.runs[0]
+    return f"Run on {run.started:%Y-%m-%d at %H:%M %z}, from {run.machine}." if run.started else ""
+
+
 def verdict(sweep: Sweep) -> str:
+    """Users come and go, so it claims only as many as were present at once."""
     missed = next((run for run in sweep.runs if not run.held), None)
+    holds = f"Holds {users(sweep.capacity)}"
     if missed is None:
-        return f"Holds {users(sweep.capacity)}, the most that were tried."
+        if (tried := sweep.runs[-1].load.users) > sweep.capacity:
+            return f"{holds}. Of the {tried:,} who came, no more were present at once."
+        return f"{holds}, the most that were tried."
     shortfall = f"{_share(missed.good_share)} of requests met the goal"
+    count, together = missed.load.users, missed.peak_users
+    crowd = f" (at most {together:,} at once)" if together < count else ""
     if sweep.capacity:
-        return f"Holds {users(sweep.capacity)}. With {missed.load.users:,}, {shortfall}."
-    return f"Does not hold {users(missed.load.users)}: {shortfall}."
+        return f"{holds}. With {count:,}{crowd}, {shortfall}."
+    return f"Does not hold {users(count)}{crowd}: {shortfall}."
 
 
 def figures(sweep: Sweep) -> Table:
@@ -69,11 +87,14 @@ def devices(sweep: Sweep) -> Table:
 
 
 def errors(sweep: Sweep) -> list[str]:
-    return [
+    found = [
         f"With {users(run.load.users)}, {count:,} failed like this. {example}"
         for run in sweep.runs
         for example, count in run.errors.items()
     ]
+    if sweep.unfinished:
+        found.append(f"The sweep was cut short. Not measured: {', '.join(map(users, sweep.unfinished))}.")
+    return found
 
 
 def _share(value: float) -> str:

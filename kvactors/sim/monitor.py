@@ -2,10 +2,12 @@
 
 import contextlib
 import time
+from datetime import datetime
 
 import psutil
 
 from kvactors.runtime import Runtime
+from kvactors.sim.machine import describe_machine
 from kvactors.sim.metrics import Metrics
 from kvactors.sim.report import DeviceUse, Sample
 
@@ -22,6 +24,8 @@ class Monitor:
         self.timeline: list[Sample] = []
         self.start_memory = self.peak_memory = _memory()
         self._taken, self._stride = 0, 1
+        self.machine = describe_machine(device.name for device in self.devices)
+        self.started = datetime.now().astimezone()
         self._start = time.perf_counter()
 
     def sample(self, *, final: bool = False) -> Sample:

@@ -1,6 +1,7 @@
 """What a simulation found. These structs are also the `--json` output. Times are seconds, sizes bytes."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
 import msgspec
 import numpy as np
@@ -75,6 +76,9 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     peak_memory: int
     devices: list[DeviceUse]
     timeline: list[Sample]
+    started: datetime | None = None
+    machine: str = ""
+    """Where the users ran: on a cluster, the devices may be elsewhere."""
 
     @property
     def held(self) -> bool:
@@ -85,7 +89,9 @@ class Sweep(msgspec.Struct, frozen=True):
     runs: list[Report]
     """By rising number of users."""
     capacity: int
-    """The most users that were held, with every smaller number tried also held. It may be 0."""
+    """The most users present at once in the runs before the first that was not held. It may be 0."""
+    unfinished: list[int] = []
+    """The numbers of users that have no run, because the sweep was cut short."""
 
     @classmethod
     def of(cls, reports: Sequence[Report]) -> "Sweep":
@@ -93,5 +99,5 @@ class Sweep(msgspec.Struct, frozen=True):
         for run in runs:
             if not run.held:
                 break
-            capacity = run.load.users
+            capacity = max(capacity, run.peak_users)
         return cls(runs, capacity)

@@ -17,6 +17,7 @@ from kvactors.sim.metrics import Metrics
 from kvactors.sim.monitor import Monitor
 from kvactors.sim.report import Percentiles, Report, Sample, Sweep
 from kvactors.sim.scripts import Script, builtin_scripts
+from kvactors.sim.tool_support import fitted
 from kvactors.sim.user import User
 
 SAMPLE_SECONDS = 0.25
@@ -29,6 +30,7 @@ async def simulate(
     """Users take `scripts` in order, and from the start again if there are more users than scripts."""
     load = checked(load, Load, "load")
     scripts = builtin_scripts(load.users, load.seed) if scripts is None else _checked(scripts[: load.users])
+    scripts = await fitted(scripts, runtime)
     metrics = Metrics(load.goal)
     monitor = Monitor(runtime, metrics)
 
@@ -57,8 +59,12 @@ async def sweep(
     scripts: Sequence[Script] | None = None,
     *,
     on_sample: Watcher | None = None,
+    on_report: Callable[[Report], object] | None = None,
 ) -> Sweep:
-    """Each number of users gets a new runtime, or it would find its prompts in the last one's cache."""
+    """Each number of users gets a new runtime, or it would find its prompts in the last one's cache.
+
+    `on_report` gets each run as it ends, so that the caller has it even if a later one is cut short.
+    """
     loads = [checked(replace(load, users=count), Load, "load") for count in sorted(set(users))]
     if not loads:
         raise InvalidRequest("A sweep needs at least one number of users.")
@@ -66,6 +72,8 @@ async def sweep(
     for each in loads:
         async with open_runtime() as runtime:
             reports.append(await simulate(runtime, each, scripts, on_sample=on_sample))
+            if on_report is not None:
+                on_report(reports[-1])
     return Sweep.of(reports)
 
 
@@ -114,4 +122,6 @@ def _report(model: str, load: Load, metrics: Metrics, monitor: Monitor, duration
         peak_memory=monitor.peak_memory,
         devices=monitor.devices,
         timeline=monitor.timeline,
+        started=monitor.started,
+        machine=monitor.machine,
     )

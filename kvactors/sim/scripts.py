@@ -1,19 +1,20 @@
 """What a virtual user says, and the scenario that is used when there is no file."""
 
 import random
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
-Said = dict[str, str]
-"""A message: its role and its content."""
+Said = dict[str, Any]
+"""A message: its role, its content, and a recorded call's `tool_calls` or a result's `tool_call_id`."""
 
 
 class Script(msgspec.Struct, frozen=True):
     turns: Annotated[list[Annotated[list[Said], msgspec.Meta(min_length=1)]], msgspec.Meta(min_length=1)]
-    """The messages that come before each reply."""
+    """The messages that come before each reply. Calls at a turn's start replace the model's last reply."""
     opening: list[Said] = []
     """What the conversation starts with, such as a system prompt."""
+    tools: list[dict[str, Any]] = []
 
 
 _SYSTEM = (

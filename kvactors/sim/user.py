@@ -33,10 +33,14 @@ class User:
                 max_tokens=load.max_tokens,
                 temperature=load.temperature,
                 on_overflow="drop_oldest",
+                tools=self._script.tools or None,
             ) as chat:
                 for index, turn in enumerate(self._script.turns[: load.turns]):
                     if index:
                         await self._think()
+                        if "tool_calls" in turn[0]:
+                            # The results that follow answer the recorded calls, and not the model's reply.
+                            await chat.rewind(to=chat.spans[-1].start)
                     if not await self._take_turn(chat, turn):
                         break
         except KvActorsError as error:
@@ -48,7 +52,7 @@ class User:
         """Returns whether the user stays."""
         prompt = turn[-1]["content"] if turn[-1]["role"] == "user" else None
         for message in turn if prompt is None else turn[:-1]:
-            await chat.append(message["content"], role=message["role"])
+            await chat.append(**{"content": ""} | message)
         if self._does("abandon"):
             await self._ask(chat, prompt, patience=self._rng.randint(1, max(1, self._load.max_tokens // 2)))
             return False

@@ -1,4 +1,6 @@
 import json
+import platform
+import signal
 from html.parser import HTMLParser
 
 import msgspec
@@ -8,6 +10,7 @@ from typer.testing import CliRunner
 
 import kvactors as kv
 from kvactors import sim
+from kvactors.backends.devices import present_devices
 from kvactors.cli.simulate import simulate
 from kvactors.sim import format
 
@@ -64,6 +67,26 @@ def test_a_sweep_as_tables_and_as_a_page_on_which_text_stays_text(run, tmp_path)
     assert "script" not in shown.tags and not shown.attributes & {"src", "href"}
 
 
+def test_ctrl_c_in_a_sweep_keeps_the_finished_runs(run, tmp_path, monkeypatch):
+    simulate = sim.simulate
+
+    async def interrupted(runtime, load, *arguments, **more):
+        if load.users == 2:
+            signal.raise_signal(signal.SIGINT)
+        return await simulate(runtime, load, *arguments, **more)
+
+    monkeypatch.setattr("kvactors.sim.run.simulate", interrupted)
+    page, goal = tmp_path / "report.html", ["--goal-ttft", 3600.125, "--goal-itl", 0.01234]
+    result = run("--users", "1,2,5", "--turns", 1, "--json", "--html", page, "--rewind", 0.1234567, *goal)
+    sweep = msgspec.json.decode(result.stdout, type=sim.Sweep)
+    assert (result.exit_code, [run.load.users for run in sweep.runs], sweep.unfinished) == (130, [1], [2, 5])
+    text = Page(page.read_text("utf-8")).text
+    assert "Not measured: 2 users, 5 users." in text
+    as_given = ("within 3600.125 s", "every 12.34 ms", "rewind 12.34567%", "at most 1 turn.")
+    machine = (platform.node(), present_devices()["CPU"], f"{sweep.runs[0].started:%Y-%m-%d at %H:%M}")
+    assert [part for part in (*as_given, *machine) if part not in text] == []
+
+
 def test_when_every_request_fails_there_is_still_a_report(run, tmp_path):
     result = run("--users", "1,2", "--max-context", 16, "--html", tmp_path / "report.html")
     assert result.exit_code == 1
@@ -88,7 +111,12 @@ def test_bad_arguments_name_the_cause(run, arguments, cause):
 
 
 def test_units():
-    assert [format.seconds(value) for value in (0.0012, 0.25, 75)] == ["1.2 ms", "250 ms", "75.0 s"]
+    assert [format.seconds(value) for value in (0.0012, 0.25, 1.25, 75)] == [
+        "1.2 ms",
+        "250 ms",
+        "1.25 s",
+        "75.0 s",
+    ]
     assert [format.size(value) for value in (0, 2**19, 2**28, 2**31)] == [
         "0 MiB",
         "0.5 MiB",

@@ -84,6 +84,48 @@ def test_turns_end_where_the_recording_has_a_reply(read):
     assert read(json.dumps(messages)) == [Script([[a, b], [result]], [greeting])]
 
 
+CALL = {"name": "tide", "arguments": '{"port": "Cork"}'}
+TOOL = {"name": "tide", "parameters": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "call", "result", "kept"),
+    [
+        (
+            {"tools": [{"type": "function", "function": TOOL}]},
+            {"role": "assistant", "tool_calls": [{"id": "a1", "type": "function", "function": CALL}]},
+            {"role": "tool", "tool_call_id": "a1", "content": '{"m": 4}'},
+            ({"id": "a1"}, {"tool_call_id": "a1"}),
+        ),
+        (
+            {"functions": [TOOL]},
+            {"role": "assistant", "content": None, "function_call": CALL},
+            {"role": "function", "name": "tide", "content": {"m": 4}},
+            ({}, {"name": "tide"}),
+        ),
+        (
+            {"tools": json.dumps([TOOL])},
+            {"from": "function_call", "value": json.dumps(CALL)},
+            {"from": "observation", "value": '{"m": 4}'},
+            ({}, {}),
+        ),
+    ],
+)
+def test_tools_calls_and_results_are_kept(read, fields, call, result, kept):
+    question = said("user", "Tide?")
+    (script,) = read(json.dumps({"messages": [question, call, result, said("assistant", "4")], **fields}))
+    made = kept[0] | {"type": "function", "function": {"name": "tide", "arguments": {"port": "Cork"}}}
+    turn = [said("assistant", "") | {"tool_calls": [made]}, said("tool", '{"m": 4}') | kept[1]]
+    assert script == Script([[question], turn], [], [{"type": "function", "function": TOOL}])
+
+
+def test_tools_that_cannot_be_read_are_left_out_with_one_warning(read, caplog):
+    lines = [json.dumps(RECORD | {"tools": tools}) for tools in ("", "[]", "tide()", [{"name": "a b"}])]
+    assert read("\n".join(lines)) == [EXPECTED] * 4
+    (warning,) = caplog.messages
+    assert "left out (2 in all). Line 3" in warning
+
+
 def test_half_an_emoji_is_replaced(read):
     assert read(r'{"turns": ["a\ud83d"]}') == [Script([[said("user", "a\ufffd")]])]
 

@@ -9,6 +9,7 @@ from kvactors import sim
 from kvactors.events import ActorChanged
 from kvactors.sim import format, monitor
 from kvactors.sim.metrics import Metrics
+from tests.replies.forms import FORMS, write_model
 
 QUICK = sim.Load(think=0, max_tokens=6, goal=sim.Goal(ttft=3600, itl=3600))
 
@@ -93,6 +94,51 @@ async def test_a_sweep_holds_up_to_the_first_miss(opener):
     ]
     assert (sweep.capacity, len(opened)) == (2, 4)
     assert format.verdict(sweep) == "Holds 2 users. With 3, 66.6% of requests met the goal."
+
+
+async def test_only_users_who_were_present_together_count_as_held(opener):
+    async with opener() as runtime:
+        pair = await sim.simulate(runtime, replace(QUICK, users=2, turns=1))
+    spread = replace(pair, load=replace(QUICK, users=4, rate=0.3), peak_users=1)
+    for runs, capacity, verdict in [
+        ([spread], 1, "Holds 1 user. Of the 4 who came, no more were present at once."),
+        ([pair, spread], 2, "Holds 2 users. Of the 4 who came, no more were present at once."),
+        ([replace(spread, good_share=0.5)], 0, "Does not hold 4 users (at most 1 at once): 50% of requests"),
+    ]:
+        assert sim.Sweep.of(runs).capacity == capacity
+        assert format.verdict(sim.Sweep.of(runs)).startswith(verdict)
+
+
+CALL = {"id": "abc123XYZ", "type": "function", "function": {"name": "tide", "arguments": {"port": "Cork"}}}
+RECORDED = sim.Script(
+    [
+        [{"role": "user", "content": "Tide?"}],
+        [
+            {"role": "assistant", "content": "", "tool_calls": [CALL]},
+            {"role": "tool", "content": "4 m", "tool_call_id": CALL["id"]},
+        ],
+    ],
+    tools=[{"name": "tide", "description": "How high it is"}],
+)
+
+
+async def test_a_recorded_call_takes_the_place_of_the_models_reply(tmp_path):
+    model = write_model(tmp_path, next(iter(FORMS.values())))
+    async with kv.open_runtime(model, devices=["CPU"], kv_budget="8MiB") as runtime:
+        report = await sim.simulate(runtime, replace(QUICK, users=1), [RECORDED])
+        first, second = RECORDED.turns
+        prompts = [
+            (await runtime.complete(messages, tools=RECORDED.tools, max_tokens=1)).usage.prompt_tokens
+            for messages in (first, first + second)
+        ]
+    assert (report.errors, report.requests, report.prompt_tokens) == ({}, 2, sum(prompts))
+
+
+async def test_a_model_without_tools_replays_the_results_and_says_so(opener, caplog):
+    async with opener() as runtime:
+        report = await sim.simulate(runtime, replace(QUICK, users=1), [RECORDED])
+    assert (report.errors, report.requests) == ({}, 2)
+    assert "tools and calls are left out" in caplog.text
 
 
 def test_latencies_and_the_goal():

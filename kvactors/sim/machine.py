@@ -1,0 +1,23 @@
+"""The machine that a report names."""
+
+import platform
+from collections.abc import Iterable
+
+import openvino as ov
+import psutil
+
+from kvactors.backends import host
+from kvactors.backends.devices import present_devices
+
+
+def describe_machine(used: Iterable[str]) -> str:
+    """With the CPU, and those other devices whose kind is among the labels `used`."""
+    kinds, cores = {"CPU", *(label[:3] for label in used)}, host.cpu_count()
+    parts = [
+        *(full_name for name, full_name in present_devices().items() if name[:3] in kinds),
+        f"{cores} core{'s' * (cores != 1)}",
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
+        f"{platform.system()} {platform.machine()}",
+        f"OpenVINO {ov.get_version().partition('-')[0]}",
+    ]
+    return f"{platform.node()} ({', '.join(parts)})"
