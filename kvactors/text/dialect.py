@@ -5,10 +5,11 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from kvactors.text.escaping import escape
-from kvactors.text.template import Template
+from kvactors.text.template import ChatMessage, Template
 from kvactors.text.tokenizer import Tokenizer
 from kvactors.text.traits import Traits
 from kvactors.text.transcript import Entry
@@ -49,19 +50,35 @@ class Dialect:
         """One for each entry."""
         messages: list[dict[str, Any]] = []
         unanswered: list[str] = []
+        called = False
         for index, entry in enumerate(entries):
             message = {"role": entry.role, **self._escape(entry.fields or {})}
             if entry.role == "assistant":
                 self._put_reply(message, entry, last=not reply and index == len(entries) - 1)
                 unanswered = [call["id"] for call in calls_of(message) if "id" in call]
+                called = bool(calls_of(entry.fields))
             else:
                 message["content"] = self._escape(entry.content)
             if entry.role == "tool":
                 self._put_call_id(message, unanswered)
-            elif message.get("name") and message["content"] and entry.role not in self.traits.named_roles:
-                message["content"] = f"{message['name']}: {message['content']}"
+            # A result's name says nothing that its call does not.
+            name = None if entry.role == "tool" and called else message.get("name")
+            if name and message["content"] and entry.role not in self.traits.named_roles:
+                message["content"] = f"{name}: {message['content']}"
             messages.append(message)
         return messages
+
+    def render(self, messages: Sequence[ChatMessage], reply: bool, variables: Mapping[str, Any]) -> str:
+        """Where only a result's place tells which call it answers, results go in the order of the calls."""
+        ordered = list(messages)
+        for index, message in enumerate(messages):
+            if len(calls := calls_of(message)) > 1 and not self.traits.tells_results_apart:
+                places = {call.get("id"): place for place, call in enumerate(calls)}
+                following = messages[index + 1 : index + 1 + len(calls)]
+                results = list(takewhile(lambda each: each["role"] == "tool", following))
+                results.sort(key=lambda each: places.get(each.get("tool_call_id"), len(calls)))
+                ordered[index + 1 : index + 1 + len(results)] = results
+        return self.template.render(ordered, reply, variables)
 
     def reply_text(self, text: str) -> str:
         """An assistant's given text, in which only the markers around its leading reasoning count."""

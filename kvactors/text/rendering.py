@@ -37,7 +37,7 @@ class Rendering:
         stops: re.Pattern[str],
     ) -> None:
         """`stops` matches the markers at which the model ends a reply."""
-        self._template, self._entries, self._reply = dialect.template, entries, reply
+        self._dialect, self._entries, self._reply = dialect, entries, reply
         self._messages, self._variables = dialect.messages(entries, reply=reply), dialect.variables(framing)
         # Equal questions get equal marks, as some templates find the last one by comparing.
         first: dict[str, int] = {}
@@ -66,7 +66,7 @@ class Rendering:
             if self._labels[index] in self._places or not (message["content"] or "").strip():
                 continue
             if calls:
-                _warn_of_text_beside_calls(self._template.source)
+                _warn_of_text_beside_calls(self._dialect.template.source)
             elif not self._is_ever_shown(index):
                 raise _loss(
                     f"leaves out a {entry.role!r} message in this place, so the model would not see "
@@ -96,7 +96,7 @@ class Rendering:
             return False
 
     def _render(self, messages: Sequence[ChatMessage], reply: bool) -> str:
-        return self._template.render(messages, reply, self._variables)
+        return self._dialect.render(messages, reply, self._variables)
 
     def _find_marks(self) -> dict[int, list[int]]:
         """Each label's offsets in the text. A mark in blank content may disturb a template's test for it."""

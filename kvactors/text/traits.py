@@ -14,6 +14,7 @@ from kvactors.text.tokenizer import Tokenizer
 _SOUGHT, _QUESTION = sentinel(), sentinel()
 _USER = {"role": "user", "content": _QUESTION}
 _ANSWER = {"role": "assistant", "content": "b"}
+_RESULT = {"role": "tool", "content": "c"}
 
 
 def _calling(*names: str, call_id: str = "abcdefghi", arguments: Any = None, **fields: Any) -> ChatMessage:
@@ -77,6 +78,14 @@ class Traits:
         return self._shows([_USER, _calling(_SOUGHT)]) and not self._shows([_USER, long])
 
     @cached_property
+    def tells_results_apart(self) -> bool:
+        """Whether it shows which call a result answers, other than by its place."""
+        calls = [*_calling("f")["tool_calls"], *_calling("g", call_id="jklmnopqr")["tool_calls"]]
+        asked = [_USER, _calling(tool_calls=calls)]
+        first, second = (self._text([*asked, _RESULT | {"tool_call_id": call["id"]}]) for call in calls)
+        return first != second
+
+    @cached_property
     def needs_descriptions(self) -> bool:
         bare = {"name": "f", "parameters": {"type": "object", "properties": {}}}
         return not self._text([_USER], tools=[{"type": "function", "function": bare}])
@@ -106,6 +115,7 @@ class Traits:
             "system": [system, _USER],
             "user": [_USER | {"name": _SOUGHT}],
             "assistant": [_USER, _ANSWER | {"name": _SOUGHT}],
+            "tool": [_USER, _ANSWER, _RESULT | {"name": _SOUGHT}],
         }
         return frozenset(role for role, messages in probes.items() if self._shows(messages))
 

@@ -18,6 +18,7 @@ SYSTEM = {"role": "system", "content": "Be brief."}
         ("grouped", {"role": "User", "content": "ZEBRA"}, "<|im_start|>user\nZEBRA"),
         ("chatml", {"role": "narrator", "content": "ZEBRA"}, "<|im_start|>narrator\nZEBRA"),
         ("grouped", user("Hi", name="Ann"), "user\nAnn: Hi<"),
+        ("grouped", {"role": "tool", "content": "4 m", "name": "tide"}, "<tool_response>tide: 4 m<"),
         ("text_only", user("Hi", name="Ann", mood="glad"), "user Ann glad\nHi<"),
         ("chatml", assistant("Yes.", reasoning_content="Hm."), "<think>\nHm.\n</think>\n\nYes."),
         (

@@ -135,6 +135,22 @@ def test_results_without_ids_answer_the_calls_in_order(wearing):
         )
 
 
+@pytest.mark.parametrize(("template", "sorted_"), [("grouped", True), ("moving", False)])
+def test_results_that_come_in_another_order_still_answer_their_calls(wearing, template, sorted_):
+    rt, calls = wearing(template), [call(), call("wind", "def456UVW")]
+    asked, results = (
+        [user("Hi"), assistant(tool_calls=calls)],
+        [result("Force 6", "def456UVW"), result("4 m")],
+    )
+    with rt.spawn(messages=asked) as chat, rt.spawn(messages=asked + results[::-1]) as in_order:
+        for message in results:
+            chat.append(**message)
+        assert chat.messages == asked + results
+        for each in (chat, in_order):
+            each.generate(max_tokens=1)
+        assert (chat.tokens[:-1] == in_order.tokens[:-1]) == sorted_
+
+
 def test_a_calls_span_covers_it_and_a_rewind_into_it_removes_it(wearing):
     with wearing("grouped").spawn(
         messages=[user("Hi"), assistant(tool_calls=[call()]), result("4 m")]
