@@ -18,6 +18,8 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 
+import psutil
+
 import kvactors as kv
 from benchmarks.actors import MODEL, Figures
 from kvactors.server import create_app
@@ -101,7 +103,7 @@ def rate(rt: kv.BlockingRuntime, port: int, pool: Executor, arguments: argparse.
         return sum(made) / seconds
 
     served()  # It warms both sides.
-    laps = []
+    laps, busy = [], server_seconds()
     for lap in range(arguments.laps):
         rates = {side: side() for side in (in_process, served)[:: 1 if lap % 2 else -1]}
         laps.append((rates[in_process], rates[served]))
@@ -111,6 +113,13 @@ def rate(rt: kv.BlockingRuntime, port: int, pool: Executor, arguments: argparse.
     yield f"The same, streamed to {count} clients", f"{http:,.0f} tok/s"
     spread = f"{ratios[0]:.0%} to {ratios[-1]:.0%}"
     yield f"Their ratio, median of {len(laps)} pairs", f"{statistics.median(ratios):.0%} ({spread})"
+    each = (server_seconds() - busy) / (len(laps) * count * tokens)
+    yield "The server thread's CPU time for a token, with its share of the request", f"{each * 1e6:.0f} µs"
+
+
+def server_seconds() -> float:
+    (server,) = (thread.native_id for thread in threading.enumerate() if thread.name == "http")
+    return sum(each.user_time + each.system_time for each in psutil.Process().threads() if each.id == server)
 
 
 def drops(rt: kv.BlockingRuntime, port: int, pool: Executor, arguments: argparse.Namespace) -> Figures:

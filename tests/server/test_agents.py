@@ -12,7 +12,7 @@ import kvactors as kv
 from tests.server.support import CHAT, RESPONSES, serving, strictly
 
 pytestmark = pytest.mark.server
-QUESTION = "What is the price of grain?"
+QUESTION = "Look up the price of grain."
 PRICE = {
     "name": "get_price",
     "description": "The price of a good, in coins.",
