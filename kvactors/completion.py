@@ -18,7 +18,7 @@ class Completion(Turn[Value]):
     def __init__(self, actor: Actor) -> None:
         super().__init__(actor, Envelope(Generate(), None, streamed=True))
         self._envelope.outcome.listen(actor.mailbox.close)
-        weakref.finalize(self, actor.mailbox.close).atexit = False
+        weakref.finalize(self, _close_soon, actor).atexit = False
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -37,3 +37,13 @@ class Completion(Turn[Value]):
         except Exception:  # The stream's end, or its error
             await wait_shielded(self._actor.mailbox.close().outcome)
             raise
+
+
+def _close_soon(actor: Actor) -> None:
+    """On the runtime's loop, as the garbage collector may run in a thread that holds the mailbox's lock."""
+
+    async def close() -> None:
+        actor.mailbox.close()
+
+    if not actor.mailbox.closed:
+        actor.ctx.start_task(close)

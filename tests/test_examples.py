@@ -1,6 +1,10 @@
+import re
+from pathlib import Path
+
 from fastapi.testclient import TestClient
 
 from examples.web_chat import app
+from tests.conftest import SMOLLM
 
 
 def test_the_web_chat_streams_edits_regenerates_and_survives_a_restart(tiny, tmp_path, monkeypatch):
@@ -15,3 +19,10 @@ def test_the_web_chat_streams_edits_regenerates_and_survives_a_restart(tiny, tmp
         to_ann = web.post("/ann").text
         seen = [[(m["content"], m["versions"]) for m in web.get(user).json()] for user in ("/ann", "/bob")]
     assert seen == [[("Bye", 2), (to_ann, 2)], [("Hi", 1), (to_bob, 1)]]
+
+
+def test_the_recipe_for_a_reproducible_run(tiny):
+    page = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text("utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(code.replace(f'"{SMOLLM}"', "tiny"), names := {"tiny": tiny})
+    assert len(set(names["run"](tiny))) == 2

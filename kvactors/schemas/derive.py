@@ -43,7 +43,7 @@ def is_pydantic(part: Any) -> bool:
 
 
 def _refuse(kind: type) -> Schema:
-    raise TypeError(f"JSON cannot hold a {kind.__name__}.")
+    raise TypeError(f"JSON has no form for {kind.__name__}.")
 
 
 def _uses_pydantic(kind: Any) -> bool:

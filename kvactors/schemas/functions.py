@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -31,13 +31,14 @@ def describe(tool: Callable[..., Any]) -> dict[str, Any]:
         function = function.__call__ if function.__call__.__doc__ or not function.__doc__ else function
     doc = docstring_parser.parse(_docstring(function))
     try:
-        parameters = _inlined(derive.schema_of(tool if _is_record(tool) else _arguments(tool, function)))
+        record = tool if _is_record(tool) else _arguments(tool, function)
+        parameters = _inlined(derive.schema_of(record))
     except (TypeError, NameError, ValueError, SyntaxError, RecursionError) as error:
         raise InvalidRequest(f"The parameters of the tool {name!r} have no JSON schema: {error}") from None
     properties = parameters.setdefault("properties", {})
-    for each in doc.params:
-        if each.arg_name in properties and each.description:
-            properties[each.arg_name]["description"] = " ".join(each.description.split())
+    for argument, text in [*_remarks(record), *((each.arg_name, each.description) for each in doc.params)]:
+        if argument in properties and text:
+            properties[argument]["description"] = " ".join(text.split())
     kept = {key: parameters[key] for key in ("properties", "required", "$defs") if key in parameters}
     return {
         "name": name,
@@ -52,6 +53,12 @@ def _docstring(function: Any) -> str:
         return inspect.getdoc(function) or ""
     text = vars(function).get("__doc__") or ""
     return "" if text.startswith(f"{function.__name__}(") else inspect.cleandoc(text)
+
+
+def _remarks(record: Any) -> Iterator[tuple[str, str]]:
+    """Of each argument that is annotated as in `Annotated[int, "How many."]`."""
+    for name, kind in getattr(record, "__annotations__", {}).items():
+        yield from ((name, each) for each in getattr(kind, "__metadata__", ()) if isinstance(each, str))
 
 
 def _is_record(tool: Any) -> bool:
@@ -73,15 +80,15 @@ def _arguments(tool: Callable[..., Any], function: Any) -> type:
         if each.kind is each.POSITIONAL_ONLY and each.default is each.empty:
             raise TypeError(f"{name!r} is positional only, and a model names its arguments.")
         if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) and name not in bound:
-            fields.append((name, _resolved(each.annotation, names), _field(each.default)))
+            fields.append((name, _annotation(each, names), _field(each.default)))
     return dataclasses.make_dataclass("Arguments", fields, kw_only=True, init=True, repr=False, eq=False)
 
 
-def _resolved(annotation: Any, names: dict[str, Any]) -> Any:
+def _annotation(parameter: inspect.Parameter, names: dict[str, Any]) -> Any:
     """One at a time, as that of the result may name a type that only a type checker imports."""
-    if annotation is inspect.Parameter.empty:
-        return Any
-    holder = type("Holder", (), {"__annotations__": {"it": annotation}})
+    if parameter.annotation is parameter.empty:
+        return kind if (kind := type(parameter.default)) in (str, int, float, bool) else Any
+    holder = type("Holder", (), {"__annotations__": {"it": parameter.annotation}})
     return typing.get_type_hints(holder, names, {}, include_extras=True)["it"]
 
 

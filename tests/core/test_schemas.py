@@ -165,7 +165,7 @@ class Unresolved:
         ('{"type": "object"}', "not an instance of str"),
         ({"type": "json_schema", "json_schema": {"name": "f"}}, "needs `json_schema.schema`"),
         (Unresolved, "Unresolved has no JSON schema.*Nowhere"),
-        (complex, "cannot hold a complex"),
+        (complex, "no form for complex"),
         (tuple[Cat, Come], "has no JSON schema.*Come"),
     ],
 )

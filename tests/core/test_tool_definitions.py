@@ -108,6 +108,15 @@ def test_annotations_give_limits_and_descriptions():
         assert parameters["required"] == ["n"]
 
 
+def test_a_remark_describes_an_argument_and_a_default_gives_its_type():
+    def find(good: Annotated[str, "What."], limit=3): ...
+
+    assert defined(find)["parameters"]["properties"] == {
+        "good": {"type": "string", "description": "What."},
+        "limit": {"type": "integer", "default": 3},
+    }
+
+
 def test_a_recursive_type_keeps_its_definition():
     def visit(place: Place): ...
 
