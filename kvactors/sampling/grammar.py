@@ -145,11 +145,11 @@ class Grammars:
         if problem := self._trial.problem(tried):
             return problem
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-        if "coerce_one_of" in (error := matcher.get_error()):
+        if "coerce_one_of" in (problem := matcher.get_error()):
             return ADVICE
         if what == "tools":  # The rest of the message quotes a grammar that the caller never saw.
-            error = re.sub(r"^at [0-9()]+: ", "", error.partition("\n")[0])
-        return error[:500] or matcher
+            problem = re.sub(r"^at [0-9()]+: ", "", problem.partition("\n")[0])
+        return problem[:500] or matcher
 
 
 def _for_llguidance(schema: Schema) -> str:
@@ -166,7 +166,9 @@ def _vocabulary(tokenizer: Tokenizer, size: int, eos: list[int]) -> "LLTokenizer
         native = LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=eos or None, slices=[])
     except ValueError as error:
         raise InvalidRequest(f"This model's tokenizer cannot be constrained: {error}") from None
-    special = tokenizer.control_ids | {*native.eos_tokens}
+    # A model's vocabulary is often padded with ids that have no token, and so no text.
+    unused = (token for token in range(native.vocab_size) if tokenizer.backend.id_to_token(token) is None)
+    special = tokenizer.control_ids | {*native.eos_tokens, *unused}
 
     class Pieces:
         eos_token_id, bos_token_id, special_token_ids = native.eos_token, None, sorted(special)

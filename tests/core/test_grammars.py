@@ -72,6 +72,14 @@ def test_large_and_recursive_grammars_are_taken(grammars, options):
     assert not follow(grammars, kv.Options(**options)).banned().all()
 
 
+def test_ids_without_text_match_no_pattern(tiny):
+    tokenizer = Tokenizer.load(tiny)
+    size = tokenizer.backend.get_vocab_size()
+    grammars = grammar.Grammars(ReplyFormat(tokenizer), size + 5, frozenset([2]))
+    banned = follow(grammars, kv.Options(regex="(?s:.+)")).banned()
+    assert banned[[*tokenizer.control_ids, *range(size, size + 5)]].all()
+
+
 def test_each_is_compiled_once_and_the_cache_is_bounded(grammars, monkeypatch):
     compiled, real = [], grammars._compile
     monkeypatch.setattr(grammars, "_compile", lambda *key: compiled.append(key[1]) or real(*key))

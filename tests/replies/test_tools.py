@@ -110,6 +110,22 @@ def test_a_rewind_keeps_the_calls_before_it(wearing, script):
     assert chat.messages[-1] == {"role": "assistant", "content": "", "reasoning_content": "Hm"}
 
 
+@pytest.mark.parametrize("name", ["hermes", "xml", "mistral", "gpt-oss"])
+def test_a_call_that_was_given_as_history_can_be_cut_and_written_anew(wearing, script, name):
+    rt, call = wearing(name), kv.ToolCall("abcdefghi", *CALLS[0])
+    given = {"role": "assistant", "content": "", "tool_calls": in_message([call])}
+    chat = rt.spawn(messages=[{"role": "user", "content": "How high?"}, given], tools=TOOLS)
+    text = rt.decode(chat.tokens)
+    kept, _, rest = text.partition("Hull")
+    chat.rewind(to=len(rt.encode(kept)))
+    assert "tool_calls" not in chat.messages[-1]
+    chat.feed(rt.encode("Ry"), logits=None)
+    script(rt, "e" + rest)
+    reply = chat.generate()
+    assert named(reply.tool_calls) == [("tide", {"port": "Rye", "days": 2})]
+    assert chat.messages[-1] == given | {"tool_calls": in_message(reply.tool_calls)}
+
+
 def test_parts_give_their_places_in_any_message(wearing, script):
     rt = wearing("hermes")
     script(rt, THOUGHT_AND_CALL + END)
