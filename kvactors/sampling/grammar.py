@@ -162,13 +162,16 @@ def _vocabulary(tokenizer: Tokenizer, size: int, eos: list[int]) -> "LLTokenizer
     """llguidance takes every added token of the shape <...> for special, so that no pattern could name it."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
+    # A tokenizer may have ids beyond the model's, as the small Gemma 3s have one for images.
+    beyond = range(size, tokenizer.backend.get_vocab_size())
+    size += len(beyond)
     try:
         native = LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=eos or None, slices=[])
     except ValueError as error:
         raise InvalidRequest(f"This model's tokenizer cannot be constrained: {error}") from None
     # A model's vocabulary is often padded with ids that have no token, and so no text.
     unused = (token for token in range(native.vocab_size) if tokenizer.backend.id_to_token(token) is None)
-    special = tokenizer.control_ids | {*native.eos_tokens, *unused}
+    special = tokenizer.control_ids | {*native.eos_tokens, *unused, *beyond}
 
     class Pieces:
         eos_token_id, bos_token_id, special_token_ids = native.eos_token, None, sorted(special)

@@ -1,18 +1,20 @@
 """What is particular to a family's config or checkpoint. `test_export.py` compares them with transformers."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import kvactors as kv
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import ROWS_TENSOR, built, convert_model, export, load_model
 from kvactors.models.families import gemma3, read_decoder
 from tests.models.drive import Stateful, some_tokens
 from tests.models.edits import edit_json, edit_tensors
 from tests.models.variants import GEMMA3, GRANITE4, VARIANTS, YARN, with_large_activations
-from tests.tiny import write_tiny_model
+from tests.tiny import tiny_tokenizer, write_tiny_model
 
 TOKENS = some_tokens(20)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -69,6 +71,15 @@ def test_gemmas_residual_stream_fits_f16_and_no_logit_changes(tmp_path, monkeypa
     original_logits, original_largest = run()
     assert largest < float(np.finfo(np.float16).max) < 500_000 < original_largest
     assert_array_equal(logits, original_logits)
+
+
+def test_a_tokenizer_may_have_an_image_token_that_the_model_lacks(tmp_path):
+    folder, tokenizer = write_tiny_model(tmp_path / "m", **GEMMA3), tiny_tokenizer()
+    tokenizer.add_special_tokens(["<image_soft_token>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with kv.start(folder, devices=["CPU"], kernels="stock") as rt:
+        reply = rt.spawn().generate("What is <image_soft_token>?", regex="[0-9]{3}")
+    assert re.fullmatch("[0-9]{3}", reply.text)
 
 
 def test_yarn_lengthens_the_context(tmp_path):
