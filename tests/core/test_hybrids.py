@@ -1,13 +1,17 @@
 """Models with recurrent state, which go back to a checkpoint where others cut their KV."""
 
+import contextlib
 import dataclasses
 import logging
+import operator
+import random
 
 import pytest
 
 import kvactors as kv
 from kvactors.backends.state import StateLayout
 from kvactors.backends.stateful_cache import REQUEST_BYTES
+from kvactors.events import KvUse
 from kvactors.kvcache.checkpoints import INTERVAL
 from kvactors.models import load_model
 from tests.helpers import LONG, NPU, Oracle, computed, exactly, ids
@@ -195,6 +199,34 @@ def test_checkpoints_stay_within_the_budget_and_give_way(models):
         whole.rewind(to=300)
         check(rt, whole)
     assert budget - layout.fixed_bytes < max(use.device for use in peaks if use) <= budget
+
+
+def test_random_verbs_in_a_tight_budget_change_no_answer_and_leak_nothing(models, tmp_path):
+    rng, model = random.Random(0), models["qwen3_5"]
+    budgets = {"kv_budget": 3 * REQUEST_BYTES, "host_budget": "100KB", "disk_budget": "1MB"}
+    with kv.start(model, **PRECISE | budgets) as rt, kv.start(model, **PRECISE) as roomy:
+        chats, oracle = [rt.spawn(), rt.spawn()], Oracle(roomy, 2e-3)
+
+        def reload(chat):
+            chat.save(tmp_path / "chat.kva")
+            chats[chats.index(chat)] = rt.load(tmp_path / "chat.kva")
+            chat.close()
+
+        verbs = [
+            *[lambda chat: oracle.check(chat, "Hello" * rng.randint(1, 9))] * 3,
+            lambda chat: chat.rewind(to=rng.randint(0, len(chat.tokens))),
+            lambda chat: chats.append(chat.fork(to=rng.randint(0, len(chat.tokens)))),
+            lambda chat: chat.feed(ids(rng.choice([1, 20]))),
+            *(operator.methodcaller(name) for name in ("rewind", "redo", "park")),
+            reload,
+        ]
+        for _ in range(80):
+            with contextlib.suppress(kv.InvalidRequest):  # There may be nothing to rewind or redo.
+                rng.choice(verbs)(rng.choice(chats))
+            assert rt.stats().devices[0].kv.device <= budgets["kv_budget"]
+        for chat in chats:
+            chat.close()
+        assert (rt.stats().devices[0].kv, rt.stats().devices[0].restarts) == (KvUse(), 0)
 
 
 def test_a_model_that_masks_would_mislead_is_cut_by_copying(models):

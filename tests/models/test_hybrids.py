@@ -132,3 +132,28 @@ def test_rewinding_a_turn_of_a_long_log_matches_transformers_and_replays_none_of
         logits = chat.feed(added, logits="all")
         assert computed(rt) - before == 1 + len(added)
         assert_allclose(logits, reference(folder, chat.tokens)[-len(added) :], rtol=0, atol=1e-3)
+
+
+@pytest.mark.export
+def test_an_exported_mamba_hybrid_goes_back_to_a_checkpoint(folder):
+    import torch
+    import transformers
+
+    sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 64, "shared_intermediate_size": 64}
+    config = transformers.GraniteMoeHybridConfig(
+        **sizes | {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2},
+        **{"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_d_head": 32, "num_local_experts": 0},
+        layer_types=["mamba", "attention"],
+        num_experts_per_tok=0,
+        initializer_range=0.2,
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    with kv.start(folder, weights="f32", kv_precision="f32", devices=["CPU"]) as rt:
+        chat = rt.spawn()
+        for _ in range(3):
+            chat.generate("Hello world", **exactly(5))
+        chat.rewind()
+        before, logits = computed(rt), chat.feed(TOKENS[:10], logits="all")
+        assert computed(rt) - before == 11
+        assert_allclose(logits, reference(folder, chat.tokens)[-10:], rtol=0, atol=1e-3)

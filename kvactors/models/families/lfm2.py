@@ -40,7 +40,7 @@ class ShortConvolution:
 class Lfm2(Family, kw_only=True):
     HEAD_CLASSES: ClassVar[Mapping[str, str]] = {"lfm2": "Lfm2ForCausalLM"}
     UNUSED_KEYS: ClassVar[frozenset[str]] = frozenset(
-        {"block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads", "theta"}
+        {"block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads"}
         | {"block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init"}
     )
 
@@ -51,6 +51,8 @@ class Lfm2(Family, kw_only=True):
     block_multiple_of: Count = 256
     block_use_swiglu: Literal[True] = True
     use_pos_enc: Literal[True] = True
+    theta: Positive = 1e6
+    """An older name for `rope_theta`."""
     num_key_value_heads: Count | None = 8
     norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-5
     tie_word_embeddings: bool = True
@@ -114,4 +116,4 @@ class Lfm2(Family, kw_only=True):
         return size + -size % self.block_multiple_of
 
     def rope_settings(self, index: int) -> dict[str, Any]:
-        return {"rope_theta": 1e6} | super().rope_settings(index)
+        return {"rope_theta": self.theta} | super().rope_settings(index)
