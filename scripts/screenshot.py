@@ -14,9 +14,14 @@ from kvactors.ui import ChatView, Dashboard
 
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 rt = kv.start(model, devices=["CPU", "CPU"], kv_budget="64MiB", max_context=1024, seed=7)
-chat = rt.spawn("Answer briefly.", name="lesson", device="CPU", max_tokens=72, temperature=0.5)
+chat = rt.spawn("Answer briefly.", name="lesson", device="CPU", max_tokens=120, temperature=0.4)
 view = ChatView(chat)
 view
+"""
+FORKS = """
+faster = chat.fork(name="faster")
+faster.generate("Make it faster.", max_tokens=30)
+faster.fork(name="with tests", to=faster.spans[-1].start).generate(max_tokens=60)
 """
 CROWD = """
 topics = ["tides", "volcanoes", "comets", "glaciers", "bees", "rainbows", "magnets", "deserts"]
@@ -33,11 +38,28 @@ crowd[4].park()
 for each in (crowd[0], crowd[3], crowd[5], crowd[6]):
     each.submit("Tell me more.", max_tokens=400, ignore_eos=True)
 """
+SAMPLER = r'''
+reply = """## Tides
+1. **High** water is at `06:12`, by [the table](https://example.org).
+2. Low water:
+   - about six hours *later*
+
+| Port | Height |
+|---|--:|
+| Hull | 7.1 m |
+
+> Check before you sail."""
+view.chat = rt.spawn(messages=[{"role": "user", "content": "When is high water?"}], name="tides-at-hull")
+view.chat.append('{"high": "06:12"}', role="tool")
+view.chat.append(reply, role="assistant")
+view.chat.append("And tomorrow?")
+view.chat.rewind(to=view.chat.spans[-1].start, keep=True)
+'''
 
 
 class Studio:
     def __init__(self, notebook: Notebook, folder: Path, review: bool) -> None:
-        self._notebook, self._folder, self.review = notebook, folder, review
+        self._notebook, self.folder, self.review = notebook, folder, review
 
     def shoot(self, widget: Locator, name: str, hover: Locator | None = None) -> None:
         page = self._notebook.page
@@ -50,7 +72,7 @@ class Studio:
             if hover is not None:
                 hover.hover(force=True)
             page.wait_for_timeout(500)
-            widget.screenshot(path=self._folder / f"{name}-{suffix}.png")
+            widget.screenshot(path=self.folder / f"{name}-{suffix}.png")
         page.set_viewport_size({"width": 1100, "height": 2200})
 
 
@@ -73,7 +95,7 @@ def photograph(notebook: Notebook, studio: Studio) -> None:
     view.get_by_label("Send a message").fill("What is a prime number?")
     view.get_by_label("Send a message").press("Enter")
     await_reply(view, notebook, "prime number")
-    notebook.run("chat.fork(name='examples').fork(name='quiz', to=30)")
+    notebook.run("chat.fork(name='quiz', to=chat.spans[1].end).generate(max_tokens=60)")
     press(view, 1, "Edit")
     view.get_by_label("Edit the message").nth(1).fill("Write a Python function that tests for a prime.")
     view.get_by_role("button", name="Resend").click()
@@ -82,15 +104,26 @@ def photograph(notebook: Notebook, studio: Studio) -> None:
         view.get_by_role("button", name="Regenerate").click()
         expect(view.locator(".kva-place").last).to_have_text(version)
         await_reply(view, notebook, version)
-    notebook.run("chat.fork(name='faster').append('Make it faster.')")
+    notebook.run(FORKS)
+    view.locator(".kva-scroller").evaluate("el => el.style.height = '450px'")
     studio.shoot(view, "chat", hover=view.locator(".kva-segment").last)
 
     press(view, 2, "Compare")
+    view.get_by_label("Left side").select_option("Version 1")
+    expect(view.get_by_label("Left side")).to_have_value("0")
+    view.get_by_label("Right side").select_option("Version 2")
     studio.shoot(view, "compare")
 
     view.get_by_role("button", name="Tokens", exact=True).click()
     view.get_by_role("button", name="Options").click()
-    studio.shoot(view, "tokens", hover=view.locator(".kva-token[data-scored]").nth(3))
+    studio.shoot(view, "tokens", hover=view.locator(".kva-token[data-scored]").nth(-24))
+
+    if studio.review:
+        notebook.run(SAMPLER)
+        view.get_by_role("button", name="Chat", exact=True).click()
+        view.get_by_role("button", name="Options").click()
+        view.locator(".kva-scroller").evaluate("el => el.style.height = '760px'")
+        studio.shoot(view, "sampler", hover=view.get_by_role("article").first)
 
     notebook.run(CROWD)
     notebook.page.wait_for_timeout(2000)
@@ -98,7 +131,8 @@ def photograph(notebook: Notebook, studio: Studio) -> None:
     if studio.review:
         dashboard.get_by_role("row").filter(has_text="volcanoes").click()
         notebook.run("crowd[1].submit('More', max_tokens=900, ignore_eos=True)\ncrowd[1].submit('Why?')")
-        studio.shoot(dashboard, "selected")
+        notebook.page.wait_for_timeout(500)
+        dashboard.screenshot(path=studio.folder / "selected.png")
         notebook.panel("sessionContext.restartKernel()")
         studio.shoot(dashboard, "disconnected")
 

@@ -59,7 +59,10 @@ class ChatView(LiveWidget):
         self._wake()
 
     def _draw(self) -> ViewState:
-        return {"chat": self._pane.view_state(self.chat)}
+        chat = self.chat
+        if chat.parent is None:  # No other branch would lead back to it.
+            self._pane.adopt(chat)
+        return {"chat": self._pane.view_state(chat)}
 
     async def _obey(self, command: commands.Command) -> bool:
         if not isinstance(command, commands.OnBranch):

@@ -26,7 +26,7 @@ class ChatPane:
     def __init__(self, show: Callable[[Chat], None], alternatives: int | None = ALTERNATIVES) -> None:
         """`show` is called when a click picks another branch."""
         self._show, self._alternatives = show, alternatives
-        self._given: list[Chat] = []
+        self._given: dict[Actor, Chat] = {}
         self._family, self._found_at = Family(), -math.inf
         self._branches: dict[int, Branch] = {}
         self._shown: Branch | None = None
@@ -40,14 +40,14 @@ class ChatPane:
 
     def adopt(self, chat: Chat) -> None:
         """Keep `chat` and its relatives in the branch tree, whichever is shown."""
-        self._given.append(chat)
+        self._given[chat._actor] = chat
 
     def view_state(self, chat: Chat) -> dict[str, Any]:
         if self._shown is None or self._shown.actor is not chat._actor:
             self._shown = self._branches.get(branch_id(chat._actor)) or Branch(chat)
             self._branches[self._shown.id], self._found_at = self._shown, -math.inf
         if time.monotonic() - self._found_at >= FAMILY_SECONDS:
-            self._family.find(each._actor for each in (*self._given, chat))
+            self._family.find([*self._given, chat._actor])
             self._found_at = time.monotonic()
             self._branches = {key: each for key, each in self._branches.items() if key in self._family.actors}
         state = self._shown.view_state()
@@ -57,6 +57,8 @@ class ChatPane:
         """Returns whether it took effect."""
         branch = self._branch(command.branch)
         chat = branch.chat.aio
+        if isinstance(command, commands.Send | commands.Resume | commands.Regenerate | commands.Rewind):
+            self._comparing = None  # It would hide what the command does.
         match command:
             case commands.Send(text=text):
                 return await self._reply(branch, messages.Generate, prompt=text) is not None

@@ -95,7 +95,9 @@ def test_drag_keyboard_edit_options_tokens_and_branches(screen):
     view.button("Tokens").click()
     # A plain letter, as the middle of a token that breaks a line may lie on another token.
     body, texts = view.value("chat.spans[2].body"), view.root.locator(".kva-token").all_text_contents()
-    at = next(index for index, text in enumerate(texts) if index > body and re.fullmatch(" ?[a-zA-Z]+", text))
+    at = next(
+        index for index, text in enumerate(texts) if index > body + 3 and re.fullmatch(" ?[a-zA-Z]+", text)
+    )
     other = view.value(f"chat.spans[2].logprobs[{at - body}].top[1][0]")
     view.root.locator(".kva-token").nth(at).hover()
     expect(view.root.locator(".kva-alternative")).to_have_count(5)

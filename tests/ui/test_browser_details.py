@@ -180,6 +180,7 @@ Dashboard(rt, selected=twin)
     view.page.set_viewport_size({"width": width, "height": 2400})
     view.button("Options").click()
     view.button("Device").click()
+    view.root.locator(".kva-scroller").evaluate("el => el.style.height = '900px'")
     view.messages.nth(1).hover()
     assert view.root.evaluate("root => root.scrollWidth <= root.clientWidth")
     assert view.root.locator(".kva-mark-label:visible").count() > 0

@@ -5,6 +5,7 @@ import pytest
 from tests.ui.screen import FRESH, Screen, expect
 
 pytestmark = pytest.mark.browser
+KERNEL = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
 
 
 def assert_not_live(view, state, notice):
@@ -36,9 +37,15 @@ def test_a_restart_in_mid_reply_and_a_crash_while_idle(own_screen):
     assert_not_live(view, "disconnected", "Disconnected")
 
 
-def test_a_notebook_reopened_with_a_new_kernel_shows_the_last_conversation_as_saved(own_screen):
+def test_a_lost_connection_and_then_reopening_with_a_new_kernel(own_screen):
     view = own_screen("chat")
     view.say("One")
+    view.page.context.set_offline(True)
+    view.page.evaluate(f"void {KERNEL}.reconnect()")
+    assert_not_live(view, "reconnecting", "Not connected")
+    view.page.context.set_offline(False)
+    view.page.evaluate(f"void {KERNEL}.reconnect()")
+    expect(view.state).to_have_text("idle")
     view.say("The last question")
     reply = view.messages.last.text_content()
     view.notebook.panel("context.save()")
@@ -68,12 +75,9 @@ def test_a_message_is_shown_as_waiting_for_a_reply(screen):
 
 
 def test_a_message_is_shown_as_waiting_for_a_running_cell(own_screen):
-    # As with ipykernel 6, or any front end but JupyterLab: clicks queue up behind the cell.
+    # Without subshells, as on ipykernel 6, clicks queue up behind the cell.
     view = own_screen("chat")
-    view.page.evaluate("jupyterapp.serviceManager.kernels.commsOverSubshells = 'disabled'")
-    view.page.evaluate(
-        "jupyterapp.shell.currentWidget.sessionContext.session.kernel.commsOverSubshells = 'disabled'"
-    )
+    view.page.evaluate(f"{KERNEL}.commsOverSubshells = 'disabled'")
     view.notebook.run_cell(1, FRESH + "display(chat)\nwhile True: time.sleep(0.05)")
     view = Screen(view.notebook)
     view.type("Anyone there?")

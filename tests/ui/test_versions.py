@@ -120,6 +120,14 @@ def test_forks_of_a_closed_parent_stay_together_and_a_namesake_is_no_parent(shar
     ]
 
 
+def test_a_conversation_that_was_shown_stays_in_the_tree(shared, chat, show, closing):
+    front, other = show(ChatView(chat)), closing(shared.spawn(name="other"))
+    for each in (other, chat):
+        front.view.chat = each
+        front.settled(each)
+    assert lineage(front.chat) == {chat.name: False, "other": False}
+
+
 def test_closing_a_branch_leaves_the_view_where_it_is(chat, show):
     a, b = chat.fork(), chat.fork()
     front = show(ChatView(chat))
@@ -155,7 +163,7 @@ def test_two_forks_are_compared_as_they_grow(chat, show, closing):
     until(lambda: len(front.chat["comparison"]["sides"][1]) == 2)
     (left,), (right, more) = front.chat["comparison"]["sides"]
     assert (left[2].strip(), right[2].strip(), more) == ("1", "2", ["assistant", "", None, "More"])
-    assert front.do("compare")["comparison"] is None
+    assert front.do("send", text="A message ends the comparison")["comparison"] is None
 
 
 def test_a_side_that_ends_first_is_marked_at_its_end():

@@ -65,7 +65,7 @@ export function branchTree(act) {
     if (!drawn?.every((value, index) => value === state[index])) {
       const longest = 1.02 * Math.max(1, ...chat.tree.map((row) => row.length));
       show(chat.tree.map((row) => ({ row, chat, longest })));
-      setText(note, chat.tree.length > 1 ? `${count(chat.tree.length)} related` : "fork to add one");
+      setText(note, chat.tree.length > 1 ? plural(chat.tree.length, "conversation") : "fork to add one");
     }
     drawn = state;
     if (revealed === chat.branch || !rows.clientHeight) return;

@@ -43,7 +43,7 @@ function timelineChart() {
 function asShown({ chat, link, jobs }) {
   const live = link === "live";
   const own = jobs.filter((job) => job.branch === chat.branch || (job.do !== "select" && job.name === chat.name));
-  const stilled = live ? {} : { state: link, busy: false, queued: 0, waiting: [] };
+  const stilled = live ? {} : { state: link, busy: false, queued: 0, waiting: [], comparison: null };
   const greedy = Number(chat.options.temperature) === 0;
   return { ...chat, ...stilled, live, usable: live && chat.state !== "closed", greedy, jobs: own };
 }

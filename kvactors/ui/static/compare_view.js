@@ -24,18 +24,18 @@ function comparedSide(label, pick, take) {
     return { el, update: ([value, text]) => setText(Object.assign(el, { value }), text) };
   });
   const show = repeat(list, comparedMessage);
-  function update(choices, chosen, messages, { live, usable }) {
+  function update(choices, chosen, messages, usable) {
     showChoices(choices);
     choice.value = chosen;
-    [choice.disabled, use.disabled, nothing.hidden] = [!live, !usable, messages.length > 0];
+    [use.disabled, nothing.hidden] = [!usable, messages.length > 0];
     show(messages);
   }
   return { el: h("div.side", {}, h("div.side-head", {}, choice, use), list, nothing), update };
 }
 
 export function compareView(act) {
-  let comparison;
-  const pick = (side) => (value) => act("compare", { index: comparison.index, pair: comparison.pair.with(side, value) });
+  let comparison, pair;
+  const pick = (side) => (value) => act("compare", { index: comparison.index, pair: pair.with(side, value) });
   function take(value) {
     const { index } = comparison;
     act("compare");
@@ -51,7 +51,9 @@ export function compareView(act) {
 
   function update(chat) {
     comparison = chat.comparison;
-    const { index, pair, equal, messages, tokens } = comparison;
+    // What was picked stays in its box until the kernel has drawn it.
+    pair = chat.jobs.findLast((job) => job.do === "compare")?.pair ?? comparison.pair;
+    const { index, equal, messages, tokens } = comparison;
     const message = chat.messages.findLast((each) => each.index === index);
     const choices =
       index === null
@@ -59,8 +61,8 @@ export function compareView(act) {
         : Array.from({ length: message?.versions ?? 0 }, (_, n) => [n, `Version ${n + 1}`]);
     const parting = `They share ${plural(messages, "message")}, and part at token ${count(tokens + 1)} of the next.`;
     setText(summary, equal ? "They are the same, token for token." : parting);
-    const usable = index === null ? chat.live : chat.usable;
-    sides.forEach((side, at) => side.update(choices, pair[at], comparison.sides[at], { live: chat.live, usable }));
+    const usable = index === null || chat.usable;
+    sides.forEach((side, at) => side.update(choices, pair[at], comparison.sides[at], usable));
   }
   return { el, update, focus: () => el.querySelector("select").focus({ preventScroll: true }) };
 }

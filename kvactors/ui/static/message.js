@@ -14,7 +14,7 @@ const ENDINGS = {
 function remarkOn(message, { greedy, limit }, last) {
   let [reason, stop] = message.ending ?? [];
   if (reason === "length" && message.span?.[2] >= limit) reason = "full";
-  const whole = last && { eos: "The model ended its reply.", tool_calls: "It waits for the tool's result." }[reason];
+  const whole = last && { eos: "The reply is complete.", tool_calls: "It waits for the tool's result." }[reason];
   const stopped = stop ? `Ended at the stop string ${JSON.stringify(stop)}.` : "Ended at a stop token.";
   const repeats = message.repeats !== null && message.role === "assistant";
   return [
