@@ -10,20 +10,22 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 
 import kvactors as kv
 from kvactors.batch import reporter
-from kvactors.cli import common, options
+from kvactors.cli import common, flags
 from kvactors.cli.batch_input import Request, Requests
 from kvactors.cli.batch_output import Earlier, Results, Row
+from kvactors.setting_keywords import SettingKeywords
 
 LOG_SECONDS = 10
 MAX_PIPED_BYTES = 2**30
 
 
+@flags.grouped(options=flags.reply, settings=flags.runtime)
 def batch(
     file: Annotated[
         Path, typer.Argument(help='JSON Lines such as {"prompt": "Hi"}, or - for standard input.')
@@ -35,37 +37,18 @@ def batch(
         ),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Start the output afresh.")] = False,
-    model: options.Model = common.DEFAULT_MODEL,
-    system: options.System = None,
-    max_tokens: options.MaxTokens = None,
-    temperature: options.Temperature = None,
-    seed: options.Seed = None,
-    schema: options.Schema = None,
-    assignments: options.Set = None,
+    model: flags.Model = flags.DEFAULT_MODEL,
+    system: flags.System = None,
     concurrency: Annotated[int, typer.Option(min=1, help="Records in progress at once.")] = 128,
-    device: common.DevicesOption = None,
-    engine: common.EngineOption = "auto",
-    kernels: common.KernelsOption = "auto",
-    weights: common.WeightsOption = "int8",
-    kv_budget: common.BudgetOption = None,
-    max_context: common.ContextOption = None,
-    threads: common.ThreadsOption = None,
+    *,
+    options: dict[str, Any],
+    settings: SettingKeywords,
 ) -> None:
     """Answer each record of a file, in order. Run it again to resume."""
-    given = options.from_flags(assignments, schema, max_tokens=max_tokens, temperature=temperature, seed=seed)
-    settings = common.settings(
-        devices=device,
-        engine=engine,
-        kernels=kernels,
-        weights=weights,
-        kv_budget=kv_budget,
-        max_context=max_context,
-        threads=threads,
-    )
     results = _results(file, output)
     with _rereadable(file) as path, results.locked() if results else contextlib.nullcontext():
-        identity = [str(Path(model).resolve()) if Path(model).exists() else model, weights]
-        requests = Requests(path, "standard input" if str(file) == "-" else file, system, given, identity)
+        identity = [str(Path(model).resolve()) if Path(model).exists() else model, settings["weights"]]
+        requests = Requests(path, "standard input" if str(file) == "-" else file, system, options, identity)
         total = _count(requests)
         earlier = results.survey(requests) if results and not overwrite else Earlier()
         if results and earlier.replies == total and earlier.intact:

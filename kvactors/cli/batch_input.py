@@ -13,7 +13,7 @@ from kvactors._records import read_records
 from kvactors._validation import checked
 from kvactors.actors.seeds import derive_seed
 from kvactors.batch import question
-from kvactors.cli.options import option_value
+from kvactors.cli.flags import option_value
 from kvactors.errors import InvalidRequest
 from kvactors.openai_options import CompletionKeywords, from_openai
 from kvactors.options import Options

@@ -12,38 +12,26 @@ from rich.text import Text
 
 import kvactors as kv
 from kvactors._validation import refuse_unknown
-from kvactors.cli import common
+from kvactors.cli import common, flags
 from kvactors.cli.common import complain, console, gauge, printable
-from kvactors.cli.options import option_value
+from kvactors.cli.flags import option_value
 from kvactors.cli.prompt import line_reader
+from kvactors.setting_keywords import SettingKeywords
 
 
+@flags.grouped(settings=flags.runtime)
 def chat(
-    model: common.ModelArgument = common.DEFAULT_MODEL,
-    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    model: flags.ModelArgument = flags.DEFAULT_MODEL,
+    system: flags.System = None,
     temperature: Annotated[float | None, typer.Option(help="Default: the model's, else 0.7.")] = None,
-    device: common.DevicesOption = None,
-    engine: common.EngineOption = "auto",
-    weights: common.WeightsOption = "int8",
-    kv_budget: common.BudgetOption = None,
-    max_context: common.ContextOption = None,
-    kernels: common.KernelsOption = "auto",
     store: Annotated[
         str | None, typer.Option(help="A folder that keeps the conversations between runs.")
     ] = None,
-    threads: common.ThreadsOption = None,
+    *,
+    settings: SettingKeywords,
 ) -> None:
     """Chat with a model. Type /help inside for retrying, editing, forking and saving."""
-    settings = common.settings(
-        devices=device,
-        engine=engine,
-        weights=weights,
-        kv_budget=kv_budget,
-        max_context=max_context,
-        kernels=kernels,
-        store=store,
-        threads=threads,
-    )
+    settings["store"] = store
     with kv.start(model, **settings) as rt:
         resumed, main = "main" in rt.stored(), rt.open("main", system)
         if resumed:

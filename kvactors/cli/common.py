@@ -1,46 +1,21 @@
-"""What the commands share: their options, and a terminal on which text stays text."""
+"""What the commands print, on a terminal where text stays text."""
 
 import json
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, cast
+from typing import Any
 
 import msgspec
-import typer
 from rich.console import Console
 from rich.text import Text
 
 from kvactors.events import ActorStats, DeviceStats
 from kvactors.replies import Reply
-from kvactors.setting_keywords import SettingKeywords
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-ModelArgument = Annotated[
-    str, typer.Argument(help="A Hugging Face id, or a folder of safetensors or OpenVINO IR.")
-]
-DevicesOption = Annotated[
-    list[str] | None,
-    typer.Option("--device", "-d", help="CPU, GPU or NPU. Repeat it for several. Default: all."),
-]
-EngineOption = Annotated[str, typer.Option(help="auto, paged or stateful.")]
-KernelsOption = Annotated[
-    str, typer.Option(help="On a CPU: auto, native (kvactors' own) or stock (OpenVINO's).")
-]
-WeightsOption = Annotated[str, typer.Option(help="int8, int4, int4-sym (for NPUs), f16 or f32.")]
-BudgetOption = Annotated[str | None, typer.Option(help="KV memory for each device, such as 2GiB.")]
-ContextOption = Annotated[int | None, typer.Option(help="The longest conversation, in tokens.")]
-ThreadsOption = Annotated[int | None, typer.Option(help="CPU threads in all. Default: OpenVINO's choice.")]
 
 console = Console(markup=False, emoji=False, highlight=False)
 _errors = Console(stderr=True, markup=False, emoji=False, highlight=False)
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def settings(**flags: Any) -> SettingKeywords:
-    """Flags as they were typed, for `kv.start`, which checks them."""
-    return cast(SettingKeywords, flags)
 
 
 def printable(text: str) -> str:

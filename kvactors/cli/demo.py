@@ -8,8 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 import kvactors as kv
-from kvactors.cli import common
+from kvactors.cli import common, flags
 from kvactors.cli.common import console, printable
+from kvactors.setting_keywords import SettingKeywords
 
 _QUESTIONS = {
     "sky": "Why is the sky blue?",
@@ -19,18 +20,13 @@ _QUESTIONS = {
 }
 
 
+@flags.grouped(settings=flags.runtime)
 def demo(
-    model: common.ModelArgument = common.DEFAULT_MODEL,
-    device: common.DevicesOption = None,
-    engine: common.EngineOption = "auto",
-    weights: common.WeightsOption = "int8",
-    kernels: common.KernelsOption = "auto",
-    threads: common.ThreadsOption = None,
+    model: flags.ModelArgument = flags.DEFAULT_MODEL,
+    *,
+    settings: SettingKeywords,
 ) -> None:
     """Stream several conversations at once, rewind one and take another path. Needs no input."""
-    settings = common.settings(
-        devices=device, engine=engine, weights=weights, kernels=kernels, threads=threads
-    )
     with kv.start(model, **settings) as rt:
         chats = {name: rt.spawn(name=name, max_tokens=64) for name in _QUESTIONS}
         trip = chats["trip"]

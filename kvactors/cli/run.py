@@ -2,50 +2,33 @@
 
 import io
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import kvactors as kv
-from kvactors.cli import common, options
+from kvactors.cli import common, flags
+from kvactors.setting_keywords import SettingKeywords
 
 MAX_INPUT = 2**26
 """Characters. More would fit no model's context."""
 
 
+@flags.grouped(options=flags.reply, settings=flags.runtime)
 def run(
     prompt: Annotated[str | None, typer.Argument(help="The message. Piped input is added after it.")] = None,
-    model: options.Model = common.DEFAULT_MODEL,
-    system: options.System = None,
-    max_tokens: options.MaxTokens = None,
-    temperature: options.Temperature = None,
-    seed: options.Seed = None,
-    schema: options.Schema = None,
-    assignments: options.Set = None,
+    model: flags.Model = flags.DEFAULT_MODEL,
+    system: flags.System = None,
     json: Annotated[
         bool, typer.Option("--json", help="Print the reply, its usage and more as JSON.")
     ] = False,
-    device: common.DevicesOption = None,
-    engine: common.EngineOption = "auto",
-    kernels: common.KernelsOption = "auto",
-    weights: common.WeightsOption = "int8",
-    kv_budget: common.BudgetOption = None,
-    max_context: common.ContextOption = None,
-    threads: common.ThreadsOption = None,
+    *,
+    options: dict[str, Any],
+    settings: SettingKeywords,
 ) -> None:
     """Answer one message, from PROMPT or standard input, and print only the reply."""
-    given = options.from_flags(assignments, schema, max_tokens=max_tokens, temperature=temperature, seed=seed)
     message = _message(None if prompt == "-" else prompt)
-    settings = common.settings(
-        devices=device,
-        engine=engine,
-        kernels=kernels,
-        weights=weights,
-        kv_budget=kv_budget,
-        max_context=max_context,
-        threads=threads,
-    )
-    with kv.start(model, **settings) as rt, rt.spawn(system).stream(message, **given) as turn:
+    with kv.start(model, **settings) as rt, rt.spawn(system).stream(message, **options) as turn:
         if json:
             for _ in turn:
                 pass
@@ -55,7 +38,7 @@ def run(
     reply = turn.reply
     if reply.finish_reason in ("length", "timeout"):
         advice = " Raise --max-tokens, or --max-context." if reply.finish_reason == "length" else ""
-        if reply.document is not None or given.get("regex") is not None:
+        if reply.document is not None or options.get("regex") is not None:
             raise kv.InvalidRequest(f"The reply was cut off before it fitted its schema or regex.{advice}")
         if not json:
             common.note(f"The reply was cut off after {len(reply.tokens)} tokens.{advice}")

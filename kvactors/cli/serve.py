@@ -9,18 +9,20 @@ from typing import Annotated
 
 import typer
 
-from kvactors.cli import common
+from kvactors.cli import flags
 from kvactors.cli.common import console, printable
 from kvactors.errors import InvalidRequest
 from kvactors.runtime import Runtime, open_runtime
+from kvactors.setting_keywords import SettingKeywords
 from kvactors.settings import parse_size
 
 KEYS_VARIABLE = "KVACTORS_API_KEYS"
 logger = logging.getLogger("kvactors.server")
 
 
+@flags.grouped(settings=flags.runtime)
 def serve(
-    model: common.ModelArgument = common.DEFAULT_MODEL,
+    model: flags.ModelArgument = flags.DEFAULT_MODEL,
     host: Annotated[
         str, typer.Option(help="The address to listen on. 0.0.0.0 is all of them.")
     ] = "127.0.0.1",
@@ -50,14 +52,9 @@ def serve(
     ray: Annotated[bool, typer.Option("--ray", help="Run the model on Ray workers.")] = False,
     workers: Annotated[int | None, typer.Option(min=1, help="With --ray: how many. Default: 2.")] = None,
     address: Annotated[str | None, typer.Option(help="With --ray: a cluster. Default: a local one.")] = None,
-    device: common.DevicesOption = None,
-    engine: common.EngineOption = "auto",
-    kernels: common.KernelsOption = "auto",
-    weights: common.WeightsOption = "int8",
-    kv_budget: common.BudgetOption = None,
-    max_context: common.ContextOption = None,
     max_batch: Annotated[int, typer.Option(min=1, help="The most replies in one step of a device.")] = 64,
-    threads: common.ThreadsOption = None,
+    *,
+    settings: SettingKeywords,
 ) -> None:
     """Serve a model through OpenAI's HTTP API."""
     try:
@@ -71,17 +68,7 @@ def serve(
     parse_size(max_body, 0)
     if not ray and (workers or address):
         raise InvalidRequest("--workers and --address need --ray.")
-    settings = common.settings(
-        devices=device,
-        engine=engine,
-        kernels=kernels,
-        weights=weights,
-        kv_budget=kv_budget,
-        max_context=max_context,
-        max_batch=max_batch,
-        threads=threads,
-        store=store,
-    )
+    settings.update({"max_batch": max_batch, "store": store})
     runtime: AbstractAsyncContextManager[Runtime]
     if ray:
         from kvactors.cluster import open_cluster

@@ -19,11 +19,12 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvactors import sim
-from kvactors.cli import common
+from kvactors.cli import flags
 from kvactors.cli.common import console, printable
 from kvactors.cluster import open_cluster
 from kvactors.errors import InvalidRequest
 from kvactors.runtime import open_runtime
+from kvactors.setting_keywords import SettingKeywords
 from kvactors.sim import format
 from kvactors.sim.load import MAX_USERS, RESTLESS
 from kvactors.sim.run import Watcher
@@ -39,13 +40,14 @@ def _option(panel: str, help: str, *names: str) -> Any:
 _users, _goal, _output, _ray = (partial(_option, panel) for panel in ("Users", "Goal", "Output", "Cluster"))
 
 
+@flags.grouped(settings=flags.runtime)
 def simulate(
     file: Annotated[
         Path | None,
         typer.Argument(help="ShareGPT, OpenAI-messages or MT-Bench. Default: a built-in scenario."),
     ] = None,
     model: Annotated[str, typer.Option("--model", "-m", help="A Hugging Face id, or a folder.")] = (
-        common.DEFAULT_MODEL
+        flags.DEFAULT_MODEL
     ),
     users: Annotated[
         str | None, _users("How many, or a sweep such as 1,4,16. Default: 8, or one for each in FILE.")
@@ -69,13 +71,10 @@ def simulate(
     ray: Annotated[bool, _ray("Run on Ray workers.", "--ray")] = False,
     workers: Annotated[int | None, _ray("How many. Default: 2.")] = None,
     address: Annotated[str | None, _ray("A running Ray. Default: start one here.")] = None,
-    device: common.DevicesOption = None,
-    engine: common.EngineOption = "auto",
-    weights: common.WeightsOption = "int8",
-    kv_budget: common.BudgetOption = None,
     host_budget: Annotated[str | None, typer.Option(help="Memory for parked KV.")] = None,
     disk_budget: Annotated[str | None, typer.Option(help="Disk space for parked KV.")] = None,
-    max_context: common.ContextOption = None,
+    *,
+    settings: SettingKeywords,
 ) -> None:
     """Put virtual users on the model, and report what they experienced."""
     placing = _given(workers=workers, address=address)
@@ -96,8 +95,7 @@ def simulate(
         goal=sim.Goal(ttft=goal_ttft, itl=goal_itl, share=goal_share),
         seed=seed,
     )
-    settings = _given(devices=device or None, engine=engine, weights=weights, max_context=max_context)
-    settings |= _given(kv_budget=kv_budget, host_budget=host_budget, disk_budget=disk_budget)
+    settings.update({"host_budget": host_budget, "disk_budget": disk_budget})
     opener = partial(open_cluster if ray else open_runtime, model, **placing, **settings)
     runs: list[sim.Report] = []
     try:

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvactors.backends.devices import plan_devices, present_devices
-from kvactors.cli import common
+from kvactors.cli import flags
 from kvactors.cli.common import complain, console, printable
 from kvactors.doctor import CHECKS, Verdict, examine, hardware_report
 from kvactors.engine.factory import EngineFactory
@@ -53,12 +53,12 @@ def _kernels(kind: str, note: str) -> str:
 
 
 def convert(
-    model: common.ModelArgument = common.DEFAULT_MODEL,
+    model: flags.ModelArgument = flags.DEFAULT_MODEL,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A new folder. Default: the cache.")
     ] = None,
-    weights: common.WeightsOption = "int8",
-    max_context: common.ContextOption = None,
+    weights: flags.Weights = "int8",
+    max_context: flags.Context = None,
 ) -> None:
     """Convert a model to OpenVINO IR and prepare the CPU for it ahead of first use. Prints the folder."""
     folder = convert_model(model, output=output, weights=weights, max_context=max_context)
@@ -75,12 +75,12 @@ def convert(
 
 
 def doctor(
-    model: common.ModelArgument = common.DEFAULT_MODEL,
-    device: common.DevicesOption = None,
-    weights: common.WeightsOption = "int8",
-    kernels: common.KernelsOption = "auto",
+    model: flags.ModelArgument = flags.DEFAULT_MODEL,
+    device: flags.Devices = None,
+    weights: flags.Weights = "int8",
+    kernels: flags.Kernels = "auto",
     json: Annotated[bool, typer.Option("--json", help="Print a hardware report as JSON.")] = False,
-    threads: common.ThreadsOption = None,
+    threads: flags.Threads = None,
 ) -> None:
     """Check on each device that rewind, fork, park and batching match a fresh run."""
     plans = plan_devices(
