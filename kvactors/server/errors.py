@@ -1,7 +1,8 @@
 """Errors as OpenAI's API reports them."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from kvactors.errors import Closed, ContextOverflow, DeviceFailed, InvalidRequest, KvActorsError
@@ -28,7 +29,7 @@ class ApiError(KvActorsError):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def as_api_error(error: Exception) -> ApiError:
+def as_api_error(error: Exception, parameters: Collection[str]) -> ApiError:
     """What to tell the client. The server's own troubles are logged instead, as they can name its files."""
     if isinstance(error, ApiError):
         return error
@@ -40,7 +41,8 @@ def as_api_error(error: Exception) -> ApiError:
         )
         return ApiError(400, message, code="context_length_exceeded")
     if isinstance(error, InvalidRequest):
-        return ApiError(400, str(error))
+        named = [name for name in parameters if re.search(rf"\b{name}\b", str(error))]
+        return ApiError(400, str(error), param=named[0] if len(named) == 1 else None)
     if isinstance(error, Closed):
         return ApiError(503, "The server is shutting down.")
     logger.error("A request failed: %s", error, exc_info=None if isinstance(error, KvActorsError) else error)

@@ -1,7 +1,8 @@
 """One HTTP request from its checks to its last byte: limits, a client that leaves or stalls, and errors."""
 
+import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Any
 
 import anyio
@@ -46,7 +47,9 @@ class Exchange:
         self.streaming = False
         self.error_events: Callable[[ApiError], bytes] = lambda error: data_events([error.document()])
         """How to report an error once the stream has begun."""
-        self._admitted = 0
+        self.options: Collection[str] = ()
+        """The parameters that the runtime is to check, so that its refusal can be traced to one."""
+        self._admitted, self._sending_since = 0, math.inf
 
     def admit(self, replies: int) -> None:
         """Makes this request count as that many against the admission limit."""
@@ -61,11 +64,20 @@ class Exchange:
         await self.send({"type": "http.response.body", "body": events, "more_body": not last})
 
     async def send(self, message: Message) -> None:
+        self._sending_since = time.monotonic()
         try:
-            with anyio.fail_after(self.service.client_timeout):
-                await self._send(message)
-        except OSError:  # A timeout, or how some ASGI servers report a closed connection.
+            await self._send(message)
+        except OSError:  # How some ASGI servers report a closed connection.
             raise ClientDisconnect from None
+        self._sending_since = math.inf
+
+    async def until_client_is_gone(self) -> None:
+        """Returns once it has disconnected or stalled. A timer for each write would cost a third of one."""
+        timeout = self.service.client_timeout
+        while (left := timeout - max(0, time.monotonic() - self._sending_since)) > 0:
+            with anyio.move_on_after(left):
+                if (await self.request.receive())["type"] == "http.disconnect":
+                    return
 
     async def read_body(self) -> None:
         limit, timeout, body = self.service.max_body, self.service.client_timeout, bytearray()
@@ -97,7 +109,9 @@ class Endpoint:
         exchange = Exchange(self._service, Request(scope, receive), send)
         started, status = time.monotonic(), CLIENT_LEFT
         try:
-            status = await self._respond(exchange, await self._outcome(exchange))
+            outcome = await self._outcome(exchange)
+            with anyio.move_on_after(self._service.client_timeout):
+                status = await self._respond(exchange, outcome)
         except ClientDisconnect:
             pass
         finally:
@@ -119,14 +133,13 @@ class Endpoint:
         except ClientDisconnect:
             raise
         except Exception as error:
-            return as_api_error(error)
+            return as_api_error(error, exchange.options)
         finally:
             exchange.admit(0)
 
     async def _handle_while_connected(self, exchange: Exchange) -> Answer:
         async def watch() -> None:
-            while (await exchange.request.receive())["type"] != "http.disconnect":
-                pass
+            await exchange.until_client_is_gone()
             tasks.cancel_scope.cancel()
 
         outcome: Answer | Exception = ClientDisconnect()

@@ -15,7 +15,7 @@ from kvactors.messages import Generate, Sample
 from kvactors.replies import Delta, Reply
 from kvactors.server.service import Service
 
-PAUSE_PER_REPLY, MAX_PAUSE = 0.002, 0.1
+PAUSE_PER_REPLY, MAX_PAUSE = 0.002, 0.2
 """Seconds between a stream's writes. A write costs far more than a delta in it, and takes that time from the
 model. So the busier the server, the more deltas share one."""
 

@@ -8,7 +8,6 @@ import msgspec
 from msgspec import Meta
 
 from kvactors._validation import MAX_DEPTH, checked
-from kvactors.errors import InvalidRequest
 from kvactors.openai_options import from_openai
 from kvactors.server.errors import ApiError
 from kvactors.server.exchange import Exchange, Json
@@ -46,7 +45,7 @@ class Params:
         self._left = {
             k: v for k, v in checked(body, Json, "body").items() if v is not None and k not in _HINTS
         }
-        self._exchange = exchange
+        self._exchange, self._names = exchange, set(self._left)
         self.model = check_model(exchange.service, self.take("model", str, exchange.service.model_names[0]))
         self.stream: bool = self.take("stream", bool, False)
         self.include_usage = bool(self.take("stream_options", StreamOptions, StreamOptions()).include_usage)
@@ -81,16 +80,13 @@ class Params:
         given = {**given, **self.take_present(*_SAMPLING)}
         if (arguments := self.take("chat_template_kwargs", Json)) is not None:
             given["template_args"] = arguments
+        if given.get("tool_choice", "auto") == "auto" and _any_strict(given.get("tools")):
+            # A call that the model chooses to make is held to its schema only where it must be the only one.
+            given["parallel_tool_calls"] = False
         for name in self._left:
             raise unsupported(name[:80])
-        processor = self._exchange.service.rt._ctx.processor
-        try:
-            options = from_openai(given) | {"cache_salt": salt}
-            processor.merge(processor.defaults, options)
-        except InvalidRequest as error:
-            named = [name for name in given if name in str(error)]
-            raise ApiError(400, str(error), param=named[0] if len(named) == 1 else None) from None
-        return options
+        self._exchange.options = given.keys() & self._names
+        return from_openai(given) | {"cache_salt": salt}
 
 
 def check_model(service: Service, name: str) -> str:
@@ -108,6 +104,13 @@ def unsupported(name: str, harmless: Collection[object] = ()) -> ApiError:
     values = " or ".join(msgspec.json.encode(value).decode() for value in harmless)
     message = f"This server does not support {name!r}{f' other than {values}' if values else ''}."
     return ApiError(400, message, param=name, code="unsupported_parameter")
+
+
+def _any_strict(tools: Any) -> bool:
+    functions = (
+        (tool.get("function") for tool in tools if isinstance(tool, dict)) if isinstance(tools, list) else ()
+    )
+    return any(isinstance(function, dict) and function.get("strict") for function in functions)
 
 
 def _salt(tenant: str, own: str | None) -> str | None:

@@ -16,6 +16,8 @@ from kvactors.server.response_input import ResponseRequest
 from kvactors.server.response_output import ResponseWriter
 
 _PREVIOUS = "previous_response_id"
+_MAX_APPENDS = 128
+"""Each waits for the disk. A longer input is laid out anew in one step, and relies on the prefix cache."""
 
 
 async def create(exchange: Exchange) -> Answer:
@@ -68,8 +70,9 @@ async def _conversation(exchange: Exchange, request: ResponseRequest, name: str)
         instructed = responses.get(exchange.tenant, request.previous, _PREVIOUS).instructions
         parent = await responses.conversation(request.previous, _PREVIOUS)
         earlier = parent.messages
-        # Instructions hold for one response, and a fork would also keep for ever what truncation dropped.
-        if earlier[:instructed] == request.opening and not parent._actor.history.dropped:
+        same_start = earlier[:instructed] == request.opening  # Instructions hold for one response.
+        truncated = parent._actor.history.dropped  # A fork would keep what was dropped, for ever.
+        if same_start and not truncated and len(request.messages) <= _MAX_APPENDS:
             return await _fork(parent, request, name)
         del earlier[:instructed]
     messages = [*request.opening, *earlier, *request.messages]

@@ -63,6 +63,7 @@ class Server(uvicorn.Server):
             http=_impatient_protocol(client_timeout),
             backlog=_BACKLOG,
             ws="none",
+            proxy_headers=False,
             lifespan="off",
             log_config=None,
             access_log=False,  # It would log query strings, where a client may have put its key.

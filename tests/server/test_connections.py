@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import random
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -162,3 +164,25 @@ def test_without_a_device_it_is_unhealthy(hashed, serve, cause):
         assert refusal(live.post(path, **body, stream=True), 503).type == "server_error"
     refusal(live.http.get("/health"), 503)
     assert live.metric("kvactors_device_up") == live.metric("kvactors_admitted") == 0
+
+
+def test_clients_that_leave_at_any_moment_leave_only_whole_responses(hashed, serve, tmp_path):
+    live, pauses = serve({"store": tmp_path}, max_responses=20), random.Random(0)
+    first = live.post(RESPONSES, input="Hello", max_output_tokens=2).json()["id"]
+
+    def leave(number, pause):
+        path, body = list(BODIES.items())[min(number % 5, 2)]
+        more = {"previous_response_id": first, "input": HELLO * 3} if number % 5 == 4 else {}
+        limit = {"max_output_tokens" if path == RESPONSES else "max_tokens": 4}
+        with live.raw(path, **body | more | limit, stream=number % 2 == 0):
+            time.sleep(pause)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(leave, range(150), [pauses.expovariate(30) for _ in range(150)]))
+    until(lambda: sum(live.metric("kvactors_requests_total", route=path) for path in BODIES) == 151)
+    assert live.metric("kvactors_requests_total", status="499") > 0
+    assert live.metric("kvactors_requests_total", status="500") == 0
+    for path in (tmp_path / "responses").iterdir():
+        assert live.http.delete(f"{RESPONSES}/{path.stem}").status_code == 200
+    assert live.rt.stored() == []
+    live.assert_nothing_left()

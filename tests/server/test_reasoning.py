@@ -102,3 +102,11 @@ def test_a_response_without_tools_calls_none_of_the_earlier_ones(live):
     first = live.client.responses.create(model=live.model, input=HELLO, tools=FLAT_TOOLS)
     later = live.post(RESPONSES, input="Again", previous_response_id=first.id, max_output_tokens=200).json()
     assert "function_call" not in [item["type"] for item in later["output"]]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_strict_tool_is_held_to_its_schema(thinker, script, strict):  # noqa: F811
+    script(thinker.rt, FORM.calls[1].replace("tides", "moon") + "<|im_end|>")
+    tools = [FLAT_TOOLS[1] | {"strict": strict}]
+    (call,) = thinker.client.responses.create(model=thinker.model, input=HELLO, tools=tools).output
+    assert call.name == ("tides" if strict else "moon")
