@@ -23,8 +23,8 @@ def write_onnx(tiny, folder, *, file="model.onnx", companions=COMPANIONS, extern
     graph = _Writer(tiny, **style).graph()
     if edit:
         edit(graph)
-    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=11)
     onnx.save(model, path, save_as_external_data=external, location=f"{path.name}_data")
     return path
 
@@ -61,10 +61,12 @@ class Original:
 class _Writer:
     def __init__(
         self, tiny, *, grouped=None, takes=("attention_mask", "position_ids"), kv="f4", ints="i8", windows=(),
-        chunk=None, slope=0.0,
+        chunk=None, slope=0.0, spelling="traced",
     ):  # fmt: skip
         """`grouped` are the attributes of a GroupQueryAttention, if that is to be used. Otherwise the mask
-        may have a window for each layer, fixed chunks, or a bias by distance. `kv` and `ints` are dtypes."""
+        may have a window for each layer, fixed chunks, or a bias by distance. `kv` and `ints` are dtypes.
+        `spelling` is "traced" or "dynamo", for PyTorch's exporters, or "operator" for ONNX's Attention."""
+        self.spelling = spelling
         self.config = json.loads((tiny / "config.json").read_text())
         self.weights = load_file(tiny / "model.safetensors")
         self.grouped, self.kv, self.windows, self.chunk, self.slope = grouped, kv, windows, chunk, slope
@@ -153,10 +155,24 @@ class _Writer:
             self.repeat(self.op("Concat", past, self.cast(new, self.kv), axis=-2, outputs=[present]))
             for past, new, present in zip(pasts, (self.rotate(k), v), presents, strict=True)
         )
-        scores = self.op("MatMul", self.rotate(q), self.op("Transpose", keys, perm=[0, 1, 3, 2]))
-        scores = self.op("Add", self.op("Div", scores, HEAD_SIZE**0.5), self.mask(layer))
-        mixed = self.op("MatMul", self.op("Softmax", scores, axis=-1), values)
-        return self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, HEADS * HEAD_SIZE])
+        q, mask = self.rotate(q), self.mask(layer)
+        if self.spelling == "operator":
+            mixed = self.op("Attention", q, keys, values, mask, scale=HEAD_SIZE**-0.5)
+        else:
+            scores = self.op("Div", self.op("MatMul", q, self.transposed(keys)), HEAD_SIZE**0.5)
+            mixed = self.op("MatMul", self.op("Softmax", self.op("Add", scores, mask), axis=-1), values)
+        batch = self.op("Shape", pasts[0] if self.spelling == "dynamo" else "input_ids", start=0, end=1)
+        shape = self.op("Concat", batch, [-1, HEADS * HEAD_SIZE], axis=0)
+        return self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), shape)
+
+    def transposed(self, keys):
+        if self.spelling == "traced":
+            return self.op("Transpose", keys, perm=[0, 1, 3, 2])
+        shape = self.op("Concat", [-1], self.op("Shape", keys, start=2), axis=0)
+        swapped = self.op("Transpose", self.op("Reshape", keys, shape), perm=[0, 2, 1])
+        return self.op(
+            "Reshape", swapped, self.op("Concat", [-1, HEADS], self.op("Shape", swapped, start=1), axis=0)
+        )
 
     def rotate(self, x):
         half = HEAD_SIZE // 2
@@ -178,6 +194,8 @@ class _Writer:
             visible = self.op("And", visible, self.op("Equal", *chunks))
         if "attention_mask" in self.takes:
             live = self.op("Cast", "attention_mask", to=TensorProto.BOOL)
+            if self.spelling == "dynamo":
+                live = self.op("GatherND", live, self.op("Unsqueeze", self.slots, [0, 2]), batch_dims=1)
             visible = self.op("And", visible, self.op("Unsqueeze", live, [1, 2]))
         return self.op("Where", visible, self.op("Mul", self.cast(self.distance, "f4"), -self.slope), -1e30)
 

@@ -22,10 +22,11 @@ REWINDS = [(0, 40), (39, 1), (33, 5), (32, 1), (31, 4), (500, 1), (1, 9), (0, 6)
 
 STYLES = {
     # The style, the engine that runs it, and whether a rewind is free of replays.
-    "plain": ({}, "paged", True),
-    "no companions": ({"companions": (), "external": True}, "paged", True),
+    "external data, no companions": ({"companions": (), "external": True}, "paged", True),
+    "the Attention operator": ({"spelling": "operator"}, "paged", True),
     "f16 KV, int32 ids": ({"kv": "f2", "ints": "i4"}, "paged", True),
-    "a window that no config names": ({"windows": (12, None)}, "paged", True),
+    "a window that no config names": ({"windows": (12, None), "spelling": "dynamo"}, "paged", True),
+    "a batch of one": ({"edit": lambda graph: fix_axis(graph.input, 0)}, "stateful", True),
     "no position_ids": ({"takes": ["attention_mask"]}, "stateful", False),
     "a bias by distance": ({"slope": 0.2}, "stateful", False),
     "chunks": ({"chunk": 1000}, "stateful", False),
@@ -119,7 +120,8 @@ def test_data_may_be_linked_as_in_the_hubs_cache_and_to_nowhere_else(plain, tmp_
 
 def test_genais_config_gives_the_limit_and_the_end_and_a_conversion_keeps_them(tiny, tmp_path):
     path = write_onnx(tiny, tmp_path / "genai", companions=["tokenizer.json"], grouped={})
-    assert load_model(path).max_context == 8192  # The rotary table's length.
+    bare = write_onnx(tiny, tmp_path / "bare", companions=["tokenizer.json"])
+    assert load_model(path).max_context == load_model(bare).max_context == 8192  # The rotary table's length.
     facts = {"model": {"context_length": 4096, "eos_token_id": [2, 5]}}
     (path.parent / "genai_config.json").write_text(json.dumps(facts))
     for source in (path, convert_model(path, output=tmp_path / "ir")):
@@ -165,8 +167,9 @@ def renaming(old, new):
     return edit
 
 
-def fixing_the_length(graph):
-    graph.input[0].type.tensor_type.shape.dim[1].dim_value = 1
+def fix_axis(ports, axis):
+    for port in ports:
+        port.type.tensor_type.shape.dim[axis].dim_value = 1
 
 
 @pytest.mark.parametrize(
@@ -180,7 +183,7 @@ def fixing_the_length(graph):
         (renaming("past_key_values", "cache"), "has no KV cache.*text-generation-with-past"),
         (renaming("present.1", "later.1"), "returns no `present.1.key`"),
         (renaming("Sigmoid", "Sigmund"), "operators that OpenVINO does not know: Sigmund"),
-        (fixing_the_length, r"takes `input_ids` as \[\?,1\]"),
+        (lambda graph: fix_axis(graph.input[:1], 1), r"takes `input_ids` as \[\?,1\]"),
     ],
 )
 def test_a_graph_that_cannot_be_driven_is_refused_by_name(tiny, tmp_path, edit, cause):

@@ -24,5 +24,3 @@ class Attention:
     scale: float
     window: int | None
     joins_heads: bool = False
-    rotary_limit: int | None = None
-    """If the rotation is looked up in a table, the positions that it has."""

@@ -4,6 +4,7 @@ Attention that is recognised is written anew as the builder writes it, so that t
 and rewound by masking. Any other keeps its nodes, and only has its cache turned into state.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from kvactors.models.onnx.attention import Attention, Unrecognised
 from kvactors.models.onnx.files import read_graph
 from kvactors.models.onnx.grouped import OPERATOR, read_grouped
 from kvactors.models.onnx.interface import TOKEN_INPUTS, CachePort, Interface, Layer
-from kvactors.models.onnx.unfused import read_unfused
+from kvactors.models.onnx.masked import read_masked
 
 _LONG_CONTEXT = 2**17
 """How far to look for a sliding window, if no config gives the model's limit."""
@@ -44,7 +45,7 @@ def read_decoder(name: str, source: Path | bytes, config: dict[str, Any]) -> tup
     if rewrite.counts_slots:
         ir.forbid_paging(stateful, "it takes positions from the length of its cache or its mask")
     else:
-        limits = [most for most in (limit, *(each.rotary_limit for each in attentions)) if most]
+        limits = [most for most in (limit, *_table_lengths(rewrite.position_ids.output(0))) if most]
         windows = tuple(each.window for each in attentions)
         ir.record_facts(stateful, ir.BuiltFacts(min(limits, default=None), windows))
     if interface.fixed_batch:
@@ -57,7 +58,7 @@ def _read_attention(
 ) -> list[Attention]:
     if all(layer.keys.present.get_node().get_type_name() == OPERATOR for layer in interface.layers):
         return [read_grouped(layer, positions) for layer in interface.layers]
-    return read_unfused(graph, interface, context)
+    return read_masked(graph, interface, context)
 
 
 class _Rewrite(StatefulParts):
@@ -97,9 +98,12 @@ class _Rewrite(StatefulParts):
 
     def finish(self, name: str) -> ov.Model:
         logits = ops.result(_cast(self._interface.logits, ov.Type.f32))
-        read = _parameters([logits, *self.sinks])
         slots = [cache.past for cache in self._interface.caches]
         slots += (port for key, port in self._interface.tokens.items() if key == "attention_mask")
+        for port in slots:
+            for size in _batch_sizes(port):
+                _replace(size, self.batch)
+        read = _parameters([logits, *self.sinks])
         self.counts_slots = any(port.get_node() in read for port in slots)
         for old, new in self._replacements.items():
             _replace(old, new)
@@ -137,6 +141,31 @@ def _replace(old: ov.Output, new: ov.Node) -> None:
     source = _cast(new.output(0), old.get_element_type())
     for reader in old.get_target_inputs():
         reader.replace_source_output(source)
+
+
+def _readers(value: ov.Output, *kinds: str) -> list[ov.Node]:
+    return [node for at in value.get_target_inputs() if (node := at.get_node()).get_type_name() in kinds]
+
+
+def _table_lengths(positions: ov.Output) -> Iterator[int]:
+    """Of the tables that the positions index. Past one's end, OpenVINO would read zeros without a word."""
+    for node in _readers(positions, "Gather"):
+        table, _, axis = (value.get_node() for value in node.input_values())
+        if table.get_type_name() == axis.get_type_name() == "Constant" and not axis.data.any():
+            yield table.get_output_shape(0)[0]
+    for node in _readers(positions, "Convert", "Reshape", "Unsqueeze"):
+        yield from _table_lengths(node.output(0))
+
+
+def _batch_sizes(port: ov.Output) -> list[ov.Output]:
+    """The slices [0:1] of its shape. PyTorch's newer exporter takes the batch size from any input."""
+
+    def bounds(node: ov.Node) -> list[object]:
+        sources = (value.get_node() for value in node.input_values()[1:3])
+        return [source.data.tolist() for source in sources if source.get_type_name() == "Constant"]
+
+    slices = (node for shape in _readers(port, "ShapeOf") for node in _readers(shape.output(0), "Slice"))
+    return [node.output(0) for node in slices if bounds(node) == [[0], [1]]]
 
 
 def _parameters(ends: list[ov.Node]) -> set[ov.Node]:

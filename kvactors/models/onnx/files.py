@@ -1,5 +1,6 @@
 """Finding an ONNX file and its companions, and reading it."""
 
+import glob
 import io
 import json
 import os
@@ -115,14 +116,16 @@ def write_ir(model: Model, companions: Path) -> Path:
 def _without_links(file: Path) -> Path:
     """OpenVINO refuses external data that is a link out of its folder, which the hub's cache is made of.
 
-    Links to where the model itself really lies are safe to follow, so their targets are gathered in a folder.
+    Links into the folder that the model's own link leads to are safe, so their targets are gathered.
     """
-    home = file.resolve().parent
-    data = [
-        path
-        for path in file.parent.glob(f"{file.name}?*")
-        if path.is_symlink() and path.is_file() and path.resolve().parent == home
-    ]
+
+    def home(link: Path) -> Path | None:
+        return (
+            (link.parent / link.readlink()).parent.resolve() if link.is_symlink() and link.is_file() else None
+        )
+
+    siblings = file.parent.glob(f"{glob.escape(file.name)}?*")
+    data = [path for path in siblings if home(path) == home(file) is not None]
     if not data:
         return file
 

@@ -43,11 +43,10 @@ def read_grouped(layer: Layer, position_ids: ov.Node) -> Attention:
     if "q_norm_weight" in inputs:
         query = _norm(query, inputs["q_norm_weight"], settings["qk_norm_epsilon"])
         key = _norm(key, inputs["k_norm_weight"], settings["qk_norm_epsilon"])
-    limit = None
     if settings["do_rotary"]:
         if not (table := inputs["cos_cache"].get_partial_shape()).is_static:
             raise Unrecognised("it changes its rotary table with the length")
-        limit, half = table.to_shape()
+        _, half = table.to_shape()
         cos, sin = (_look_up(inputs[name], position_ids) for name in ("cos_cache", "sin_cache"))
         query, key = (rotate(part, cos, sin, 2 * half) for part in (query, key))
     window = settings.get("local_window_size", -1)
@@ -60,7 +59,6 @@ def read_grouped(layer: Layer, position_ids: ov.Node) -> Attention:
         scale=settings["scale"] or keys.head_size**-0.5,
         window=window if window > 0 else None,
         joins_heads=True,
-        rotary_limit=limit,
     )
 
 

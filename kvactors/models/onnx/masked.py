@@ -1,4 +1,4 @@
-"""Reads attention that is spelled out as MatMul, Softmax and MatMul, as PyTorch exports it.
+"""Reads attention as PyTorch exports it: MatMul, Softmax and MatMul, or ONNX's Attention, under a mask.
 
 Exporters build the mask from dozens of nodes, differently in each release. So it is not matched but
 computed, for the last positions of a full context, and has to come out as a causal one.
@@ -11,10 +11,9 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 from numpy.typing import NDArray
-from openvino.passes import ConstantFolding, Manager
 
 from kvactors.models.onnx.attention import Attention, Unrecognised
-from kvactors.models.onnx.interface import Interface, Layer
+from kvactors.models.onnx.interface import Interface
 
 _NEW = 2
 """Positions that the mask is computed for. With two, a sliding window differs from fixed chunks."""
@@ -23,41 +22,42 @@ _HIDDEN = -1e4
 _UNUSUAL = "its attention is not a plain softmax over the cached keys"
 
 
-class _Nodes(NamedTuple):
+class _Operands(NamedTuple):
     query: ov.Output
     """With every scale applied."""
-    key: ov.Output
-    value: ov.Output
-    output: ov.Output
+    keys: ov.Output
+    """The cached ones too, and perhaps repeated for each head, as are `values`."""
+    values: ov.Output
     mask: ov.Output
 
 
-def read_unfused(graph: ov.Model, interface: Interface, context: int) -> list[Attention]:
+def read_masked(graph: ov.Model, interface: Interface, context: int) -> list[Attention]:
     """In the order of `interface.layers`."""
-    found: dict[int, _Nodes] = {}
+    found: dict[tuple[ov.Output, ov.Output], tuple[ov.Node, _Operands]] = {}
     for node in graph.get_ops():
-        if node.get_type_name() == "MatMul":
+        if read := _READERS.get(node.get_type_name()):
             with contextlib.suppress(Unrecognised):
-                layer, nodes = _match(node, interface.layers)
-                found[layer.number] = nodes
-    if len(found) < len(interface.layers):
+                operands = read(node)
+                found[_unrepeated(operands.keys), _unrepeated(operands.values)] = node, operands
+    caches = [(layer.keys.present, layer.values.present) for layer in interface.layers]
+    if not all(pair in found for pair in caches):
         raise Unrecognised(_UNUSUAL)
-    ordered, context = [found[layer.number] for layer in interface.layers], max(context, 2 * _NEW)
-    wanted = [value for nodes in ordered for value in (ops.shape_of(nodes.query).output(0), nodes.mask)]
+    matches, context = [found[pair] for pair in caches], max(context, 2 * _NEW)
+    wanted = [value for _, each in matches for value in (ops.shape_of(each.query).output(0), each.mask)]
     computed = _computed(wanted, graph, interface, context)
     attentions = []
-    for nodes, layer, shape, mask in zip(
-        ordered, interface.layers, computed[::2], computed[1::2], strict=True
+    for (node, operands), layer, shape, mask in zip(
+        matches, interface.layers, computed[::2], computed[1::2], strict=True
     ):
         if list(shape[2:]) != [_NEW, layer.keys.head_size] or shape[1] % layer.keys.heads:
             raise Unrecognised(_UNUSUAL)
-        attentions.append(
-            Attention(*nodes[:4], heads=int(shape[1]), scale=1.0, window=_window(mask, context))
-        )
+        key, value = (_appended(cache.present, cache.past) for cache in (layer.keys, layer.values))
+        heads, window = int(shape[1]), _window(mask, context)
+        attentions.append(Attention(operands.query, key, value, node.output(0), heads, 1.0, window))
     return attentions
 
 
-def _match(product: ov.Node, layers: list[Layer]) -> tuple[Layer, _Nodes]:
+def _spelled_out(product: ov.Node) -> _Operands:
     """Walks up from the product of the weights and the values."""
     weights = _uncast(product.input_value(0))
     if _is(weights, "Select") and _is(weights.get_node().input_value(0), "IsNaN"):
@@ -66,23 +66,35 @@ def _match(product: ov.Node, layers: list[Layer]) -> tuple[Layer, _Nodes]:
     masked = _expect(_uncast(softmax.input_value(0)), "Add")
     scalings: list[ov.Node] = []
     scores = _expect(_unscaled(masked.input_value(0), scalings), "MatMul")
-    turned = _expect(_unscaled(scores.input_value(1), scalings), "Transpose")
+    keys = _unscaled(_untransposed(_unscaled(scores.input_value(1), scalings)), scalings)
     transposes = [*scores.get_attributes().values(), *product.get_attributes().values()]
-    if softmax.get_attributes()["axis"] not in (-1, 3) or any(transposes) or _ints(turned, 1) != [0, 1, 3, 2]:
-        raise Unrecognised(_UNUSUAL)
-    keys, values = (
-        _unrepeated(_unscaled(turned.input_value(0), scalings)),
-        _unrepeated(product.input_value(1)),
-    )
-    layer = next((at for at in layers if (at.keys.present, at.values.present) == (keys, values)), None)
-    if layer is None:
+    if softmax.get_attributes()["axis"] not in (-1, 3) or any(transposes):
         raise Unrecognised(_UNUSUAL)
     query = ops.convert(scores.input_value(0), ov.Type.f32)
     for scaling in scalings:
         apply = ops.multiply if scaling.get_type_name() == "Multiply" else ops.divide
         query = apply(query, ops.convert(scaling.input_value(1), ov.Type.f32))
-    key, value = (_appended(cache.present, cache.past) for cache in (layer.keys, layer.values))
-    return layer, _Nodes(query.output(0), key, value, product.output(0), masked.input_value(1))
+    return _Operands(query.output(0), keys, product.input_value(1), masked.input_value(1))
+
+
+def _fused(node: ov.Node) -> _Operands:
+    if node.get_attributes()["causal"] or node.get_input_size() != 5:
+        raise Unrecognised(_UNUSUAL)
+    query, keys, values, mask, scale = node.input_values()
+    scaled = ops.multiply(ops.convert(query, ov.Type.f32), ops.convert(scale, ov.Type.f32))
+    return _Operands(scaled.output(0), keys, values, mask)
+
+
+_READERS = {"MatMul": _spelled_out, "ScaledDotProductAttention": _fused}
+
+
+def _untransposed(value: ov.Output) -> ov.Output:
+    """PyTorch's newer exporter joins the batch and the heads while it swaps the last two axes."""
+    joined = _is(value, "Reshape")
+    swap = _expect(value.get_node().input_value(0) if joined else value, "Transpose")
+    if _ints(swap, 1) != ([0, 2, 1] if joined else [0, 1, 3, 2]):
+        raise Unrecognised(_UNUSUAL)
+    return _expect(swap.input_value(0), "Reshape").input_value(0) if joined else swap.input_value(0)
 
 
 def _appended(present: ov.Output, past: ov.Output) -> ov.Output:
@@ -154,14 +166,12 @@ def _computed(
                 _fix(node, np.array(list(node.get_input_shape(0))))  # This cuts the weights off.
             elif node.get_type_name() == "Parameter" and node.get_friendly_name() in given:
                 _fix(node, given[node.get_friendly_name()])
-        passes = Manager()
-        passes.register_pass(ConstantFolding())
-        passes.run_passes(trial)
+        # This raises if an input is still needed. Constant folding would stop at a GatherND.
+        closed = ov.Model(trial.get_results(), [])
+        outputs = ov.Core().compile_model(closed, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})({})
     except RuntimeError as error:
         raise Unrecognised("its attention mask cannot be computed ahead") from error
-    if not all(_is(result.input_value(0), "Constant") for result in trial.get_results()):
-        raise Unrecognised("its attention mask depends on the tokens")
-    return [np.array(result.input_value(0).get_node().data) for result in trial.get_results()]
+    return list(outputs.to_tuple())
 
 
 def _fix(node: ov.Node, value: NDArray[Any]) -> None:
@@ -172,9 +182,10 @@ def _fix(node: ov.Node, value: NDArray[Any]) -> None:
 
 def _window(mask: NDArray[Any], context: int) -> int | None:
     if mask.shape[-2:] == (_NEW, context):
-        visible = mask == 0
+        visible = mask if mask.dtype == bool else mask == 0
         window = int(visible.reshape(-1, context)[-1].sum())
         distance = np.arange(context - _NEW, context)[:, None] - np.arange(context)
-        if (visible == ((distance >= 0) & (distance < window))).all() and (mask[~visible] <= _HIDDEN).all():
+        hides = mask.dtype == bool or (mask[~visible] <= _HIDDEN).all()
+        if hides and (visible == ((distance >= 0) & (distance < window))).all():
             return window if window < context else None
     raise Unrecognised("its attention mask is more than a causal one with a sliding window")
