@@ -116,6 +116,9 @@ class Dialect:
             message["content"] = self._as_written(entry)
             return
         content = self._escape(entry.content) if reasoning else self.reply_text(entry.content)
+        answer = "" if calls else self._as_written(entry).partition(traits.thinking.closer)[2]
+        if self._tokenizer.marker_pattern.search(answer):  # Such as those of a call that was not read
+            content = answer.lstrip()
         if reasoning and traits.reasoning_field:
             if calls and content and not traits.takes_reasoning_beside_text_and_calls:
                 reasoning, content = f"{reasoning}\n\n{content}", ""

@@ -113,6 +113,14 @@ def test_a_reply_that_is_rendered_again_has_the_markers_that_the_model_wrote_and
         assert chat.tokens[reply.body : reply.body + 1 + len(spelled)] == [marker, *spelled]
 
 
+def test_a_call_that_was_not_read_keeps_its_markers_when_its_reasoning_is_dropped(wearing):
+    with wearing("grouped").spawn() as chat:
+        say(chat, "Hi", "<think>\nHm.\n</think>\n\n<tool_call>tide</tool_call><|im_end|>")
+        chat.append("Go on.")
+        reply = chat.spans[1]
+        assert chat.tokens[reply.body : reply.end] == chat.encode("<tool_call>tide</tool_call><|im_end|>\n")
+
+
 def test_reasoning_at_the_start_of_given_content_is_reasoning(wearing):
     with wearing("grouped").spawn(
         messages=[user("Hi"), assistant("<think>Hm.</think>Yes."), user("And?")]
