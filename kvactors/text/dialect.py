@@ -69,16 +69,18 @@ class Dialect:
         return messages
 
     def render(self, messages: Sequence[ChatMessage], reply: bool, variables: Mapping[str, Any]) -> str:
-        """Where only a result's place tells which call it answers, results go in the order of the calls."""
-        ordered = list(messages)
-        for index, message in enumerate(messages):
-            if len(calls := calls_of(message)) > 1 and not self.traits.tells_results_apart:
-                places = {call.get("id"): place for place, call in enumerate(calls)}
+        arranged: list[ChatMessage] = []
+        index = 0
+        while index < len(messages):
+            message, results = messages[index], []
+            if len(calls := calls_of(message)) > 1 and self.traits.call_shape:
                 following = messages[index + 1 : index + 1 + len(calls)]
                 results = list(takewhile(lambda each: each["role"] == "tool", following))
-                results.sort(key=lambda each: places.get(each.get("tool_call_id"), len(calls)))
-                ordered[index + 1 : index + 1 + len(results)] = results
-        return self.template.render(ordered, reply, variables)
+                arranged += self._with_results(message, results)
+            else:
+                arranged.append(message)
+            index += 1 + len(results)
+        return self.template.render(arranged, reply, variables)
 
     def reply_text(self, text: str) -> str:
         """An assistant's given text, in which only the markers around its leading reasoning count."""
@@ -97,7 +99,7 @@ class Dialect:
         With `spaced`, it includes whitespace that a model would write as part of its first token.
         """
         asking, given = self.traits.heads(self.variables(framing))
-        if given.startswith(asking.rstrip()) and head.rstrip().endswith(asking.rstrip()[-8:]):
+        if asking and given.startswith(asking.rstrip()) and self.traits.reply_header.strip() in head:
             more = given.removeprefix(asking.rstrip())
             if more.strip() or (spaced and given.startswith(asking)):
                 return head.rstrip() + more
@@ -105,6 +107,24 @@ class Dialect:
         if head.rstrip().endswith(opening):
             return head + (f"\n{closing}\n\n" if head.endswith("\n") else closing)
         return head
+
+    def _with_results(self, message: ChatMessage, results: list[ChatMessage]) -> list[ChatMessage]:
+        """A message with several calls and what answers it, so that each result is seen with its call."""
+        calls, traits = calls_of(message), self.traits
+        if traits.shows_several_calls and traits.tells_results_apart:
+            return [message, *results]
+        places = {call["id"]: place for place, call in enumerate(calls) if "id" in call}
+        results = sorted(results, key=lambda each: places.get(each.get("tool_call_id"), len(calls)))
+        if traits.shows_several_calls:
+            return [message, *results]
+        # Each call gets a message, and its result comes next. The text stays with the first.
+        arranged: list[ChatMessage] = []
+        for place, call in enumerate(calls):
+            arranged.append({**message, "tool_calls": [call]})
+            if results and places.get(results[0].get("tool_call_id"), place) == place:
+                arranged.append(results.pop(0))
+            message = {"role": "assistant", "content": traits.call_shape and traits.call_shape[0]}
+        return arranged + results
 
     def _put_reply(self, message: dict[str, Any], entry: Entry, *, last: bool) -> None:
         traits, calls = self.traits, calls_of(message)
@@ -129,10 +149,10 @@ class Dialect:
                 content = self._as_written(entry)
             else:
                 content = f"{opening}{gap[:1]}{reasoning}{gap[:1]}{closing}{gap}{content}"
-        if calls and fits and traits.call_shape:
+        if calls and traits.call_shape:
             content = content or traits.call_shape[0]
             self._put_calls(calls, as_text=traits.call_shape[1])
-        elif calls and (form := traits.call_form) and not traits.call_shape and not form.xml:
+        elif calls and (form := traits.call_form) and not form.xml:
             # It teaches the model to call tools, and leaves earlier calls to be given as text.
             content += form.write(message.pop("tool_calls"))
         message["content"] = content
@@ -164,12 +184,12 @@ def calls_of(message: Mapping[str, Any] | None) -> list[dict[str, Any]]:
     calls = message.get("tool_calls") if message else None
     if not isinstance(calls, list):
         return []
-    functions = (call.get("function") if isinstance(call, dict) else None for call in calls)
-    return (
-        calls
-        if all(isinstance(f, dict) and isinstance(f.get("name"), str) and "arguments" in f for f in functions)
-        else []
-    )
+    for call in calls:
+        match call:
+            case {"function": {"name": str(), "arguments": _}}:
+                continue
+        return []
+    return calls
 
 
 def _short_id(call_id: str) -> str:

@@ -18,8 +18,8 @@ _MARK = sentinel()
 _MARKED = re.compile(f"{_MARK}([0-9]+?){_MARK}")
 _CALLS = 10**7
 """The label of call `n` of message `i` is `(n + 1) * _CALLS + i`. That of its content is `i`."""
-_PLACED = {"name", "tool_call_id", *REPLY_PARTS}
-"""The fields that the dialect finds a place for."""
+_PLACED = {"assistant": ("name", *REPLY_PARTS), "tool": ("name", "tool_call_id")}
+"""The fields that the dialect finds a place for. In other roles, that is only the name."""
 _USER = {"role": "user", "content": "a"}
 _ANCHOR = 16
 
@@ -58,11 +58,8 @@ class Rendering:
             calls = calls_of(message)
             for number, call in enumerate(calls):
                 if (number + 1) * _CALLS + index not in self._places:
-                    limit = (
-                        "shows only one tool call in a message" if number else "has no form for tool_calls"
-                    )
                     name = call["function"]["name"]
-                    raise _loss(f"{limit}, so the model would not see the call to {name!r:.80}")
+                    raise _loss(f"has no form for tool_calls, so the model would not see {name!r:.80}")
             if self._labels[index] in self._places or not (message["content"] or "").strip():
                 continue
             if calls:
@@ -72,9 +69,17 @@ class Rendering:
                     f"leaves out a {entry.role!r} message in this place, so the model would not see "
                     f"{entry.content[:40]!r}"
                 )
-        new = self._entries[first_new:]
-        for key in {key for entry in new for key, value in (entry.fields or {}).items() if value} - _PLACED:
-            without = [{k: v for k, v in m.items() if k != key} for m in self._messages[first_new:]]
+        unplaced = (
+            key
+            for entry in self._entries[first_new:]
+            for key, value in (entry.fields or {}).items()
+            if value and key not in _PLACED.get(entry.role, ("name",))
+        )
+        for key in dict.fromkeys(unplaced):
+            without = [
+                {k: v for k, v in m.items() if k != key or k in _PLACED.get(m["role"], ())}
+                for m in self._messages[first_new:]
+            ]
             if self._same([*self._messages[:first_new], *without], self._reply, self._text):
                 raise _loss(f"ignores the field {key!r:.80}, so the model would not see it")
 

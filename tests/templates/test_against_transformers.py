@@ -124,7 +124,12 @@ def test_given_calls_and_results(rt, ref, count):
             said = chat.decode(chat.tokens)
     except kv.InvalidRequest as error:
         said = str(error)
-    assert all(needle in said for needle in needles) or "chat template" in said
+    if ref.shows_calls:
+        assert all(needle in said for needle in needles)
+    else:
+        assert (
+            all(needle in said for needle in needles) or "no form for tool_calls" in said or "refuses" in said
+        )
 
 
 @pytest.mark.parametrize("thought", [{}, {"reasoning_content": THOUGHT}], ids=["at once", "after thought"])

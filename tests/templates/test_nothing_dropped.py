@@ -43,8 +43,7 @@ def test_what_has_another_place_is_put_there(wearing, template, message, shown):
         ("moving", {"role": "system", "content": "Be kind."}, "'system' message.*Be kind"),
         ("grouped", user("Hi", mood="glad"), "ignores the field 'mood'"),
         ("chatml", assistant(tool_calls=[call()]), "no form for tool_calls.*'tide'"),
-        ("channels", assistant(tool_calls=[call(), call("wind")]), "only one tool call.*'wind'"),
-        ("dated", assistant(tool_calls=[call(), call("wind")]), "One call at a time"),
+        ("grouped", user("Hi", reasoning_content="Hm."), "ignores the field 'reasoning_content'"),
     ],
 )
 def test_what_the_model_would_not_see_is_refused(wearing, template, message, error):

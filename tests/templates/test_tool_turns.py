@@ -151,6 +151,21 @@ def test_results_that_come_in_another_order_still_answer_their_calls(wearing, te
         assert (chat.tokens[:-1] == in_order.tokens[:-1]) == sorted_
 
 
+@pytest.mark.parametrize("template", ["dated", "channels"])
+def test_where_a_message_holds_one_call_each_gets_its_own(wearing, template):
+    rt, calls = wearing(template), [call(), call("wind", "def456UVW")]
+    results = [result("4 m"), result("Force 6", "def456UVW")]
+    pairs = [
+        each for made, got in zip(calls, results, strict=True) for each in (assistant(tool_calls=[made]), got)
+    ]
+    with rt.spawn(messages=[user("Hi"), *pairs]) as paired, rt.spawn(messages=[user("Hi")]) as chat:
+        for message in (assistant(tool_calls=calls), *results[::-1]):
+            chat.append(**message)
+        for each in (chat, paired):
+            each.generate(max_tokens=1)
+        assert chat.tokens[:-1] == paired.tokens[:-1]
+
+
 def test_a_calls_span_covers_it_and_a_rewind_into_it_removes_it(wearing):
     with wearing("grouped").spawn(
         messages=[user("Hi"), assistant(tool_calls=[call()]), result("4 m")]
