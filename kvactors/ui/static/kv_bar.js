@@ -140,7 +140,8 @@ export function kvBar(act, preview) {
     stretch(doomed, at ?? total, total, scale);
     thumb.style.left = `${(100 * Math.min(at ?? total, scale)) / scale}%`;
     setText(end, count(scale));
-    end.hidden = (1 - total / scale) * track.clientWidth < SCALE_LABEL_PIXELS;
+    // It has no width while JupyterLab changes theme.
+    if (track.clientWidth) end.hidden = (1 - total / scale) * track.clientWidth < SCALE_LABEL_PIXELS;
     setText(length, count(chat.kv));
     setText(limit, ` / ${count(chat.limit)}`);
     stretch(used, 0, total, chat.limit);
