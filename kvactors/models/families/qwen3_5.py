@@ -1,6 +1,7 @@
 """Dense Qwen3.5, for text: gated DeltaNet in most layers, and attention with an output gate in the rest."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -27,15 +28,26 @@ def _shaped(x: ov.Node, *shape: int) -> ov.Node:
     return ops.reshape(x, ints(0, 0, *shape), special_zero=True)
 
 
+def _heads(x: ov.Node, starts: Sequence[int], size: int) -> ov.Node:
+    """[batch, new, heads, size], where each head is the channels of `x` from one of `starts` on.
+
+    A split and a reshape would do, but the GPU plugin makes a view of those, which some kernels misread.
+    """
+    width = x.output(0).get_partial_shape()[2].get_length()
+    unit = math.gcd(width, size, *starts)
+    units = ints(*(at // unit for start in starts for at in range(start, start + size, unit)))
+    return _shaped(ops.gather(_shaped(x, width // unit, unit), units, scalar(2)), len(starts), size)
+
+
 @dataclass(frozen=True)
 class GatedAttention(Attention):
     """In `qkv`, each head's query is followed by a gate for that head's output."""
 
     def build(self, builder: "Builder", x: ov.Node) -> ov.Node:
         heads, kv_heads, size = builder.decoder.heads, builder.decoder.kv_heads, builder.decoder.head_size
-        both, k, v = _split(builder.linear(x, self.qkv), 2 * heads * size, kv_heads * size, kv_heads * size)
-        q, gate = _split(_shaped(both, heads, 2 * size), size, size)
-        q, k, v = _shaped(q, heads, size), _shaped(k, kv_heads, size), _shaped(v, kv_heads, size)
+        qkv, starts = builder.linear(x, self.qkv), range(0, 2 * (heads + kv_heads) * size, size)
+        q, gate = (_heads(qkv, starts[first : 2 * heads : 2], size) for first in (0, 1))
+        k, v = _heads(qkv, starts[2 * heads : -kv_heads], size), _heads(qkv, starts[-kv_heads:], size)
         y = builder.attend(q, k, v, self)
         return builder.linear(ops.multiply(y, ops.sigmoid(_shaped(gate, heads * size))), self.output)
 
@@ -62,17 +74,14 @@ class GatedDeltaNet:
         at, heads, vector = self.name, self.value_heads, builder.checkpoint.vector
         keys, values = self.key_heads * self.key_size, heads * self.value_size
         qkv, gate = _split(builder.linear(x, self.input), 2 * keys + values, values)
-        qkv = causal_convolution(builder, qkv, f"{at}.conv1d", self.taps, bias=False)
-        q, k, v = _split(ops.swish(qkv), keys, keys, values)
-        q, k = (_shaped(each, self.key_heads, self.key_size) for each in (q, k))
-        if heads > self.key_heads:
-            owners = ints(*(head * self.key_heads // heads for head in range(heads)))
-            q, k = (ops.gather(each, owners, scalar(2)) for each in (q, k))
+        qkv = ops.swish(causal_convolution(builder, qkv, f"{at}.conv1d", self.taps, bias=False))
+        shared = [head * self.key_heads // heads * self.key_size for head in range(heads)]
+        q, k = (_heads(qkv, [first + start for start in shared], self.key_size) for first in (0, keys))
+        v = _heads(qkv, range(2 * keys, 2 * keys + values, self.value_size), self.value_size)
 
         rate, step = _split(builder.linear(x, self.controls), heads, heads)
         step = ops.softplus(ops.add(step, floats(vector(f"{at}.dt_bias", heads), rank=3)))
         log_decay = ops.multiply(step, floats(-np.exp(vector(f"{at}.A_log", heads)), rank=3))
-        v = _shaped(v, heads, self.value_size)
         y = builder.norm(
             gated_delta_rule(builder, at, q, k, v, log_decay, ops.sigmoid(rate)), Norm(f"{at}.norm")
         )
