@@ -108,9 +108,9 @@ def serve(
         asyncio.run(run())
 
 
-def _keys(flags: list[str] | None) -> list[str] | None:
+def _keys(given: list[str] | None) -> list[str] | None:
     """The variable is removed, so that no child process has it. If it is empty, the server does not start."""
     variable = os.environ.pop(KEYS_VARIABLE, None)
-    if variable is None and not flags:
+    if variable is None and not given:
         return None
-    return [*(flags or ()), *(variable or "").replace(",", " ").split()]
+    return [*(given or ()), *(variable or "").replace(",", " ").split()]

@@ -11,7 +11,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.helpers import ids
 from tests.server.support import CHAT, HELLO, TEXT, strictly
 
-pytestmark = pytest.mark.server
+# The SDK marks /v1/completions as deprecated.
+pytestmark = [pytest.mark.server, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 DRAWN = {"temperature": 1, "seed": 7, "max_tokens": 24}
 
 
