@@ -110,6 +110,7 @@ def test_a_streaming_reply_parses_neither_earlier_messages_nor_its_own_start(slo
         monkeypatch.setattr(markdown._parser, "parse", lambda text: parsed.append(text) or parse(text))
         chat.submit("Go on", logit_bias={chat.encode("a")[0]: 100})
         until(lambda: len(parsed) > 3)
+    front.view.close()
     assert set("".join(parsed)) == {"a"}
     assert front.picture["error"] is None
 
