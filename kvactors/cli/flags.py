@@ -15,7 +15,7 @@ from kvactors.setting_keywords import SettingKeywords
 from kvactors.settings import Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MODEL_HELP = "A Hugging Face id, or a folder of safetensors or OpenVINO IR."
+_MODEL_HELP = "A Hugging Face id, a folder of safetensors or OpenVINO IR, or an ONNX file."
 ModelArgument = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 Model = Annotated[str, typer.Option("--model", "-m", help=_MODEL_HELP)]
 System = Annotated[str | None, typer.Option(help="The system prompt.")]

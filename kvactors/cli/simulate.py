@@ -46,7 +46,7 @@ def simulate(
         Path | None,
         typer.Argument(help="ShareGPT, OpenAI-messages or MT-Bench. Default: a built-in scenario."),
     ] = None,
-    model: Annotated[str, typer.Option("--model", "-m", help="A Hugging Face id, or a folder.")] = (
+    model: Annotated[str, typer.Option("--model", "-m", help="A hub id, a folder or an ONNX file.")] = (
         flags.DEFAULT_MODEL
     ),
     users: Annotated[

@@ -8,10 +8,14 @@ from tests.frontdoors.support import EXACT, Gate, config
 def alone(tiny):
     """What a fresh conversation replies to some tokens, with no batch-mates and no prefix cache."""
     with kv.start(tiny, engine="stateful", **EXACT) as runtime:
+        known = {}
 
         def reply(tokens, count, **options):
-            with runtime.spawn() as chat:
-                return chat.generate(tokens=tokens, max_tokens=count, **{"ignore_eos": True} | options).tokens
+            if (key := repr((tokens, count, options))) not in known:
+                with runtime.spawn() as chat:
+                    given = {"max_tokens": count, "ignore_eos": True} | options
+                    known[key] = chat.generate(tokens=tokens, **given).tokens
+            return list(known[key])
 
         yield reply
 
