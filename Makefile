@@ -4,13 +4,14 @@ VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 CPP = $(wildcard $(foreach at,kvactors/kernels/src tests/kernels,$(at)/*.cpp $(at)/*.h $(at)/*/*.h))
 
-.PHONY: demo test lab lint test-kernels test-gpu test-browser test-server test-trained test-cluster test-export test-templates bench
+.PHONY: demo test lab lint bench test-kernels test-gpu test-browser test-server test-trained test-cluster \
+	test-export test-templates test-wheel
 
 demo: $(VENV)/with-base
 	$(BIN)/kvactors demo
 
 test: $(VENV)/with-test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lab: $(VENV)/with-lab
 	$(BIN)/jupyter lab notebooks
@@ -53,6 +54,13 @@ test-export: .venv-export/with-test,export
 test-templates: VENV := .venv-export
 test-templates: .venv-export/with-test,export
 	TEMPLATES="$(TEMPLATES)" $(BIN)/pytest -m templates tests/templates
+
+# The wheel works outside the checkout, with the base dependencies alone, and its kernels compile.
+test-wheel:
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && cd "$$scratch" && \
+	$(PYTHON) -m venv venv && venv/bin/pip wheel --quiet --no-deps "$(CURDIR)" && \
+	venv/bin/pip install --quiet kvactors-*.whl && \
+	KVACTORS_CACHE=cache venv/bin/kvactors demo --kernels native && venv/bin/python -c "import kvactors.ui"
 
 bench: VENV := .venv-bench
 bench: export CMAKE_ARGS := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF \

@@ -33,8 +33,9 @@ def private_cache(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVACTORS_CACHE", str(kept))
         with contextlib.suppress(Unavailable):  # tests/kernels reports it.
-            library()
-        patch.setenv("KVACTORS_CACHE", str(shutil.copytree(kept, folder, dirs_exist_ok=True)))
+            built = library().path.parent
+            shutil.copytree(built, folder / built.relative_to(kept))
+        patch.setenv("KVACTORS_CACHE", str(folder))
         yield
 
 
