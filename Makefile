@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 CPP = $(wildcard $(foreach at,kvactors/kernels/src tests/kernels,$(at)/*.cpp $(at)/*.h $(at)/*/*.h))
 
-.PHONY: demo test lab lint bench test-kernels test-gpu test-browser test-server test-trained test-cluster \
+.PHONY: demo test lab lint bench test-kernels test-gpu test-browser test-server test-trained test-processes test-cluster \
 	test-export test-templates test-wheel
 
 demo: $(VENV)/with-base
@@ -41,6 +41,9 @@ test-server: $(VENV)/with-test-server
 # Downloads a model of 700 MB.
 test-trained: $(VENV)/with-test
 	$(BIN)/pytest -m trained
+
+test-processes: $(VENV)/with-test
+	$(BIN)/pytest -m processes
 
 test-cluster: $(VENV)/with-test-server $(VENV)/with-cluster
 	$(BIN)/pytest -m cluster

@@ -184,6 +184,7 @@ def test_a_failed_device_ends_the_run_and_marks_no_record(files, monkeypatch):
     assert (files.run(RECORDS).status, files.rows()) == (1, [])
 
 
+@pytest.mark.processes
 def test_a_killed_run_resumes_with_the_same_replies(tiny, tmp_path):
     source, output, prompts = tmp_path / "in", tmp_path / "out", [f"Say {n}" for n in range(60)]
     source.write_text(lines({"prompt": prompt} for prompt in prompts))

@@ -61,6 +61,7 @@ def test_bad_input_is_named(invoke, arguments, typed, named):
     assert (done.status, done.out, named in done.err) == (1, "", True)
 
 
+@pytest.mark.processes
 def test_a_closed_pipe_is_quiet(tiny):
     command = [*COMMAND, "run", "Hi", "-m", tiny, "--set", "regex=Q{8000}", "--max-tokens", "8000"]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -70,6 +71,7 @@ def test_a_closed_pipe_is_quiet(tiny):
         assert process.stderr.read() == b"" or sys.platform == "win32"
 
 
+@pytest.mark.processes
 def test_the_version():
     done = subprocess.run([*COMMAND, "--version"], capture_output=True, text=True, check=True)
     assert done.stdout.startswith("kvactors 0.")

@@ -11,6 +11,7 @@ from tests.cli.conftest import COMMAND
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 
 
+@pytest.mark.processes
 def test_a_paste_is_one_message(tiny, tmp_path):
     import pexpect
 

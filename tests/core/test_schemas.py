@@ -187,6 +187,7 @@ def test_a_validators_refusal_is_our_error(runtime):
         values(runtime, Never, n=1)
 
 
+@pytest.mark.processes
 def test_pydantic_is_optional():
     code = """
 import sys, dataclasses
