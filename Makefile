@@ -23,9 +23,9 @@ lint: $(VENV)/with-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs the Debian packages that .ci/run names.
+# Needs the Debian packages that .ci/run names. It repeats the quick tests too, with all cores in one process.
 test-kernels: $(VENV)/with-test
-	$(BIN)/pytest -m kernels
+	$(BIN)/pytest -m "" tests/kernels
 
 # OpenVINO's GPU plugin on a stand-in for the device. Needs the Debian packages that .ci/run names.
 test-gpu: $(VENV)/with-test

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import shutil
 
 import pytest
@@ -10,6 +11,13 @@ from tests.helpers import Oracle
 from tests.tiny import write_tiny_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_configure(config):
+    """Parallel workers get cores of their own, as OpenVINO's threads spin while they wait for each other."""
+    if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
+        cores, number = sorted(os.sched_getaffinity(0)), int(worker["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[number % worker["workercount"] :: worker["workercount"]] or cores)
 
 
 @pytest.fixture(scope="session")

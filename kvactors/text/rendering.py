@@ -81,7 +81,10 @@ class Rendering:
                 for m in self._messages[first_new:]
             ]
             if self._same([*self._messages[:first_new], *without], self._reply, self._text):
-                raise _loss(f"ignores the field {key!r:.80}, so the model would not see it")
+                raise _loss(
+                    f"ignores the field {key!r:.80}, so the model would not see it. "
+                    "Put it in the content, or leave it out"
+                )
 
     def _is_ever_shown(self, index: int) -> bool:
         """Some templates show a system prompt only once there is a user's message, or while it is last."""

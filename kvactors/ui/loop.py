@@ -19,7 +19,7 @@ class UiLoop:
         self._lock = threading.Lock()
         self._jobs = 0
         self._loop: asyncio.AbstractEventLoop
-        self._thread: threading.Thread
+        self._thread: threading.Thread | None = None
         self._owners: dict[asyncio.Task[None], object] = {}
 
     def start(self, owner: object, job: Job) -> Future[threading.Thread | None]:
@@ -29,7 +29,7 @@ class UiLoop:
             if not self._jobs:
                 self._loop = asyncio.new_event_loop()
                 self._thread = threading.Thread(
-                    target=_run, args=[self._loop], name="kvactors-ui", daemon=True
+                    target=_run, args=[self._loop, self._thread], name="kvactors-ui", daemon=True
                 )
                 self._thread.start()
             self._jobs += 1
@@ -39,7 +39,7 @@ class UiLoop:
     def cancel(self, owner: object) -> None:
         """End the jobs of `owner`. If they were the last, the thread is gone on return."""
         # At exit, when the collector closes every widget, no other thread runs or can be started.
-        if not self._jobs or sys.is_finalizing():
+        if self._thread is None or not self._thread.is_alive() or sys.is_finalizing():
             return
         ended = self.start(None, partial(self._cancel, owner))
         if threading.current_thread() is not self._thread and (thread := ended.result()) is not None:
@@ -65,7 +65,9 @@ class UiLoop:
             ended.set_result(None if self._jobs else self._thread)
 
 
-def _run(loop: asyncio.AbstractEventLoop) -> None:
+def _run(loop: asyncio.AbstractEventLoop, previous: threading.Thread | None) -> None:
+    if previous is not None:
+        previous.join()  # It has no jobs, but may not have ended yet.
     try:
         loop.run_forever()
     finally:

@@ -77,7 +77,7 @@ def test_every_part_of_a_message_has_a_limit_and_the_error_is_short(oracle, send
     [
         lambda rt, text: rt.encode(text),
         lambda rt, text: rt.spawn().generate(text, max_tokens=1),
-        lambda rt, text: rt.spawn().append("a", note=text),
+        lambda rt, text: rt.spawn().append("a", name=text),
         lambda rt, text: rt.spawn("a").score(text),
         lambda rt, text: rt.spawn().choose("a", ["b", text]),
     ],
