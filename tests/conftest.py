@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -14,7 +15,9 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def pytest_configure(config):
-    """Parallel workers get cores of their own, as OpenVINO's threads spin while they wait for each other."""
+    # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Parallel workers get cores of their own, as OpenVINO's threads spin while they wait for each other.
     if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
         cores, number = sorted(os.sched_getaffinity(0)), int(worker["workerid"].removeprefix("gw"))
         os.sched_setaffinity(0, cores[number % worker["workercount"] :: worker["workercount"]] or cores)
