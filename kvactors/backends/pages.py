@@ -1,8 +1,10 @@
 """The paged cache's tensors: in host memory for a CPU, and in device memory for a GPU."""
 
+import contextlib
 import math
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +14,7 @@ import openvino as ov
 from kvactors.kvcache.base import Bytes
 
 FIRST_PAGES = 64
+_MADV_POPULATE_WRITE = 23
 # A blocking write to an OpenCL buffer, the default kind, may return before it lands, and the plugin's
 # queues do not keep order, so an inference could overtake it. A copy to unified memory ends first.
 _USM = {"SHARED_MEM_TYPE": "USM_DEVICE_BUFFER"}
@@ -36,10 +39,18 @@ class MappedPages(_Pages):
 
     def __init__(self, sizes: list[int], budget: int) -> None:
         super().__init__(sizes, budget)
-        self.arrays = [_untouched(max(self.capacity, 1), size) for size in sizes]
+        # NumPy would ask for huge pages, whose first use costs 2 MB a tensor and is slow in a VM.
+        private, count = mmap.ACCESS_COPY if os.name == "posix" else mmap.ACCESS_WRITE, max(self.capacity, 1)
+        self._maps = [mmap.mmap(-1, count * size, access=private) for size in sizes]
+        self.arrays = [np.frombuffer(memory, np.uint8).reshape(count, -1) for memory in self._maps]
 
     def prepare(self, page: int) -> None:
-        """The operating system does it."""
+        """Taking its memory in one call costs half as much as a page fault for every 4 KB."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # Kernels before 5.14 lack it.
+                for memory, size in zip(self._maps, self._sizes, strict=True):
+                    skew = page * size % mmap.PAGESIZE
+                    memory.madvise(_MADV_POPULATE_WRITE, page * size - skew, size + skew)
 
     def read(self, page: int, into: Bytes) -> None:
         np.concatenate([array[page] for array in self.arrays], out=into)
@@ -130,10 +141,3 @@ class RemotePages(_PluginPages):
         return ov.RemoteTensor(
             tensor, ov.Coordinate([start] + [0] * len(shape)), ov.Coordinate([stop, *shape])
         )
-
-
-def _untouched(pages: int, size: int) -> Bytes:
-    """NumPy would ask for huge pages, whose first use costs 2 MB a tensor and is slow in a VM."""
-    private = mmap.ACCESS_COPY if os.name == "posix" else mmap.ACCESS_WRITE
-    memory = mmap.mmap(-1, pages * size, access=private)
-    return np.frombuffer(memory, np.uint8).reshape(pages, size)
