@@ -92,6 +92,7 @@ def test_an_editor_and_a_draft_never_cross_conversations(screen):
     view.page.keyboard.press("Enter")
     expect(editor).to_be_hidden()
     view.branch("first").click()
+    expect(editor).to_be_visible()  # Unlike a click, a press does not wait for that.
     editor.press("Enter")
     expect(view.messages.nth(1).locator(".kva-text")).to_have_text("Changed")
     assert view.value("twin.tokens") == before
