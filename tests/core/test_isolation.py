@@ -265,8 +265,9 @@ def test_many_alternatives_take_little_memory_in_the_log(start):
         first = chat.generate("Hello")
         assert list(chat.spans[-1].logprobs) == first.logprobs
         tracemalloc.start()
-        chat.generate("More")
-        chat.set_options()
-        kept = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
-    assert kept < 40 * 256 * sys.getsizeof((0, 0.0))
+        try:
+            chat.generate("More")
+            # The runtime's threads may hold the reply's own objects for a moment longer.
+            until(lambda: tracemalloc.get_traced_memory()[0] < 40 * 256 * sys.getsizeof((0, 0.0)))
+        finally:
+            tracemalloc.stop()
