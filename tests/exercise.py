@@ -162,7 +162,8 @@ class Client:
 
     def score(self, random):
         chat = self._pick(random)
-        if self.logs[chat] and chat.spans[-1].role == "raw":
+        # Only after bare ids: half a header is raw too, but `score` completes it first.
+        if self.logs[chat] and (last := chat.spans[-1]).role == "raw" and last.body < last.end:
             with self._may_fail_sampling():
                 assert chat.score("EF") == pytest.approx(self._score(self.logs[chat], self.rt.encode("EF")))
 

@@ -13,9 +13,10 @@ from kvactors.models import load_model
 from tests import exercise, soak
 from tests.hash_engine import assert_balanced
 
-randoms = st.randoms(use_true_random=False)
+# Hypothesis draws only each verb's seed: how many choices a verb makes depends on when a fault fires.
+randoms = st.randoms(use_true_random=True)
 QUICK = settings(
-    max_examples=10, stateful_step_count=50, deadline=None, derandomize=True, database=None,
+    max_examples=20, stateful_step_count=50, deadline=None, derandomize=True, database=None,
     suppress_health_check=list(HealthCheck),
 )  # fmt: skip
 
