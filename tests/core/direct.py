@@ -1,6 +1,7 @@
 """An engine that a test steps by hand, with no worker and no actors."""
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 from kvactors.backends.devices import plan_devices
 from kvactors.engine.engine import Engine
@@ -30,7 +31,10 @@ def score(tokens, continuations):
 class Driver:
     def __init__(self, model, **settings):
         settings = Settings.parse({"devices": ["CPU"], "kv_budget": "8MiB"} | settings)
-        self.engine = Engine(EngineFactory(model, plan_devices(settings)[0], settings))
+        # Not on the main thread, where a later Ctrl-C would crash: see docs/architecture.md.
+        with ThreadPoolExecutor(1) as pool:
+            factory = EngineFactory(model, plan_devices(settings)[0], settings)
+            self.engine = pool.submit(Engine, factory).result()
         self.factory = SequenceFactory(Tokenizer.load(model.tokenizer), model.vocab_size, frozenset([EOS]))
         self.tokens = defaultdict(list)
         self.endings = {}
