@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-CPP = $(wildcard $(foreach at,kvactors/kernels/src tests/kernels,$(at)/*.cpp $(at)/*.h $(at)/*/*.h))
+CPP = $(wildcard $(foreach at,kvactors/backends/native/src tests/kernels,$(at)/*.cpp $(at)/*.h $(at)/*/*.h))
 
 .PHONY: demo test lab lint bench test-kernels test-gpu test-browser test-server test-trained test-processes test-cluster \
 	test-export test-templates test-wheel

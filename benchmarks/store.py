@@ -13,7 +13,7 @@ from pathlib import Path
 
 import kvactors as kv
 from benchmarks.actors import Figures, fed, noise, resident, start, timed
-from kvactors.text.transcript import Transcript
+from kvactors.history.transcript import Transcript
 from tests.tiny import write_tiny_model
 
 
@@ -21,7 +21,7 @@ def fill(model: Path, store: Path, count: int) -> None:
     """With conversations that each have a system prompt and ids of their own. It goes straight to the
     database, a thousand to a commit, as spawning them would take minutes."""
     with kv.start(model, devices=["CPU"], store=store) as rt:
-        record, database = rt.spawn("Be brief.")._actor.committed, rt._ctx.keeper.database
+        record, database = rt.spawn("Be brief.")._actor.committed, rt._ctx.persistence.database
         log, tokenizer = record.history.log, rt._ctx.processor.tokenizer
 
         def own(number: int) -> Transcript:

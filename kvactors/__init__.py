@@ -1,9 +1,13 @@
 """Many concurrent LLM conversations on OpenVINO, each an actor that owns its KV cache."""
 
-from kvactors import _no_telemetry  # noqa: F401  # isort: skip  # Before anything else imports OpenVINO.
+from kvactors._base import no_telemetry  # noqa: F401  # isort: skip  # Before anything else imports OpenVINO.
 from kvactors import ort
-from kvactors.blocking import BlockingConversation, BlockingRuntime, BlockingTurn, start
-from kvactors.conversation import Conversation
+from kvactors._base.option_keywords import OptionKeywords
+from kvactors.api.blocking import BlockingConversation, BlockingRuntime, BlockingTurn, start
+from kvactors.api.conversation import Conversation
+from kvactors.api.runtime import Restored, Runtime, open_runtime
+from kvactors.api.setting_keywords import SettingKeywords
+from kvactors.api.stream import Pending, Turn
 from kvactors.errors import (
     Closed,
     ContextOverflow,
@@ -42,13 +46,9 @@ from kvactors.messages import (
     SetDynamicOptions,
     SetOptions,
 )
-from kvactors.option_keywords import OptionKeywords
 from kvactors.options import Options
 from kvactors.replies import Delta, Node, Part, Reply, Span, TokenLogprob, ToolCall, Usage
-from kvactors.runtime import Restored, Runtime, open_runtime
-from kvactors.setting_keywords import SettingKeywords
 from kvactors.settings import Device
-from kvactors.turn import Pending, Turn
 
 __all__ = [
     "ActorStats",

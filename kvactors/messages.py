@@ -5,8 +5,8 @@ from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
-from kvactors._chat_messages import clean_messages
-from kvactors._validation import checked
+from kvactors._base.chat_messages import clean_messages
+from kvactors._base.validation import checked
 from kvactors.errors import InvalidRequest
 from kvactors.options import OptionPatch
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta
 
-from kvactors._validation import MAX_INT, Takes, checked, converters, refuse_unknown
+from kvactors._base.option_keywords import OptionFields
+from kvactors._base.validation import MAX_INT, Takes, checked, converters, refuse_unknown
 from kvactors.errors import InvalidRequest
-from kvactors.option_keywords import OptionFields
 from kvactors.schemas.tools import as_tool_choice, as_tools
 from kvactors.schemas.values import as_schema
 

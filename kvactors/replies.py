@@ -5,8 +5,8 @@ from typing import Any, Generic, Literal
 
 import msgspec
 
+from kvactors._base.option_keywords import Value
 from kvactors.errors import InvalidRequest
-from kvactors.option_keywords import Value
 from kvactors.schemas.values import decode_value
 
 FinishReason = Literal["eos", "stop", "tool_calls", "length", "timeout", "cancelled"]

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from kvactors._validation import Takes, checked, converters, refuse_unknown
+from kvactors._base.validation import Takes, checked, converters, refuse_unknown
 from kvactors.errors import InvalidRequest
 from kvactors.events import Event, Trace
 

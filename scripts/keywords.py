@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvactors._validation import Takes
+from kvactors._base.validation import Takes
 from kvactors.options import Options
 from kvactors.settings import Settings
 
@@ -129,8 +129,8 @@ def sources() -> dict[Path, str]:
         )
 
     return {
-        PACKAGE / "option_keywords.py": written(OPTIONS, Options),
-        PACKAGE / "setting_keywords.py": written(SETTINGS, Settings),
+        PACKAGE / "_base" / "option_keywords.py": written(OPTIONS, Options),
+        PACKAGE / "api" / "setting_keywords.py": written(SETTINGS, Settings),
     }
 
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import kvactors as kv
-from kvactors.kernels.build import Unavailable, library
+from kvactors.backends.native.build import Unavailable, library
 from tests.hash_engine import install_hash_engine
 from tests.helpers import Oracle
 from tests.tiny import write_tiny_model

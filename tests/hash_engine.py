@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from kvactors.backends.runner import Backend
-from kvactors.engine.factory import EngineFactory
+from kvactors.backends.select import BackendSelector
 from kvactors.engine.jobs import Free
 from kvactors.engine.sequence import Generation
 from kvactors.kvcache.base import Capabilities
@@ -111,7 +111,7 @@ def install_hash_engine(monkeypatch):
 
     draw = Generation._next
     monkeypatch.setattr(Generation, "_next", lambda *args: faults.sample_hook() or draw(*args))
-    monkeypatch.setattr(EngineFactory, "build", build)
+    monkeypatch.setattr(BackendSelector, "build", build)
     return faults
 
 

@@ -6,7 +6,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from kvactors import messages
-from kvactors._threads import Promise, until_done, wait
+from kvactors._base.threads import Promise, until_done, wait
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.draft_hints import DraftHints
@@ -15,12 +15,12 @@ from kvactors.actors.replying import Replying
 from kvactors.actors.verbs import VERBS, Outcome
 from kvactors.errors import KvActorsError, as_error
 from kvactors.events import ActorChanged, ActorState, ActorStats, Change, MessageFailed, Replied
+from kvactors.history.transcript import Transcript
 from kvactors.replies import Reply, Usage
 from kvactors.store.record import Record
-from kvactors.text.transcript import Transcript
 
 if TYPE_CHECKING:
-    from kvactors.actors.keeper import Keeper
+    from kvactors.actors.persistence import Persistence
 
 logger = logging.getLogger("kvactors")
 READER_TICK = 0.25
@@ -38,10 +38,10 @@ class Actor:
         binding: DeviceBinding,
         hints: DraftHints | None = None,
         *,
-        keeper: "Keeper | None",
+        persistence: "Persistence | None",
     ) -> None:
-        """With a `keeper`, it is in the store."""
-        self.ctx, self.binding, self.keeper = ctx, binding, keeper
+        """With a `persistence`, it is in the store."""
+        self.ctx, self.binding, self.persistence = ctx, binding, persistence
         self.unloaded = False
         """Whether its KV is in the store only. Then nothing but handles and mail keep it in memory."""
         self.discarded = False
@@ -113,11 +113,11 @@ class Actor:
         self.ctx.events.emit(ActorChanged(device=device, actor=self.name, change=change, tokens=self.length))
 
     async def _serve(self) -> None:
-        if self.keeper:
-            self.keeper.note(self, idle=False)
+        if self.persistence:
+            self.persistence.note(self, idle=False)
         await self.mailbox.serve(self._handle)
-        if self.keeper:
-            self.keeper.note(self, idle=not self.mailbox.serving)
+        if self.persistence:
+            self.persistence.note(self, idle=not self.mailbox.serving)
 
     async def _handle(self, envelope: Envelope) -> None:
         """Gives `envelope` its one outcome, whatever happens."""
@@ -125,8 +125,12 @@ class Actor:
         timeout = self._timeout(message)
         timer = timeout and asyncio.get_running_loop().call_later(timeout, envelope.halted.set, "timeout")
         try:
-            if self.keeper and self.unloaded and not isinstance(message, messages.Close | Unload | Capture):
-                await self._load(self.keeper)
+            if (
+                self.persistence
+                and self.unloaded
+                and not isinstance(message, messages.Close | Unload | Capture)
+            ):
+                await self._load(self.persistence)
             if isinstance(message, _COMPUTING):
                 own = message.changes() if isinstance(message, messages.Generating) else {}
                 self._use_salt(own.get("cache_salt", self.options.cache_salt))
@@ -148,13 +152,13 @@ class Actor:
 
     async def commit(self, outcome: Outcome) -> None:
         """The one place where a conversation changes. Its sender has heard nothing yet."""
-        if self.keeper and (outcome.history or outcome.options or outcome.lineage):
+        if self.persistence and (outcome.history or outcome.options or outcome.lineage):
             changed = (
                 outcome.history or self.history,
                 outcome.options or self.options,
                 outcome.lineage or self.lineage,
             )
-            await wait(self.keeper.database.put(Record(self.name, *changed)))
+            await wait(self.persistence.database.put(Record(self.name, *changed)))
         if outcome.history is not None:
             before, after = self.history.log, outcome.history.log
             if len(after.tokens) < len(before.tokens):
@@ -229,8 +233,8 @@ class Actor:
                 logger.warning("%s: a stream was ended, as its reader had stalled and mail waits", self.name)
                 envelope.halt("timeout")
 
-    async def _load(self, keeper: "Keeper") -> None:
+    async def _load(self, persistence: "Persistence") -> None:
         self.ctx.registry.set_loaded(self.name, self, True)
         self.unloaded = False
-        await keeper.load_kv(self)
+        await persistence.load_kv(self)
         self.announce("loaded")

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
-from kvactors._threads import Promise, until_done, wait
+from kvactors._base.threads import Promise, until_done, wait
 from kvactors.engine.jobs import Align, Export, Fork, Free, GenerateJob, Import, Job, KvOp, Park, Update
 from kvactors.errors import ContextOverflow, DeviceFailed
 from kvactors.kvcache.base import CacheUsage, KvImage, Tokens

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from kvactors._threads import Promise, ThreadPool
+from kvactors._base.threads import Promise, ThreadPool
 from kvactors.actors.mailbox import Envelope
 from kvactors.events import call_back
 from kvactors.replies import Delta

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvactors._threads import Promise, until_done, wait, wait_shielded
+from kvactors._base.threads import Promise, until_done, wait, wait_shielded
 from kvactors.actors.actor import Actor
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Capture, Envelope
@@ -40,11 +40,13 @@ async def save(
                 saved.add(actor.name)
                 with_kv = await _unless_closed(ctx, _capture(actor, kv=True)) if kv else None
                 await ctx.files.run(partial(writer.add, captured[0], with_kv[1] if with_kv else None))
-        if keeper := ctx.keeper:  # Whether a conversation is in memory is only a matter of timing.
-            for name in await ctx.files.run(keeper.database.names):
-                if name not in saved and (record := await ctx.files.run(partial(keeper.database.read, name))):
+        if persistence := ctx.persistence:  # Whether a conversation is in memory is only a matter of timing.
+            for name in await ctx.files.run(persistence.database.names):
+                if name not in saved and (
+                    record := await ctx.files.run(partial(persistence.database.read, name))
+                ):
                     await ctx.files.run(
-                        partial(writer.add, record, await keeper.read_kv(name) if kv else None)
+                        partial(writer.add, record, await persistence.read_kv(name) if kv else None)
                     )
         await ctx.files.run(partial(writer.commit, meta))
     finally:

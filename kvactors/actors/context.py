@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kvactors._threads import ThreadPool
+from kvactors._base.threads import ThreadPool
 from kvactors.actors.input_processor import InputProcessor
 from kvactors.actors.name_queue import NameQueue
 from kvactors.actors.registry import Registry
@@ -14,7 +14,7 @@ from kvactors.workers.router import Router
 
 if TYPE_CHECKING:
     from kvactors.actors.actor import Actor
-    from kvactors.actors.keeper import Keeper
+    from kvactors.actors.persistence import Persistence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class RuntimeContext:
     router: Router
     registry: "Registry[Actor]"
     names: NameQueue
-    keeper: "Keeper | None"
+    persistence: "Persistence | None"
     """None without a store."""
     events: EventLog
     files: ThreadPool

@@ -2,8 +2,8 @@
 
 from collections import deque
 
+from kvactors.history.transcript import Transcript
 from kvactors.sampling.ngram import MAX_MATCH, pack
-from kvactors.text.transcript import Transcript
 
 MAX_HINTS, MAX_HINT_TOKENS = 8, 4096
 

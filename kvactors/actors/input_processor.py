@@ -9,23 +9,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from kvactors._chat_messages import RAW
-from kvactors._threads import ThreadPool
-from kvactors._validation import checked
+from kvactors._base.chat_messages import RAW
+from kvactors._base.threads import ThreadPool
+from kvactors._base.validation import checked
 from kvactors.engine.sequence import SequenceFactory
 from kvactors.errors import ContextOverflow, InvalidRequest
+from kvactors.history.transcript import Transcript
+from kvactors.history.tree import History
 from kvactors.messages import Append, Choose, Edit, Feed, Generate, Regenerate, Sample, Score, SetOptions
 from kvactors.models import Model
 from kvactors.options import OptionPatch, Options
+from kvactors.parsers.reply_entries import message_parts
 from kvactors.replies import Delta, Part
 from kvactors.store.record import Record
 from kvactors.store.snapshot import Origin
-from kvactors.text.history import History
-from kvactors.text.model_text import ModelText
-from kvactors.text.prompter import Prompter, check_size, size
-from kvactors.text.reply_entries import message_parts
-from kvactors.text.template import ChatMessage
-from kvactors.text.transcript import Transcript
+from kvactors.templates.model_text import ModelText
+from kvactors.templates.prompter import Prompter, check_size, size
+from kvactors.templates.template import ChatMessage
 
 T = TypeVar("T")
 MAX_CHOICES, MAX_CHOICE_CHARS, MAX_STOP_TOKENS = 1024, 2**20, 2**16

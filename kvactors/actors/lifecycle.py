@@ -4,7 +4,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from kvactors._threads import Promise, until_done, wait
+from kvactors._base.threads import Promise, until_done, wait
 from kvactors.actors.actor import Actor
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
@@ -41,7 +41,7 @@ def delete(actor: Actor) -> Promise[None]:
     """Closes it and erases what is stored of it. Once that has worked, it is not done again."""
     actor.discarded = True
     closing = actor.mailbox.close().outcome
-    if actor.keeper is None:
+    if actor.persistence is None:
         return closing
     if actor.deletion is None or (actor.deletion.done() and actor.deletion.error()):
         actor.deletion = delete_named(actor.ctx, actor.name)
@@ -53,9 +53,9 @@ def delete_named(ctx: RuntimeContext, name: str) -> Promise[None]:
         if (actor := ctx.registry.get(name)) is not None:
             actor.discarded = True
             await until_done(actor.mailbox.close().outcome)
-        if ctx.keeper is not None:
+        if ctx.persistence is not None:
             try:
-                await ctx.keeper.delete(name)
+                await ctx.persistence.delete(name)
             except StoreError as error:  # It may have been sent with `tell`.
                 logger.warning("%s was not deleted: %s", name, error)
                 raise
@@ -64,14 +64,17 @@ def delete_named(ctx: RuntimeContext, name: str) -> Promise[None]:
 
 
 async def _from_store(ctx: RuntimeContext, name: str, device: str | None) -> Actor | None:
-    if ctx.keeper is None or (record := await ctx.files.run(partial(ctx.keeper.database.read, name))) is None:
+    if (
+        ctx.persistence is None
+        or (record := await ctx.files.run(partial(ctx.persistence.database.read, name))) is None
+    ):
         return None
     try:
         ctx.processor.check_record(record)
     except InvalidRequest as error:
         raise StoreError(f"The stored conversation {name!r} does not suit this model: {error}") from None
     binding = DeviceBinding.place(ctx.router, record.history.log.tokens, record.options, device)
-    actor = Actor(ctx, record, binding, keeper=ctx.keeper)
+    actor = Actor(ctx, record, binding, persistence=ctx.persistence)
     actor.unloaded = True
     ctx.registry.add([name], lambda _: actor, stored=True)
     actor.mailbox.post(loading := Envelope(Load()), waits=True)

@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from kvactors._threads import Promise, check_process
+from kvactors._base.threads import Promise, check_process
 from kvactors.actors.output_stream import OutputStream
 from kvactors.errors import Closed, Overloaded
 from kvactors.messages import Close, Generating, Message, Sample

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from kvactors._threads import Promise, until_done
+from kvactors._base.threads import Promise, until_done
 from kvactors.errors import Closed, as_error
 
 T = TypeVar("T")

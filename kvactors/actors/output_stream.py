@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 
-from kvactors._threads import Promise
+from kvactors._base.threads import Promise
 from kvactors.replies import Delta, FinishReason
 
 

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Generic, TypeVar
 
-from kvactors._threads import check_process
-from kvactors._validation import checked_name
+from kvactors._base.threads import check_process
+from kvactors._base.validation import checked_name
 from kvactors.errors import Closed, InvalidRequest
 
 A = TypeVar("A")

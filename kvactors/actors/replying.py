@@ -11,15 +11,15 @@ from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Envelope
 from kvactors.engine.jobs import FeedJob, GenerateJob, Update
 from kvactors.errors import ContextOverflow
+from kvactors.history.transcript import Transcript
+from kvactors.history.tree import History
 from kvactors.options import Options
+from kvactors.parsers.offered_tools import check_tools
+from kvactors.parsers.reply_entries import parsed
+from kvactors.parsers.reply_format import ReplyFormat
+from kvactors.parsers.reply_reader import DeltaReader
 from kvactors.replies import Delta, FinishReason, Reply, Usage
 from kvactors.schemas.values import STRUCT_KEY
-from kvactors.text.history import History
-from kvactors.text.offered_tools import check_tools
-from kvactors.text.reply_entries import parsed
-from kvactors.text.reply_format import ReplyFormat
-from kvactors.text.reply_reader import DeltaReader
-from kvactors.text.transcript import Transcript
 
 Hints = tuple[bytes, ...] | None
 

@@ -5,7 +5,7 @@ import secrets
 
 import msgspec
 
-from kvactors.text.history import History
+from kvactors.history.tree import History
 
 
 def derive_seed(*parts: object) -> int:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import anyio
 from msgspec.structs import replace
 
-from kvactors._threads import (
+from kvactors._base.threads import (
     Promise,
     ThreadPool,
     loop_caller,
@@ -30,13 +30,13 @@ from kvactors.actors.registry import Registry, variants
 from kvactors.engine.sequence import SequenceFactory
 from kvactors.errors import InvalidRequest, KvActorsError, SnapshotError
 from kvactors.events import EventLog
+from kvactors.history.tree import History
 from kvactors.kvcache.base import KvImage
 from kvactors.models import Model
 from kvactors.settings import Settings
 from kvactors.store import archive, snapshot
 from kvactors.store.record import Record
-from kvactors.text.history import History
-from kvactors.text.model_text import ModelText
+from kvactors.templates.model_text import ModelText
 from kvactors.workers.base import Worker
 from kvactors.workers.local import LocalWorkers
 from kvactors.workers.router import Router
@@ -193,7 +193,7 @@ class Supervisor:
     @asynccontextmanager
     async def _admitting(self, stored: bool = True) -> AsyncIterator[Admit]:
         """The conversations that the block admits are stored together at its end, or else none is left."""
-        ctx, keeper, made = self.ctx, self.ctx.keeper if stored else None, list[Actor]()
+        ctx, persistence, made = self.ctx, self.ctx.persistence if stored else None, list[Actor]()
 
         async def admit(
             names: Iterable[str], record: Record, device: str | None, image: KvImage | None
@@ -202,7 +202,7 @@ class Supervisor:
             binding = DeviceBinding.place(ctx.router, tokens, record.options, device)
 
             def make(free: str) -> Actor:
-                made.append(Actor(ctx, record._replace(name=free), binding, keeper=keeper))
+                made.append(Actor(ctx, record._replace(name=free), binding, persistence=persistence))
                 return made[-1]
 
             actor = ctx.registry.add(names, make)
@@ -212,8 +212,8 @@ class Supervisor:
 
         try:
             yield admit
-            if keeper:
-                await keeper.create(made)
+            if persistence:
+                await persistence.create(made)
         except BaseException as error:
             for actor in made:
                 actor.discarded = True
@@ -237,7 +237,7 @@ class Supervisor:
                 self._group.stop()
                 if started.error() is None:
                     ctx = started.result()
-                    for pool in (ctx.processor, ctx.files, ctx.callbacks, ctx.keeper):
+                    for pool in (ctx.processor, ctx.files, ctx.callbacks, ctx.persistence):
                         if pool is not None:
                             pool.close()
             finally:
@@ -247,12 +247,12 @@ class Supervisor:
     async def _main(self, settings: Settings, events: EventLog, started: Promise[RuntimeContext]) -> None:
         group = self._group
         processor = InputProcessor(group.model, group.text, group.sequences)
-        keeper, registry = None, Registry[Actor](_age)
+        persistence, registry = None, Registry[Actor](_age)
         if settings.store is not None:
-            from kvactors.actors.keeper import Keeper  # Only here, as it would slow every start.
+            from kvactors.actors.persistence import Persistence  # Only here, as it would slow every start.
 
-            keeper = Keeper(settings.store, settings, processor.origin)
-            registry = Registry(_age, keeper.database, keeper.database.first_number)
+            persistence = Persistence(settings.store, settings, processor.origin)
+            registry = Registry(_age, persistence.database, persistence.database.first_number)
         async with anyio.create_task_group() as tasks:
             start_task = partial(loop_caller(), tasks.start_soon)
             ctx = RuntimeContext(
@@ -261,7 +261,7 @@ class Supervisor:
                 router=Router(group.workers),
                 registry=registry,
                 names=NameQueue(start_task),
-                keeper=keeper,
+                persistence=persistence,
                 events=events,
                 files=ThreadPool("files", 4),
                 callbacks=ThreadPool("callbacks", 1),
@@ -272,8 +272,8 @@ class Supervisor:
             tasks.start_soon(group.watch)
             while not await until_done(self._closing, TICK):
                 ctx.router.rebalance()
-                if keeper:
-                    keeper.unload_idle()
+                if persistence:
+                    persistence.unload_idle()
                 ctx.callbacks.grow_if_stuck(MAX_CALLBACK_THREADS)
                 if self._lease is not None and self._lease() is None:
                     self.begin_closing()

@@ -11,8 +11,8 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from kvactors import messages
-from kvactors._threads import until_done
-from kvactors._validation import checked_path
+from kvactors._base.threads import until_done
+from kvactors._base.validation import checked_path
 from kvactors.actors.mailbox import Capture, Envelope, Load, Unload
 from kvactors.actors.registry import suffixed
 from kvactors.actors.replying import Replying
@@ -20,14 +20,14 @@ from kvactors.actors.seeds import reply_seeds
 from kvactors.engine.jobs import FeedJob, Job, ScoreJob, Update
 from kvactors.errors import Closed, InvalidRequest, KvActorsError, TimedOut
 from kvactors.events import Change
+from kvactors.history.transcript import Transcript
+from kvactors.history.tree import History
 from kvactors.kvcache.base import KvImage, common_prefix
 from kvactors.options import Options
+from kvactors.parsers.reply_entries import cut, parsed
 from kvactors.replies import Delta, Reply, Usage
 from kvactors.store import snapshot
 from kvactors.store.record import Lineage, Record
-from kvactors.text.history import History
-from kvactors.text.reply_entries import cut, parsed
-from kvactors.text.transcript import Transcript
 
 if TYPE_CHECKING:
     from kvactors.actors.actor import Actor
@@ -215,14 +215,17 @@ async def _fork(actor: "Actor", message: messages.Fork, envelope: Envelope) -> O
         await actor.commit(Outcome(lineage=replace(actor.lineage, forks=actor.lineage.forks + 1)))
         names = suffixed(actor.name, ".", actor.lineage.forks)
     twin = ctx.registry.add(
-        names, lambda name: type(actor)(ctx, record._replace(name=name), binding, hints, keeper=actor.keeper)
+        names,
+        lambda name: type(actor)(
+            ctx, record._replace(name=name), binding, hints, persistence=actor.persistence
+        ),
     )
     hints.note(actor.history.log, len(log.tokens))
     hints.shared = True
     await binding.enter_as_fork(actor.binding, log.tokens)
-    if actor.keeper:
+    if actor.persistence:
         try:
-            await actor.keeper.create([twin])
+            await actor.persistence.create([twin])
         except KvActorsError:
             twin.discarded = True
             await until_done(twin.mailbox.close().outcome)
@@ -237,8 +240,8 @@ async def _capture(actor: "Actor", message: Capture, envelope: Envelope) -> Outc
 
 async def _captured(actor: "Actor", kv: bool, envelope: Envelope) -> tuple[Record, KvImage | None]:
     """Beside a stream whose reader lags, it is what has been read, and no KV."""
-    if kv and actor.keeper and actor.unloaded:
-        return actor.record, await actor.keeper.read_kv(actor.name)
+    if kv and actor.persistence and actor.unloaded:
+        return actor.record, await actor.persistence.read_kv(actor.name)
     return actor.record, await actor.binding.export(envelope.halted) if kv and not actor.replying else None
 
 
@@ -286,8 +289,8 @@ async def _close(actor: "Actor", message: messages.Close, envelope: Envelope) ->
 
 
 async def _leave_device(actor: "Actor") -> None:
-    if actor.keeper and not actor.unloaded:
-        await actor.keeper.save_kv(actor)
+    if actor.persistence and not actor.unloaded:
+        await actor.persistence.save_kv(actor)
     if not actor.ctx.registry.closed:  # Otherwise its worker is about to end.
         await actor.binding.leave()
 

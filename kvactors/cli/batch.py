@@ -15,11 +15,11 @@ from typing import Annotated, Any, TextIO
 import typer
 
 import kvactors as kv
-from kvactors.batch import reporter
+from kvactors.api.map import reporter
+from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cli import common, flags
 from kvactors.cli.batch_input import Request, Requests
 from kvactors.cli.batch_output import Earlier, Results, Row
-from kvactors.setting_keywords import SettingKeywords
 
 LOG_SECONDS = 10
 MAX_PIPED_BYTES = 2**30

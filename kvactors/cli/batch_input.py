@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvactors._records import read_records
-from kvactors._validation import checked
+from kvactors._base.records import read_records
+from kvactors._base.validation import checked
 from kvactors.actors.seeds import derive_seed
-from kvactors.batch import question
+from kvactors.api.map import question
+from kvactors.api.openai_options import CompletionKeywords, from_openai
 from kvactors.cli.flags import option_value
 from kvactors.errors import InvalidRequest
-from kvactors.openai_options import CompletionKeywords, from_openai
 from kvactors.options import Options
 
 _OPTIONS = (*CompletionKeywords.__annotations__, "stream")

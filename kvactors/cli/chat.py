@@ -11,12 +11,12 @@ import typer
 from rich.text import Text
 
 import kvactors as kv
-from kvactors._validation import refuse_unknown
+from kvactors._base.validation import refuse_unknown
+from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cli import common, flags
 from kvactors.cli.common import complain, console, gauge, printable
 from kvactors.cli.flags import option_value
 from kvactors.cli.prompt import line_reader
-from kvactors.setting_keywords import SettingKeywords
 
 
 @flags.grouped(settings=flags.runtime)

@@ -8,9 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 import kvactors as kv
+from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cli import common, flags
 from kvactors.cli.common import console, printable
-from kvactors.setting_keywords import SettingKeywords
 
 _QUESTIONS = {
     "sky": "Why is the sky blue?",

@@ -9,9 +9,9 @@ from typing import Annotated, Any, cast
 
 import typer
 
+from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.errors import InvalidRequest
 from kvactors.options import Options, converted
-from kvactors.setting_keywords import SettingKeywords
 from kvactors.settings import Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

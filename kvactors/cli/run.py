@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 import kvactors as kv
+from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cli import common, flags
-from kvactors.setting_keywords import SettingKeywords
 
 MAX_INPUT = 2**26
 """Characters. More would fit no model's context."""

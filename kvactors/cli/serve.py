@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
+from kvactors.api.runtime import Runtime, open_runtime
+from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cli import flags
 from kvactors.cli.common import console, printable
 from kvactors.errors import InvalidRequest
-from kvactors.runtime import Runtime, open_runtime
-from kvactors.setting_keywords import SettingKeywords
 from kvactors.settings import parse_size
 
 KEYS_VARIABLE = "KVACTORS_API_KEYS"

@@ -19,13 +19,13 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvactors import sim
+from kvactors.api.runtime import open_runtime
+from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cli import flags
 from kvactors.cli.common import console, printable
 from kvactors.cluster import open_cluster
 from kvactors.errors import InvalidRequest
-from kvactors.runtime import open_runtime
-from kvactors.setting_keywords import SettingKeywords
-from kvactors.sim import format
+from kvactors.sim import summary
 from kvactors.sim.load import MAX_USERS, RESTLESS
 from kvactors.sim.run import Watcher
 
@@ -161,13 +161,13 @@ def _display() -> Iterator[Watcher]:
 
     def watch(load: sim.Load, now: sim.Sample) -> None:
         if load.users not in tasks:
-            tasks[load.users] = bars.add_task(format.users(load.users), total=load.users)
+            tasks[load.users] = bars.add_task(summary.users(load.users), total=load.users)
         bars.update(tasks[load.users], completed=now.users_done)
         status = (
             f"{now.users_active:,} present, {now.running:,} running, {now.queued:,} queued; "
             f"{now.requests:,} requests, {now.failed:,} failed\n"
-            f"{now.tokens / max(now.time, 0.1):,.0f} tokens/s; KV {format.size(now.kv_device)} on devices, "
-            f"{format.size(now.kv_host + now.kv_disk)} parked; memory {format.size(now.memory)}"
+            f"{now.tokens / max(now.time, 0.1):,.0f} tokens/s; KV {summary.size(now.kv_device)} on devices, "
+            f"{summary.size(now.kv_host + now.kv_disk)} parked; memory {summary.size(now.memory)}"
         )
         live.update(Group(bars, Text(status, "dim")))
 
@@ -184,7 +184,7 @@ def _print_json(sweep: sim.Sweep) -> None:
 
 def _print_tables(sweep: sim.Sweep) -> None:
     console.print(Text(printable(sweep.runs[0].model), "bold"))
-    for head, rows in (format.figures(sweep), format.devices(sweep)):
+    for head, rows in (summary.figures(sweep), summary.devices(sweep)):
         columns = (
             Column(name, justify="right" if i else "left", overflow="fold") for i, name in enumerate(head)
         )
@@ -192,8 +192,8 @@ def _print_tables(sweep: sim.Sweep) -> None:
         for row in rows:
             table.add_row(*map(Text, row))
         console.print(table, "")
-    for error in format.errors(sweep):
+    for error in summary.errors(sweep):
         console.print(Text(printable(error), "red"))
-    console.print(Text(printable(format.setting(sweep)), "dim"))
-    console.print(Text(f"Goal: {format.goal(sweep)}", "dim"))
-    console.print(Text(format.verdict(sweep), "bold"))
+    console.print(Text(printable(summary.setting(sweep)), "dim"))
+    console.print(Text(f"Goal: {summary.goal(sweep)}", "dim"))
+    console.print(Text(summary.verdict(sweep), "bold"))

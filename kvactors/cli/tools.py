@@ -10,13 +10,13 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
+from kvactors.api.doctor import CHECKS, Verdict, examine, hardware_report
 from kvactors.backends.devices import plan_devices, present_devices
+from kvactors.backends.native.build import Unavailable, build_all, library
+from kvactors.backends.select import BackendSelector
 from kvactors.cli import flags
 from kvactors.cli.common import complain, console, printable
-from kvactors.doctor import CHECKS, Verdict, examine, hardware_report
-from kvactors.engine.factory import EngineFactory
 from kvactors.errors import KvActorsError
-from kvactors.kernels.build import Unavailable, build_all, library
 from kvactors.models import convert_model, load_model
 from kvactors.settings import Device, Settings
 
@@ -65,7 +65,7 @@ def convert(
     loaded = load_model(folder if output else model, weights=weights, max_context=max_context)
     settings = Settings(devices=["CPU"])
     try:
-        EngineFactory(
+        BackendSelector(
             loaded, plan_devices(settings)[0], settings
         ).build()  # It packs the weights, and checks.
     except KvActorsError as error:  # The model may be meant for another machine.

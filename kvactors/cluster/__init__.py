@@ -5,15 +5,15 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Unpack
 
-from kvactors._help import lists_keywords
-from kvactors._threads import in_new_thread
-from kvactors._validation import checked
+from kvactors._base.help import lists_keywords
+from kvactors._base.threads import in_new_thread
+from kvactors._base.validation import checked
 from kvactors.actors.supervisor import Supervisor
+from kvactors.api.runtime import Runtime
+from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cluster.coordinator import Layout, RemoteWorkers
 from kvactors.cluster.node import WorkerInfo
 from kvactors.events import EventLog
-from kvactors.runtime import Runtime
-from kvactors.setting_keywords import SettingKeywords
 from kvactors.settings import Settings
 
 __all__ = ["Cluster", "WorkerInfo", "open_cluster"]

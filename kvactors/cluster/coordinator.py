@@ -19,7 +19,7 @@ from kvactors.engine.sequence import SequenceFactory
 from kvactors.errors import DeviceFailed, InvalidRequest, KvActorsError, ModelError
 from kvactors.events import EventLog
 from kvactors.settings import Settings
-from kvactors.text.model_text import ModelText
+from kvactors.templates.model_text import ModelText
 
 
 class Layout(msgspec.Struct, frozen=True):

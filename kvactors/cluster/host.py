@@ -9,7 +9,7 @@ from collections import deque
 from functools import partial
 from typing import NoReturn
 
-from kvactors._threads import Promise, until_done
+from kvactors._base.threads import Promise, until_done
 from kvactors.cluster.wire import Abort, Apply, Command, DeviceReport, Greeting, Report, Submit
 from kvactors.engine.jobs import Fork, Free, KvOp, Update
 from kvactors.errors import Closed, KvActorsError, ModelError

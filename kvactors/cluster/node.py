@@ -8,11 +8,11 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from kvactors._threads import Promise, wait
+from kvactors._base.threads import Promise, wait
+from kvactors.backends.cost_model import StepCostModel
 from kvactors.cluster.launch import import_ray
 from kvactors.cluster.remote import RemoteWorker
 from kvactors.cluster.wire import Command, Greeting, Report
-from kvactors.engine.cost_model import StepCostModel
 from kvactors.errors import KvActorsError
 from kvactors.events import DeviceChanged, EventLog
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvactors.engine.cost_model import StepCostModel
+from kvactors.backends.cost_model import StepCostModel
 from kvactors.engine.jobs import Job, KvOp, Update
 from kvactors.events import DeviceStats, Event
 from kvactors.kvcache.base import CacheUsage, Capabilities, KvImage

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvactors.backends.check.self_check import warm_up
 from kvactors.backends.runner import Backend, Fault, gist
-from kvactors.engine.factory import EngineFactory
+from kvactors.backends.select import BackendSelector
 from kvactors.engine.jobs import Align, Export, Fork, Free, Import, KvOp, Park, Update
 from kvactors.engine.queues import Queues
 from kvactors.engine.scheduler import Planned, plan_step
-from kvactors.engine.self_check import warm_up
 from kvactors.engine.sequence import Sequence
 from kvactors.errors import KvActorsError
 from kvactors.events import Event, KvUse, Stepped, StepRow
@@ -57,7 +57,7 @@ class Engine:
     may be read from any thread; all else belongs to one thread.
     """
 
-    def __init__(self, factory: EngineFactory) -> None:
+    def __init__(self, factory: BackendSelector) -> None:
         self.totals = Totals()
         self._factory, self._trace = factory, factory.settings.trace
         self._queues = Queues(factory.settings.capacity_policy)

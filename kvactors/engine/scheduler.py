@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvactors.engine.cost_model import StepCostModel
+from kvactors.backends.cost_model import StepCostModel
 from kvactors.engine.queues import Queues
 from kvactors.engine.sequence import Sequence
 from kvactors.kvcache.base import Row, common_prefix

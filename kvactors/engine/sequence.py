@@ -9,14 +9,14 @@ from kvactors.engine.jobs import FeedJob, GenerateJob, Job, Phase, ScoreJob, Upd
 from kvactors.errors import KvActorsError
 from kvactors.kvcache.base import Logits, SequenceCache
 from kvactors.options import Options
+from kvactors.parsers.reply_format import ReplyFormat
 from kvactors.replies import Delta, FinishReason
 from kvactors.sampling.constraint import Constraint, Opened
 from kvactors.sampling.grammar import Grammars
 from kvactors.sampling.ngram import Drafter, Guess
 from kvactors.sampling.sampler import Sampler, describe, logprobs
-from kvactors.text.detokenizer import DeltaStream
-from kvactors.text.reply_format import ReplyFormat
-from kvactors.text.tokenizer import Tokenizer
+from kvactors.tokenizer.detokenizer import DeltaStream
+from kvactors.tokenizer.tokenizer import Tokenizer
 
 
 class Sequence:

@@ -13,11 +13,12 @@ import numpy as np
 import openvino as ov
 from msgspec.structs import replace
 
-from kvactors._threads import run_blocking
-from kvactors._validation import checked
+from kvactors._base.threads import run_blocking
+from kvactors._base.validation import checked
 from kvactors.actors.supervisor import Supervisor
-from kvactors.blocking import BlockingConversation, BlockingRuntime
-from kvactors.conversation import ConversationBase
+from kvactors.api.blocking import BlockingConversation, BlockingRuntime
+from kvactors.api.conversation import ConversationBase
+from kvactors.api.stream import Pending
 from kvactors.errors import Closed, InvalidRequest, KvActorsError, Overloaded
 from kvactors.events import BlockChanged, Event, Stepped
 from kvactors.executor import buffers, sources
@@ -37,7 +38,6 @@ from kvactors.executor.waiting import Timeout, deadline_of
 from kvactors.messages import Close
 from kvactors.models import Model
 from kvactors.replies import Reply
-from kvactors.turn import Pending
 
 
 class Executor:
@@ -242,7 +242,7 @@ class Executor:
 
     def _conversation(self, name: str) -> BlockingConversation | None:
         ctx = self._supervisor.ctx
-        if (actor := ctx.registry.get(name)) is None and ctx.keeper and name in ctx.keeper.database:
+        if (actor := ctx.registry.get(name)) is None and ctx.persistence and name in ctx.persistence.database:
             return self.runtime.open(name)
         return None if actor is None else BlockingConversation.of(actor)
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kvactors._threads import run_blocking
-from kvactors._validation import checked
+from kvactors._base.threads import run_blocking
+from kvactors._base.validation import checked
 from kvactors.actors.context import RuntimeContext
+from kvactors.api.stream import Pending
 from kvactors.errors import ContextOverflow, InvalidRequest
 from kvactors.executor.requests import Request, Response, Result
 from kvactors.options import Options
 from kvactors.replies import Delta, Reply
-from kvactors.turn import Pending
 
 NO_END = -1
 

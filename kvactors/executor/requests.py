@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from kvactors.conversation import ConversationBase, Ids
+from kvactors.api.conversation import ConversationBase, Ids
 from kvactors.replies import FinishReason, TokenLogprob, Usage
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from kvactors.conversation import ConversationBase
+from kvactors.api.conversation import ConversationBase
 from kvactors.events import ActorState, KvUse, Stepped, StepRow
 from kvactors.executor.config import ExecutorConfig
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Hashable
 from datetime import timedelta
 
-from kvactors._threads import Promise
-from kvactors._validation import checked
+from kvactors._base.threads import Promise
+from kvactors._base.validation import checked
 from kvactors.errors import InvalidRequest
 
 Timeout = float | timedelta | None

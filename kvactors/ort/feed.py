@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvactors._validation import refuse_unknown
+from kvactors._base.validation import refuse_unknown
 from kvactors.errors import InvalidRequest
 from kvactors.models.onnx.interface import PAST, TOKEN_INPUTS
 from kvactors.ort.stand_ins import tokens_in

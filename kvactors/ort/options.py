@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
-from kvactors._validation import checked
+from kvactors._base.validation import checked
 from kvactors.errors import InvalidRequest, KvActorsError
 
 logger = logging.getLogger("kvactors")

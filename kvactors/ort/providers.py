@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from kvactors._validation import checked, checked_path, refuse_unknown
+from kvactors._base.validation import checked, checked_path, refuse_unknown
 from kvactors.backends.devices import KINDS, present_devices
 from kvactors.errors import InvalidRequest
 from kvactors.models.files import read_json

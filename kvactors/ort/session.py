@@ -8,9 +8,10 @@ from typing import Any, Literal, Self
 
 from numpy.typing import NDArray
 
-from kvactors._threads import run_blocking
-from kvactors._validation import refuse_unknown
-from kvactors.blocking import BlockingRuntime, start
+from kvactors._base.threads import run_blocking
+from kvactors._base.validation import refuse_unknown
+from kvactors.api.blocking import BlockingRuntime, start
+from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
 from kvactors.kvcache.base import common_prefix
 from kvactors.models import Model, onnx
@@ -20,7 +21,6 @@ from kvactors.ort.feed import Feed
 from kvactors.ort.options import SessionOptions, check_run_options, session_settings
 from kvactors.ort.providers import Providers
 from kvactors.ort.stand_ins import stand_ins
-from kvactors.runtime import Runtime
 from kvactors.settings import Device, Settings
 from kvactors.workers.local import model_for
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from kvactors.parsers.call_forms import Tools
+from kvactors.parsers.reply_format import ReplyFormat
 from kvactors.schemas.queries import ANNOTATIONS, Schema, branches, resolved, takes_text, without
-from kvactors.text.call_forms import Tools
-from kvactors.text.reply_format import ReplyFormat
 
 _DEFINITIONS = ("$defs", "definitions")
 _PER_PROPERTY = frozenset(["type", "properties", "required", "additionalProperties", *_DEFINITIONS])

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from kvactors.errors import InvalidRequest
 from kvactors.kvcache.base import Tokens
-from kvactors.text.reply_format import ReplyFormat
-from kvactors.text.reply_parser import ReplyParser
+from kvactors.parsers.reply_format import ReplyFormat
+from kvactors.parsers.reply_parser import ReplyParser
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvactors.errors import InvalidRequest, KvActorsError
 from kvactors.options import Options
+from kvactors.parsers.offered_tools import offered_tools, tools_are_template_args
+from kvactors.parsers.reply_format import CHANNELS, ReplyFormat
 from kvactors.sampling import grammar_trial
 from kvactors.sampling.call_grammar import call_grammar
 from kvactors.sampling.constraint import Rules
 from kvactors.sampling.one_of import ADVICE, with_tagged_unions
 from kvactors.schemas.queries import Schema, without
 from kvactors.schemas.values import STRUCT_KEY
-from kvactors.text.offered_tools import offered_tools, tools_are_template_args
-from kvactors.text.reply_format import CHANNELS, ReplyFormat
-from kvactors.text.tokenizer import Tokenizer
+from kvactors.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -13,10 +13,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from kvactors._validation import checked
-from kvactors.blocking import BlockingRuntime
+from kvactors._base.validation import checked
+from kvactors.api.blocking import BlockingRuntime
+from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
-from kvactors.runtime import Runtime
 from kvactors.server import chat_completions, completions, metrics, responses
 from kvactors.server.access import ApiKeys, Sites
 from kvactors.server.admission import Admission

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvactors import batch
+from kvactors.api.map import question
 from kvactors.errors import InvalidRequest
 from kvactors.messages import Generate, Sample
 from kvactors.replies import Delta, Reply, ToolCall
@@ -15,7 +15,7 @@ from kvactors.server.exchange import Answer, Exchange, Json, encode
 from kvactors.server.generation import generating
 from kvactors.server.logprobs import MAX_TOP, chat_logprobs
 from kvactors.server.params import REQUIRED, Metadata, Params
-from kvactors.text.tokenizer import Tokenizer
+from kvactors.tokenizer.tokenizer import Tokenizer
 
 _OPTIONS = (
     *("max_tokens", "max_completion_tokens", "logprobs", "response_format", "reasoning_effort"),
@@ -27,7 +27,7 @@ async def create(exchange: Exchange) -> Answer:
     service, params = exchange.service, Params(exchange)
     exchange.admit(n := params.take("n", choices.Count, 1))
     try:
-        messages = batch.question(params.take("messages", list[Json], REQUIRED))
+        messages = question(params.take("messages", list[Json], REQUIRED))
     except InvalidRequest as error:
         raise ApiError(400, str(error), param="messages") from None
     params.allow_only("modalities", ["text"])

@@ -9,6 +9,7 @@ from msgspec import Meta
 from kvactors.actors.input_processor import InputProcessor
 from kvactors.actors.seeds import derive_seed
 from kvactors.errors import ContextOverflow
+from kvactors.history.tree import History
 from kvactors.messages import Generate
 from kvactors.replies import Delta, Reply
 from kvactors.server import choices
@@ -16,9 +17,8 @@ from kvactors.server.exchange import Answer, Exchange, Json
 from kvactors.server.generation import generating
 from kvactors.server.logprobs import MAX_TOP, text_logprobs
 from kvactors.server.params import REQUIRED, Params, invalid
-from kvactors.text.history import History
-from kvactors.text.prompter import check_size
-from kvactors.text.tokenizer import Tokenizer
+from kvactors.templates.prompter import check_size
+from kvactors.tokenizer.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 16
 Prompt = str | list[int]

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvactors._threads import Promise, until_done, wait_shielded
+from kvactors._base.threads import Promise, until_done, wait_shielded
 from kvactors.actors.mailbox import Envelope
-from kvactors.conversation import Conversation
+from kvactors.api.conversation import Conversation
 from kvactors.errors import Closed
 from kvactors.messages import Generate, Sample
 from kvactors.replies import Delta, Reply

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvactors.replies import TokenLogprob
-from kvactors.text.tokenizer import Tokenizer
+from kvactors.tokenizer.tokenizer import Tokenizer
 
 MAX_TOP = 20
 _IMPOSSIBLE = -9999.0

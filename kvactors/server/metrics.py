@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvactors.api.runtime import Runtime
 from kvactors.replies import Reply
-from kvactors.runtime import Runtime
 from kvactors.server.admission import Admission
 from kvactors.server.response_store import ResponseStore
 

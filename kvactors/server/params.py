@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from kvactors._validation import MAX_DEPTH, checked
-from kvactors.openai_options import from_openai
+from kvactors._base.validation import MAX_DEPTH, checked
+from kvactors.api.openai_options import from_openai
 from kvactors.server.errors import ApiError
 from kvactors.server.exchange import Exchange, Json
 from kvactors.server.service import Service

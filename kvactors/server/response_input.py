@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from kvactors import batch
-from kvactors._validation import checked
+from kvactors._base.validation import checked
+from kvactors.api.map import question
 from kvactors.errors import InvalidRequest
 from kvactors.server.exchange import Json
 from kvactors.server.logprobs import MAX_TOP
@@ -137,6 +137,6 @@ def _messages(given: str | list[Json]) -> list[Json]:
                 messages.append({"role": "assistant", "reasoning_content": reasoning})
             messages.append(message)
             reasoning = ""
-        return batch.question(messages)
+        return question(messages)
     except InvalidRequest as error:
         raise invalid("input", str(error)) from None

@@ -8,7 +8,7 @@ from kvactors.replies import Delta, Reply, ToolCall
 from kvactors.server.errors import ApiError
 from kvactors.server.exchange import Json, encode
 from kvactors.server.logprobs import chat_logprobs
-from kvactors.text.tokenizer import Tokenizer
+from kvactors.tokenizer.tokenizer import Tokenizer
 
 TextKind = Literal["reasoning_text", "output_text"]
 

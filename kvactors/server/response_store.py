@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 import anyio
 import msgspec
 
-from kvactors._validation import checked_path
+from kvactors._base.validation import checked_path
 from kvactors.actors import lifecycle
-from kvactors.conversation import Conversation
+from kvactors.api.conversation import Conversation
+from kvactors.api.runtime import Runtime
 from kvactors.errors import StoreError
-from kvactors.runtime import Runtime
 from kvactors.server.errors import ApiError, logger
 from kvactors.store.files import reporting, sync_folder, write_atomically
 

@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 from starlette.responses import Response
 
-from kvactors.conversation import Conversation
+from kvactors.api.conversation import Conversation
 from kvactors.errors import Closed
 from kvactors.messages import Generate
 from kvactors.server import response_store

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvactors.runtime import Runtime
+from kvactors.api.runtime import Runtime
 from kvactors.server.access import ApiKeys, Sites
 from kvactors.server.admission import Admission
 from kvactors.server.metrics import Metrics

@@ -12,8 +12,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
-from kvactors.runtime import Runtime
 
 _BACKLOG = 2048
 _LAST_WORDS = 3

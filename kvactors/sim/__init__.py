@@ -1,6 +1,6 @@
 """Load simulation: seeded virtual users on a runtime or a cluster, and what they experienced."""
 
-from kvactors.sim.formats import read_scripts
+from kvactors.sim.datasets import read_scripts
 from kvactors.sim.load import Goal, Habits, Load
 from kvactors.sim.page import html_report
 from kvactors.sim.report import Report, Sample, Sweep

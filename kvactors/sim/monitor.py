@@ -6,7 +6,7 @@ from datetime import datetime
 
 import psutil
 
-from kvactors.runtime import Runtime
+from kvactors.api.runtime import Runtime
 from kvactors.sim.machine import describe_machine
 from kvactors.sim.metrics import Metrics
 from kvactors.sim.report import DeviceUse, Sample

@@ -4,7 +4,7 @@ from importlib.resources import files
 
 import jinja2
 
-from kvactors.sim import format, plots
+from kvactors.sim import plots, summary
 from kvactors.sim.report import Report, Sweep
 
 
@@ -14,4 +14,4 @@ def html_report(result: Sweep | Report) -> str:
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     template = environment.from_string(files("kvactors.sim").joinpath("page.html").read_text("utf-8"))
-    return template.render(sweep=sweep, load=sweep.runs[0].load, plots=plots, format=format)
+    return template.render(sweep=sweep, load=sweep.runs[0].load, plots=plots, summary=summary)

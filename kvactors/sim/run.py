@@ -8,10 +8,10 @@ from contextlib import AbstractAsyncContextManager
 import anyio
 from msgspec.structs import replace
 
-from kvactors._chat_messages import clean_messages
-from kvactors._validation import checked
+from kvactors._base.chat_messages import clean_messages
+from kvactors._base.validation import checked
+from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
-from kvactors.runtime import Runtime
 from kvactors.sim.load import Load
 from kvactors.sim.metrics import Metrics
 from kvactors.sim.monitor import Monitor

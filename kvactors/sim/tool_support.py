@@ -2,8 +2,8 @@
 
 import logging
 
+from kvactors.api.runtime import Runtime
 from kvactors.errors import ContextOverflow, InvalidRequest
-from kvactors.runtime import Runtime
 from kvactors.sim.scripts import Said, Script
 
 logger = logging.getLogger("kvactors")

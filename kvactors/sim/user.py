@@ -5,10 +5,10 @@ import time
 
 import anyio
 
-from kvactors.conversation import Conversation
+from kvactors.api.conversation import Conversation
+from kvactors.api.runtime import Runtime
 from kvactors.errors import KvActorsError
 from kvactors.replies import Reply
-from kvactors.runtime import Runtime
 from kvactors.sim.load import Load
 from kvactors.sim.metrics import Metrics
 from kvactors.sim.scripts import Said, Script

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from kvactors._validation import checked
+from kvactors._base.validation import checked
 from kvactors.errors import InvalidRequest, SnapshotError
 from kvactors.kvcache.base import KvImage
 from kvactors.store import blocks, snapshot

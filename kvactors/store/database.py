@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import filelock
 
-from kvactors._threads import Promise, start_thread
+from kvactors._base.threads import Promise, start_thread
 from kvactors.errors import Closed, StoreError, as_error
 from kvactors.store import sqlite, tables
 from kvactors.store.record import Record

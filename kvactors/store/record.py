@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from kvactors.history.tree import History, Natural, Splice, TreeNode
 from kvactors.options import Options
-from kvactors.text.history import History, Natural, Splice, TreeNode
 
 
 class Lineage(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -11,13 +11,13 @@ import numpy as np
 import xxhash
 
 from kvactors.errors import SnapshotError
+from kvactors.history.transcript import Transcript
+from kvactors.history.tree import History, Natural, Splice, TreeNode
 from kvactors.kvcache.base import CacheKey, KvImage
 from kvactors.options import Options
 from kvactors.store import blocks
 from kvactors.store.files import Data, reporting, write_atomically
 from kvactors.store.record import NO_LINEAGE, Lineage, Record, read_history, read_node
-from kvactors.text.history import History, Natural, Splice, TreeNode
-from kvactors.text.transcript import Transcript
 
 MAGIC = b"KVACTORS"
 VERSION = 2

@@ -5,9 +5,9 @@ from sqlite3 import Connection
 import msgspec
 import xxhash
 
+from kvactors.history.tree import Splice, TreeNode, ancestry, node_id
 from kvactors.options import Options
 from kvactors.store.record import Lineage, Record, read_history, read_node
-from kvactors.text.history import Splice, TreeNode, ancestry, node_id
 
 APPLICATION_ID, VERSION = int.from_bytes(b"KVAS"), 1
 SCHEMA = f"""

@@ -4,8 +4,8 @@ import time
 from typing import Any
 
 from kvactors import messages
-from kvactors.blocking import BlockingConversation
-from kvactors.conversation import Conversation
+from kvactors.api.blocking import BlockingConversation
+from kvactors.api.conversation import Conversation
 from kvactors.events import ActorStats
 from kvactors.kvcache.base import common_prefix
 from kvactors.ui import option_fields

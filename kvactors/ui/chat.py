@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import traitlets
 from msgspec import Meta
 
-from kvactors._validation import checked
+from kvactors._base.validation import checked
 from kvactors.errors import InvalidRequest
 from kvactors.ui import assets, commands, reruns
 from kvactors.ui.branch import Chat

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from kvactors.history.tree import TreeNode, ancestry
 from kvactors.kvcache.base import common_prefix
-from kvactors.text.history import TreeNode, ancestry
 
 Said = tuple[str, tuple[int, ...]]
 """A role, and the tokens of its content."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import traitlets
 
-from kvactors.blocking import BlockingRuntime
+from kvactors.api.blocking import BlockingRuntime
+from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
-from kvactors.runtime import Runtime
 from kvactors.ui import assets, commands, reruns
 from kvactors.ui.branch import Chat
 from kvactors.ui.chat import checked_chat

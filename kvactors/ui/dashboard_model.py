@@ -4,8 +4,8 @@ from collections import defaultdict
 from typing import Any
 
 from kvactors.actors.actor import Actor
+from kvactors.api.runtime import RuntimeBase
 from kvactors.events import DeviceChanged, DeviceStats, Event, MessageFailed
-from kvactors.runtime import RuntimeBase
 
 SAMPLE_SECONDS = 0.25
 SAMPLES = 240

@@ -80,7 +80,7 @@ def _parent(actor: Actor, named: dict[tuple[int, str], Actor]) -> Member | None:
     key = id(actor.ctx), actor.lineage.parent
     bearer = named.get(key)
     # A younger bearer of the name only took it over, unless both were opened from a store, in any order.
-    return bearer if bearer and (bearer.keeper or branch_id(bearer) < branch_id(actor)) else key
+    return bearer if bearer and (bearer.persistence or branch_id(bearer) < branch_id(actor)) else key
 
 
 def _root(member: Member, parents: dict[Actor, Member | None]) -> Member:

@@ -9,7 +9,7 @@ from typing import Any
 import anywidget
 import traitlets
 
-from kvactors._validation import checked
+from kvactors._base.validation import checked
 from kvactors.errors import KvActorsError
 from kvactors.ui import assets, commands
 from kvactors.ui.loop import UiLoop

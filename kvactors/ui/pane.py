@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvactors import messages
-from kvactors._threads import Promise, wait
+from kvactors._base.threads import Promise, wait
 from kvactors.actors.actor import Actor
 from kvactors.errors import InvalidRequest
 from kvactors.replies import Reply

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from IPython.core.getipython import get_ipython
 
 from kvactors.actors.context import RuntimeContext
-from kvactors.conversation import ConversationBase
-from kvactors.runtime import RuntimeBase
+from kvactors.api.conversation import ConversationBase
+from kvactors.api.runtime import RuntimeBase
 from kvactors.ui.live import LiveWidget
 
 _STILL_HELD = (

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from kvactors.conversation import ConversationBase
+from kvactors.api.conversation import ConversationBase
 from kvactors.errors import InvalidRequest
+from kvactors.history.transcript import PackedLogprob, Transcript
 from kvactors.kvcache.base import common_prefix
-from kvactors.text.transcript import PackedLogprob, Transcript
 
 MAX_ALTERNATIVES = 9
 """One for each digit key."""

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from kvactors._chat_messages import RAW
+from kvactors._base.chat_messages import RAW
+from kvactors.history.transcript import Entry, Transcript
+from kvactors.history.tree import History, TreeNode
+from kvactors.parsers.reply_reader import tool_calls_of
 from kvactors.replies import Part
-from kvactors.text.history import History, TreeNode
-from kvactors.text.reply_reader import tool_calls_of
-from kvactors.text.transcript import Entry, Transcript
 from kvactors.ui import markdown
 
 Message = dict[str, Any]

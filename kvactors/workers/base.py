@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from kvactors._threads import Promise
-from kvactors.engine.cost_model import StepCostModel
+from kvactors._base.threads import Promise
+from kvactors.backends.cost_model import StepCostModel
 from kvactors.engine.jobs import Job, KvOp, Phase, Update
 from kvactors.engine.sequence import Sequence
 from kvactors.events import DeviceState, DeviceStats, KvUse

@@ -5,14 +5,14 @@ from typing import Any
 
 import anyio
 
-from kvactors._threads import ThreadPool
+from kvactors._base.threads import ThreadPool
 from kvactors.backends.devices import plan_devices
-from kvactors.engine.factory import EngineFactory
+from kvactors.backends.select import BackendSelector
 from kvactors.engine.sequence import SequenceFactory
 from kvactors.events import EventLog
 from kvactors.models import Model, load_model
 from kvactors.settings import Settings
-from kvactors.text.model_text import ModelText
+from kvactors.templates.model_text import ModelText
 from kvactors.workers.worker import LocalWorker
 
 logger = logging.getLogger("kvactors")
@@ -25,7 +25,7 @@ class LocalWorkers:
         self.model = model = model_for(source, settings)
         self._grammar_pool = ThreadPool("grammar", 2)
         self.workers = [
-            LocalWorker(EngineFactory(model, plan, settings), events, self._grammar_pool) for plan in plans
+            LocalWorker(BackendSelector(model, plan, settings), events, self._grammar_pool) for plan in plans
         ]
         try:
             self.text = ModelText(model.tokenizer, model.eos_tokens)  # While the workers compile.

@@ -7,11 +7,11 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from kvactors._threads import Promise, ThreadPool, start_thread
+from kvactors._base.threads import Promise, ThreadPool, start_thread
 from kvactors.backends.inference import CANCEL_GRACE
 from kvactors.backends.runner import Fault, Stuck, gist
+from kvactors.backends.select import BackendSelector
 from kvactors.engine.engine import Engine
-from kvactors.engine.factory import EngineFactory
 from kvactors.engine.jobs import Export, KvOp, Update
 from kvactors.engine.sequence import Sequence, SequenceFactory
 from kvactors.errors import DeviceFailed, KvActorsError, ModelError, as_error
@@ -55,7 +55,7 @@ class LocalWorker(Worker):
     sequences: SequenceFactory
     """Set by its owner, who makes it while the device compiles."""
 
-    def __init__(self, factory: EngineFactory, events: EventLog, grammar_pool: ThreadPool) -> None:
+    def __init__(self, factory: BackendSelector, events: EventLog, grammar_pool: ThreadPool) -> None:
         super().__init__(factory.plan.label)
         self.ready: Promise[None] = Promise()
         self.plan = factory.plan
@@ -143,7 +143,7 @@ class LocalWorker(Worker):
     def _apply(self, op: KvOp, call: Call) -> None:
         self._commands.put(Apply(op, call))
 
-    def _main(self, factory: EngineFactory) -> None:
+    def _main(self, factory: BackendSelector) -> None:
         started = time.monotonic()
         try:
             self.engine = Engine(factory)

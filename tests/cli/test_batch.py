@@ -6,7 +6,7 @@ import filelock
 import pytest
 
 import kvactors as kv
-from kvactors import _records
+from kvactors._base import records
 from kvactors.cli.batch_input import Requests
 from tests.cli.conftest import COMMAND
 from tests.helpers import until
@@ -97,7 +97,7 @@ def test_a_bad_record_is_reported_by_its_line_and_the_rest_are_answered(files):
     ids=["windows", "powershell", "commas", "wrapped", "pretty"],
 )
 def test_files_as_they_are_saved_read_like_clean_ones(tmp_path, monkeypatch, saved):
-    monkeypatch.setattr(_records, "_WINDOW", 8)
+    monkeypatch.setattr(records, "_WINDOW", 8)
     (path := tmp_path / "in").write_bytes(saved)
     found = [(r.labels["id"], r.messages[0]["content"]) for r in Requests(path, path, None, {}, [])]
     assert found == [(record["id"], record["prompt"]) for record in RECORDS]

@@ -5,7 +5,7 @@ import gc
 import pytest
 
 import kvactors as kv
-from kvactors.openai_options import from_openai
+from kvactors.api.openai_options import from_openai
 from tests.helpers import LONG, exactly, until
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -6,10 +6,10 @@ import jinja2
 import pytest
 from tokenizers import AddedToken
 
-from kvactors.text.composer import Composer
-from kvactors.text.rendering import Rendering
-from kvactors.text.tokenizer import Tokenizer
-from kvactors.text.transcript import Transcript
+from kvactors.history.transcript import Transcript
+from kvactors.templates.composer import Composer
+from kvactors.templates.rendering import Rendering
+from kvactors.tokenizer.tokenizer import Tokenizer
 from tests.core.test_stream_text import sentencepiece
 from tests.tiny import CHATML, tiny_tokenizer
 
@@ -96,7 +96,7 @@ def test_a_long_log_gives_the_ids_of_the_whole_and_is_rendered_whole_only_if_nee
     composer, sizes = Composer(source, tokenizer), []
     whole = jinja2.Template(source, trim_blocks=True, lstrip_blocks=True)
     monkeypatch.setattr(
-        "kvactors.text.composer.Rendering", lambda *a, **k: sizes.append(len(a[1])) or Rendering(*a, **k)
+        "kvactors.templates.composer.Rendering", lambda *a, **k: sizes.append(len(a[1])) or Rendering(*a, **k)
     )
     past = [{"role": ("user", "assistant")[i % 2], "content": WORDS[i % 5]} for i in range(100)]
     log = composer.add(Transcript(), past, reply=False)

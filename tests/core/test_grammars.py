@@ -8,10 +8,10 @@ import pytest
 
 import kvactors as kv
 from kvactors.models import load_model
+from kvactors.parsers.reply_format import ReplyFormat
 from kvactors.sampling import grammar
 from kvactors.sampling.constraint import Constraint, Opened
-from kvactors.text.reply_format import ReplyFormat
-from kvactors.text.tokenizer import Tokenizer
+from kvactors.tokenizer.tokenizer import Tokenizer
 
 
 @pytest.fixture

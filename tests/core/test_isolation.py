@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kvactors as kv
-from kvactors.text.tokenizer import Tokenizer
+from kvactors.tokenizer.tokenizer import Tokenizer
 from kvactors.workers import router, worker
 from tests.helpers import LONG, exactly, ids, until
 

@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 import kvactors as kv
-from kvactors import _misuse
+from kvactors._base import misuse
 from kvactors.cluster import open_cluster
 from kvactors.settings import Settings
 from tests.helpers import LONG
@@ -62,7 +62,7 @@ def warned(monkeypatch, backend, body):
         await body()
         await body()
 
-    monkeypatch.setattr(_misuse, "_warned", False)
+    monkeypatch.setattr(misuse, "_warned", False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         anyio.run(main, backend=backend)

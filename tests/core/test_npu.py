@@ -3,8 +3,8 @@
 import pytest
 
 import kvactors as kv
+from kvactors.api.doctor import examine
 from kvactors.backends import npu_config
-from kvactors.doctor import examine
 from kvactors.models import load_model
 from tests.conftest import SMOLLM
 from tests.helpers import NPU, Oracle, computed, exactly, ids

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kvactors as kv
-from kvactors.text.composer import Composer
+from kvactors.templates.composer import Composer
 from tests.hash_engine import assert_balanced
 from tests.helpers import exactly
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import kvactors as kv
-from kvactors.engine.factory import EngineFactory
+from kvactors.backends.select import BackendSelector
 from tests.helpers import LONG, exactly, ids, until
 
 
@@ -74,10 +74,10 @@ def test_waiting_work_moves_to_an_idle_device_unless_it_is_pinned(tiny, hashed):
 
 
 def test_a_device_that_cannot_compile_is_skipped_only_if_it_was_not_asked_for(tiny, monkeypatch, caplog):
-    choose = EngineFactory._choose_kernels
+    choose = BackendSelector._choose_kernels
     monkeypatch.setattr(kv.backends.devices, "present_devices", lambda: {"CPU": "", "NPU": ""})
     monkeypatch.setattr(
-        EngineFactory, "_choose_kernels", lambda self: choose(self) if self.plan.kind == "CPU" else 1 / 0
+        BackendSelector, "_choose_kernels", lambda self: choose(self) if self.plan.kind == "CPU" else 1 / 0
     )
     with kv.start(tiny) as rt:
         assert rt.devices == ["CPU"]

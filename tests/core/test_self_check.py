@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 import kvactors as kv
-from kvactors.backends import compiled_cache, native, pages, state
+from kvactors.api.doctor import examine
+from kvactors.backends import compiled_cache, pages, state
+from kvactors.backends.check import verdicts
 from kvactors.backends.inference import Caller
+from kvactors.backends.native import runner as native
 from kvactors.backends.stateful import StatefulRunner
-from kvactors.doctor import examine
-from kvactors.engine import verdicts
 from kvactors.kvcache.paged import PagedCache
 from kvactors.models import cache_dir, ir, load_model
 from tests.helpers import exactly, ids

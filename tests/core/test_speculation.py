@@ -1,7 +1,7 @@
 import pytest
 
 import kvactors as kv
-from kvactors.engine.cost_model import StepCostModel
+from kvactors.backends.cost_model import StepCostModel
 from kvactors.sampling.ngram import Drafter, pack
 from tests.hash_engine import assert_balanced
 from tests.helpers import exactly, ids

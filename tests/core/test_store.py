@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 import kvactors as kv
+from kvactors.history.transcript import Entry, Transcript
+from kvactors.history.tree import History
 from kvactors.options import Options
 from kvactors.store import tables
 from kvactors.store.record import Record
-from kvactors.text.history import History
-from kvactors.text.transcript import Entry, Transcript
 from tests import crash
 from tests.hash_engine import PAGE_BYTES
 from tests.helpers import computed, exactly, ids, until
@@ -66,7 +66,7 @@ def test_an_outcome_waits_for_its_commit_and_a_crowd_shares_one(start, monkeypat
     inside, gate, put, statements = threading.Event(), threading.Event(), tables.put, []
     with start() as rt:
         first, *crowd = (rt.spawn(**exactly(1)) for _ in range(9))
-        database = rt._ctx.keeper.database
+        database = rt._ctx.persistence.database
         database._writer.set_trace_callback(statements.append)
         monkeypatch.setattr(tables, "put", lambda *a, **k: (inside.set(), gate.wait(60), put(*a, **k)))
         pending = [first.submit("Hello")]
@@ -81,7 +81,7 @@ def test_an_outcome_waits_for_its_commit_and_a_crowd_shares_one(start, monkeypat
 
 def test_a_full_disk_fails_the_message_and_changes_nothing(start):
     with start() as rt:
-        chat, writer = rt.open("ann", "Rules"), rt._ctx.keeper.database._writer
+        chat, writer = rt.open("ann", "Rules"), rt._ctx.persistence.database._writer
         chat.generate("Hello", regex="ok")
         before, long = (chat.tree, chat.tokens), "x" * 6000
         writer.execute("PRAGMA max_page_count = 1")

@@ -5,8 +5,8 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from kvactors.models import load_model
-from kvactors.text.detokenizer import DeltaStream
-from kvactors.text.tokenizer import Tokenizer
+from kvactors.tokenizer.detokenizer import DeltaStream
+from kvactors.tokenizer.tokenizer import Tokenizer
 from tests.conftest import SMOLLM
 
 TEXTS = ["👩‍👩‍👧‍👦 family", "안녕하세요 세계", "สวัสดีชาวโลก", "a 🙂 b  🙂", "the cat  sat"]

@@ -3,7 +3,8 @@
 import pytest
 
 import kvactors as kv
-from kvactors.engine import cost_model, sequence
+from kvactors.backends import cost_model
+from kvactors.engine import sequence
 from kvactors.sampling.ngram import Guess
 from tests.gpu.conftest import F16_TOLERANCE, SHAPE, SLOW
 from tests.helpers import Oracle, exactly, ids

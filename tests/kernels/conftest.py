@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from kvactors.kernels.build import Unavailable, library
+from kvactors.backends.native.build import Unavailable, library
 
 
 @pytest.fixture(scope="package", autouse=True)

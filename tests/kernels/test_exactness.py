@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kvactors as kv
-from kvactors.engine.cost_model import StepCostModel
+from kvactors.backends.cost_model import StepCostModel
 from tests.conftest import SMOLLM
 from tests.helpers import exactly, ids
 from tests.models.variants import VARIANTS

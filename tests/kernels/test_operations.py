@@ -7,10 +7,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from kvactors.backends.inference import infer
-from kvactors.backends.native import NativeRunner
-from kvactors.kernels.build import library
-from kvactors.kernels.graph import replace_linears
-from kvactors.kernels.operations import Operations, node_factory
+from kvactors.backends.native.build import library
+from kvactors.backends.native.graph import replace_linears
+from kvactors.backends.native.operations import Operations, node_factory
+from kvactors.backends.native.runner import NativeRunner
 from kvactors.kvcache.base import Row, SequenceCache
 from kvactors.models import load_model
 from kvactors.settings import Settings

@@ -9,7 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from kvactors.kernels.build import EXTENSION_FLAGS, FLAGS, NEON, SOURCES, VECTOR_SOURCES, X86, cpu_isas
+from kvactors.backends.native.build import (
+    EXTENSION_FLAGS,
+    FLAGS,
+    NEON,
+    SOURCES,
+    VECTOR_SOURCES,
+    X86,
+    cpu_isas,
+)
 
 pytestmark = [
     pytest.mark.kernels,

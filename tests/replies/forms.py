@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tokenizers import AddedToken
 
-from kvactors.text.reply_format import ReplyFormat
-from kvactors.text.tokenizer import Tokenizer
+from kvactors.parsers.reply_format import ReplyFormat
+from kvactors.tokenizer.tokenizer import Tokenizer
 from tests.tiny import tiny_tokenizer, write_tiny_model
 
 TIDE = {

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import kvactors as kv
-from kvactors.text.offered_tools import offered_tools
-from kvactors.text.reply_parser import MAX_QUOTED_MARKERS, ReplyParser
-from kvactors.text.reply_reader import joined
+from kvactors.parsers.offered_tools import offered_tools
+from kvactors.parsers.reply_parser import MAX_QUOTED_MARKERS, ReplyParser
+from kvactors.parsers.reply_reader import joined
 from tests.replies.forms import CALLS, FORMS, TOOLS, one_call, reply_format
 
 FORMATS = {name: reply_format(form) for name, form in FORMS.items()}

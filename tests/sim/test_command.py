@@ -12,7 +12,7 @@ import kvactors as kv
 from kvactors import sim
 from kvactors.backends.devices import present_devices
 from kvactors.cli.simulate import simulate
-from kvactors.sim import format
+from kvactors.sim import summary
 
 
 @pytest.fixture
@@ -111,13 +111,13 @@ def test_bad_arguments_name_the_cause(run, arguments, cause):
 
 
 def test_units():
-    assert [format.seconds(value) for value in (0.0012, 0.25, 1.25, 75)] == [
+    assert [summary.seconds(value) for value in (0.0012, 0.25, 1.25, 75)] == [
         "1.2 ms",
         "250 ms",
         "1.25 s",
         "75.0 s",
     ]
-    assert [format.size(value) for value in (0, 2**19, 2**28, 2**31)] == [
+    assert [summary.size(value) for value in (0, 2**19, 2**28, 2**31)] == [
         "0 MiB",
         "0.5 MiB",
         "256 MiB",

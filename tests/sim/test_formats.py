@@ -3,7 +3,7 @@ import json
 import pytest
 
 import kvactors as kv
-from kvactors.sim import Script, formats, read_scripts
+from kvactors.sim import Script, datasets, read_scripts
 
 
 def said(role, content):
@@ -173,6 +173,6 @@ def test_a_bad_file_names_the_cause(read, content, cause):
 def test_a_missing_or_oversized_file_is_refused(read, tmp_path, monkeypatch):
     with pytest.raises(kv.InvalidRequest, match="Cannot read"):
         read_scripts(tmp_path / "absent.json")
-    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 20)
+    monkeypatch.setattr(datasets, "MAX_FILE_BYTES", 20)
     with pytest.raises(kv.InvalidRequest, match="limit of 20 bytes"):
         read(LINE)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 import kvactors as kv
 from kvactors import sim
 from kvactors.events import ActorChanged
-from kvactors.sim import format, monitor
+from kvactors.sim import monitor, summary
 from kvactors.sim.metrics import Metrics
 from tests.replies.forms import FORMS, write_model
 
@@ -94,7 +94,7 @@ async def test_a_sweep_holds_up_to_the_first_miss(opener):
         (30, True),
     ]
     assert (sweep.capacity, len(opened)) == (2, 4)
-    assert format.verdict(sweep) == "Holds 2 users. With 3, 66.6% of requests met the goal."
+    assert summary.verdict(sweep) == "Holds 2 users. With 3, 66.6% of requests met the goal."
 
 
 async def test_only_users_who_were_present_together_count_as_held(opener):
@@ -107,7 +107,7 @@ async def test_only_users_who_were_present_together_count_as_held(opener):
         ([replace(spread, good_share=0.5)], 0, "Does not hold 4 users (at most 1 at once): 50% of requests"),
     ]:
         assert sim.Sweep.of(runs).capacity == capacity
-        assert format.verdict(sim.Sweep.of(runs)).startswith(verdict)
+        assert summary.verdict(sim.Sweep.of(runs)).startswith(verdict)
 
 
 CALL = {"id": "abc123XYZ", "type": "function", "function": {"name": "tide", "arguments": {"port": "Cork"}}}

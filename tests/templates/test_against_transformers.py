@@ -8,7 +8,7 @@ import re
 import pytest
 
 import kvactors as kv
-from kvactors.text.model_text import ModelText
+from kvactors.templates.model_text import ModelText
 from tests.templates.reference import SYSTEM, Reference, template_files
 from tests.templates.wearing import TOOLS, assistant, call, result, start, user, write_tokenizer
 

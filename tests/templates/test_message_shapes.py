@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 import kvactors as kv
-from kvactors._chat_messages import clean_messages
+from kvactors._base.chat_messages import clean_messages
 from tests.templates.wearing import assistant, call, result, user
 
 AS_TEXT = call() | {"function": {"arguments": '{"port": "Cork"}', "name": "tide"}}

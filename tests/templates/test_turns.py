@@ -114,7 +114,7 @@ def test_after_an_overflow_the_log_is_the_templates(wearing, template):
 def test_a_conversation_keeps_the_date_of_its_first_message(weights, tmp_path, monkeypatch):
     def move_to(day):
         clock = type("Clock", (datetime,), {"now": classmethod(lambda _: datetime(2030, 1, day))})
-        monkeypatch.setattr("kvactors.text.prompter.datetime", clock)
+        monkeypatch.setattr("kvactors.templates.prompter.datetime", clock)
 
     tokenizer = write_tokenizer(tmp_path / "tokenizer", (OWN / "dated.jinja").read_text("utf-8"))
     settings = {"store": tmp_path / "store", "max_context": 256}

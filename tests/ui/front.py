@@ -5,7 +5,7 @@ import json
 import threading
 import time
 
-from kvactors._threads import run_blocking
+from kvactors._base.threads import run_blocking
 
 _CALL = {"id": "abc123def", "type": "function", "function": {"name": "tide", "arguments": {"port": "Hull"}}}
 TOOL_EXCHANGE = [

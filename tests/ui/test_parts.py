@@ -5,7 +5,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvactors.text.transcript import Transcript
+from kvactors.history.transcript import Transcript
 from kvactors.ui import assets
 from kvactors.ui.patch import diff
 from kvactors.ui.timeline import MAX_PAUSE, MAX_POINTS, Timeline

@@ -13,7 +13,7 @@ from typing import Any
 import openvino as ov
 from openvino import frontend
 
-from kvactors._validation import checked_path
+from kvactors._base.validation import checked_path
 from kvactors.errors import ModelError
 from kvactors.models.cache import cached
 from kvactors.models.files import COMPANIONS, GRAPH, damaged, read_json, stamp

@@ -1,0 +1,1 @@
+"""Plumbing that every layer may use: threads, validation, and reading messages and records."""

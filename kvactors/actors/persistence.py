@@ -1,0 +1,94 @@
+"""The actors' side of a store: their commits, their KV, and which of them stay in memory."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from kvactors._base.threads import Promise, ThreadPool, wait
+from kvactors._base.validation import checked_path
+from kvactors.actors.mailbox import Envelope, Unload
+from kvactors.errors import Closed
+from kvactors.kvcache.base import KvImage
+from kvactors.replies import FinishReason
+from kvactors.settings import Settings
+from kvactors.store.database import Database
+from kvactors.store.kv_cache import StoredKv
+from kvactors.store.snapshot import Origin
+
+if TYPE_CHECKING:
+    from kvactors.actors.actor import Actor
+
+EXPORT_PATIENCE = 30.0
+"""Seconds to wait for a conversation's KV, in case its device is hung."""
+MAX_IMAGES = 2
+"""How many conversations' KV may be on the way to disk, and how many on the way back."""
+
+
+class Persistence:
+    def __init__(self, folder: str, settings: Settings, origin: Origin) -> None:
+        self.database = Database(path := checked_path(folder).absolute(), origin)
+        try:
+            self._kv = StoredKv(path, settings.store_kv_budget)
+        except BaseException:
+            self.database.close()
+            raise
+        self._settings, self._pool = settings, ThreadPool("store-kv", MAX_IMAGES)
+        self._saving, self._loading = asyncio.Semaphore(MAX_IMAGES), asyncio.Semaphore(MAX_IMAGES)
+        self._idle_since: OrderedDict[Actor, float] = OrderedDict()
+        self._lock = threading.Lock()
+
+    async def create(self, actors: Sequence["Actor"]) -> None:
+        """Stores new conversations, all or none."""
+        await wait(self.database.create([actor.committed for actor in actors if not actor.discarded]))
+        for actor in actors:
+            self.note(actor, idle=True)
+
+    async def delete(self, name: str) -> None:
+        """The KV goes first, so that a crash leaves none that belongs to nobody."""
+        await self._pool.run(partial(self._kv.delete, name))
+        await wait(self.database.delete(name))
+
+    async def read_kv(self, name: str, layout: str | None = None) -> KvImage | None:
+        return await self._pool.run(partial(self._kv.get, name, layout))
+
+    async def load_kv(self, actor: "Actor") -> None:
+        binding, tokens = actor.binding, actor.history.log.tokens
+        async with self._loading:
+            await binding.enter(tokens, await self.read_kv(actor.name, binding.worker.capabilities.layout))
+        binding.align(tokens)  # After a crash the KV is older than the log.
+
+    async def save_kv(self, actor: "Actor") -> None:
+        if not actor.binding.usage().length:
+            return
+        async with self._saving:
+            given_up: Promise[FinishReason] = Promise()
+            timer = asyncio.get_running_loop().call_later(EXPORT_PATIENCE, given_up.set, "timeout")
+            image = None if actor.discarded else await actor.binding.export(given_up)
+            timer.cancel()
+            if image is not None:
+                await self._pool.run(partial(self._kv.put, actor.name, image))
+
+    def note(self, actor: "Actor", *, idle: bool) -> None:
+        with self._lock:
+            self._idle_since.pop(actor, None)
+            if idle and not actor.unloaded and not actor.mailbox.closed:
+                self._idle_since[actor] = time.monotonic()
+        self.unload_idle()
+
+    def unload_idle(self) -> None:
+        """Those that have been idle too long, and the longest idle of too many."""
+        idle, too_old = self._idle_since, time.monotonic() - self._settings.idle_timeout
+        with self._lock:
+            while idle and (len(idle) > self._settings.max_idle or next(iter(idle.values())) < too_old):
+                with contextlib.suppress(Closed):
+                    idle.popitem(last=False)[0].mailbox.post(Envelope(Unload(), watched=False), waits=True)
+
+    def close(self) -> None:
+        self._pool.close()
+        self._kv.close()
+        self.database.close()

@@ -1,0 +1,80 @@
+"""OpenAI's names for options, as `Runtime.complete` and the server take them."""
+
+from collections.abc import Mapping
+from types import UnionType
+from typing import Any, Literal
+
+from typing_extensions import TypeForm
+
+from kvactors._base.option_keywords import OptionKeywords, Value
+from kvactors._base.validation import checked, refuse_unknown
+from kvactors.errors import InvalidRequest
+from kvactors.options import without_sentinels
+from kvactors.schemas.values import as_schema
+
+_LABELS = ("model", "user", "metadata", "stream_options")
+_FORMATS = ("text", "json_object", "json_schema")
+
+
+class CompletionKeywords(OptionKeywords[Value], total=False):
+    """OpenAI's names, with None for any option's default:
+
+    max_completion_tokens         As max_tokens, and before it.
+    response_format               As json_schema: OpenAI's dict, or a type.
+    logprobs=True, top_logprobs   As logprobs.
+    reasoning_effort              For the chat template. "none" switches thinking off where it can.
+    n                             Only 1. For more, see `Conversation.sample`.
+    model, user, metadata         Taken, like stream_options, and without effect.
+    """
+
+    max_completion_tokens: int | None
+    response_format: TypeForm[Value] | UnionType | Mapping[str, Any] | None
+    top_logprobs: int | None
+    reasoning_effort: str | None
+    n: Literal[1] | None
+    model: str | None
+    user: str | None
+    metadata: Mapping[str, str] | None
+    stream_options: Mapping[str, Any] | None
+
+
+def from_openai(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Our options, from OpenAI's and ours mixed. What cannot be honoured is an InvalidRequest."""
+    refuse_unknown(given, CompletionKeywords.__annotations__, "option")
+    ours = without_sentinels({k: v for k, v in given.items() if v is not None and k not in _LABELS})
+    if checked(ours.pop("n", 1), int, "n") != 1:
+        raise InvalidRequest("n must be 1 here. For several replies, use a conversation's sample.")
+    if "max_completion_tokens" in ours:
+        ours["max_tokens"] = ours.pop("max_completion_tokens")
+    if (schema := _schema(ours.pop("response_format", None))) is not None:
+        if "json_schema" in ours:
+            raise InvalidRequest("Give response_format or json_schema, not both.")
+        ours["json_schema"] = schema
+    if (count := _alternatives(ours.pop("logprobs", None), ours.pop("top_logprobs", None))) is not None:
+        ours["logprobs"] = count
+    if "reasoning_effort" in ours:
+        effort = checked(ours.pop("reasoning_effort"), str, "reasoning_effort")
+        own = checked(ours.get("template_args", {}), dict[str, Any], "template_args")
+        ours["template_args"] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | own
+    return ours
+
+
+def _schema(response_format: Any) -> Any:
+    if isinstance(response_format, str) or (
+        isinstance(response_format, Mapping) and response_format.get("type") not in _FORMATS
+    ):
+        raise InvalidRequest(f"response_format takes a dict whose type is one of: {', '.join(_FORMATS)}.")
+    return as_schema(response_format)
+
+
+def _alternatives(logprobs: Any, top: Any) -> Any:
+    """OpenAI's `logprobs` is a flag in a chat, and a count like ours in a plain completion."""
+    if logprobs is False:
+        if top:
+            raise InvalidRequest("top_logprobs needs logprobs=True.")
+        return None
+    if logprobs is True:
+        return 0 if top is None else top
+    if logprobs is not None and top is not None:
+        raise InvalidRequest("With top_logprobs, logprobs is a flag: give logprobs=True.")
+    return top if logprobs is None else logprobs

@@ -1,0 +1,262 @@
+"""`open_runtime`, and the handle on a runtime."""
+
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any, Literal, TypeVar, Unpack, overload
+
+from kvactors._base.chat_messages import clean_messages
+from kvactors._base.help import lists_keywords
+from kvactors._base.misuse import AsyncOnly
+from kvactors._base.option_keywords import OptionKeywords, Value
+from kvactors._base.threads import in_new_thread, wait
+from kvactors._base.validation import checked, checked_name, checked_path
+from kvactors.actors import checkpoints, lifecycle
+from kvactors.actors.supervisor import Supervisor
+from kvactors.api.completion import Completion
+from kvactors.api.conversation import Conversation, ConversationBase, Ids
+from kvactors.api.display import Displayable
+from kvactors.api.map import Progress, question, replies
+from kvactors.api.openai_options import CompletionKeywords, from_openai
+from kvactors.api.setting_keywords import SettingKeywords
+from kvactors.api.stream import Turn, refuse_inside_stream
+from kvactors.errors import InvalidRequest
+from kvactors.events import Event, Stats
+from kvactors.options import converted
+from kvactors.replies import Reply
+from kvactors.settings import Count, Settings
+from kvactors.store import archive
+
+Messages = Iterable[Any]
+"""Dicts in OpenAI's form, or the messages that its client returns."""
+PathLike = str | os.PathLike[str]
+C = TypeVar("C", bound=ConversationBase)
+
+
+class Restored(list[C]):
+    """A checkpoint's conversations, in the order in which they were saved."""
+
+    def __init__(self, chats: Iterable[C], by_name: dict[str, C], meta: dict[str, Any]) -> None:
+        super().__init__(chats)
+        self.by_name = by_name
+        """By the names that they were saved under."""
+        self.meta = meta
+
+
+class RuntimeBase(Displayable):
+    """All that needs no waiting, and so is the same with and without `await`."""
+
+    _view = "Dashboard"
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor, self._ctx, self._lease = supervisor, supervisor.ctx, supervisor.lease()
+
+    @property
+    def model(self) -> str:
+        return self._ctx.processor.model.name
+
+    @property
+    def vocab_size(self) -> int:
+        return self._ctx.processor.model.vocab_size
+
+    @property
+    def max_context(self) -> int:
+        """The longest log that some device can serve."""
+        return self._ctx.router.context
+
+    @property
+    def devices(self) -> list[str]:
+        """Each worker's label."""
+        return [worker.label for worker in self._ctx.router.workers]
+
+    @property
+    def closed(self) -> bool:
+        return self._supervisor.closed
+
+    def stats(self, *, actors: bool = True) -> Stats:
+        """Without `actors` it takes the same time however many there are."""
+        devices = [worker.stats() for worker in self._ctx.router.workers]
+        return Stats(devices, [actor.stats() for actor in self._ctx.registry.living()] if actors else [])
+
+    def events(self, after: int = 0) -> list[Event]:
+        """The latest 4,096 events, oldest first, or those of them with an id above `after`."""
+        return self._ctx.events.since(after)
+
+    def stored(self) -> list[str]:
+        """The name of every conversation in the store, oldest first."""
+        self._ctx.registry.check_open()
+        return self._ctx.persistence.database.names() if self._ctx.persistence else []
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`. Unlike in a message, a marker such as <|im_end|> becomes a control token."""
+        return self._ctx.processor.encode(text)
+
+    def decode(self, tokens: Ids) -> str:
+        """The text of `tokens`, markers included."""
+        return self._ctx.processor.decode(tokens)
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"{len(self._ctx.registry)} conversations"
+        return f"<Runtime {self.model} on {', '.join(self.devices)}: {state}>"
+
+
+@lists_keywords
+class Runtime(RuntimeBase):
+    """A model on its devices, from `open_runtime`."""
+
+    @property
+    def aio(self) -> "Runtime":
+        return self
+
+    @property
+    def conversations(self) -> list[Conversation]:
+        """Those that are open, oldest first."""
+        return [Conversation.of(actor) for actor in self._ctx.registry.living()]
+
+    def get(self, name: str) -> Conversation | None:
+        """The conversation of that name, if it is among `conversations`."""
+        actor = self._ctx.registry.get(checked(name, str, "name"))
+        return None if actor is None or actor.mailbox.closed else Conversation.of(actor)
+
+    async def open(
+        self,
+        /,
+        name: str,
+        system: str | None = None,
+        *,
+        messages: Messages | None = None,
+        device: str | None = None,
+        **options: Unpack[OptionKeywords],
+    ) -> Conversation:
+        """The live conversation of that name, else the stored one, else a new one as from `spawn`."""
+        name, history = (
+            checked_name(name),
+            _opening(system) + clean_messages([] if messages is None else messages),
+        )
+        self._ctx.processor.merge(self._ctx.processor.defaults, plain := converted(options))
+        spawn = partial(self._supervisor.spawn, history, name, device, plain)
+        return Conversation.of(await lifecycle.open_named(self._ctx, name, device, spawn))
+
+    async def delete(self, name: str) -> None:
+        """Close and erase the conversation of that name, if there is one. It need not be readable."""
+        self._ctx.registry.check_open()
+        await wait(lifecycle.delete_named(self._ctx, checked_name(name)))
+
+    async def spawn(
+        self,
+        /,
+        system: str | None = None,
+        *,
+        messages: Messages | None = None,
+        name: str | None = None,
+        device: str | None = None,
+        **options: Unpack[OptionKeywords],
+    ) -> Conversation:
+        """A new conversation with `options` as its defaults. `device` pins it."""
+        history = _opening(system) + clean_messages([] if messages is None else messages)
+        return Conversation.of(await self._supervisor.spawn(history, name, device, options))
+
+    @overload
+    async def complete(
+        self,
+        /,
+        messages: Messages,
+        *,
+        stream: Literal[False] | None = False,
+        **options: Unpack[CompletionKeywords[Value]],
+    ) -> Reply[Value]: ...
+
+    @overload
+    async def complete(
+        self, /, messages: Messages, *, stream: Literal[True], **options: Unpack[CompletionKeywords[Value]]
+    ) -> Turn[Value]: ...
+
+    @overload
+    async def complete(
+        self, /, messages: Messages, *, stream: bool, **options: Unpack[CompletionKeywords[Value]]
+    ) -> Reply[Value] | Turn[Value]: ...
+
+    async def complete(
+        self, /, messages: Messages, *, stream: bool | None = False, **options: Unpack[CompletionKeywords]
+    ) -> Reply | Turn:
+        """Answer `messages` and keep no conversation. Any cached prefix is reused.
+
+        With `stream`, the result is to be iterated for its deltas, and then has the `reply`.
+        """
+        streamed = stream is not None and checked(stream, bool, "stream")
+        chat = await self._temporary(question(messages), None, from_openai(options))
+        if streamed:
+            return Completion(chat._actor)
+        async with chat:
+            return await chat.generate()
+
+    def map(
+        self,
+        /,
+        prompts: Iterable[str | Messages],
+        *,
+        system: str | None = None,
+        concurrency: int | None = None,
+        progress: Progress = False,
+        **options: Unpack[OptionKeywords[Value]],
+    ) -> AsyncGenerator[Reply[Value], None]:
+        """A reply to each of `prompts`, in order. At most `concurrency` are read ahead of the replies."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise InvalidRequest(f"map takes many prompts, such as a list, not a {type(prompts).__name__}.")
+        self._ctx.processor.merge(self._ctx.processor.defaults, plain := converted(options))
+        usual = 2 * self._ctx.settings.max_batch * len(self.devices)
+        window: int = checked(usual if concurrency is None else concurrency, Count, "concurrency")
+        return replies(self._supervisor, self._lease, prompts, _opening(system), plain, window, progress)
+
+    async def load(
+        self, path: PathLike, *, name: str | None = None, device: str | None = None
+    ) -> Conversation:
+        """Resume a saved conversation, under its saved name if that is free."""
+        return Conversation.of(await self._supervisor.load(checked_path(path), name, device))
+
+    async def save(self, folder: PathLike, *, kv: bool = True, meta: Mapping[str, Any] | None = None) -> None:
+        """Save every conversation into `folder`, all or nothing. `meta` is JSON data to keep with them."""
+        path, data, actors = checked_path(folder), archive.checked_meta(meta), self._ctx.registry.living()
+        for actor in actors:
+            refuse_inside_stream(actor)
+        await checkpoints.save(self._ctx, actors, path, kv, data)
+
+    async def restore(self, folder: PathLike, *, prefix: str = "") -> Restored[Conversation]:
+        """Load all that `save` wrote into `folder`, or nothing. `prefix` goes before each name."""
+        restored, meta = await self._supervisor.restore(checked_path(folder), checked(prefix, str, "prefix"))
+        chats = [(saved, Conversation.of(actor)) for saved, actor in restored]
+        return Restored((chat for _, chat in chats), dict(chats), meta)
+
+    async def close(self) -> None:
+        """Close every conversation and stop every thread. It can be repeated."""
+        await self._supervisor.close()
+
+    async def _temporary(
+        self, messages: list[dict[str, Any]], name: str | None, options: Mapping[str, Any]
+    ) -> Conversation:
+        """For the package's own use: a conversation that stays out of the store."""
+        return Conversation.of(await self._supervisor.spawn(messages, name, None, options, stored=False))
+
+
+def _opening(system: str | None) -> list[dict[str, Any]]:
+    return [] if system is None else [{"role": "system", "content": checked(system, str, "system prompt")}]
+
+
+@lists_keywords
+def open_runtime(model: Any, **settings: Unpack[SettingKeywords]) -> AbstractAsyncContextManager[Runtime]:
+    """Load `model` (a hub id, a folder or an openvino.Model) and run it until the `async with` block ends."""
+    return AsyncOnly(
+        _running(model, settings),
+        "Use `async with kv.open_runtime(...) as rt`, or, without async, `with kv.start(...) as rt`.",
+    )
+
+
+@asynccontextmanager
+async def _running(model: Any, settings: SettingKeywords) -> AsyncIterator[Runtime]:
+    start = partial(Supervisor.local, model, Settings.parse(settings))
+    runtime = Runtime(await in_new_thread(start, Supervisor.begin_closing))
+    try:
+        yield runtime
+    finally:
+        await runtime.close()

@@ -1,0 +1,1 @@
+"""A conversation's token log, and its tree of messages."""

@@ -1,0 +1,287 @@
+"""A conversation's tree of messages, and its place in it.
+
+As in git, a node knows only its parent, and a tree is whatever its tips can reach. All of it is immutable:
+a verb works out the next `History`, and nothing changes until the actor commits it.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from kvactors._base.chat_messages import RAW
+from kvactors.errors import InvalidRequest
+from kvactors.history.transcript import Entry, Transcript
+from kvactors.replies import Node
+
+MAX_REDOS = 64
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Splice(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A log, as the first `keep` entries of another log and what follows them.
+
+    That is usually one new message. It is more where a template rewrote earlier messages, and the whole
+    context where `drop_oldest` narrowed it.
+    """
+
+    keep: Natural = 0
+    entries: tuple[Entry, ...] = ()
+    tokens: tuple[int, ...] = ()
+    dropped: Natural = 0
+    """How many of the path's nodes the log lacks: its first ones, system messages apart."""
+    version: Natural = 0
+    """For a node, its rank by age among its siblings."""
+
+    @classmethod
+    def of(cls, log: Transcript, keep: int, stop: int, dropped: int, version: int = 0) -> "Splice":
+        """For the first `stop` entries of `log`."""
+        entries = log.entries[keep:stop]
+        end = log.entries[stop].start if stop < len(log.entries) else None
+        return cls(keep, entries, log.tokens[entries[0].start : end] if entries else (), dropped, version)
+
+    def onto(self, node: "TreeNode | None") -> Transcript:
+        """The log that it makes of `node`'s."""
+        entries, tokens, wanted = [self.entries], [self.tokens], self.keep
+        for each in ancestry(node):
+            if not wanted:
+                break
+            if (count := wanted - (splice := each.splice).keep) > 0:
+                own = splice.entries
+                end = own[count].start - own[0].start if count < len(own) else None
+                entries.append(own[:count])
+                tokens.append(splice.tokens[:end])
+                wanted = splice.keep
+        return Transcript(*(tuple(chain.from_iterable(reversed(parts))) for parts in (tokens, entries)))  # type: ignore[arg-type]
+
+
+class TreeNode:
+    """One message, with the log that ended in it as a splice onto its parent's."""
+
+    __slots__ = ("_id", "_source", "depth", "parent", "splice")
+
+    def __init__(self, parent: "TreeNode | None", splice: Splice, source: bytes = b"") -> None:
+        """`source` is what a stored splice was decoded from. A later release might encode it otherwise."""
+        self.parent, self.splice, self._source, self._id = parent, splice, source, b""
+        self.depth: int = 1 if parent is None else parent.depth + 1
+
+    @property
+    def entry(self) -> Entry:
+        return self.splice.entries[-1]
+
+    @property
+    def id(self) -> bytes:
+        """A digest of itself and its ancestors. It is worked out when it is first needed."""
+        unnamed, node = [], self
+        while not node._id:
+            unnamed.append(node)
+            if node.parent is None:
+                break
+            node = node.parent
+        for node in reversed(unnamed):
+            node._id = node_id(node.parent._id if node.parent else None, node.encoded())
+        return self._id
+
+    def encoded(self) -> bytes:
+        """The bytes that its id is a digest of."""
+        return self._source or msgspec.msgpack.encode(self.splice)
+
+    def log(self) -> Transcript:
+        return self.splice.onto(self.parent)
+
+    def describe(self, selected: bool) -> Node:
+        entry, offset = self.entry, self.splice.entries[0].start
+        return Node(
+            id=self.id.hex(),
+            parent=None if self.parent is None else self.parent.id.hex(),
+            role=entry.role,
+            content=entry.content,
+            fields=dict(entry.fields or {}),
+            tokens=self.splice.tokens[entry.body - offset : entry.stop - offset],
+            selected=selected,
+        )
+
+
+def node_id(parent: bytes | None, encoded_splice: bytes) -> bytes:
+    return hashlib.blake2b((parent or bytes(16)) + encoded_splice, digest_size=16).digest()
+
+
+def ancestry(node: TreeNode | None) -> Iterator[TreeNode]:
+    """`node`, its parent, and so on."""
+    while node is not None:
+        yield node
+        node = node.parent
+
+
+class History(NamedTuple):
+    log: Transcript = Transcript()
+    """What the model sees."""
+    head: TreeNode | None = None
+    """The end of the current path."""
+    kept: int = 0
+    """How many leading entries `log` is known to share with the head's own log."""
+    dropped: int = 0
+    tips: tuple[TreeNode, ...] = ()
+    """The ends of the other paths, in the order in which they were left."""
+    undone: tuple["History", ...] = ()
+
+    @property
+    def splice(self) -> Splice:
+        """What makes `log` of the head's."""
+        return Splice.of(self.log, self.kept, len(self.log.entries), self.dropped)
+
+    def path(self) -> list[TreeNode]:
+        return [*ancestry(self.head)][::-1]
+
+    def said(self) -> list[TreeNode]:
+        """The path's messages, without ids that stand outside any."""
+        return [node for node in self.path() if node.entry.role != RAW]
+
+    def nodes(self) -> list[TreeNode]:
+        """The whole tree, depth first, with older versions first."""
+        children: dict[TreeNode | None, list[TreeNode]] = {}
+        seen: set[TreeNode] = set()
+        for tip in (self.head, *self.tips):
+            for node in ancestry(tip):
+                if node in seen:
+                    break
+                seen.add(node)
+                children.setdefault(node.parent, []).append(node)
+        ordered, stack = [], _by_age(children.get(None, []))[::-1]
+        while stack:
+            ordered.append(node := stack.pop())
+            stack += _by_age(children.get(node, []))[::-1]
+        return ordered
+
+    def message(self, index: int) -> TreeNode:
+        said = self.said()
+        if not -len(said) <= index < len(said):
+            raise InvalidRequest(f"There is no message {index}: the history has {len(said)}.")
+        return said[index]
+
+    def versions(self, index: int) -> list[tuple[TreeNode, TreeNode]]:
+        """Each version of that message, oldest first, with the end of the path that last went through it.
+
+        One past the last message, they are the versions of what might follow.
+        """
+        said = self.said()
+        parent = (said[-1] if said else None) if index == len(said) else self.message(index).parent
+        ends = {child: tip for tip, child in _through(parent, (*self.tips, *filter(None, [self.head])))}
+        return [(child, ends[child]) for child in _by_age(list(ends))]
+
+    def advanced(self, log: Transcript) -> "History":
+        """With `log`, which is this one's with messages added, or with its last continued or replaced."""
+        old, new = self.log.entries, log.entries
+        known = same = len(old)
+        while same and (same > len(new) or old[same - 1] is not new[same - 1]):
+            same -= 1
+        head, keep, version = self.head, min(self.kept, same), 0
+        # A message that the template only spells anew keeps its node. The next node's splice has that.
+        respelled = len(new) > known > 0 and old[-1].message() == new[known - 1].message()
+        if head is not None and same < known and not respelled:
+            keep, version = min(keep, head.splice.keep), head.splice.version
+            head, known = head.parent, known - 1
+        for index in range(known, len(new)):
+            taken = {child.splice.version for _, child in _through(head, self.tips)}
+            if taken and (version in taken or known == len(old)):
+                version = max(taken) + 1
+            head = TreeNode(head, Splice.of(log, keep, index + 1, self.dropped, version))
+            keep, version = index + 1, 0
+        return History(log, head, keep, self.dropped, self.tips)
+
+    def narrowed(self, log: Transcript) -> "History":
+        """With a log that lacks the oldest messages. They stay on the path."""
+        dropped = self.dropped + len(self.log.entries) - len(log.entries)
+        return self if log is self.log else self._replace(log=log, kept=0, dropped=dropped)
+
+    def rewound(self, log: Transcript, *, keep: bool = False) -> "History":
+        """With `log`, a start of this one's. What is cut off stays as an alternative, or is forgotten."""
+        undone = (*self.undone[1 - MAX_REDOS :], self._replace(undone=()))
+        return self._cut(log, keep)._replace(undone=undone)
+
+    def redone(self) -> "History":
+        if not self.undone:
+            raise InvalidRequest("There is no rewind to undo: none was made, or something was added since.")
+        return self.undone[-1]._replace(undone=self.undone[:-1])
+
+    def forked(self, log: Transcript) -> "History":
+        """The current path alone, as far as `log` goes."""
+        return self.pruned()._cut(log, False)
+
+    def pruned(self) -> "History":
+        return self._replace(tips=(), undone=())
+
+    def before(self, node: TreeNode) -> "History":
+        """Ready for another version of `node`, with the log that it was added to."""
+        log, splice = node.log(), node.splice
+        return History(
+            log.before(len(log.entries) - 1), node.parent, splice.keep, splice.dropped, self._left()
+        )
+
+    def selected(self, index: int, number: int) -> "History":
+        versions = self.versions(index)
+        if not -len(versions) <= number < len(versions):
+            raise InvalidRequest(f"Message {index} has no version {number}: it has {len(versions)}.")
+        if (end := versions[number][1]) is self.head:
+            return self
+        log, tips = end.log(), tuple(tip for tip in self._left() if tip is not end)
+        return History(log, end, len(log.entries), end.splice.dropped, tips)
+
+    def sampled(self, logs: Sequence[Transcript]) -> "History":
+        """As `advanced` with the first of `logs`. The rest become its alternatives."""
+        first = self.advanced(logs[0])
+        ends = [first.head]
+        for log in logs[1:]:
+            ends.append(self._replace(tips=(*self.tips, *filter(None, ends))).advanced(log).head)
+        return first._replace(tips=(*self.tips, *filter(None, ends[1:])))
+
+    def _left(self) -> tuple[TreeNode, ...]:
+        """The tips, once the current path has been left."""
+        head = self.head
+        return self.tips if head is None else (*(tip for tip in self.tips if tip is not head), head)
+
+    def _cut(self, log: Transcript, keep: bool) -> "History":
+        old, new = self.log.entries, log.entries
+        whole = len(new) - bool(new and new[-1] is not old[len(new) - 1])
+        if whole == len(old):
+            return self
+        head, kept, dropped, first = self.head, min(self.kept, whole), self.dropped, None
+        for entry in reversed(old[whole:]):
+            for first in ancestry(head):
+                kept, head = min(kept, first.splice.keep), first.parent
+                if entry.role != "system" or first.entry.role == "system":
+                    break
+                dropped -= 1  # It lies between the context and a system message, which is never dropped.
+        assert first is not None
+        if keep:
+            tips = self._left()
+        else:
+            gone = {tip for tip, child in _through(head, self.tips) if child is first}
+            tips = tuple(tip for tip in self.tips if tip not in gone)
+        if whole < len(new):
+            version = first.splice.version
+            if keep:
+                version = 1 + max(child.splice.version for _, child in _through(head, tips))
+            head, kept = TreeNode(head, Splice.of(log, kept, len(new), dropped, version)), len(new)
+        return History(log, head, kept, dropped, tips)
+
+
+def _through(parent: TreeNode | None, tips: Sequence[TreeNode]) -> Iterator[tuple[TreeNode, TreeNode]]:
+    """Each tip that descends from `parent`, with the child of `parent` that leads to it."""
+    depth = 1 if parent is None else parent.depth + 1
+    leads_to: dict[TreeNode, TreeNode] = {}
+    for tip in tips:
+        node, walked = tip, []
+        while node.depth > depth and node not in leads_to and node.parent is not None:
+            walked.append(node)
+            node = node.parent
+        node = leads_to.get(node, node)
+        leads_to.update(dict.fromkeys(walked, node))
+        if node.parent is parent:
+            yield tip, node
+
+
+def _by_age(siblings: list[TreeNode]) -> list[TreeNode]:
+    return sorted(siblings, key=lambda node: node.splice.version)

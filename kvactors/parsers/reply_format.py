@@ -1,0 +1,92 @@
+"""How a model marks its reasoning and its tool calls. Its chat template tells which way that is."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvactors.parsers import call_forms
+from kvactors.parsers.call_forms import CallForm
+from kvactors.tokenizer.tokenizer import Tokenizer, any_of
+
+
+class ReasoningForm(NamedTuple):
+    opener: str
+    closer: str
+    gap: str = ""
+    """What follows the closer, whether an answer or a call comes next."""
+    answer: str = ""
+    """What comes before an answer."""
+
+
+THINK = ReasoningForm("<think>", "</think>", "\n\n")
+MISTRAL_THINK = ReasoningForm("[THINK]", "[/THINK]")
+CHANNELS = ReasoningForm(
+    "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
+)
+
+# A template has the form of the first row whose patterns it all contains.
+_CALL_FORMS = (
+    ((r"<\|channel\|>", r"<\|message\|>"), call_forms.HARMONY),
+    ((r"\[TOOL_CALLS\]", r"\[CALL_ID\]"), call_forms.MISTRAL_WITH_IDS),
+    ((r"\[TOOL_CALLS\]", r"\[ARGS\]"), call_forms.MISTRAL),
+    ((r"\[TOOL_CALLS\]",), call_forms.MISTRAL_LIST),
+    (("<tool_call>", "<function=", "<parameter="), call_forms.QWEN_XML),
+    (("<tool_call>", r'"arguments\\?"'), call_forms.HERMES),
+    ((r"<\|tool_call\|>", "JSON list"), call_forms.GRANITE_3),
+    ((r"<\|start_header_id\|>", r'"parameters\\?": '), call_forms.LLAMA_3),
+)
+_REASONING_FORMS = (
+    ((r"<\|channel\|>", r"<\|message\|>"), CHANNELS),
+    (("</?think>",), THINK),
+    ((r"\[THINK\]",), MISTRAL_THINK),
+)
+_MARKER = re.compile(r"<[^<>\s]+>|\[[A-Z_/]+\]")
+
+
+class ReplyFormat:
+    def __init__(self, tokenizer: Tokenizer, *, chat: bool = True) -> None:
+        """Outside a `chat`, as after bare token ids, a reply is all content."""
+        self.tokenizer, template = tokenizer, "\n".join(tokenizer.templates.values()) if chat else ""
+        self.chat = chat
+        self.calls: CallForm | None = next(
+            (form for needles, form in _CALL_FORMS if _has_all(template, needles)), None
+        )
+        self.reasoning: ReasoningForm | None = next(
+            (form for needles, form in _REASONING_FORMS if _has_all(template, needles)), None
+        )
+        texts = [*(self.reasoning or ()), "<|constrain|>" * (self.reasoning is CHANNELS)]
+        if self.calls:
+            texts += [self.calls.opener, self.calls.layout]
+        names = {name for text in texts for name in _MARKER.findall(text)}
+        self.markers = {tokenizer.controls[name]: name for name in names if name in tokenizer.controls}
+        """The control tokens that belong to a reply's text, where all others add nothing to it."""
+        self._pattern = re.compile(f"({any_of(self.markers.values()).pattern})")
+
+    @property
+    def plain(self) -> bool:
+        return self.calls is None and self.reasoning is None
+
+    def split(self, markup: str) -> list[str | int]:
+        """Some of a form's own text, with the id of each control token in place of its name."""
+        parts = enumerate(self._pattern.split(markup))
+        return [self.tokenizer.controls[part] if index % 2 else part for index, part in parts if part]
+
+    def encode(self, markup: str) -> list[int]:
+        """The ids with which the model would write some of a form's own text."""
+        tokenizer, tokens = self.tokenizer, list[int]()
+        for index, part in enumerate(re.split(f"({tokenizer.marker_pattern.pattern})", markup)):
+            tokens += [tokenizer.markers[part]] if index % 2 else tokenizer.spell(part.encode())
+        return tokens
+
+    def lead(self, head: Sequence[int]) -> int:
+        """How many of the last tokens before a message's content may be part of it, as `<think>` is."""
+        foreign = (n for n, token in enumerate(reversed(head)) if self.ends_turn(token))
+        return 0 if self.plain else next(foreign, len(head))
+
+    def ends_turn(self, token: int) -> bool:
+        """Whether it is a control token that has no place within a reply."""
+        return token in self.tokenizer.control_ids and token not in self.markers
+
+
+def _has_all(template: str, patterns: Sequence[str]) -> bool:
+    return all(re.search(pattern, template) for pattern in patterns)

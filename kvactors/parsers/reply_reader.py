@@ -1,0 +1,144 @@
+"""An assistant's message in a log, read into its parts: as deltas while it is written, or all at once."""
+
+import hashlib
+import math
+import re
+import string
+from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
+
+import msgspec
+from msgspec.structs import replace
+
+from kvactors._base.chat_messages import calls_of
+from kvactors.history.transcript import Entry, Transcript
+from kvactors.options import Options
+from kvactors.parsers.call_forms import WrittenCall
+from kvactors.parsers.offered_tools import offered_tools
+from kvactors.parsers.reply_format import ReplyFormat
+from kvactors.parsers.reply_parser import ReplyParser
+from kvactors.replies import Delta, Part, ToolCall
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
+_ID_LENGTH = 9
+"""Mistral's templates take no other ids, and every other template takes these."""
+
+
+class ReplyReader:
+    """Reads message `index` of `log` from its start. Calls that the message already has keep their ids."""
+
+    def __init__(self, form: ReplyFormat, log: Transcript, options: Options | None, index: int = -1) -> None:
+        """Without `options`, it finds no calls but those that the message has."""
+        self._log, self._index, entry = log, index % len(log.entries), log.entries[index]
+        self._known = list(tool_calls_of(entry))
+        self.calls: list[ToolCall] = []
+        tools = offered_tools(options) if options and options.tool_choice != "none" else {}
+        self._most = 0 if not (options and tools) else math.inf if options.parallel_tool_calls else 1
+        tools = {call.name: {} for call in self._known} | dict(tools)
+        self.lead_start = entry.body - form.lead(log.tokens[entry.start : entry.body])
+        self.parser = ReplyParser(form, log.tokens[self.lead_start : entry.body], tools, self._identify)
+        self._history: tuple[bytes, set[str]] | None = None
+
+    def read(self, tokens: Sequence[int], *, ended: bool) -> list[Part]:
+        """The parts of the whole message, whose content is `tokens`."""
+        parts: list[Part] = []
+        for part in (*self.parser.feed(tokens), *self.parser.finish(ended=ended)):
+            if parts and (last := parts[-1]).kind == part.kind != "tool_call" and last.end == part.start:
+                parts[-1] = replace(last, text=last.text + part.text)
+            else:
+                parts.append(part)
+        return parts
+
+    def _identify(self, written: WrittenCall) -> ToolCall | None:
+        number = len(self.calls)
+        known = self._known[number] if number < len(self._known) else None
+        if known and known.name == written.name:
+            self.calls.append(known)
+        elif number < self._most:
+            self.calls.append(ToolCall(self._new_id(written), written.name, written.arguments))
+        else:
+            return None
+        return self.calls[-1]
+
+    def _new_id(self, written: WrittenCall) -> str:
+        """The model's own, if it is fit for use. Otherwise a digest, so that a seeded run repeats its ids."""
+        if self._history is None:
+            earlier = self._log.entries[: self._index]
+            messages = msgspec.msgpack.encode(
+                [(entry.role, entry.content, entry.fields) for entry in earlier]
+            )
+            ids = {str(call.get("id")) for entry in earlier for call in calls_of(entry.fields)}
+            self._history = hashlib.blake2b(messages).digest(), ids
+        history, taken = self._history
+        if (
+            isinstance(written.id, str)
+            and re.fullmatch(f"[{_ID_CHARACTERS}]{{{_ID_LENGTH}}}", written.id)
+            and written.id not in taken | {call.id for call in self.calls}
+        ):
+            return written.id
+        data = msgspec.msgpack.encode([history, len(self.calls), written.name, written.arguments])
+        digest_bytes = hashlib.blake2b(data, digest_size=_ID_LENGTH).digest()
+        return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest_bytes)
+
+
+class DeltaReader:
+    """Gives deltas their parts. They continue the reply that is open in `prompt`, from its prefill on."""
+
+    def __init__(self, form: ReplyFormat, prompt: Transcript, options: Options) -> None:
+        reader = ReplyReader(form, prompt, options)
+        self.lead_start = reader.lead_start if form.chat else None
+        self.reasoning_tokens = 0
+        self._parser = None if form.plain else reader.parser
+        self._prefill = options.prefill or ""
+        self._waiting = [] if form.plain else reader.parser.feed(prompt.tokens[prompt.reply_start :])
+        self._start = reader.parser.length - len(self._prefill)
+        """Text before it was given by an earlier call. Calls are given again, as none has a result yet."""
+        self._finished = False
+
+    def read(self, delta: Delta) -> Delta:
+        text, self._prefill = self._prefill + delta.text, ""
+        if self._parser is None:
+            return replace(delta, text=text, content=text)
+        thinking = self._parser.thinking
+        parts = self._parser.feed(delta.tokens)
+        self.reasoning_tokens += len(delta.tokens) * (thinking or self._parser.thinking)
+        return self._with(Delta(text, delta.tokens, delta.logprobs), parts)
+
+    def finish(self, last: list[Delta], *, ended: bool) -> list[Delta]:
+        """`last`, the last deltas that were read, with all that was still held back."""
+        if self._finished:
+            return last
+        self._finished, nothing = True, Delta("", [])
+        *others, final = last or [self.read(nothing)]
+        if self._parser is not None:
+            final = self._with(final, self._parser.finish(ended=ended))
+        return others if final == nothing else [*others, final]
+
+    def again(self, deltas: list[Delta]) -> list[Delta]:
+        """The start of what another reader has read, as a reply that was cut off there."""
+        self._prefill = ""
+        return self.finish([self.read(delta) for delta in deltas], ended=False) if deltas else []
+
+    def _with(self, delta: Delta, parts: list[Part]) -> Delta:
+        parts, self._waiting = [*self._waiting, *parts], []
+        return replace(
+            delta,
+            content=delta.content + joined(parts, "content", self._start),
+            reasoning=delta.reasoning + joined(parts, "reasoning", self._start),
+            tool_calls=[*delta.tool_calls, *(part.call for part in parts if part.call)],
+        )
+
+
+def joined(parts: Iterable[Part], kind: str, start: int = 0) -> str:
+    """The text of those of one kind, from offset `start` on."""
+    return "".join(part.text[max(0, start - part.start) :] for part in parts if part.kind == kind)
+
+
+def tool_calls_of(entry: Entry) -> Iterator[ToolCall]:
+    for call in calls_of(entry.fields):
+        arguments = deepcopy(call["function"].get("arguments"))
+        yield ToolCall(
+            str(call.get("id", "")),
+            call["function"]["name"],
+            arguments if isinstance(arguments, dict) else {},
+        )

@@ -1,0 +1,1 @@
+"""Turning messages into a prompt through the model's chat template."""

@@ -1,0 +1,48 @@
+"""A model's tokenizer and chat templates, and the tokens with which they end a reply."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from kvactors.errors import InvalidRequest
+from kvactors.parsers.reply_format import ReplyFormat
+from kvactors.templates.composer import Composer
+from kvactors.templates.template import COMPLETION
+from kvactors.tokenizer.tokenizer import Tokenizer
+
+
+class ModelText:
+    def __init__(self, tokenizer: Any, eos_tokens: Iterable[int]) -> None:
+        """`tokenizer` is what `Tokenizer.load` takes. `eos_tokens` are those of the model's config."""
+        self._has_tokenizer = tokenizer is not None
+        self.tokenizer = loaded = Tokenizer.load(tokenizer)
+        named = loaded.controls.get(loaded.named().get("eos_token", ""))
+        eos_tokens = [*eos_tokens, *([] if named is None else [named])]
+        sources = loaded.templates
+        default = sources.get("default") or sources.get("tool_use") or COMPLETION
+        self._plain = self._with_tools = Composer(default, loaded, eos_tokens)
+        if sources.get("tool_use", default) != default:
+            self._with_tools = Composer(sources["tool_use"], loaded, eos_tokens)
+        marker = loaded.encode(self._plain.end_of_turn.strip())
+        self.end_of_turn = [token for token in marker[-1:] if token in loaded.control_ids]
+        self.reply_format = ReplyFormat(loaded)
+        # gpt-oss closes its reasoning with the marker that closes a user's message.
+        self.eos_tokens = frozenset([*eos_tokens, *self.end_of_turn]) - self.reply_format.markers.keys()
+        self.fingerprint = loaded.fingerprint
+
+    def composer(self, tools: bool) -> Composer:
+        return self._with_tools if tools else self._plain
+
+    def require_tokenizer(self, what: str) -> None:
+        if not self._has_tokenizer:
+            raise InvalidRequest(
+                f"{what} needs a tokenizer, and the model was loaded without one. "
+                "Pass tokenizer=, or work in token ids."
+            )
+
+    def require_variable(self, name: str) -> None:
+        """Raises unless the chat template reads `name`, such as "tools"."""
+        if name not in self.composer(name == "tools").adapter.template.variables:
+            raise InvalidRequest(
+                f"The model's chat template has no place for {name}, so the model would not see "
+                f"them. Use a model that was trained with {name}, or describe them in the system prompt."
+            )
