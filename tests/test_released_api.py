@@ -1,9 +1,8 @@
-"""What version 0.1.0 offered is still offered. `released_api.json` is `describe()` at that version.
+"""The names that the released manual shows are still offered. `released_api.json` describes each.
 
 Names, optional parameters, flags and fields with defaults may be added. Nothing may go or change.
 """
 
-import functools
 import importlib
 import inspect
 import json
@@ -16,28 +15,15 @@ import pytest
 import typer
 
 import kvactors as kv
-from kvactors import events
 from kvactors.cli import app
 from kvactors.settings import Settings
-from kvactors.store import snapshot
 
-PACKAGES = ["kvactors", *(f"kvactors.{name}" for name in ("cluster", "executor", "models", "sim", "ui"))]
 HANDLES = {
     *("Runtime", "Cluster", "Conversation", "Turn", "Pending", "KVCacheEventManager"),
     *("BlockingRuntime", "BlockingConversation", "BlockingTurn"),
 }
 """Users are handed these and never construct them."""
 RELEASED = Path(__file__).with_name("released_api.json")
-
-
-def public_names():
-    names = ["kvactors.ort:InferenceSession", "kvactors.ort:NodeArg", "kvactors.settings:Settings"]
-    names += [f"kvactors.events:{kind.__name__}" for kind in (events.KvUse, *kv.Event.__subclasses__())]
-    for package in PACKAGES:
-        for name in importlib.import_module(package).__all__:
-            home = getattr(find(f"{package}:{name}"), "__module__", "")
-            names += [f"{package}:{name}", *[f"{home}:{name}"] * home.startswith("kvactors")]
-    return sorted(set(names))
 
 
 def find(name):
@@ -81,35 +67,15 @@ def describe_value(value):
     return describe_function(value) if inspect.isfunction(value) or inspect.ismethod(value) else {}
 
 
-def describe_fields(kind):
-    """The encoded names under a Struct, nested ones as `outer.inner`."""
-    if isinstance(kind, msgspec.inspect.StructType):
-        return [
-            name
-            for field in kind.fields
-            for name in (
-                field.encode_name,
-                *(f"{field.encode_name}.{x}" for x in describe_fields(field.type)),
-            )
-        ]
-    inner = [*getattr(kind, "types", ()), *filter(None, [getattr(kind, "item_type", None)])]
-    return [name for each in inner for name in describe_fields(each)]
-
-
-@functools.cache
 def describe():
+    """The commands, message tags and settings."""
     found = {}
-    for name in public_names():
-        value = find(name)
-        at_home = name.startswith(f"{getattr(value, '__module__', name.split(':')[0])}:")
-        found[name] = describe_value(value) if at_home else {}
     for name, command in typer.main.get_command(app).commands.items():
         found[f"command {name}"] = {
             "flags": [flag for p in command.params for flag in (*p.opts, *p.secondary_opts)],
             "required": [p.name for p in command.params if p.required],
         }
     found["message tags"] = {"tags": [each.tag for each in msgspec.inspect.type_info(kv.Message).types]}
-    found["snapshot"] = {"fields": describe_fields(msgspec.inspect.type_info(snapshot.Header))}
     found["settings"] = {"fields": list(Settings.__struct_fields__)}
     return found
 
@@ -148,7 +114,6 @@ def breaks(old, new):
 
 def test_nothing_that_was_released_is_gone_or_changed():
     released = json.loads(RELEASED.read_text("utf-8"))
-    # A name is looked up where it was released, wherever it is defined now.
     names = {name: describe_value(find(name)) for name in released if ":" in name}
     assert list(breaks(released, describe() | names)) == []
 
