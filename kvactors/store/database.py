@@ -67,8 +67,14 @@ class Database:
         with self._read(f"read {name!r} from") as db, sqlite.transaction(db):
             return tables.read(db, name)
 
-    def put(self, record: Record) -> Promise[None]:
-        return self._submit(partial(tables.put, record=record))
+    def put(self, *records: Record) -> Promise[None]:
+        """Commits all of `records`, or none."""
+
+        def apply(db: Connection) -> None:
+            for record in records:
+                tables.put(db, record)
+
+        return self._submit(apply)
 
     def create(self, records: Sequence[Record]) -> Promise[None]:
         """Adds them all in one step. One that a `put` has already added is newer, and stays."""

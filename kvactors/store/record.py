@@ -1,7 +1,8 @@
 """All that is kept of a conversation, and the checks on one that was read back."""
 
+from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -19,11 +20,20 @@ class Lineage(msgspec.Struct, frozen=True, omit_defaults=True):
 NO_LINEAGE = Lineage()
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, frozen=True):
     name: str
     history: History
     options: Options
     lineage: Lineage = NO_LINEAGE
+    meta: dict[str, Any] = {}
+    """The user's JSON data, which the model never sees. It is replaced, never changed in place."""
+    revision: int = 0
+
+    def _replace(self, **changes: Any) -> "Record":
+        return msgspec.structs.replace(self, **changes)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.name, self.history, self.options, self.lineage))
 
 
 def read_node(parent: TreeNode | None, splice: Splice, source: bytes = b"") -> TreeNode:

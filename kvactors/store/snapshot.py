@@ -4,7 +4,7 @@ import os
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -74,6 +74,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     tree: Tree | None = None
     """Version 1 has none: its transcript is the only path."""
     lineage: Lineage = NO_LINEAGE
+    meta: dict[str, Any] = {}
+    revision: int = 0
 
 
 class Snapshot(NamedTuple):
@@ -104,6 +106,8 @@ def encode(
         transcript=record.history.log,
         tree=Tree.of(record.history),
         lineage=record.lineage,
+        meta=record.meta,
+        revision=record.revision,
         kv_layout=image.layout if image else "",
         kv_length=image.length if image else 0,
         kv_blocks=tuple(kv_blocks),
@@ -135,7 +139,7 @@ def read(path: Path) -> Snapshot:
     except (msgspec.DecodeError, ValueError, IndexError, RecursionError) as error:
         raise SnapshotError(f"{path} has an invalid header: {error}") from None
     tokens = list(log.tokens[: header.kv_length])
-    record = Record(header.name, history, header.options, header.lineage)
+    record = Record(header.name, history, header.options, header.lineage, header.meta, header.revision)
     kv = blocks.read(path.parent, header.kv_blocks) if header.kv_blocks else data
     key = CacheKey(header.options.cache_salt or "")
     return Snapshot(

@@ -1,6 +1,7 @@
 """The store's tables, which docs/store.md specifies. Each function works in its caller's transaction."""
 
 from sqlite3 import Connection
+from typing import Any
 
 import msgspec
 import xxhash
@@ -35,6 +36,8 @@ class State(msgspec.Struct, frozen=True):
     head: bytes | None
     tips: list[bytes]
     log: Splice
+    meta: dict[str, Any] = {}
+    revision: int = 0
 
 
 def contains(db: Connection, name: str) -> bool:
@@ -58,7 +61,8 @@ def read(db: Connection, name: str) -> Record | None:
     state, known = msgspec.msgpack.decode(data, type=State), dict[bytes, TreeNode]()
     head = None if state.head is None else _read_path(db, state.head, known)
     tips = tuple(_read_path(db, tip, known) for tip in state.tips)
-    return Record(name, read_history(head, state.log, tips), state.options, state.lineage)
+    history = read_history(head, state.log, tips)
+    return Record(name, history, state.options, state.lineage, state.meta, state.revision)
 
 
 def put(db: Connection, record: Record) -> None:
@@ -66,7 +70,13 @@ def put(db: Connection, record: Record) -> None:
     name, history = record.name, record.history
     head, tips = history.head, history.tips
     state = State(
-        record.options, record.lineage, head.id if head else None, [t.id for t in tips], history.splice
+        record.options,
+        record.lineage,
+        head.id if head else None,
+        [t.id for t in tips],
+        history.splice,
+        record.meta,
+        record.revision,
     )
     data = msgspec.msgpack.encode(state)
     if (row := _row(db, name)) is not None:
