@@ -70,6 +70,10 @@ class DeviceStats(Exportable, frozen=True, kw_only=True):
     ttft: float | None
     """A moving average."""
     busy_seconds: float
+    prompt_seconds: float = 0.0
+    """The part of `busy_seconds` spent reading prompts. A mixed step is divided by its tokens."""
+    reply_seconds: float = 0.0
+    """The rest of `busy_seconds`, spent writing replies."""
     restarts: int
     moves: int
     """Conversations that moved here."""

@@ -7,7 +7,7 @@ from functools import partial
 from kvactors._base.threads import Promise, until_done, wait
 from kvactors.engine.jobs import Align, Export, Fork, Free, GenerateJob, Import, Job, KvOp, Park, Update
 from kvactors.errors import ContextOverflow, DeviceFailed
-from kvactors.kvcache.base import CacheUsage, KvImage, Tokens
+from kvactors.kvcache.base import CacheKey, CacheUsage, KvImage, Tokens
 from kvactors.options import Options
 from kvactors.replies import FinishReason
 from kvactors.workers.base import Assignment, Worker
@@ -22,13 +22,13 @@ _seq_ids = itertools.count()
 
 
 class DeviceBinding:
-    __slots__ = ("_router", "assignment", "moves", "on_move", "pin", "salt", "seq_id", "worker")
+    __slots__ = ("_router", "assignment", "key", "moves", "on_move", "pin", "seq_id", "worker")
 
-    def __init__(self, router: Router, worker: Worker, pin: Pin, salt: str) -> None:
-        """It takes up no room on `worker` until it is entered there."""
+    def __init__(self, router: Router, worker: Worker, pin: Pin, key: CacheKey) -> None:
+        """The conversation takes no room on `worker` until `enter` is called."""
         self._router, self.worker, self.pin = router, worker, pin
-        self.salt = salt
-        """The cache salt that its KV is kept under."""
+        self.key = key
+        """The key that the conversation's KV is kept under."""
         self.seq_id = next(_seq_ids)
         self.assignment: Assignment | None = None
         self.moves = 0
@@ -38,12 +38,20 @@ class DeviceBinding:
     def place(cls, router: Router, tokens: Tokens, options: Options, device: str | None) -> "DeviceBinding":
         """For a new conversation. Even with no device left it can be read and saved."""
         pin = () if device is None else router.named(device)
-        salt = options.cache_salt or ""
-        need = Need(tokens, options.max_tokens, options.workload_type == "Efficient", len(tokens), salt=salt)
-        return cls(router, router.choose(need, pin) or router.workers[0], pin, salt)
+        key = CacheKey.of(options)
+        need = Need(tokens, options.max_tokens, options.workload_type == "Efficient", len(tokens), key=key)
+        return cls(router, router.choose(need, pin) or router.workers[0], pin, key)
+
+    @property
+    def salt(self) -> str:
+        return self.key.salt
+
+    @salt.setter
+    def salt(self, salt: str) -> None:
+        self.key = self.key._replace(salt=salt)
 
     def beside(self) -> "DeviceBinding":
-        return DeviceBinding(self._router, self.worker, self.pin, self.salt)
+        return DeviceBinding(self._router, self.worker, self.pin, self.key)
 
     def usage(self) -> CacheUsage:
         return self.worker.cache_usage(self.seq_id)
@@ -82,7 +90,7 @@ class DeviceBinding:
     async def enter(self, tokens: Tokens, image: KvImage | None) -> None:
         """Take `image` if it suits this device, and otherwise what the prefix cache has of `tokens`."""
         self.worker.residents.add(self.seq_id)
-        if image and image.layout == self.worker.capabilities.layout and image.cache_key.salt == self.salt:
+        if image and image.layout == self.worker.capabilities.layout and image.cache_key == self.key:
             await wait(self.worker.call(Import(self.seq_id, image)))
         elif tokens:
             self.align(tokens)
@@ -97,11 +105,11 @@ class DeviceBinding:
 
     def align(self, tokens: Tokens) -> None:
         """Let go of the KV that `tokens` do not need, without waiting for the device."""
-        self.worker.call(Align(self.seq_id, tokens, self.salt))
+        self.worker.call(Align(self.seq_id, tokens, self.key))
 
     async def recall(self, tokens: Tokens) -> None:
         """Take back what is still cached of `tokens`."""
-        await self._apply_soon(Align(self.seq_id, tokens, self.salt))
+        await self._apply_soon(Align(self.seq_id, tokens, self.key))
 
     async def park(self, halted: Promise[FinishReason]) -> None:
         await self._apply(Park(self.seq_id), halted)
@@ -112,7 +120,7 @@ class DeviceBinding:
     async def move(self, device: str, tokens: Tokens, halted: Promise[FinishReason]) -> None:
         """Go to `device`, and stay there."""
         pin = self._router.named(device)
-        target = self._router.choose(Need(tokens, 0, False, len(tokens), self.worker, salt=self.salt), pin)
+        target = self._router.choose(Need(tokens, 0, False, len(tokens), self.worker, key=self.key), pin)
         if target is None or target not in pin:
             limit = max(worker.capabilities.context for worker in pin)
             raise ContextOverflow(len(tokens), 0, limit, f"It does not fit {device.upper()}.")
@@ -159,4 +167,4 @@ class DeviceBinding:
             tokens, left = (*tokens, *job.generated), job.options.max_tokens - len(job.generated)
         held = min(self.usage().length, len(tokens)) if len(self._router.workers) > 1 else 0
         efficient = job.options.workload_type == "Efficient"
-        return Need(tokens, left, efficient, max(context, len(tokens)), self.worker, held, salt=self.salt)
+        return Need(tokens, left, efficient, max(context, len(tokens)), self.worker, held, key=job.cache_key)

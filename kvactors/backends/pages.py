@@ -23,6 +23,8 @@ _USM = {"SHARED_MEM_TYPE": "USM_DEVICE_BUFFER"}
 class _Pages:
     """A page is the same row of several tensors. `sizes` has the bytes in a row of each."""
 
+    state_bytes = window_bytes = window = 0
+
     def __init__(self, sizes: list[int], budget: int) -> None:
         self._sizes, self.page_bytes = sizes, sum(sizes)
         self.capacity = budget // self.page_bytes

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import takewhile
 
+from kvactors.kvcache.base import CacheKey
+
 BLOCK = 32
 
 
@@ -13,20 +15,20 @@ class Prefixes:
         self._capacity = tokens // BLOCK
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
-    def known(self, tokens: tuple[int, ...], salt: str) -> int:
-        return BLOCK * sum(1 for _ in takewhile(self._blocks.__contains__, _keys(tokens, salt)))
+    def known(self, tokens: tuple[int, ...], key: CacheKey) -> int:
+        return BLOCK * sum(1 for _ in takewhile(self._blocks.__contains__, _hashes(tokens, key)))
 
-    def note(self, tokens: tuple[int, ...], salt: str) -> None:
+    def note(self, tokens: tuple[int, ...], key: CacheKey) -> None:
         # Backwards, so that a log's end is forgotten before its start.
-        for key in reversed(list(_keys(tokens, salt))):
-            self._blocks[key] = None
-            self._blocks.move_to_end(key)
+        for digest in reversed(list(_hashes(tokens, key))):
+            self._blocks[digest] = None
+            self._blocks.move_to_end(digest)
         while len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)
 
 
-def _keys(tokens: tuple[int, ...], salt: str) -> Iterator[int]:
-    key = hash(salt)
+def _hashes(tokens: tuple[int, ...], key: CacheKey) -> Iterator[int]:
+    digest = hash(key)
     for end in range(BLOCK, len(tokens) + 1, BLOCK):
-        key = hash((key, tokens[end - BLOCK : end]))
-        yield key
+        digest = hash((digest, tokens[end - BLOCK : end]))
+        yield digest

@@ -9,7 +9,7 @@ from kvactors.cluster.prefixes import Prefixes
 from kvactors.cluster.wire import Abort, Apply, Command, DeviceReport, Submit
 from kvactors.engine.jobs import Align, KvOp, Update
 from kvactors.events import DeviceState, DeviceStats, KvUse
-from kvactors.kvcache.base import CacheUsage, KvImage, Tokens
+from kvactors.kvcache.base import CacheKey, CacheUsage, KvImage, Tokens
 from kvactors.workers.base import Assignment, Call, Worker
 
 _tickets = itertools.count()
@@ -68,8 +68,8 @@ class RemoteWorker(Worker):
     def kv_use(self) -> KvUse:
         return self._stats.kv if self.reachable else KvUse()
 
-    def match_prefix(self, tokens: Tokens, salt: str) -> int:
-        return self._prefixes.known(tuple(tokens), salt)
+    def match_prefix(self, tokens: Tokens, key: CacheKey) -> int:
+        return self._prefixes.known(tuple(tokens), key)
 
     def _device_stats(self) -> DeviceStats:
         stats = replace(self._stats, restarts=self._stats.restarts + self._deaths)
@@ -78,7 +78,7 @@ class RemoteWorker(Worker):
     def _start(self, assignment: Assignment) -> None:
         ticket = self._tickets[assignment] = next(_tickets)
         self._waiting[ticket] = assignment
-        self._note_prefix(assignment.job.tokens, assignment.job.cache_key.salt)
+        self._note_prefix(assignment.job.tokens, assignment.job.cache_key)
         self._send(Submit(ticket, self.device, assignment.seq_id, assignment.job))
 
     def _abort(self, assignment: Assignment) -> None:
@@ -90,12 +90,12 @@ class RemoteWorker(Worker):
             self._waiting[ticket := next(_tickets)] = call
             if isinstance(op, Align):
                 # So that a crowd that starts together is placed together.
-                self._note_prefix(op.tokens, op.salt)
+                self._note_prefix(op.tokens, op.key)
             self._send(Apply(ticket, self.device, op))
 
-    def _note_prefix(self, tokens: Tokens, salt: str) -> None:
+    def _note_prefix(self, tokens: Tokens, key: CacheKey) -> None:
         with self._lock:
-            self._prefixes.note(tuple(tokens), salt)
+            self._prefixes.note(tuple(tokens), key)
 
     def _forget_kv(self) -> None:
         self._usage: dict[int, CacheUsage] = {}

@@ -47,6 +47,8 @@ class Totals:
     drafted: int = 0
     accepted: int = 0
     seconds: float = 0.0
+    prompt_seconds: float = 0.0
+    """The part of `seconds` that went to prompts. A mixed step is divided by its tokens."""
 
 
 class Engine:
@@ -201,6 +203,8 @@ class Engine:
         self.totals.computed += fed
         self.totals.seconds += seconds
         prefills, at = [planned.sequence.phase == "prefill" for planned in plan], 0
+        prompt_tokens = sum(count for sequence, count in served if sequence.phase == "prefill")
+        self.totals.prompt_seconds += seconds * prompt_tokens / fed
         for planned in plan:
             self._record(planned, logits[at : at + planned.row.logits])
             at += planned.row.logits
@@ -265,8 +269,7 @@ class Engine:
         queues, cache = self._queues, self._queues.cache
         slot = queues.slots.get(op.seq_id)
         if isinstance(op, Align):
-            key = (slot.key if slot else NO_KEY)._replace(salt=op.salt)
-            cache.align(queues.slot(op.seq_id, key), op.tokens)
+            cache.align(queues.slot(op.seq_id, op.key), op.tokens)
         elif isinstance(op, Import):
             image = op.image
             if image.layout == self.capabilities.layout and image.length <= self.capabilities.context:

@@ -5,9 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 from kvactors.errors import KvActorsError
-from kvactors.kvcache.base import CacheKey, KvImage, Logits, Tokens
+from kvactors.kvcache.base import NO_KEY, CacheKey, KvImage, Logits, Tokens
 from kvactors.options import Options
-from kvactors.replies import Delta, FinishReason
+from kvactors.replies import Delta, FinishReason, TokenLogprob
 
 Phase = Literal["queued", "prefill", "decode"]
 HEADER_TOKENS = 16
@@ -32,7 +32,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
     @property
     def cache_key(self) -> CacheKey:
-        return CacheKey(self.options.cache_salt or "", tuple(self.options.encoder_tokens or ()))
+        return CacheKey.of(self.options)
 
 
 class GenerateJob(Job, frozen=True, kw_only=True):
@@ -40,6 +40,10 @@ class GenerateJob(Job, frozen=True, kw_only=True):
     """The most tokens that the log may have."""
     reply_start: int
     """Where the open reply begins in `tokens`. Penalties and the grammar count from there."""
+    reply_index: int = 0
+    """Which reply of its conversation this is. Each gets other noise from the same seed."""
+    noise_start: int | None = None
+    """Where in `tokens` the noise's positions count from, if not from `reply_start`."""
     lead_start: int | None = None
     """Where the template's text begins that may open the reply's reasoning. None outside a reply."""
     opening: bool = False
@@ -67,9 +71,11 @@ class FeedJob(Job, frozen=True, kw_only=True):
 
 
 class ScoreJob(Job, frozen=True, kw_only=True):
-    """Its result is each continuation's summed log-probability after `tokens`."""
+    """Its `scores` are those of each continuation's tokens, after `tokens`."""
 
     continuations: list[list[int]]
+    top: int | None = None
+    """How many of the likeliest alternatives each score lists."""
 
 
 class Update(Struct, kw_only=True):
@@ -89,6 +95,7 @@ class Update(Struct, kw_only=True):
     stop: str | None = None
     """The stop string that ended the reply."""
     result: Logits | list[float] | None = None
+    scores: list[list[TokenLogprob]] = []
     error: KvActorsError | None = None
     outgrown: int = 0
     """The context that the job needs, if that is more than this engine has."""
@@ -99,7 +106,7 @@ class Align(Struct, frozen=True):
 
     seq_id: int
     tokens: Tokens
-    salt: str = ""
+    key: CacheKey = NO_KEY
 
 
 class Fork(Struct, frozen=True):

@@ -10,11 +10,11 @@ from kvactors.errors import KvActorsError
 from kvactors.kvcache.base import Logits, SequenceCache
 from kvactors.options import Options
 from kvactors.parsers.reply_format import ReplyFormat
-from kvactors.replies import Delta, FinishReason
+from kvactors.replies import Delta, FinishReason, TokenLogprob
 from kvactors.sampling.constraint import Constraint, Opened
 from kvactors.sampling.grammar import Grammars
 from kvactors.sampling.ngram import Drafter, Guess
-from kvactors.sampling.sampler import Sampler, describe, logprobs
+from kvactors.sampling.sampler import Sampler, describe, noise_position
 from kvactors.tokenizer.detokenizer import DeltaStream
 from kvactors.tokenizer.tokenizer import Tokenizer
 
@@ -124,7 +124,7 @@ class Scoring(Sequence):
         super().__init__(job, len(job.tokens))
         self._job, self._parent = job, parent
         self._todo: deque[int] = parent._todo if parent else deque(range(len(job.continuations)))
-        self._totals: list[float] = parent._totals if parent else [0.0] * len(job.continuations)
+        self._scores: list[list[TokenLogprob]] = parent._scores if parent else [[] for _ in job.continuations]
         self._cached: list[int] = parent._cached if parent else []
         self.next_part()
 
@@ -142,7 +142,7 @@ class Scoring(Sequence):
     def take(self, logits: Logits, draft: list[int]) -> int:
         at = self.wanted + 1 - self.prompt_length
         for row, target in zip(logits, self._job.continuations[self._part][at:], strict=False):
-            self._totals[self._part] += float(logprobs(row)[target])
+            self._scores[self._part].append(describe(row, target, self._job.top or 0))
         super().take(logits, draft)
         if self.done:
             self._cached.append(self.cached)
@@ -151,7 +151,8 @@ class Scoring(Sequence):
     def report(self, finished: bool) -> Update:
         update = super().report(finished)
         if finished:
-            update.result, update.cached = self._totals, min(self._cached, default=0)
+            update.scores, update.cached = self._scores, min(self._cached, default=0)
+            update.result = [sum(each.logprob for each in part) for part in self._scores]
         return update
 
 
@@ -171,6 +172,9 @@ class Generation(Sequence):
         self._limit = self.prompt_length + job.room
         self._eos = frozenset() if options.ignore_eos and not options.constrained else eos_tokens
         self._sampler = Sampler(options, self.tokens, job.reply_start)
+        noise_start = job.reply_start if job.noise_start is None else job.noise_start
+        self._noise_shift = noise_position(job.reply_index, -noise_start)
+        """Added to the log's length, it gives the position that keys the next token's noise."""
         opening = job.opening and all(token in tokenizer.control_ids for token in job.generated)
         self._detokenizer = DeltaStream(
             tokenizer, options.stop, self.tokens, opening, form.markers, self._eos
@@ -204,7 +208,7 @@ class Generation(Sequence):
     def _next(self, logits: Logits) -> bool:
         """Draw one token. Returns whether the reply goes on."""
         banned = self._constraint.banned() if self._constraint else None
-        token = self._sampler.draw(logits, len(self.tokens), banned)
+        token = self._sampler.draw(logits, self._noise_shift + len(self.tokens), banned)
         self.tokens.append(token)
         self.wanted += 1
         if self._constraint:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvactors.events import Kernels, KvUse
+from kvactors.options import Options
 
 Logits = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -46,6 +47,10 @@ class CacheKey(NamedTuple):
     """Keeps one tenant's prefixes from another's."""
     encoder_tokens: tuple[int, ...] = ()
 
+    @classmethod
+    def of(cls, options: Options) -> "CacheKey":
+        return cls(options.cache_salt or "", tuple(options.encoder_tokens or ()))
+
 
 NO_KEY = CacheKey()
 
@@ -72,6 +77,24 @@ class Row(NamedTuple):
     slot: Any
     tokens: list[int]
     logits: int
+
+
+class Segment(NamedTuple):
+    """Part of a row, for recurrent layers: `length` tokens take the state from `source` to `target`."""
+
+    length: int
+    source: Bytes | None
+    """None at the start of a log, where the state is zero. Only read, unless it is also the `target`."""
+    target: Bytes
+
+
+class PageTable(list[int]):
+    """The numbers of a row's pages, in order, and the memory that other kinds of layer need."""
+
+    segments: Sequence[Segment] = ()
+    """For recurrent layers. Together they cover the row's tokens, in order."""
+    window_pages: Sequence[int] = ()
+    """For sliding-window layers: the address of each page, or 0 if the row's window has passed it."""
 
 
 class KvImage(NamedTuple):

@@ -13,6 +13,7 @@ from kvactors.kvcache.base import (
     Copying,
     KvCache,
     KvImage,
+    PageTable,
     Row,
     SequenceCache,
     Tokens,
@@ -120,9 +121,8 @@ class PagedCache(KvCache[BlockTable]):
         slot.spare = [self.pool.take_page() for _ in range(needed)]
         return True
 
-    def locate(self, row: Row) -> list[int]:
-        """The row's pages, in order."""
-        return [*(block.page for block in row.slot.blocks), *row.slot.spare]
+    def locate(self, row: Row) -> PageTable:
+        return PageTable([block.page for block in row.slot.blocks] + row.slot.spare)
 
     def commit(self, slot: BlockTable, tokens: list[int]) -> None:
         self._release_tip(slot)

@@ -28,6 +28,22 @@ _LIGHT = 2.0**-12
 _LUCKY = np.uint32(2**25)
 
 
+class TokenMask:
+    """The tokens that a grammar allows, one bit each, with the lowest bit of a byte first."""
+
+    def __init__(self, allowed: bytes | bytearray) -> None:
+        self.allowed = bytes(allowed)
+
+    def __getitem__(self, token: int) -> bool:
+        """Whether `token` is banned."""
+        return token >> 3 >= len(self.allowed) or not self.allowed[token >> 3] >> (token & 7) & 1
+
+
+def noise_position(reply_index: int, offset: int) -> int:
+    """The position that keys the noise for token `offset` of a conversation's reply `reply_index`."""
+    return (reply_index << 32) + offset
+
+
 class Sampler:
     def __init__(self, options: Options, log: Tokens, reply_start: int) -> None:
         """Repetition counts the whole log; presence and frequency count from `reply_start`."""
@@ -38,8 +54,13 @@ class Sampler:
         counted = options.presence_penalty or options.frequency_penalty
         self._counts = Counter(log[reply_start:]) if counted else None
 
-    def draw(self, logits: Logits, position: int, banned: NDArray[np.bool_] | None = None) -> int:
+    def draw(self, logits: Logits, position: int, banned: TokenMask | NDArray[np.bool_] | None = None) -> int:
         """The token for `position`, which is then counted towards the penalties."""
+        if isinstance(banned, TokenMask):
+            banned = (
+                np.unpackbits(np.frombuffer(banned.allowed, np.uint8), count=len(logits), bitorder="little")
+                == 0
+            )
         scores = self._adjusted(logits, banned)
         token = int(scores.argmax())
         if scores[token] == -np.inf:

@@ -11,7 +11,7 @@ from kvactors.backends.cost_model import StepCostModel
 from kvactors.engine.jobs import Job, KvOp, Phase, Update
 from kvactors.engine.sequence import Sequence
 from kvactors.events import DeviceState, DeviceStats, KvUse
-from kvactors.kvcache.base import CacheUsage, Capabilities, KvImage, Tokens
+from kvactors.kvcache.base import CacheKey, CacheUsage, Capabilities, KvImage, Tokens
 
 Call = Promise[KvImage | None]
 
@@ -130,8 +130,8 @@ class Worker(ABC):
     def kv_use(self) -> KvUse: ...
 
     @abstractmethod
-    def match_prefix(self, tokens: Tokens, salt: str) -> int:
-        """How much of `tokens` a new conversation with that salt would get from the prefix cache."""
+    def match_prefix(self, tokens: Tokens, key: CacheKey) -> int:
+        """How much of `tokens` a new conversation with that key would get from the prefix cache."""
 
     @abstractmethod
     def _device_stats(self) -> DeviceStats:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvactors.kvcache.base import Tokens
+from kvactors.kvcache.base import NO_KEY, CacheKey, Tokens
 from kvactors.workers.base import Worker
 
 TYPICAL_REPLY = 64
@@ -26,7 +26,7 @@ class Need(NamedTuple):
     """How many of `tokens` have KV at home."""
     load: float = 0.0
     """The part of its home's load that it would not have to wait for."""
-    salt: str = ""
+    key: CacheKey = NO_KEY
 
 
 def finish_time(worker: Worker, need: Need) -> float:
@@ -55,7 +55,7 @@ def can_copy(source: Worker, target: Worker) -> bool:
 
 def _prefill(worker: Worker, need: Need) -> float:
     total = len(need.tokens)
-    missing = float(total - worker.match_prefix(need.tokens, need.salt))
+    missing = float(total - worker.match_prefix(need.tokens, need.key))
     if worker is need.home:
         missing = min(missing, total - need.held)
     elif need.home is not None and can_copy(need.home, worker):

@@ -75,8 +75,8 @@ class LocalWorker(Worker):
     def kv_use(self) -> KvUse:
         return self.engine.kv_use() if self.alive else KvUse()
 
-    def match_prefix(self, tokens: Tokens, salt: str) -> int:
-        return self.engine.match_prefix(tokens, CacheKey(salt))
+    def match_prefix(self, tokens: Tokens, key: CacheKey) -> int:
+        return self.engine.match_prefix(tokens, key)
 
     def hold(self, released: Promise[None], seconds: float) -> None:
         self._commands.put(Hold(released, seconds))
@@ -117,6 +117,8 @@ class LocalWorker(Worker):
             tokens_per_second=self._meter.tokens_per_second(),
             ttft=None,
             busy_seconds=totals.seconds,
+            prompt_seconds=totals.prompt_seconds,
+            reply_seconds=totals.seconds - totals.prompt_seconds,
             restarts=self._restarts,
             moves=0,
         )
