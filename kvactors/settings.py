@@ -97,6 +97,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_idle: Annotated[int, Meta(ge=0)] = 4096
     """Idle, stored conversations that stay loaded."""
 
+    @property
+    def float_kv(self) -> Literal["f16", "f32"]:
+        """The KV precision on OpenVINO's operations, whose int8 cache drifts under rewinds."""
+        return "f32" if self.kv_precision == "f32" else "f16"
+
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Settings":
         refuse_unknown(arguments, cls.__struct_fields__, "argument")
