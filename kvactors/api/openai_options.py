@@ -1,4 +1,4 @@
-"""OpenAI's names for options, as `Runtime.complete` and the server take them."""
+"""Translates OpenAI's names for options into ours, for `Runtime.complete` and for request bodies."""
 
 from collections.abc import Mapping
 from types import UnionType
@@ -23,6 +23,7 @@ class CompletionKeywords(OptionKeywords[Value], total=False):
     response_format               As json_schema: OpenAI's dict, or a type.
     logprobs=True, top_logprobs   As logprobs.
     reasoning_effort              For the chat template. "none" switches thinking off where it can.
+    continue_final_message        The last message is the assistant's, and serves as prefill.
     n                             Only 1. For more, see `Conversation.sample`.
     model, user, metadata         Taken, like stream_options, and without effect.
     """
@@ -31,6 +32,7 @@ class CompletionKeywords(OptionKeywords[Value], total=False):
     response_format: TypeForm[Value] | UnionType | Mapping[str, Any] | None
     top_logprobs: int | None
     reasoning_effort: str | None
+    continue_final_message: bool | None
     n: Literal[1] | None
     model: str | None
     user: str | None
@@ -38,9 +40,36 @@ class CompletionKeywords(OptionKeywords[Value], total=False):
     stream_options: Mapping[str, Any] | None
 
 
+_NAMES = [name for name in CompletionKeywords.__annotations__ if name != "continue_final_message"]
+
+
+def from_openai_chat(
+    messages: list[dict[str, Any]], given: Mapping[str, Any]
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Returns the messages to answer and our options. It is `from_openai` with continue_final_message."""
+    options = from_openai({name: each for name, each in given.items() if name != "continue_final_message"})
+    if not checked(given.get("continue_final_message") or False, bool, "continue_final_message"):
+        return messages, options
+    return final_message_as_prefill(messages, options)
+
+
+def final_message_as_prefill(
+    messages: list[dict[str, Any]], options: dict[str, Any]
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    *earlier, final = messages
+    if not earlier or final["role"] != "assistant" or "tool_calls" in final:
+        raise InvalidRequest(
+            "To be continued, as with continue_final_message, the last message must be the assistant's, "
+            "follow another, and have no tool calls."
+        )
+    return earlier, options | {
+        "prefill": final["content"] + checked(options.get("prefill", ""), str, "prefill")
+    }
+
+
 def from_openai(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Our options, from OpenAI's and ours mixed. What cannot be honoured is an InvalidRequest."""
-    refuse_unknown(given, CompletionKeywords.__annotations__, "option")
+    """Returns our options, from OpenAI's and ours mixed. What cannot be honoured is an InvalidRequest."""
+    refuse_unknown(given, _NAMES, "option")
     ours = without_sentinels({k: v for k, v in given.items() if v is not None and k not in _LABELS})
     if checked(ours.pop("n", 1), int, "n") != 1:
         raise InvalidRequest("n must be 1 here. For several replies, use a conversation's sample.")

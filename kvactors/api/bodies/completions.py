@@ -1,0 +1,49 @@
+"""The bodies of /v1/chat/completions and /v1/completions."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from kvactors.api.bodies.fields import REQUIRED, Fields, Json, converted
+from kvactors.api.bodies.request import Alternatives, Request, offer_tools, read_history, read_options
+from kvactors.api.openai_options import final_message_as_prefill
+from kvactors.messages import MAX_SAMPLES
+
+_Samples = Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
+_Prompt = str | list[int]
+_CHAT_OPTIONS = (
+    *("max_tokens", "max_completion_tokens", "logprobs", "response_format", "reasoning_effort"),
+    *("parallel_tool_calls", "prefill"),
+)
+_DEFAULT_MAX_TOKENS = 16
+"""OpenAI's, for /v1/completions."""
+
+
+def read_chat(fields: Fields, calls_tools: bool) -> Request:
+    messages = read_history(fields.take("messages", list[Json], REQUIRED), "messages")
+    continues = fields.take("continue_final_message", bool, False)
+    fields.refuse("add_generation_prompt", True, not continues, advice="Give continue_final_message too.")
+    fields.refuse("modalities", ["text"])
+    fields.refuse("audio")
+    fields.refuse("functions", [], advice="Give tools.")
+    fields.refuse("function_call", "none", "auto", advice="Give tool_choice.")
+    tools, choice = fields.take("tools", list[Json], []), fields.take("tool_choice", str | Json, "auto")
+    given = fields.take_present(*_CHAT_OPTIONS) | offer_tools(fields, tools, choice, calls_tools)
+    given["top_logprobs"] = fields.take("top_logprobs", Alternatives) or None
+    options = read_options(fields, given)
+    if continues:
+        messages, options = final_message_as_prefill(messages, options)
+    n, continued = fields.take("n", _Samples, 1), options["prefill"] if continues else ""
+    return Request(messages=messages, n=n, options=options, continued=continued, ignored=fields.ignored())
+
+
+def read_completion(fields: Fields, calls_tools: bool) -> Request:
+    prompt = fields.take("prompt", str | list[int | _Prompt], REQUIRED)
+    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    prompts = converted(prompt if several else [prompt], list[_Prompt], "prompt")
+    n, echo = fields.take("n", _Samples, 1), fields.take("echo", bool, False)
+    fields.refuse("suffix", "")
+    fields.refuse("best_of", 1, n)
+    given = {"max_tokens": _DEFAULT_MAX_TOKENS, "logprobs": fields.take("logprobs", Alternatives)}
+    options = read_options(fields, given | fields.take_present("max_tokens", "response_format"))
+    return Request(prompts=prompts, n=n, options=options, echo=echo, ignored=fields.ignored())

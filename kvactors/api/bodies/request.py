@@ -1,0 +1,119 @@
+"""A request in the runtime's terms, and the parts of reading one that every route shares."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from kvactors._base.chat_messages import clean_messages
+from kvactors._base.validation import MAX_INT
+from kvactors.api.bodies.fields import Fields, InvalidField, Json
+from kvactors.api.openai_options import from_openai
+from kvactors.errors import InvalidRequest
+
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+"""How many of the likeliest tokens come with each log-probability."""
+_SAMPLING = (
+    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop"),
+    *("top_k", "min_p", "repetition_penalty", "ignore_eos", "regex", "json_schema"),
+)
+_FOREIGN_CONSTRAINTS = (
+    *("grammar", "structured_outputs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+"""Other servers' ways to constrain a reply. A client that sends one counts on the reply's form."""
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+"""Claude Code starts its system prompt with this. It changes with each request, and defeats a cache."""
+
+
+class Request(msgspec.Struct, kw_only=True):
+    messages: list[Json] = []
+    prompts: list[str | list[int]] = []
+    """Text or ids to continue with no chat template, in place of `messages`."""
+    n: int = 1
+    """The number of replies to the messages, or to each prompt."""
+    options: Json
+    """Only those that the body gives. With `echo`, max_tokens may be 0."""
+    echo: bool = False
+    """Whether the answer repeats the prompt, with its log-probabilities if the options ask for any."""
+    continued: str = ""
+    """The text of a last message that the reply continues. It is the prefill, and no part of the answer."""
+    ignored: list[str]
+    """The names of the fields and tools that were left out."""
+
+
+def read_options(fields: Fields, given: Mapping[str, Any]) -> Json:
+    """Returns the runtime's options, from the body's sampling fields and `given`, in OpenAI's chat terms."""
+    for name in _FOREIGN_CONSTRAINTS:
+        fields.refuse(name, "", advice="Give a JSON schema as the reply's format, or a regex.")
+    fields.refuse("moderation")
+    given = fields.take_present(*_SAMPLING) | {key: each for key, each in given.items() if each is not None}
+    if arguments := fields.take("chat_template_kwargs", Json):
+        given["template_args"] = given.get("template_args", {}) | arguments
+    options = from_openai(given | {"cache_salt": fields.take("cache_salt", str) or None})
+    # Other local servers write -1 for a fresh draw, and for no limit.
+    if options.get("seed") == -1:
+        del options["seed"]
+    if options.get("max_tokens") == -1:
+        options["max_tokens"] = MAX_INT
+    return options
+
+
+def read_history(given: list[Json], name: str) -> list[Json]:
+    """Returns the clean form of the messages in the field `name`."""
+    try:
+        messages = clean_messages(given)
+    except InvalidRequest as error:
+        raise InvalidField(name, str(error)) from None
+    if messages and messages[0]["role"] == "system":
+        messages[0]["content"], billed = _BILLING_LINE.subn("", messages[0]["content"])
+        if billed and not messages[0]["content"]:
+            del messages[0]
+    if not messages:
+        raise InvalidField(name, "there is no message to answer.")
+    return messages
+
+
+def function_tool(name: Any, description: Any, parameters: Any, strict: Any) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {"type": "function", "function": {key: each for key, each in function.items() if each is not None}}
+
+
+def offer_tools(fields: Fields, tools: list[Json], choice: str | Json, calls_tools: bool) -> Json:
+    """Returns the options `tools` and `tool_choice`, from both in OpenAI's chat form.
+
+    A tool is left out if only its provider can run it, such as a web search, or if the model cannot be shown
+    tools. If a call to it is required, the request is refused.
+    """
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        match choice.get("allowed_tools", choice):
+            case {"mode": str(choice), "tools": list(allowed)}:
+                labels = set(map(_label, allowed))
+                tools = [tool for tool in tools if _label(tool) in labels]
+            case _:
+                raise InvalidField("tool_choice", "allowed_tools needs a mode and a list of tools.")
+    offered = []
+    for tool in tools:
+        is_function = tool.get("type", "function") == "function"
+        if is_function and calls_tools:
+            offered.append(tool)
+        elif choice == "required" or (isinstance(choice, dict) and _label(choice) == _label(tool)):
+            cause = "this model cannot call tools" if is_function else "only functions can be called here"
+            raise InvalidField("tools", f"tool_choice requires {_label(tool)!r:.80}, but {cause}.")
+        elif is_function:
+            fields.ignore("tools, which this model cannot call")
+        else:
+            fields.ignore(f"the tool {_label(tool)}")
+    return {"tools": offered or None, "tool_choice": None if choice == "auto" else choice}
+
+
+def _label(tool: Any) -> str:
+    """Returns a function's name, or another tool's type."""
+    match tool:
+        case {"type": kind} if kind != "function":
+            return str(kind)
+        case {"function": {"name": name}} | {"name": name}:
+            return str(name)
+    return ""

@@ -1,0 +1,41 @@
+"""Turns prompts into token ids without starting a conversation."""
+
+from typing import Any
+
+from kvactors._base.validation import MAX_INT
+from kvactors.api.runtime import Runtime
+from kvactors.errors import ContextOverflow, InvalidRequest
+from kvactors.history.tree import History
+from kvactors.messages import Generate
+from kvactors.templates.prompter import check_size
+
+
+async def encode_prompts(rt: Runtime, prompts: list[str | list[int]], room: int = 1) -> list[list[int]]:
+    """Returns the ids of prompts that have no chat template. Each must leave `room` in the context."""
+    processor, limit = rt._ctx.processor, rt.max_context
+
+    def encode(prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, str):
+            check_size(len(prompt), 0, limit)
+            tokens, prefix = processor.encode(prompt), processor.tokenizer.prefix
+            prompt = tokens if tokens[: len(prefix)] == prefix else prefix + tokens
+        if not prompt:
+            raise InvalidRequest("The prompt is empty, so there is nothing to continue.")
+        if len(prompt) + room > limit:
+            raise ContextOverflow(0, len(prompt) + room, limit)
+        processor.check_tokens(prompt, "prompt")
+        return prompt
+
+    return await processor.run(lambda: list(map(encode, prompts)), History(), prompts)
+
+
+async def count_prompt_tokens(rt: Runtime, messages: list[dict[str, Any]], changes: dict[str, Any]) -> int:
+    """Returns the `usage.prompt_tokens` of a reply to clean messages, even if they overflow the context."""
+    processor = rt._ctx.processor
+    options = processor.merge(processor.defaults, changes)
+
+    def count() -> int:
+        history = processor.for_spawn(messages, options, MAX_INT)
+        return len(processor.for_generate(history, options, MAX_INT, Generate())[0].log.tokens)
+
+    return await processor.run(count, History(), (messages, options))
