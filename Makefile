@@ -35,7 +35,9 @@ test-gpu: $(VENV)/with-test
 test-browser: $(VENV)/with-dev
 	$(BIN)/pytest -m browser
 
+# Needs Node.js 20 or newer, for Vercel's AI SDK.
 test-server: $(VENV)/with-test-server
+	npm install --prefix tests/server/vercel --no-package-lock --no-audit --no-fund --silent
 	$(BIN)/pytest -m server
 
 # Downloads a model of 700 MB.

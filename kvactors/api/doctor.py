@@ -5,36 +5,46 @@ import random
 import time
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import openvino as ov
 
-from kvactors.api.blocking import BlockingRuntime, start
+from kvactors.api.blocking import BlockingConversation, BlockingRuntime, start
 from kvactors.backends import host
 from kvactors.backends.check import self_check
+from kvactors.backends.check.measure import logprob_error
 from kvactors.backends.check.self_check import TOLERANCE
 from kvactors.backends.check.verdicts import forget_verdicts, known_verdicts
 from kvactors.backends.devices import DevicePlan, describe_device
-from kvactors.backends.npu_config import weight_format
+from kvactors.backends.npu_config import format_of
+from kvactors.backends.select import candidates, plan_serving
 from kvactors.errors import KvActorsError
-from kvactors.models import Model
+from kvactors.kvcache.base import Logits
 from kvactors.replies import Reply
-from kvactors.sampling.sampler import logprobs
 from kvactors.settings import Device, Settings
 from kvactors.workers.local import model_for
 
 F16_TOLERANCE = 3 * TOLERANCE
-"""For a GPU or NPU, where splitting a prompt elsewhere already changes the rounding."""
+"""The limit for a GPU or NPU, where splitting a prompt elsewhere already changes the rounding."""
 WATCHDOG = 600.0
 """A driver may compile kernels during the first inferences."""
-_PROBE: dict[str, Any] = {"max_tokens": 1, "temperature": 0, "logprobs": 5}
+_PROBE: dict[str, Any] = {"max_tokens": 1, "temperature": 0, "ignore_eos": True}
 _TEXT = "The tide came in twice a day, and twice a day the keeper wrote its height in a green book. "
-Observed = list[tuple[list[int], Reply]]
-"""Logs, each with the one-token reply that followed it."""
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class _Observation(NamedTuple):
+    """A log and its last logits, as a conversation that was rewound, forked, parked or batched gave them."""
+
+    log: list[int]
+    logits: Logits
+    reused_kv: bool
+
+
+Observed = list[_Observation]
+
+
+class Diagnosis(msgspec.Struct, frozen=True):
     device: str
     engine: str
     errors: dict[str, float] = {}
@@ -56,8 +66,46 @@ class Verdict(msgspec.Struct, frozen=True):
         return sound and all(error <= self.limit for error in self.errors.values())
 
 
-def examine(model: Any, device: Device, **settings: Any) -> Verdict:
-    """The fresh runs get a runtime of their own, where no prefix cache can answer for them."""
+class Examination:
+    """The doctor's work for one model: each device with each engine that suits the model."""
+
+    def __init__(self, source: str, **settings: Any) -> None:
+        parsed = Settings.parse(settings)
+        self._model, self._settings = model_for(source, parsed), settings
+        self._plans = plan_serving(self._model, parsed)
+        self.subjects = [
+            Device(plan.name, engine=engine) for plan in self._plans for engine in self._engines(plan, parsed)
+        ]
+
+    def _engines(self, plan: DevicePlan, settings: Settings) -> list[Any]:
+        """A device that no engine suits is still examined once, so that its diagnosis says why."""
+        ways = candidates(self._model, plan, settings)
+        suited = dict.fromkeys(each.engine for each in ways if each.engine != "npu" and not each.obstacle())
+        return list(suited) or [None]
+
+    def examine(self, subject: Device) -> Diagnosis:
+        settings = {name: value for name, value in self._settings.items() if name != "devices"}
+        return examine(self._model, subject, **settings)
+
+    def report(self, diagnoses: list[Diagnosis]) -> dict[str, Any]:
+        """Returns plain data for a bug report: the software, the devices, the model and every figure."""
+        model = self._model
+        return {
+            "passed": all(each.passed for each in diagnoses),
+            "kvactors": version("kvactors"),
+            "openvino": ov.get_version(),
+            "python": platform.python_version(),
+            "system": platform.platform(),
+            "cores": host.cpu_count(),
+            "free_memory": host.free_memory(),
+            "devices": {plan.name: describe_device(plan) for plan in self._plans},
+            "model": {"name": model.name, "weights": format_of(model), "fingerprint": model.fingerprint},
+            "results": [msgspec.to_builtins(each) | {"passed": each.passed} for each in diagnoses],
+        }
+
+
+def examine(model: Any, device: Device, **settings: Any) -> Diagnosis:
+    """Runs the checks. The fresh runs get a runtime of their own, where no prefix cache can answer them."""
     started, name = time.monotonic(), device.name.upper()
     model = model_for(model, Settings.parse(settings))
     forget_verdicts(model, name, device.engine)
@@ -69,16 +117,12 @@ def examine(model: Any, device: Device, **settings: Any) -> Verdict:
             observed = {name: check(rt, lambda: [firsts.pop(), *text]) for name, check in CHECKS.items()}
             ran = rt.stats().devices[0]
         with start(model, devices=[device], **settings) as rt:
-            errors = {name: max(_error(rt, *pair) for pair in pairs) for name, pairs in observed.items()}
+            errors = {name: max(_error(rt, each) for each in seen) for name, seen in observed.items()}
     except KvActorsError as error:
-        verdict = Verdict(device.name, device.engine or "auto", failure=str(error))
+        found = Diagnosis(device.name, device.engine or "auto", failure=str(error))
     else:
-        replayed = [
-            check
-            for check, pairs in observed.items()
-            if not all(each.usage.cached_tokens for _, each in pairs)
-        ]
-        verdict = Verdict(
+        replayed = [check for check, seen in observed.items() if not all(each.reused_kv for each in seen)]
+        found = Diagnosis(
             device.name,
             ran.engine,
             errors,
@@ -87,40 +131,21 @@ def examine(model: Any, device: Device, **settings: Any) -> Verdict:
             replayed=replayed,
         )
     return msgspec.structs.replace(
-        verdict,
+        found,
         limit=TOLERANCE if name == "CPU" else F16_TOLERANCE,
         self_checks=known_verdicts(model, name, device.engine),
         seconds=round(time.monotonic() - started, 1),
     )
 
 
-def hardware_report(model: Model, plans: list[DevicePlan], verdicts: list[Verdict]) -> dict[str, Any]:
-    """Plain data for a bug report: the software, the devices, the model and every figure."""
-    return {
-        "passed": all(verdict.passed for verdict in verdicts),
-        "kvactors": version("kvactors"),
-        "openvino": ov.get_version(),
-        "python": platform.python_version(),
-        "system": platform.platform(),
-        "cores": host.cpu_count(),
-        "free_memory": host.free_memory(),
-        "devices": {plan.name: describe_device(plan) for plan in plans},
-        "model": {
-            "name": model.name,
-            "weights": weight_format(model.read_graph()),
-            "fingerprint": model.fingerprint,
-        },
-        "results": [msgspec.to_builtins(verdict) | {"passed": verdict.passed} for verdict in verdicts],
-    }
+def _observe(chat: BlockingConversation, reply: Reply) -> _Observation:
+    logits = chat.feed([0])
+    return _Observation(chat.tokens, logits, reply.usage.cached_tokens > 0)
 
 
-def _error(rt: BlockingRuntime, log: list[int], reply: Reply) -> float:
+def _error(rt: BlockingRuntime, seen: _Observation) -> float:
     with rt.spawn() as fresh:
-        logits = fresh.feed(log)
-    expected = logprobs(logits)
-    return max(
-        abs(float(expected[token]) - value) for each in reply.logprobs or () for token, value in each.top
-    )
+        return logprob_error(seen.logits, fresh.feed(seen.log))
 
 
 def _rewind(rt: BlockingRuntime, log: Callable[[], list[int]]) -> Observed:
@@ -129,7 +154,7 @@ def _rewind(rt: BlockingRuntime, log: Callable[[], list[int]]) -> Observed:
     for _ in range(3):
         chat.generate(max_tokens=6, ignore_eos=True)
         chat.rewind(to=len(chat.tokens) - 11)
-    return [(chat.tokens, chat.generate(**_PROBE))]
+    return [_observe(chat, chat.generate(**_PROBE))]
 
 
 def _fork(rt: BlockingRuntime, log: Callable[[], list[int]]) -> Observed:
@@ -138,15 +163,15 @@ def _fork(rt: BlockingRuntime, log: Callable[[], list[int]]) -> Observed:
     twin = chat.fork(to=45)
     chat.generate(max_tokens=4, ignore_eos=True)
     twin.feed(log()[:9])
-    return [(twin.tokens, twin.generate(**_PROBE))]
+    return [_observe(twin, twin.generate(**_PROBE))]
 
 
 def _park(rt: BlockingRuntime, log: Callable[[], list[int]]) -> Observed:
     chat = rt.spawn()
     chat.feed(log())
     chat.park()
-    rt.spawn().feed(log())  # It takes over the memory that was freed.
-    return [(chat.tokens, chat.generate(**_PROBE))]
+    rt.spawn().feed(log())  # The newcomer takes over the memory that was freed.
+    return [_observe(chat, chat.generate(**_PROBE))]
 
 
 def _batch(rt: BlockingRuntime, log: Callable[[], list[int]]) -> Observed:
@@ -155,7 +180,7 @@ def _batch(rt: BlockingRuntime, log: Callable[[], list[int]]) -> Observed:
         c.submit(tokens=log()[: 20 + 9 * i], max_tokens=6, ignore_eos=True) for i, c in enumerate(chats)
     ]:
         pending.result()
-    return [(tokens, pending.result()) for tokens, pending in [(c.tokens, c.submit(**_PROBE)) for c in chats]]
+    return [_observe(chat, pending.result()) for chat, pending in [(c, c.submit(**_PROBE)) for c in chats]]
 
 
 CHECKS = {"rewind": _rewind, "fork": _fork, "park": _park, "batch": _batch}

@@ -14,7 +14,7 @@ from kvactors.settings import Settings
 _UNROUNDED = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 _F32 = {"INFERENCE_PRECISION_HINT": "f32"}
 REFERENCE = _F32 | _UNROUNDED | {"KV_CACHE_PRECISION": "f32"}
-"""With these a CPU rounds nothing."""
+"""The properties with which a CPU rounds nothing."""
 
 
 def make_core(plan: DevicePlan, fingerprint: str) -> ov.Core:
@@ -27,11 +27,11 @@ def make_core(plan: DevicePlan, fingerprint: str) -> ov.Core:
 
 
 def compile_properties(plan: DevicePlan, settings: Settings) -> dict[str, Any]:
-    """The user's own properties have the last word."""
+    """Returns the properties to compile with. The user's own override ours."""
     if plan.kind == "NPU":
         return npu_properties(plan.properties, settings.workload_type)
-    # An int8 cache, which is the plugins' default, drifts when it is cut and appended to.
-    properties: dict[str, Any] = {"KV_CACHE_PRECISION": settings.kv_precision}
+    # OpenVINO's own int8 cache, which is its default, drifts when it is cut and appended to.
+    properties: dict[str, Any] = {"KV_CACHE_PRECISION": settings.float_kv}
     if settings.exact:
         properties |= _UNROUNDED
     if plan.kind == "CPU" or settings.kv_precision == "f32":
@@ -40,5 +40,5 @@ def compile_properties(plan: DevicePlan, settings: Settings) -> dict[str, Any]:
 
 
 def thread_properties(plan: DevicePlan) -> dict[str, Any]:
-    """Workers that share a CPU would all be pinned to its first cores."""
+    """Sets a worker's thread count. Pinning is off, or all workers would sit on the CPU's first cores."""
     return {"INFERENCE_NUM_THREADS": plan.threads, "ENABLE_CPU_PINNING": False} if plan.threads else {}

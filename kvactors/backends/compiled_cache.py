@@ -18,26 +18,24 @@ IN_USE_SECONDS = 3600
 
 
 def compiled_folder(kind: str, fingerprint: str) -> Path | None:
-    """Marks a model's folder as used, and prunes the others. None if the cache cannot be written."""
+    """Marks a model's folder as used, and evicts others. Returns None if the cache cannot be written."""
     folder = cache_dir() / "compiled" / f"{kind}-{digest(fingerprint, ov.get_version())[:16]}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         os.utime(folder)
     except OSError:
         return None
-    with contextlib.suppress(OSError):  # Another process is pruning too.
-        _prune(folder.parent)
+    with contextlib.suppress(OSError):  # Another process is evicting too.
+        _evict(folder.parent)
     return folder
 
 
-def _prune(root: Path) -> None:
-    """Least recently used first. The first release wrote its files straight into `root`."""
+def _evict(root: Path) -> None:
+    """Deletes the folders that are too old, and the least recently used beyond MAX_BYTES."""
     kept = 0
     for used, entry in sorted(((entry.stat().st_mtime, entry) for entry in root.iterdir()), reverse=True):
         size, idle = sum(path.stat().st_size for path in (entry, *entry.glob("*"))), time.time() - used
         if idle < IN_USE_SECONDS or (idle < MAX_IDLE_SECONDS and kept + size <= MAX_BYTES):
             kept += size
-        elif entry.is_dir():
-            shutil.rmtree(entry, ignore_errors=True)
         else:
-            entry.unlink()
+            shutil.rmtree(entry, ignore_errors=True)

@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from kvactors.models import cache_dir
 from kvactors.settings import Device, EngineName, Settings, parse_size
 
 KINDS = ("CPU", "GPU", "NPU")
+INTEL = 0x8086
+"""Intel's PCI vendor id."""
 MAX_DISK_BUDGET = 16 * 2**30
 _FACTS = (
     "FULL_DEVICE_NAME",
@@ -40,9 +43,9 @@ class DevicePlan:
     disk_budget: int
     threads: int | None
     required: bool
-    """Whether the user asked for it, so that it may not be skipped."""
+    """Whether the user asked for the device, so that it may not be skipped."""
     device_memory: int | None = None
-    """Its part of a GPU's memory, for weights and KV together."""
+    """The worker's part of a GPU's memory, for weights and KV together."""
     kv_share: float = 0.0
     """If `kv_budget` is the default, the fraction of the memory that it is."""
 
@@ -52,7 +55,7 @@ class DevicePlan:
 
     @property
     def stands_in(self) -> bool:
-        """Whether it is the NPU's pipeline run on the CPU."""
+        """Whether the NPU's pipeline runs on the CPU, for tests."""
         return self.kind == "NPU" and self.properties.get("NPUW_DEVICES") == "CPU"
 
     def budget_beside(self, weights: int) -> int:
@@ -69,16 +72,36 @@ def present_devices() -> dict[str, str]:
     return {name: str(core.get_property(name, "FULL_DEVICE_NAME")).strip() for name in names}
 
 
+def default_devices(settings: Settings) -> list[str]:
+    """Returns the devices that serve unless the user names some.
+
+    Devices round differently, so a seeded runtime keeps to the CPU. OpenVINO lists other makers' GPUs too,
+    but its kernels are written for Intel's.
+    """
+    if settings.seed is not None:
+        return ["CPU"]
+    return [name for name in present_devices() if name[:3] != "GPU" or _is_intel(name)]
+
+
+def _is_intel(gpu: str) -> bool:
+    return f"vendor={INTEL:#x}" in str(ov.Core().get_property(gpu, "DEVICE_ARCHITECTURE"))
+
+
 def describe_device(plan: DevicePlan) -> dict[str, str]:
-    """What the plugin tells of the hardware and its driver."""
+    """Returns what the plugin tells of the hardware and its driver."""
     core, name = ov.Core(), "CPU" if plan.stands_in else plan.name
     known = core.get_property(name, "SUPPORTED_PROPERTIES")
     return {key: str(core.get_property(name, key)).strip() for key in _FACTS if key in known}
 
 
-def plan_devices(settings: Settings, sharers: int = 1) -> list[DevicePlan]:
-    """`sharers` is how many runtimes with these settings divide the machine."""
-    devices = [Device(d) if isinstance(d, str) else d for d in settings.devices or present_devices()]
+def plan_devices(settings: Settings, sharers: int = 1, skipped: Collection[str] = ()) -> list[DevicePlan]:
+    """Divides the machine's memory and threads among the workers.
+
+    `sharers` is how many runtimes with these settings divide the machine. `skipped` names the default
+    devices that will not serve, and so get no share.
+    """
+    wanted = settings.devices or [name for name in default_devices(settings) if name not in skipped]
+    devices = [Device(each) if isinstance(each, str) else each for each in wanted]
     for device in devices:
         _check_present(device)
     cpus = sum(device.name.upper() == "CPU" for device in devices)

@@ -10,7 +10,7 @@ CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def free_memory() -> int:
-    """Bytes. Like the kernel, it counts file pages that have not been used lately as free."""
+    """Returns the free bytes. File pages that have not been used lately count as free, as in the kernel."""
     free: int = psutil.virtual_memory().available
     for folder in _cgroups("memory"):
         if limit := _number(folder, "memory.max", "memory.limit_in_bytes"):
@@ -50,7 +50,7 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _number(folder: Path, *names: str) -> int:
-    """0 if there is no such file, or it says "max"."""
+    """Returns the number in a cgroup's file, or 0 if there is no such file, or it says "max"."""
     return next((int(word) for word in _words(folder, *names) if word.isdigit()), 0)
 
 

@@ -28,7 +28,7 @@ from kvactors.kvcache.base import (
 MAX_STEPPED = 4
 """More new tokens than this are quicker to prefill than to feed one by one."""
 SHORT_TURN = 32
-"""But up to this many are fed one by one, if a prefill would recompute more than a chunk."""
+"""Up to this many new tokens are still fed one by one, if a prefill would recompute more than a chunk."""
 
 
 class NpuRunner:
@@ -38,7 +38,7 @@ class NpuRunner:
         """`prompt` is how far a prefill can reach. `chunk` is given if the model has continuous prefill."""
         self.prompt, self.chunk = prompt, chunk
         self.tokens: list[int] = []
-        """Those whose KV the pipeline holds."""
+        """The tokens whose KV the pipeline holds."""
         self._prefilled = 0
         self._must_prefill = True
         self._request = compiled.create_infer_request()
@@ -47,7 +47,8 @@ class NpuRunner:
     def keepable(self, length: int) -> int:
         """How many of the first `length` tokens a prefill can start from."""
         if self.chunk is None or (self._must_prefill and length < len(self.tokens)):
-            return 0  # A grant cannot be taken back for a smaller one.
+            # The NPU accepts one prefix length for each prefill. A second, shorter cut must start from zero.
+            return 0
         return min(length, self._prefilled, self.prompt - self.chunk) // self.chunk * self.chunk
 
     def cut(self, length: int) -> int:
@@ -59,7 +60,7 @@ class NpuRunner:
                 self._feed([0])  # Only a decoding step moves a prompt's KV to where it can be kept from.
             stored = next(s for s in self._request.query_state() if s.name == "npuw_stored_tokens_state")
             stored.state = ov.Tensor(np.array([kept], np.int64))
-            kept = int(stored.state.data[0])  # It may grant less than was proposed.
+            kept = int(stored.state.data[0])  # The pipeline may grant less than was proposed.
         del self.tokens[kept:]
         self._prefilled, self._must_prefill = kept, True
         return kept
@@ -117,13 +118,13 @@ class NpuCache(KvCache[SequenceCache]):
         return True
 
     def deactivate(self, slot: SequenceCache) -> None:
-        """It stays live until another slot is activated."""
+        """The slot stays live until another slot is activated."""
 
     def reserve(self, slot: SequenceCache, count: int) -> bool:
         return True
 
     def locate(self, row: Row) -> None:
-        """There is only one place."""
+        """The pipeline has one cache, so a row needs no address."""
 
     def cost(self, length: int) -> int:
         return self.capabilities.budget

@@ -7,7 +7,7 @@ from typing import Any
 
 import openvino as ov
 
-from kvactors.errors import InvalidRequest, ModelError
+from kvactors.errors import InvalidRequest
 from kvactors.models import Model
 from kvactors.models.model import SYMMETRIC_GROUP
 
@@ -37,12 +37,19 @@ _GROUPED_ASYMMETRIC = "asymmetric int4 in groups"
 _CRASHING = (_GROUPED_ASYMMETRIC, "asymmetric int8")
 _ADVICE = (
     'Load it with weights="int4-sym" (`--weights int4-sym`), or export it with '
-    "`optimum-cli export openvino --weight-format int4 --sym --ratio 1.0 --group-size 128`."
+    "`optimum-cli export openvino --weight-format int4 --sym --ratio 1.0 --group-size 128`"
 )
+_BUILT_FORMATS = {
+    "int8": "symmetric int8",
+    "int4": _GROUPED_ASYMMETRIC,
+    "int4-sym": _SUPPORTED,
+    "f16": "floating point",
+    "f32": "floating point",
+}
 
 
 def npu_properties(given: Mapping[str, Any], workload_type: str) -> dict[str, Any]:
-    """The result has CONTINUOUS only if that is on."""
+    """Returns the properties to compile with. They include CONTINUOUS only if continuous prefill is on."""
     properties = DEFAULTS | ({"WORKLOAD_TYPE": "EFFICIENT"} if workload_type == "Efficient" else {})
     properties |= {_GENAI_NAMES.get(name, name): value for name, value in given.items()}
     prompt = properties[PROMPT] = _count(properties, PROMPT)
@@ -62,19 +69,23 @@ def _count(properties: Mapping[str, Any], name: str) -> int:
     return int(text)
 
 
-def require_format(model: Model, *, named: bool) -> None:
-    """An NPU that the user named may try a format of which nothing is known."""
-    found = weight_format(model.read_graph())
+def format_obstacle(model: Model, *, named: bool) -> str | None:
+    """Returns why an NPU may not take the model's weights. A `named` NPU may try an unknown format."""
+    found = format_of(model)
     if found in _CRASHING:
-        raise ModelError(f"The weights of {model.name} are {found}, which can crash an NPU. {_ADVICE}")
+        return f"its weights are {found}, which can crash an NPU. {_ADVICE}"
     if found != _SUPPORTED and not named:
-        raise ModelError(
-            f"The weights of {model.name} are {found}, and Intel supports {_SUPPORTED} on NPUs. {_ADVICE}"
-        )
+        return f"its weights are {found}, and Intel supports {_SUPPORTED} on NPUs. {_ADVICE}"
+    return None
+
+
+def format_of(model: Model) -> str:
+    """Returns the format of a model's weights, without building a graph where it has none yet."""
+    return _BUILT_FORMATS[model.built.weights] if model.built else weight_format(model.read_graph())
 
 
 def weight_format(graph: ov.Model) -> str:
-    """That of most of its matrices, since the embedding and the LM head usually keep 8 bits."""
+    """Returns the format of most matrices, since the embedding and the LM head usually keep 8 bits."""
     constants = (op for op in graph.get_ops() if op.get_type_name() == "Constant")
     formats = Counter(found for constant in constants if (found := _matrix_format(constant)))
     if _GROUPED_ASYMMETRIC in formats:
@@ -83,7 +94,7 @@ def weight_format(graph: ov.Model) -> str:
 
 
 def _matrix_format(constant: ov.Node) -> str | None:
-    """None unless it is a compressed matrix: one that is converted, perhaps shifted, and scaled."""
+    """Returns None unless `constant` is a compressed matrix: converted, perhaps shifted, and scaled."""
     shape, element = list(constant.get_output_shape(0)), constant.get_element_type()
     if len(shape) < 2 or shape[-1] == 1 or element.bitwidth > 8:
         return None

@@ -1,27 +1,73 @@
-"""Choosing a device's kernels and engine: the first that can be built and that passes the self-check."""
+"""Choosing a device's backend: the first of its candidates that can be built and passes its check."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
 
 import msgspec
 
-from kvactors.backends.builder import BackendBuilder
+from kvactors.backends.candidate import Candidate
 from kvactors.backends.check.verdicts import verdict_on
 from kvactors.backends.compile import compile_properties
-from kvactors.backends.devices import DevicePlan
-from kvactors.backends.native.build import Unavailable
-from kvactors.backends.native.operations import Operations
-from kvactors.backends.npu_config import CONTINUOUS, require_format
+from kvactors.backends.devices import DevicePlan, plan_devices
+from kvactors.backends.native.candidate import NativeCandidate
+from kvactors.backends.npu_config import CONTINUOUS
 from kvactors.backends.runner import Backend, Fault, gist
-from kvactors.backends.state import has_recurrent_state
+from kvactors.backends.stock import NpuCandidate, PagedCandidate, StatefulCandidate, StockCandidate
 from kvactors.errors import InvalidRequest, KvActorsError, ModelError
 from kvactors.events import BlockChanged, Event
 from kvactors.models import Model
 from kvactors.settings import Settings
 
 logger = logging.getLogger("kvactors")
+PREFERENCE = {
+    "CPU": (NativeCandidate, PagedCandidate, StatefulCandidate),
+    "GPU": (PagedCandidate, StatefulCandidate),
+    "NPU": (NpuCandidate,),
+}
+
+
+def candidates(model: Model, plan: DevicePlan, settings: Settings) -> list[Candidate]:
+    """Returns the ways to run a model on a device that the settings allow, best first."""
+    if model.encoder and (plan.engine == "paged" or (plan.kind == "NPU" and plan.required)):
+        raise InvalidRequest("An encoder-decoder pair runs only on the stateful engine, on a CPU or GPU.")
+    found: list[Candidate] = [kind(model, plan, settings) for kind in PREFERENCE[plan.kind]]
+    if plan.kind == "NPU":
+        if plan.engine == "paged":
+            raise InvalidRequest("An NPU cannot run the paged engine. Leave its engine unset.")
+        if CONTINUOUS in compile_properties(plan, settings):
+            replaying = replace(plan, properties=plan.properties | {CONTINUOUS: "NO"})
+            found.append(NpuCandidate(model, replaying, settings))
+        return found
+    kernels = settings.kernels if plan.kind == "CPU" else "auto"
+    found = [
+        each for each in found if plan.engine in ("auto", each.engine) and kernels in ("auto", each.kernels)
+    ]
+    if not found:
+        raise InvalidRequest("The stateful engine runs on OpenVINO's operations. Leave `kernels` unset.")
+    return found
+
+
+def plan_serving(
+    model: Model, settings: Settings, sharers: int = 1, failed: Collection[str] = ()
+) -> list[DevicePlan]:
+    """Plans the devices that are expected to serve, so that no other takes a share of the budget.
+
+    A default device is left out if it is known that it cannot run the model, or if it is among `failed`.
+    """
+    plans = plan_devices(settings, sharers, failed)
+    if settings.devices is not None:
+        return plans
+    skipped = []
+    for plan in plans:
+        ways = candidates(model, plan, settings) if plan.kind != "CPU" else []
+        if ways and all(each.obstacle() for each in ways):
+            if not failed:  # The first plan has told the user.
+                logger.warning(
+                    "Skipping %s: it cannot run %s: %s.", plan.label, model.name, ways[-1].obstacle()
+                )
+            skipped.append(plan.name)
+    return plan_devices(settings, sharers, [*failed, *skipped]) if skipped else plans
 
 
 @dataclass(frozen=True)
@@ -36,9 +82,7 @@ class BackendSelector:
 
     def build(self) -> Backend:
         try:
-            if self._recurrent:
-                self._require_stateful()
-            return self._choose_kernels()
+            return self._first_that_works()
         except KvActorsError:
             raise
         except Exception as error:
@@ -51,105 +95,45 @@ class BackendSelector:
             return None
         return lambda event: emit(msgspec.structs.replace(event, device=label))
 
-    @cached_property
-    def _recurrent(self) -> bool:
-        built = self.model.built
-        return not built.spec.only_attends if built else has_recurrent_state(self.model.read_graph())
+    def _first_that_works(self) -> Backend:
+        ways = candidates(self.model, self.plan, self.settings)
+        passed_over: list[tuple[Candidate, str]] = []
+        fallbacks: list[tuple[Candidate, str]] = []
+        for candidate in ways:
+            reason = obstacle = candidate.obstacle()
+            if reason is None:
+                note = next((why for each, why in passed_over if each.kernels == "native"), "")
+                try:
+                    noted = replace(candidate, kernels_note=note, report=self.report)
+                    backend = self._checked(noted, last=candidate is ways[-1])
+                except (RuntimeError, ImportError, Fault) as error:
+                    logger.debug("%s fails on %s.", candidate.title, self.plan.label, exc_info=True)
+                    reason = gist(error)
+                else:
+                    for each, why in fallbacks:
+                        each.warn_of_fallback(why)
+                    return backend
+            passed_over.append((candidate, reason))
+            # A stock engine that does not suit the model is no news. Losing the native kernels always is.
+            if obstacle is None or candidate.kernels == "native":
+                fallbacks.append((candidate, reason))
+        reasons = "; nor ".join(dict.fromkeys(f"with {each.title}: {why}" for each, why in passed_over))
+        pinned = len(ways) < len(PREFERENCE[self.plan.kind])
+        advice = " Leave `engine` and `kernels` unset to try the others." * pinned
+        raise ModelError(f"{self.plan.label} cannot run {self.model.name} {reasons}.{advice}")
 
-    @property
-    def _stateful(self) -> bool:
-        return self._recurrent or self.plan.engine == "stateful"
+    def _checked(self, candidate: Candidate, *, last: bool) -> Backend:
+        """Builds a candidate that passes the self-check. The `last` may replay where it cuts wrongly.
 
-    def _require_stateful(self) -> None:
-        name, reason = self.model.name, "it has recurrent layers, whose state is not keys and values"
-        if self.plan.kind == "NPU":
-            raise ModelError(f"An NPU cannot run {name}: {reason}. Use a CPU or GPU.")
-        if self.plan.engine == "paged":
-            raise ModelError(f"The paged engine cannot run {name}: {reason}. Leave `engine` unset.")
-
-    def _choose_kernels(self) -> Backend:
-        settings = self.settings
-        if self.plan.kind != "CPU" or settings.kernels == "stock":
-            return self._choose_engine()
-        try:
-            operations = Operations(self.model, activation_bits=16 if settings.exact else 8)
-            if self._stateful and settings.kv_precision == "f32":
-                raise Unavailable("with f32 KV, the stateful engine computes in f32 throughout")
-            builder = BackendBuilder(
-                self.model,
-                self.plan,
-                settings,
-                "stateful" if self._stateful else "paged",
-                operations,
-                operations.isa,
-            )
-            return self._checked(builder, last=settings.kernels == "native")
-        except (Unavailable, RuntimeError, Fault) as error:
-            reason = gist(error)
-            if settings.kernels == "native":
-                raise ModelError(f"Cannot run {self.model.name} with kernels='native': {reason}.") from error
-        backend = self._choose_engine(kernels_note=reason)
-        if not self._recurrent:
-            warn_of_stock_kernels(reason)
-        return backend
-
-    def _choose_engine(self, kernels_note: str = "") -> Backend:
-        plan, wanted = self.plan, self.plan.engine
-        builder = partial(BackendBuilder, self.model, plan, self.settings, kernels_note=kernels_note)
-        if self.model.encoder is not None:
-            if wanted == "paged" or plan.kind == "NPU":
-                raise InvalidRequest(
-                    "An encoder-decoder pair runs only on the stateful engine, on a CPU or GPU."
-                )
-        elif plan.kind == "NPU":
-            if wanted == "paged":
-                raise InvalidRequest("An NPU cannot run the paged engine. Leave its engine unset.")
-            return self._npu(builder("npu"))
-        elif not self._stateful:
-            try:
-                return self._checked(builder("paged"), last=wanted == "paged")
-            except (RuntimeError, ImportError, Fault) as error:
-                if wanted == "paged":
-                    raise ModelError(
-                        f"The paged engine cannot run {self.model.name} on {plan.label}: {gist(error)}. "
-                        "Use engine='stateful'."
-                    ) from error
-                logger.warning(
-                    "%s turns to the stateful engine. The paged one fails: %s.", plan.label, gist(error)
-                )
-        return self._checked(builder("stateful"), last=True)
-
-    def _npu(self, builder: BackendBuilder) -> Backend:
-        plan = self.plan
-        require_format(self.model, named=plan.required)
-        if CONTINUOUS in compile_properties(plan, self.settings):
-            try:
-                return self._checked(builder, last=False)
-            except (RuntimeError, Fault) as error:
-                logger.warning(
-                    "%s will replay each turn. Keeping a prefix fails: %s.", plan.label, gist(error)
-                )
-            builder = replace(builder, plan=replace(plan, properties=plan.properties | {CONTINUOUS: "NO"}))
-        return self._checked(builder, last=True)
-
-    def _checked(self, builder: BackendBuilder, *, last: bool) -> Backend:
-        """The `last` choice is kept even if it trims or copies KV wrongly, and replays instead."""
-        verdict = verdict_on(builder)
+        The native kernels are the same on every machine, so their `build` checks a known answer instead.
+        """
+        if not isinstance(candidate, StockCandidate):
+            return candidate.build()
+        verdict = verdict_on(candidate)
         if not (verdict.passed or (last and verdict.usable)):
-            subject = "kvactors' kernels" if builder.operations else f"the {builder.engine} engine"
-            raise Fault(f"the self-check rejects {subject}, as {verdict}. `kvactors doctor` checks again")
-        backend = replace(builder, report=self.report).build()
+            raise Fault(f"the self-check rejects it, as {verdict}. `kvactors doctor` checks again")
+        backend = candidate.build()
         if verdict.failed:
             logger.warning("%s will replay, as %s.", self.plan.label, verdict)
             backend.cache.distrust(trims="cut" in verdict.failed, copies="copy" in verdict.failed)
         return backend
-
-
-@cache
-def warn_of_stock_kernels(reason: str) -> None:
-    """Cached, so that a process hears each reason once."""
-    logger.warning(
-        "Using OpenVINO's stock operations, because %s. They are slower than kvactors' kernels (about half "
-        "the speed on one conversation) and not exact to the bit. kernels='stock' silences this.",
-        reason,
-    )

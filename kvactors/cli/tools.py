@@ -1,51 +1,34 @@
 """`kvactors devices`, `convert` and `doctor`."""
 
-import logging
 from contextlib import nullcontext
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.table import Table
 from rich.text import Text
 
-from kvactors.api.doctor import CHECKS, Verdict, examine, hardware_report
-from kvactors.backends.devices import plan_devices, present_devices
-from kvactors.backends.native.build import Unavailable, build_all, library
-from kvactors.backends.select import BackendSelector
+from kvactors.api.convert import prepare
+from kvactors.api.doctor import CHECKS, Diagnosis, Examination
+from kvactors.api.machine import offers
 from kvactors.cli import flags
 from kvactors.cli.common import complain, console, printable
-from kvactors.errors import KvActorsError
-from kvactors.models import convert_model, load_model
-from kvactors.settings import Device, Settings
 
 
 def devices() -> None:
     """List the devices that OpenVINO finds."""
     table = Table("Device", "Name", "Engines", "Kernels", "Default KV budget", box=None)
-    names = present_devices()
-    for plan in plan_devices(Settings()):
-        engines, budget = (
-            ("npu", "fixed")
-            if plan.kind == "NPU"
-            else ("paged, stateful", f"{plan.kv_budget / 2**30:.1f} GiB")
-        )
+    for offer in offers():
+        budget = "unused unless named" if offer.kv_budget is None else f"{offer.kv_budget / 2**30:.1f} GiB"
         table.add_row(
-            plan.name,
-            printable(names[plan.name]),
-            engines,
-            _cpu_kernels() if plan.kind == "CPU" else "stock",
-            budget,
+            offer.device,
+            printable(offer.name),
+            ", ".join(offer.engines),
+            _kernels(offer.kernels, offer.kernels_note),
+            "fixed" if offer.engines == ["npu"] else budget,
         )
     console.print(table)
-
-
-def _cpu_kernels() -> str:
-    try:
-        return _kernels("native", library().isa)
-    except Unavailable as reason:
-        return _kernels("stock", str(reason))
 
 
 def _kernels(kind: str, note: str) -> str:
@@ -61,17 +44,7 @@ def convert(
     max_context: flags.Context = None,
 ) -> None:
     """Convert a model to OpenVINO IR and prepare the CPU for it ahead of first use. Prints the folder."""
-    folder = convert_model(model, output=output, weights=weights, max_context=max_context)
-    loaded = load_model(folder if output else model, weights=weights, max_context=max_context)
-    settings = Settings(devices=["CPU"])
-    try:
-        BackendSelector(
-            loaded, plan_devices(settings)[0], settings
-        ).build()  # It packs the weights, and checks.
-    except KvActorsError as error:  # The model may be meant for another machine.
-        logging.getLogger("kvactors").warning("%s", error)
-    build_all()
-    print(folder)
+    print(prepare(model, output=output, weights=weights, max_context=max_context))
 
 
 def doctor(
@@ -83,46 +56,41 @@ def doctor(
     threads: flags.Threads = None,
 ) -> None:
     """Check on each device that rewind, fork, park and batching match a fresh run."""
-    plans = plan_devices(
-        Settings.parse({"devices": device, "weights": weights, "kernels": kernels, "threads": threads})
-    )
-    loaded = load_model(model, weights=weights)
-    verdicts = []
-    for plan in plans:
-        engines: list[Any] = [None] if plan.kind == "NPU" else ["paged", "stateful"]
-        for engine in engines:
-            with nullcontext() if json else console.status(f"Checking {plan.name} ({engine or 'npu'})"):
-                verdicts.append(
-                    examine(loaded, Device(plan.name, engine=engine), kernels=kernels, threads=threads)
-                )
+    examination = Examination(model, devices=device, weights=weights, kernels=kernels, threads=threads)
+    diagnoses = []
+    for subject in examination.subjects:
+        with nullcontext() if json else console.status(f"Checking {subject.name} {subject.engine or ''}"):
+            diagnoses.append(examination.examine(subject))
     if json:
-        print(dumps(hardware_report(loaded, plans, verdicts), indent=2))
+        print(dumps(examination.report(diagnoses), indent=2))
     else:
-        _print_verdicts(verdicts)
-    if not all(verdict.passed for verdict in verdicts):
+        _print_diagnoses(diagnoses)
+    if not all(diagnosis.passed for diagnosis in diagnoses):
         raise typer.Exit(1)
 
 
-def _print_verdicts(verdicts: list[Verdict]) -> None:
+def _print_diagnoses(diagnoses: list[Diagnosis]) -> None:
     table = Table("Device", "Engine", "Kernels", *CHECKS, "Limit", "Result", box=None)
-    for verdict in verdicts:
+    for diagnosis in diagnoses:
         figures = (
-            f"{verdict.errors[name]:.4f}{'*' * (name in verdict.replayed)}" if verdict.errors else "-"
+            f"{diagnosis.errors[name]:.4f}{'*' * (name in diagnosis.replayed)}" if diagnosis.errors else "-"
             for name in CHECKS
         )
         table.add_row(
-            verdict.device,
-            verdict.engine,
-            _kernels(verdict.kernels, verdict.kernels_note),
+            diagnosis.device,
+            diagnosis.engine,
+            _kernels(diagnosis.kernels, diagnosis.kernels_note),
             *figures,
-            f"{verdict.limit:.2f}",
-            Text(*(("ok", "green") if verdict.passed else ("FAILED", "red"))),
+            f"{diagnosis.limit:.2f}",
+            Text(*(("ok", "green") if diagnosis.passed else ("FAILED", "red"))),
         )
     console.print(table)
     console.print("Each figure is the largest error in a top log-probability.", style="dim")
-    if any(verdict.replayed for verdict in verdicts):
+    if any(diagnosis.replayed for diagnosis in diagnoses):
         console.print("* The conversation was replayed, and no KV was reused.", style="dim")
-    for verdict in verdicts:
-        faults = [f"{verdict.device}: {each}." for each in verdict.self_checks.values() if not each.passed]
-        for problem in [verdict.failure] if verdict.failure else faults:
+    for diagnosis in diagnoses:
+        faults = [
+            f"{diagnosis.device}: {each}." for each in diagnosis.self_checks.values() if not each.passed
+        ]
+        for problem in [diagnosis.failure] if diagnosis.failure else faults:
             complain(problem)

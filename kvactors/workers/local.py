@@ -7,7 +7,7 @@ import anyio
 
 from kvactors._base.threads import ThreadPool
 from kvactors.backends.devices import plan_devices
-from kvactors.backends.select import BackendSelector
+from kvactors.backends.select import BackendSelector, plan_serving
 from kvactors.engine.sequence import SequenceFactory
 from kvactors.events import EventLog
 from kvactors.models import Model, load_model
@@ -21,18 +21,29 @@ logger = logging.getLogger("kvactors")
 class LocalWorkers:
     def __init__(self, source: Any, settings: Settings, events: EventLog, sharers: int = 1) -> None:
         """Blocks until the devices are ready. `sharers` is how many such groups divide the machine."""
-        plans = plan_devices(settings, sharers)
+        plan_devices(settings, sharers)  # A mistyped device should not cost a model download.
         self.model = model = model_for(source, settings)
         self._grammar_pool = ThreadPool("grammar", 2)
-        self.workers = [
-            LocalWorker(BackendSelector(model, plan, settings), events, self._grammar_pool) for plan in plans
-        ]
+        self.workers: list[LocalWorker] = []
+        failed: list[str] = []
+
+        def start_workers() -> None:
+            for plan in plan_serving(model, settings, sharers, failed):
+                selector = BackendSelector(model, plan, settings)
+                self.workers.append(LocalWorker(selector, events, self._grammar_pool))
+
         try:
+            start_workers()
             self.text = ModelText(model.tokenizer, model.eos_tokens)  # While the workers compile.
             self.sequences = SequenceFactory(self.text.tokenizer, model.vocab_size, self.text.eos_tokens)
+            while skipped := self._failed_devices():
+                # The others start again, with the skipped devices' share of the budget.
+                failed += skipped
+                self._stop_workers()
+                self.workers.clear()
+                start_workers()
             for worker in self.workers:
                 worker.sequences = self.sequences
-            self._keep_working()
         except BaseException:
             self.stop()
             raise
@@ -44,20 +55,23 @@ class LocalWorkers:
                 worker.check_watchdog()
 
     def stop(self) -> None:
+        self._stop_workers()
+        self._grammar_pool.close()
+
+    def _stop_workers(self) -> None:
         for worker in self.workers:
             worker.stop()
         for worker in self.workers:
             worker.join()  # A program that exits while one compiles would crash.
-        self._grammar_pool.close()
 
-    def _keep_working(self) -> None:
-        """A device that was only detected may fail to start, unless all do."""
+    def _failed_devices(self) -> list[str]:
+        """Waits for the workers to start. A device that was only detected may fail, unless all do."""
         failed = [(worker, error) for worker in self.workers if (error := worker.ready.error())]
         if len(failed) == len(self.workers) or any(worker.plan.required for worker, _ in failed):
             raise failed[0][1]
         for worker, error in failed:
             logger.warning("Skipping %s: %s", worker.label, error)
-            self.workers.remove(worker)
+        return [worker.plan.name for worker, _ in failed]
 
 
 def model_for(source: Any, settings: Settings, **more: Any) -> Model:

@@ -1,8 +1,10 @@
 """Start-up. The cgroup files are made up; their names and formats are the kernel's."""
 
+import os
 import subprocess
 import sys
 
+import openvino as ov
 import psutil
 import pytest
 
@@ -76,3 +78,60 @@ sys.setprofile(None)
 print(called)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def with_gpus(monkeypatch, **vendors):
+    facts = {"DEVICE_TYPE": ov.properties.device.Type.DISCRETE, "GPU_DEVICE_TOTAL_MEM_SIZE": 2**33}
+
+    class Core(ov.Core):
+        available_devices = ("CPU", *vendors)
+
+        def get_property(self, device, name):
+            if device == "CPU":
+                return super().get_property(device, name)
+            return facts.get(name, f"GPU: vendor={vendors[device]:#x} arch=v12.0.0")
+
+    monkeypatch.setattr(ov, "Core", Core)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, ["CPU", "GPU.0"]),
+        ({"seed": 0}, ["CPU"]),
+        ({"seed": 0, "devices": ["GPU.1"]}, ["GPU.1"]),
+    ],
+)
+def test_only_intel_gpus_serve_unasked_and_none_in_a_seeded_runtime(monkeypatch, settings, expected):
+    with_gpus(monkeypatch, **{"GPU.0": 0x8086, "GPU.1": 0x10DE, "GPU.2": 0x1002})
+    assert [plan.name for plan in plan_devices(Settings.parse(settings))] == expected
+
+
+def test_ctrl_c_outlives_cores_that_are_freed_elsewhere_or_out_of_order():
+    program = """
+import signal, threading, openvino as ov
+def loaded():
+    core = ov.Core()
+    core.get_property("CPU", "FULL_DEVICE_NAME")
+    return core
+def interrupt():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except KeyboardInterrupt:
+        print("interrupted")
+def free_elsewhere(cores):
+    (thread := threading.Thread(target=cores.clear)).start()
+    thread.join()
+early = [loaded()]
+import kvactors
+free_elsewhere(early); interrupt()
+free_elsewhere([loaded()]); interrupt()
+first, second = loaded(), loaded()
+del first, second; interrupt()
+"""
+    # OpenVINO's converter reports usage when it is imported, unless this says that it runs in CI.
+    said = subprocess.check_output(
+        [sys.executable, "-c", program], text=True, env=os.environ | {"CI": "true"}
+    )
+    assert said.split() == ["interrupted"] * 3

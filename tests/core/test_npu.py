@@ -144,7 +144,13 @@ def test_a_detected_npu_needs_a_supported_format(tiny, monkeypatch, caplog):
         assert rt.devices == ["CPU"]
     assert "Skipping NPU" in caplog.text
     assert 'weights="int4-sym"' in caplog.text
-    npu_config.require_format(load_model(tiny, weights="int4-sym"), named=False)
+    assert npu_config.format_obstacle(load_model(tiny, weights="int4-sym"), named=False) is None
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4", "int4-sym", "f16"])
+def test_a_format_is_known_without_the_graph(tiny, weights):
+    model = load_model(tiny, weights=weights)
+    assert npu_config.format_of(model) == npu_config.weight_format(model.read_graph())
 
 
 def test_a_named_npu_refuses_what_crashes_it_and_bad_lengths(tiny):
@@ -162,7 +168,7 @@ def test_the_formats_of_exports(tmp_path):
     }
     assert found == {"int8": "asymmetric int8", "int4": "asymmetric int4 in groups"}
     model = load_model(folder, weights="int4-sym")
-    npu_config.require_format(model, named=False)
+    assert npu_config.format_obstacle(model, named=False) is None
     with kv.start(model, devices=[NPU]) as rt, kv.start(model, devices=["CPU"], engine="stateful") as cpu:
         Oracle(cpu).check(rt.spawn(), tokens=ids(70))
 

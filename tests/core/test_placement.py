@@ -74,13 +74,15 @@ def test_waiting_work_moves_to_an_idle_device_unless_it_is_pinned(tiny, hashed):
 
 
 def test_a_device_that_cannot_compile_is_skipped_only_if_it_was_not_asked_for(tiny, monkeypatch, caplog):
-    choose = BackendSelector._choose_kernels
+    choose = BackendSelector._first_that_works
     monkeypatch.setattr(kv.backends.devices, "present_devices", lambda: {"CPU": "", "NPU": ""})
     monkeypatch.setattr(
-        BackendSelector, "_choose_kernels", lambda self: choose(self) if self.plan.kind == "CPU" else 1 / 0
+        BackendSelector, "_first_that_works", lambda self: choose(self) if self.plan.kind == "CPU" else 1 / 0
     )
-    with kv.start(tiny) as rt:
+    monkeypatch.setattr(kv.backends.host, "free_memory", lambda: 2**30)
+    with kv.start(tiny, weights="int4-sym") as rt:
         assert rt.devices == ["CPU"]
+        assert rt.stats().devices[0].kv_budget > 0.24 * 2**30  # The NPU's share is the CPU's again.
     assert "Skipping NPU" in caplog.text
     with pytest.raises(kv.ModelError, match="NPU cannot run"):
         kv.start(tiny, devices=["CPU", "NPU"])

@@ -12,11 +12,11 @@ import kvactors as kv
 from kvactors.api.doctor import examine
 from kvactors.backends import compiled_cache, pages, state
 from kvactors.backends.check import verdicts
+from kvactors.backends.check.measure import logprob_error
 from kvactors.backends.inference import Caller
-from kvactors.backends.native import runner as native
 from kvactors.backends.stateful import StatefulRunner
 from kvactors.kvcache.paged import PagedCache
-from kvactors.models import cache_dir, ir, load_model
+from kvactors.models import cache_dir, load_model
 from tests.helpers import exactly, ids
 
 STOCK = {"devices": ["CPU"], "kernels": "stock"}
@@ -115,11 +115,24 @@ def test_requests_that_share_their_kv_are_found(tiny, monkeypatch):
         kv.start(tiny, engine="stateful", **STOCK)
 
 
-def test_wrong_kernels_give_way_to_the_stock_operations(tiny, monkeypatch):
-    monkeypatch.setattr(native.NativePages, "write", lambda *_: None)
-    with kv.start(tiny, devices=["CPU"]) as rt:
-        (device,) = rt.stats().devices
-    assert (device.kernels, "copied KV" in device.kernels_note) == ("stock", True)
+def test_an_error_at_the_last_position_alone_is_found(tiny, monkeypatch):
+    call = Caller.__call__
+
+    def negated_at_the_end(self, request, inputs):
+        logits = call(self, request, inputs).copy()
+        if "past_lens" in inputs and max(inputs["position_ids"]) == 71:
+            logits[-1] *= -1
+        return logits
+
+    monkeypatch.setattr(Caller, "__call__", negated_at_the_end)
+    with pytest.raises(kv.ModelError, match="wrong results for a prompt"):
+        kv.start(tiny, engine="paged", **STOCK)
+
+
+def test_a_token_that_only_the_device_finds_likely_is_an_error():
+    right = np.array([[9.0, 8, 8, 8, 8, -20]], np.float32)
+    assert logprob_error(right + 3, right) == 0
+    assert logprob_error(np.array([[9.0, 8, 8, 8, 7.9, 8.1]], np.float32), right) > 20
 
 
 def test_the_last_choice_replays_if_only_its_cuts_are_wrong(tiny, engine, oracle, monkeypatch, caplog):
@@ -146,14 +159,13 @@ def test_state_that_cannot_be_read_is_replayed(tiny, oracle, monkeypatch):
         assert rt.stats().devices[0].restarts == 0
 
 
-def test_a_kept_verdict_costs_no_trial_and_no_graph(tiny, monkeypatch):
-    kv.start(tiny, devices=["CPU"]).close()
+def test_a_kept_verdict_costs_no_trial(tiny, monkeypatch):
+    kv.start(tiny, **STOCK).close()
     monkeypatch.setattr(verdicts, "_known", {})  # As in a new process.
     monkeypatch.setattr(verdicts, "_judge", None)
-    monkeypatch.setattr(ir, "read_ir", lambda folder: 1 / 0)
-    kv.start(tiny, devices=["CPU"], kv_budget="1MiB", threads=1, max_batch=2).close()
+    kv.start(tiny, kv_budget="1MiB", threads=1, max_batch=2, **STOCK).close()
     with pytest.raises(kv.ModelError, match="NoneType"):
-        kv.start(tiny, devices=["CPU"], kv_precision="f32")
+        kv.start(tiny, kv_precision="f32", **STOCK)
 
 
 def test_it_checks_where_the_cache_cannot_be_written(tiny, tmp_path, monkeypatch):
@@ -167,14 +179,14 @@ def test_it_checks_where_the_cache_cannot_be_written(tiny, tmp_path, monkeypatch
 
 
 def test_the_doctor_checks_afresh(tiny, monkeypatch):
-    kv.start(tiny, devices=["CPU"]).close()
+    kv.start(tiny, **STOCK).close()
     break_cutting(monkeypatch)
-    verdict = examine(tiny, kv.Device("CPU", engine="paged"), kernels="native")
+    verdict = examine(tiny, kv.Device("CPU", engine="paged"), kernels="stock")
     (check,) = verdict.self_checks.values()
     assert (verdict.passed, check.failed, "rewind" in verdict.replayed) == (False, ["cut"], True)
 
 
-def crash(builder):
+def crash(candidate):
     ctypes.string_at(1)
 
 
@@ -191,15 +203,13 @@ def test_a_native_crash_is_a_verdict_and_is_kept(tiny, monkeypatch):
             kv.start(graph, tokenizer=tiny, devices=[device])
 
 
-def test_compiled_models_are_pruned_by_age_and_size(tmp_path, monkeypatch):
+def test_compiled_models_are_evicted_by_age_and_size(tmp_path, monkeypatch):
     monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path))
     monkeypatch.setattr(compiled_cache, "MAX_BYTES", 2_500_000)
     days = {"reused": 50, "recent": 1, "over the size": 2, "old": 40}
     folders = {name: compiled_cache.compiled_folder("GPU", name) for name in days}
-    (loose := cache_dir() / "compiled" / "1.blob").touch()
     for name, folder in folders.items():
         (folder / "1.blob").write_bytes(bytes(10 if name == "old" else 1_000_000))
         os.utime(folder, (time.time() - days[name] * 86400,) * 2)
-    os.utime(loose, (0, 0))
     compiled_cache.compiled_folder("GPU", "reused")
-    assert set(loose.parent.iterdir()) == {folders["reused"], folders["recent"]}
+    assert set((cache_dir() / "compiled").iterdir()) == {folders["reused"], folders["recent"]}

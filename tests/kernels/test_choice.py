@@ -11,8 +11,8 @@ import openvino as ov
 import pytest
 
 import kvactors as kv
-from kvactors.backends import select as factory
 from kvactors.backends.native import build, graph
+from kvactors.backends.native import candidate as factory
 from kvactors.models import convert_model, load_model
 from tests.helpers import Oracle, ids
 from tests.tiny import write_tiny_model

@@ -14,15 +14,15 @@ from typing import Any, TypeVar
 
 import openvino as ov
 
-from kvactors.backends.builder import BackendBuilder
 from kvactors.backends.runner import Fault, gist
+from kvactors.backends.stock import StockCandidate
 from kvactors.errors import KvActorsError
 from kvactors.models.files import GRAPH
 from kvactors.models.ir import read_ir
 
 T = TypeVar("T")
 _STOPPED = ("SIGINT", "SIGTERM", "SIGKILL", "SIGHUP")
-"""These come from the user or from a lack of memory, and say nothing about the device."""
+"""Signals that come from the user or from a lack of memory, and say nothing about the device."""
 _CONTROL_C_EXIT = 0xC000013A
 _CHILD = f"import {__name__} as module; module.serve()"
 
@@ -31,11 +31,11 @@ class Crashed(Exception):
     """The child died in native code."""
 
 
-def in_child(function: Callable[[BackendBuilder], T], builder: BackendBuilder) -> T:
-    """`function` must be importable. What it raises comes back as a KvActorsError or a Fault."""
+def in_child(function: Callable[[StockCandidate], T], candidate: StockCandidate) -> T:
+    """Calls the importable `function` in a child. What it raises comes back as a KvActorsError or a Fault."""
     with tempfile.TemporaryDirectory(prefix="kvactors-") as name:
         folder = Path(name)
-        (folder / "call").write_bytes(pickle.dumps((function, _picklable(builder, folder))))
+        (folder / "call").write_bytes(pickle.dumps((function, _picklable(candidate, folder))))
         child = subprocess.run(
             [sys.executable, "-P", "-c", _CHILD, name],
             stdin=subprocess.DEVNULL,
@@ -58,12 +58,12 @@ def in_child(function: Callable[[BackendBuilder], T], builder: BackendBuilder) -
 
 
 def serve() -> None:
-    """The child's side."""
+    """Runs in the child: makes the call that `in_child` left in a folder, and writes the answer there."""
     folder = Path(sys.argv[1])
-    function, builder = pickle.loads((folder / "call").read_bytes())
+    function, candidate = pickle.loads((folder / "call").read_bytes())
     (folder / "began").touch()
     try:
-        answer = function(builder)
+        answer = function(candidate)
     except Exception as error:
         answer = error if isinstance(error, KvActorsError) else Fault(gist(error))
     (folder / "answer").write_bytes(pickle.dumps(answer))
@@ -81,14 +81,14 @@ def portable(value: Any) -> Any:
     return getattr(value, "name", None) or str(value)
 
 
-def _picklable(builder: BackendBuilder, folder: Path) -> BackendBuilder:
-    """A graph that was given in memory goes by way of `folder`."""
+def _picklable(candidate: StockCandidate, folder: Path) -> StockCandidate:
+    """Returns a copy of `candidate` whose graphs are read from files. `folder` takes those that have none."""
 
     def saved(read_graph: Callable[[], ov.Model], file: str) -> Callable[[], ov.Model]:
         ov.save_model(read_graph(), folder / file, compress_to_fp16=False)
         return partial(read_ir, folder, file)
 
-    model, encoder = builder.model, builder.model.encoder
+    model, encoder = candidate.model, candidate.model.encoder
     model = replace(
         model,
         read_graph=partial(read_ir, model.folder) if model.folder else saved(model.read_graph, GRAPH),
@@ -96,5 +96,5 @@ def _picklable(builder: BackendBuilder, folder: Path) -> BackendBuilder:
         tokenizer=None,
     )
     return replace(
-        builder, model=model, plan=replace(builder.plan, properties=portable(builder.plan.properties))
+        candidate, model=model, plan=replace(candidate.plan, properties=portable(candidate.plan.properties))
     )

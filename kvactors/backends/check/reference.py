@@ -10,7 +10,7 @@ from kvactors.models import Model
 
 
 def reference_logits(model: Model, plan: DevicePlan, tokens: list[int], count: int) -> Logits:
-    """For the last `count` positions. It shares no code with the engines, so that it shares no fault."""
+    """Returns the last `count` positions' logits, by code that shares no fault with the engines."""
     compiled = ov.Core().compile_model(model.read_graph(), "CPU", REFERENCE | thread_properties(plan))
     values = {
         "input_ids": [tokens],

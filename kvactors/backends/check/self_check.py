@@ -7,10 +7,10 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
+from kvactors.backends.check.measure import logprob_error
 from kvactors.backends.cost_model import StepCostModel
 from kvactors.backends.runner import Backend, Fault, gist
 from kvactors.kvcache.base import Logits, Row, SequenceCache, copy_now
-from kvactors.sampling.sampler import logprobs
 
 logger = logging.getLogger("kvactors")
 TOLERANCE = 0.05
@@ -42,7 +42,7 @@ class Verdict(msgspec.Struct, frozen=True):
 
     @property
     def usable(self) -> bool:
-        """Whether it is right as long as it replays, rather than trim or copy KV."""
+        """Whether the backend is right as long as it replays, rather than trim or copy KV."""
         return not self.crash and set(self.failed) <= {"cut", "copy"}
 
     def __str__(self) -> str:
@@ -60,7 +60,7 @@ def probe(backend: Backend) -> None:
 
 
 def warm_up(backend: Backend, vocab_size: int) -> StepCostModel:
-    """A first estimate of its speed. Raises if it cannot compute."""
+    """Returns a first estimate of the backend's speed. Raises if the backend cannot compute."""
     tokens = _tokens(min(27, backend.cache.capabilities.context), vocab_size, 1)
     prompt = max(len(tokens) - 3, 1)
     slot, seconds = backend.cache.open(), []
@@ -76,7 +76,7 @@ def warm_up(backend: Backend, vocab_size: int) -> StepCostModel:
 def self_check(
     backend: Backend, vocab_size: int, reference: Callable[[list[int], int], Logits] | None, ceiling: float
 ) -> Verdict:
-    """`reference` gives the right logits for that many last positions. Without it, a fresh run's count.
+    """Runs the trials. `reference` gives the right logits of a log's last positions; else a fresh run does.
 
     A backend that ignores positions can agree with itself, so the prompt, the continuation and the batch or
     the turns are held to the reference. A cut and a copy are held, more tightly, to that continuation.
@@ -85,17 +85,17 @@ def self_check(
     prompt = trials.prompt()
     right = reference(trials.tokens, len(prompt)) if reference else prompt
     continued = trials.continuation()
-    errors = {"prompt": _error(prompt, right), "continuation": _error(continued, right)}
+    errors = {"prompt": logprob_error(prompt, right), "continuation": logprob_error(continued, right)}
     if backend.cache.capabilities.rows > 1:
-        errors["batch"] = _error(trials.batch(), right)
+        errors["batch"] = logprob_error(trials.batch(), right)
     elif backend.cache.capabilities.active > 1:
-        errors["turns"] = _error(trials.turns(), right)
+        errors["turns"] = logprob_error(trials.turns(), right)
     if failed := [name for name, error in errors.items() if error > ceiling]:
         return Verdict(errors, failed)
     tolerance = min(max(TOLERANCE, 3 * max(errors.values())), ceiling)
     for name, trial in ("cut", trials.cut), ("copy", trials.copy):
         try:
-            errors[name] = _error(trial(), continued)
+            errors[name] = logprob_error(trial(), continued)
         except (RuntimeError, Fault) as error:
             logger.debug("The trial of a %s failed: %s", name, gist(error))
         if errors.get(name, np.inf) > tolerance:
@@ -125,7 +125,7 @@ class _Trials:
         return self._finish(self._holding(self.tokens[: self._head]))
 
     def batch(self) -> Logits:
-        """Second in each step, behind a shorter log."""
+        """Continues the log as the second row of each step, behind a shorter log."""
         slots = self._holding(self._other[: self._stepped]), self._holding(self.tokens[: -self._stepped])
         if not all(self._cache.activate(slot, len(self.tokens), 0) for slot in slots):
             raise Fault("there is no room for a trial")
@@ -137,7 +137,7 @@ class _Trials:
         return np.stack(logits)
 
     def turns(self) -> Logits:
-        """Each step follows that of another log of the same length."""
+        """Continues the log in steps that alternate with those of another log of the same length."""
         slots, logits = (self._cache.open(), self._cache.open()), []
         for end in range(len(self.tokens) - self._stepped + 1, len(self.tokens) + 1):
             _feed(self._backend, slots[0], self._other[:end])
@@ -174,16 +174,6 @@ class _Trials:
         return logits
 
 
-def _error(logits: Logits, right: Logits) -> float:
-    """The largest among a position's five likeliest tokens, at the median position.
-
-    A fault spoils every position, where rounding in a trained model may blow up at one.
-    """
-    expected = logprobs(right)
-    top = np.argsort(expected, axis=1)[:, -5:]
-    return float(np.median(np.take_along_axis(np.abs(logprobs(logits) - expected), top, axis=1).max(axis=1)))
-
-
 def _feed(
     backend: Backend, slot: SequenceCache, tokens: list[int], wanted: int = 1, *, checkpoint: bool = False
 ) -> Logits:
@@ -202,7 +192,7 @@ def _feed(
 
 
 def _step(backend: Backend, rows: list[Row]) -> Logits:
-    """The rows' slots are active."""
+    """Runs and commits one step on slots that are active."""
     cache = backend.cache
     if not all(cache.reserve(row.slot, len(row.tokens)) for row in rows):
         raise Fault("there is no room for a trial")

@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 import openvino as ov
 
-from kvactors.backends.builder import BackendBuilder
 from kvactors.backends.check.isolation import Crashed, in_child, portable
 from kvactors.backends.check.reference import reference_logits
 from kvactors.backends.check.self_check import CEILING, Verdict, self_check
 from kvactors.backends.compile import compile_properties, thread_properties
 from kvactors.backends.devices import DevicePlan, describe_device
+from kvactors.backends.stock import StockCandidate
 from kvactors.errors import ModelError
 from kvactors.kvcache.base import Logits
 from kvactors.models import Model, cache_dir
@@ -24,41 +24,40 @@ from kvactors.models.cache import cached
 from kvactors.models.files import digest
 from kvactors.settings import Settings
 
-VERSION = 3
-"""Raise this with any change to the trials or to how a backend runs, so that all is checked anew."""
+VERSION = 4
+"""Raise VERSION with any change to the trials or to how a backend runs, so that all is checked anew."""
 TRIAL_BUDGET = 256 * 2**20
 ROUNDED_CEILING = 1.0
-"""For a backend that may round to 8 bits, which costs SmolLM2-135M 0.3."""
+"""The limit for a backend that may round to 8 bits, which costs SmolLM2-135M 0.3."""
 _ROUNDING = {"INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION", "DYNAMIC_QUANTIZATION_GROUP_SIZE"}
 _LONGEST_TRIAL = 4096
 _known: dict[Path, dict[str, Verdict]] = {}
 """This process's verdicts, by the folder in which they are kept if it can be written."""
 
 
-def verdict_on(builder: BackendBuilder) -> Verdict:
-    """Raises what building or running the backend raises, and keeps no verdict of that."""
-    model, plan, settings, operations = builder.model, builder.plan, builder.settings, builder.operations
+def verdict_on(candidate: StockCandidate) -> Verdict:
+    """Returns the kept verdict, or runs the trials. An error in building or running is raised, not kept."""
+    model, plan, settings = candidate.model, candidate.plan, candidate.settings
     properties = compile_properties(plan, settings)
     identity = [
         VERSION,
         ov.get_version(),
         describe_device(plan),
-        operations and [operations.library.parent.name, operations.isa],
         settings.exact,
         portable({key: value for key, value in properties.items() if key not in thread_properties(plan)}),
-        builder.engine == "stateful" and model.rewinds_by_mask,
+        candidate.engine == "stateful" and model.rewinds_by_mask,
         min(model.max_context, _LONGEST_TRIAL),
     ]
-    label, section = builder.engine + "-native" * bool(operations), _section(model, plan.name)
+    label, section = candidate.engine, _section(model, plan.name)
     known, key = _known.setdefault(cache_dir() / section, {}), f"{label}-{digest(identity)[:10]}"
     if key not in known:
-        data = _kept(section, label, identity, lambda: msgspec.json.encode(_judge(builder)))
+        data = _kept(section, label, identity, lambda: msgspec.json.encode(_judge(candidate)))
         known[key] = msgspec.json.decode(data, type=Verdict)
     return known[key]
 
 
 def known_verdicts(model: Model, device: str, engine: str | None = None) -> dict[str, Verdict]:
-    """Those that this process has used, by the name of their cache entry."""
+    """Returns the verdicts that this process has used, by the name of their cache entry."""
     known = _known.get(cache_dir() / _section(model, device), {})
     return {key: verdict for key, verdict in known.items() if key.startswith(_prefix(engine))}
 
@@ -94,9 +93,9 @@ def _write(folder: Path, data: bytes) -> None:
     (folder / "result").write_bytes(data)
 
 
-def _judge(builder: BackendBuilder) -> Verdict:
+def _judge(candidate: StockCandidate) -> Verdict:
     """The trials get a backend of their own, so that no small budget or batch can cut them short."""
-    plan, given = builder.plan, builder.settings
+    plan, given = candidate.plan, candidate.settings
     plan = replace(plan, kv_budget=max(plan.kv_budget, TRIAL_BUDGET), kv_share=0.0)
     settings = Settings(
         kv_precision=given.kv_precision,
@@ -104,20 +103,20 @@ def _judge(builder: BackendBuilder) -> Verdict:
         workload_type=given.workload_type,
         watchdog=max(given.watchdog, Settings().watchdog),
     )
-    builder = replace(builder, plan=plan, settings=settings, report=None)
+    candidate = replace(candidate, plan=plan, settings=settings, report=None)
     if plan.kind == "CPU":
-        return _run_trials(builder)
+        return _run_trials(candidate)
     try:
-        return in_child(_run_trials, builder)
+        return in_child(_run_trials, candidate)
     except Crashed as crash:
         return Verdict(crash=str(crash))
 
 
-def _run_trials(builder: BackendBuilder) -> Verdict:
-    model, plan, backend = builder.model, builder.plan, builder.build()
+def _run_trials(candidate: StockCandidate) -> Verdict:
+    model, plan, backend = candidate.model, candidate.plan, candidate.build()
     reference = None if model.encoder else partial(_reference, model, plan)
     real_npu = plan.kind == "NPU" and not plan.stands_in  # Its compiler decides for itself.
-    rounds = not builder.settings.exact or _ROUNDING & plan.properties.keys() or real_npu
+    rounds = not candidate.settings.exact or _ROUNDING & plan.properties.keys() or real_npu
     try:
         return self_check(backend, model.vocab_size, reference, ROUNDED_CEILING if rounds else CEILING)
     finally:
@@ -125,7 +124,7 @@ def _run_trials(builder: BackendBuilder) -> Verdict:
 
 
 def _reference(model: Model, plan: DevicePlan, tokens: list[int], count: int) -> Logits:
-    """Kept as well, since all of a model's engines need it."""
+    """Returns the reference logits. They are cached too, since all of a model's engines need them."""
 
     def compute() -> bytes:
         return reference_logits(model, plan, tokens, count).tobytes()
