@@ -62,6 +62,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     """Numbers to add to logits, by token id. -inf bans a token."""
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     """Repeats a draw. By default each reply gets its own."""
+    seed_key: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    """Seeds derive from this in place of the conversation's name."""
     stop: Annotated[list[StopString], Meta(max_length=64), Takes("Sequence[str] | None", _as_stops)] = []
     """A string, or several. The reply ends before the first."""
     stop_tokens: Annotated[list[Annotated[list[int], Meta(min_length=1)]], Meta(max_length=64)] = []
@@ -149,9 +151,13 @@ def converted(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_sentinels(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Other runtimes write `top_k=-1` for all the tokens, and `top_p=0` for only the likeliest."""
+    """Translates other runtimes' special values: -1 for no limit or no seed, and `top_p=0` for greedy."""
     ours = dict(given)
     with contextlib.suppress(TypeError, ValueError):  # What is no number is refused later.
+        if ours.get("seed") == -1:
+            ours["seed"] = None
+        if ours.get("max_tokens") == -1:
+            ours["max_tokens"] = MAX_INT
         if ours.get("top_k", 0) < 0:
             ours["top_k"] = 0
         if ours.get("top_p") == 0:

@@ -25,6 +25,8 @@ class TokenLogprob(msgspec.Struct, frozen=True):
     token: int
     logprob: float
     top: list[tuple[int, float]]
+    entropy: float = 0.0
+    """How uncertain the model was at this position, in nats."""
 
 
 class ToolCall(Exportable, frozen=True):
@@ -73,6 +75,8 @@ class Usage(Exportable, frozen=True):
     accepted_tokens: int = 0
     reasoning_tokens: int = 0
     """Those of `completion_tokens` that are in a reasoning block."""
+    dropped_messages: int = 0
+    """How many messages this call took out of the context."""
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*map(operator.add, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
@@ -106,6 +110,15 @@ class Reply(Exportable, Generic[Value], frozen=True, kw_only=True):
         fields = super().to_dict()
         del fields["struct"]
         return fields | {"tokens_per_second": self.tokens_per_second}
+
+    def to_message(self) -> dict[str, Any]:
+        """Returns the reply as an assistant's chat message, which holds no timings."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        parts = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {k: v for k, v in parts.items() if v}
 
     @property
     def tokens_per_second(self) -> float:

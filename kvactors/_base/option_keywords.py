@@ -25,6 +25,7 @@ class OptionKeywords(TypedDict, Generic[Value], total=False):
     frequency_penalty=0.0         On each token, for each time that this reply has it.
     logit_bias=None               Numbers to add to logits, by token id. -inf bans a token.
     seed=None                     Repeats a draw. By default each reply gets its own.
+    seed_key=None                 Seeds derive from this in place of the conversation's name.
     stop=[]                       A string, or several. The reply ends before the first.
     stop_tokens=[]                Lists of ids. The reply ends with the first that it writes.
     ignore_eos=False              Go on past end tokens.
@@ -54,6 +55,7 @@ class OptionKeywords(TypedDict, Generic[Value], total=False):
     frequency_penalty: float
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     seed: int | None
+    seed_key: str | None
     stop: Sequence[str] | None
     stop_tokens: Sequence[Sequence[int]]
     ignore_eos: bool
@@ -84,6 +86,7 @@ class OptionFields(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     frequency_penalty: float | UnsetType = UNSET
     logit_bias: Any = UNSET
     seed: int | UnsetType | None = UNSET
+    seed_key: str | UnsetType | None = UNSET
     stop: Any = UNSET
     stop_tokens: list[list[int]] | UnsetType = UNSET
     ignore_eos: bool | UnsetType = UNSET

@@ -97,6 +97,40 @@ class Promise(Generic[T]):
             self.unlisten(listener)
 
 
+class News:
+    """Wakes those who wait for some state to change. It is a condition variable that takes no lock."""
+
+    __slots__ = ("_waiting",)
+
+    def __init__(self) -> None:
+        self._waiting: dict[Promise[None], None] = {}
+
+    def announce(self, *, everyone: bool = True) -> None:
+        """Call it after the change. Without `everyone`, it wakes only the one who has waited longest."""
+        for waiter in list(self._waiting)[: None if everyone else 1]:
+            waiter.set(None)
+
+    async def until(self, ready: Callable[[], object], timeout: float = math.inf) -> bool:
+        """Waits until `ready()` is true, for `timeout` seconds at most. Returns whether it came true."""
+        deadline = time.monotonic() + timeout
+        while not ready():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            woken: Promise[None] = Promise()
+            try:
+                self._waiting[woken] = None
+                if ready():  # The change may have come just before the line above.
+                    break
+                await until_done(woken, left)
+            finally:
+                self._waiting.pop(woken, None)
+        return True
+
+    def block(self, ready: Callable[[], object], timeout: float = math.inf) -> bool:
+        """Does what `until` does, in a plain thread."""
+        return _run_here(self.until(ready, timeout))
+
+
 class ThreadPool:
     """Threads that start with the first call. The standard library's pool refuses work at exit."""
 
@@ -159,8 +193,13 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         raise WouldDeadlock(
             "A blocking kvactors call from one of its own callbacks would deadlock. Use tell or submit."
         )
-    outer, _thread.blocking = _blocking(), True
+    return _run_here(coroutine)
+
+
+def _run_here(coroutine: Coroutine[Any, Any, T]) -> T:
+    outer = _blocking()
     try:
+        _thread.blocking = True
         coroutine.send(None)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]

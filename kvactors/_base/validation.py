@@ -1,5 +1,6 @@
 """Checking what callers hand in. msgspec constructors check nothing, so the public handles do."""
 
+import contextlib
 import difflib
 import os
 import unicodedata
@@ -65,6 +66,15 @@ def checked_path(path: Any) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for a user that it cannot find.)
 
 
+def checked_meta(meta: Any) -> dict[str, Any]:
+    """Returns a private copy of `meta`, which must come back from JSON unchanged. None is empty."""
+    copy = checked({} if meta is None else meta, dict[str, Any], "meta")
+    with contextlib.suppress(TypeError):
+        if msgspec.json.decode(msgspec.json.encode(copy)) == copy:
+            return copy
+    raise InvalidRequest("meta must be JSON data: its keys are text, and its numbers finite.")
+
+
 def refuse_unknown(names: Iterable[str], known: Iterable[str], what: str) -> None:
     known = list(known)
     for name in names:
@@ -99,6 +109,8 @@ class _Copier:
             if self._adapt is None:
                 raise ValueError("it has a number that does not fit in 64 bits")
         if isinstance(value, msgspec.Struct):
+            if hasattr(value, "to_message"):  # A Reply stands for its text. Its timings must reach no prompt.
+                return self._text(value.to_message()["content"])
             value = {k: v for k, v in msgspec.structs.asdict(value).items() if v is not msgspec.UNSET}
         if isinstance(value, Mapping):
             self._count(2 * len(value))

@@ -16,19 +16,20 @@ REPLY_PARTS = ("reasoning_content", "tool_calls")
 _top_decoder = msgspec.msgpack.Decoder(list[tuple[int, float]])
 
 
-class PackedLogprob(msgspec.Struct, frozen=True, gc=False):
+class PackedLogprob(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """A TokenLogprob whose alternatives stay in MessagePack, where they take a tenth of the memory."""
 
     token: int
     logprob: float
     top: msgspec.Raw
+    entropy: float = 0.0
 
     @classmethod
     def of(cls, given: TokenLogprob) -> "PackedLogprob":
-        return cls(given.token, given.logprob, msgspec.Raw(msgspec.msgpack.encode(given.top)))
+        return cls(given.token, given.logprob, msgspec.Raw(msgspec.msgpack.encode(given.top)), given.entropy)
 
     def unpacked(self) -> TokenLogprob:
-        return TokenLogprob(self.token, self.logprob, _top_decoder.decode(self.top))
+        return TokenLogprob(self.token, self.logprob, _top_decoder.decode(self.top), self.entropy)
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -60,6 +61,10 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     finish_reason: FinishReason | None = None
     """Why a reply is open, if it was broken off while it was written."""
     stop_string: str | None = None
+    given: int = 0
+    """For bare ids: how many the caller gave before the model wrote any. A reply's noise starts there."""
+    summary: bool = False
+    """Whether `compact` put this message in place of older turns. It has no node in the tree."""
 
     def message(self) -> dict[str, Any]:
         return {"role": self.role, "content": self.content, **(deepcopy(self.fields) if self.fields else {})}

@@ -139,6 +139,20 @@ class History(NamedTuple):
         """The path's messages, without ids that stand outside any."""
         return [node for node in self.path() if node.entry.role != RAW]
 
+    def in_context(self) -> list[TreeNode | None]:
+        """Returns the node of each of the log's entries. A summary has none."""
+        return list(self._nodes_backwards())[::-1]
+
+    def _nodes_backwards(self) -> Iterator[TreeNode | None]:
+        """Yields the node of each of the log's entries, from the last to the first.
+
+        The messages that left the context lie right after a system message, or after the user's message
+        of a tool loop, and none of them has that message's role. So the nearest node with the role is it.
+        """
+        nodes = ancestry(self.head)
+        for entry in reversed(self.log.entries):
+            yield None if entry.summary else next(node for node in nodes if node.entry.role == entry.role)
+
     def nodes(self) -> list[TreeNode]:
         """The whole tree, depth first, with older versions first."""
         children: dict[TreeNode | None, list[TreeNode]] = {}
