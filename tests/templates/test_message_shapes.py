@@ -58,7 +58,9 @@ class Sea(enum.Enum):
             assistant([{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "Hi"}]),
             assistant("Hi", reasoning_content="Hm."),
         ),
-        (user([{"type": "text", "text": "H", "cache_control": {"type": "ephemeral"}}, "i"]), user("Hi")),
+        (user([{"type": "text", "text": "H", "cache_control": {"type": "ephemeral"}}, "i"]), user("H\ni")),
+        (assistant(None), assistant("")),
+        ({"type": "human", "content": "Hi", "additional_kwargs": {"a": 1}}, user("Hi")),
         (("user", "Hi"), user("Hi")),
         (SimpleNamespace(role="User", content="Hi", name="Ann"), user("Hi", name="Ann")),
         ({"role": "developer", "content": "Hi"}, {"role": "system", "content": "Hi"}),
@@ -71,6 +73,48 @@ class Sea(enum.Enum):
 )
 def test_each_shape_becomes_the_one_that_templates_take(given, wanted):
     assert clean_messages(each for each in [given]) == clean_messages((wanted,)) == [wanted]
+
+
+@pytest.mark.parametrize("written", ['{"port": "Hu', "[1]", "[" * 100_000], ids=lambda text: text[:12])
+def test_broken_arguments_of_an_old_call_are_shown_as_they_were(written):
+    [message] = clean_messages([assistant(tool_calls=[{"name": "tide", "arguments": written}])])
+    assert message["tool_calls"][0]["function"]["arguments"] == {"invalid_json": written}
+
+
+def test_responses_items_anthropics_blocks_and_data_sets_give_the_same_messages():
+    wanted = [
+        user("Hi"),
+        assistant("Hi", reasoning_content="Hm.", tool_calls=[call()]),
+        result("4"),
+        user("So?"),
+    ]
+    items = [
+        user("Hi"),
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        {"type": "web_search_call", "status": "completed"},
+        OUTPUT | {"phase": "commentary"},
+        ITEM,
+        {"type": "function_call_output", "call_id": "abc123XYZ", "output": "4"},
+        {"type": "reasoning", "encrypted_content": "AA=="},
+        user("So?"),
+    ]
+    use = {"type": "tool_use", "id": "abc123XYZ", "name": "tide", "input": {"port": "Cork"}}
+    blocks = [
+        user("Hi"),
+        assistant([{"type": "thinking", "thinking": "Hm."}, {"type": "redacted_thinking"}, "Hi", use]),
+        user([{"type": "tool_result", "tool_use_id": "abc123XYZ", "content": "4"}, "So?"]),
+    ]
+    assert clean_messages(items) == clean_messages(blocks) == wanted
+    recorded = [
+        {"From": "Human", "value": [{"type": "image"}, {"type": "text", "text": "Hi"}], "weight": 0},
+        {
+            "from": "function_call",
+            "value": '{"id": "abc123XYZ", "name": "tide", "arguments": {"port": "Cork"}}',
+        },
+        {"from": "observation", "value": 4, "tool_call_id": "abc123XYZ"},
+        "So?",
+    ]
+    assert clean_messages(recorded, recorded=True) == [wanted[0], CALLING, *wanted[2:]]
 
 
 @pytest.mark.server
@@ -124,20 +168,16 @@ def test_a_result_is_whatever_the_tool_returned(wearing, returned, text):
         ([user(None)], "needs content"),
         ([user(5)], "needs content"),
         ([{"role": "tool"}], "needs content"),
-        ([assistant(None)], "needs content"),
         ([user([{"type": "image_url", "image_url": {"url": "data:,"}}])], "'image_url'.*only text"),
         ([user([{"type": "input_audio", "input_audio": {}}])], "'input_audio'.*only text"),
         ([result([{"type": "image", "data": "AA=="}])], "'image'.*only text"),
         ([user("Hi", images=["AA=="])], "'images'.*only text"),
         ([assistant(None, audio={"id": "1"})], "'audio'.*only text"),
-        ([user([{"type": "tool_result", "content": "4"}])], "tool_result"),
+        ([user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}])], "'image'"),
         ([user("Hi", tool_calls=[call()])], "must be 'assistant'"),
         ([user("Hi", name=5)], "name that is not text"),
         ([assistant(tool_calls=call())], "not a list"),
         ([assistant(tool_calls=[{"type": "custom", "custom": {}}])], "names no function"),
-        ([assistant(tool_calls=[{"name": "tide", "arguments": "{port"}])], "tide .*not JSON"),
-        ([assistant(tool_calls=[{"name": "tide", "arguments": "[" * 100_000}])], "tide .*not JSON"),
-        ([assistant(tool_calls=[{"name": "tide", "arguments": "[1]"}])], "not an object"),
         ([result(object())], "object is neither data nor text"),
         ([result(b"\xff")], "utf-8"),
         ([result(itertools.count())], "limit of 1,048,576 values"),
