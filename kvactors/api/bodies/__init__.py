@@ -23,16 +23,13 @@ _READERS = {
 }
 
 
-def read_body(url: str, body: Mapping[str, Any], calls_tools: bool = True) -> Request:
-    """Reads a request that is answered without a server, and so cannot refer to stored responses.
-
-    `calls_tools` says whether the model can be shown tools.
-    """
+def read_body(url: str, body: Mapping[str, Any]) -> Request:
+    """Reads a request that is answered without a server, and so cannot refer to stored responses."""
     fields = Fields(body)
     fields.take_present("model", "stream", "stream_options")
     if "previous_response_id" in fields:
         raise InvalidField("previous_response_id", "only a server keeps responses.")
     for ending, read in _READERS.items():
         if url.rstrip("/").endswith(ending):
-            return read(fields, calls_tools)
+            return read(fields)
     raise InvalidRequest(f"The url must end in one of {', '.join(_READERS)}, unlike {url!r:.80}.")

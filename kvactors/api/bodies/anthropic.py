@@ -1,18 +1,12 @@
 """The body of Anthropic's /v1/messages."""
 
-from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 
-from kvactors.api.bodies.fields import REQUIRED, Fields, InvalidField, Json
-from kvactors.api.bodies.request import Request, function_tool, offer_tools, read_history, read_options
+from kvactors.api.bodies.fields import REQUIRED, Fields, Json
+from kvactors.api.bodies.request import Request, function_tool, read_history, read_options, tool_options
 from kvactors.api.openai_options import final_message_as_prefill
-
-
-class _Message(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
 
 
 class _ToolChoice(Struct):
@@ -21,18 +15,15 @@ class _ToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-def read_messages(fields: Fields, calls_tools: bool) -> Request:
+def read_messages(fields: Fields) -> Request:
     """As with Anthropic, the model thinks only if asked, and continues a last message of the assistant's."""
-    system = fields.take("system", str | list[Json])
-    given = ([_Message("system", system)] if system else []) + fields.take(
-        "messages", list[_Message], REQUIRED
-    )
-    messages = read_history([each for message in given for each in _chat_messages(message)], "messages")
+    system, given = fields.take("system", str | list[Json]), fields.take("messages", list[Json], REQUIRED)
+    messages = read_history([{"role": "system", "content": system}, *given] if system else given, "messages")
     choice, tools = (
         fields.take("tool_choice", _ToolChoice, _ToolChoice()),
         fields.take("tools", list[Json], []),
     )
-    offered = offer_tools(fields, list(map(_chat_tool, tools)), _chat_choice(choice), calls_tools)
+    offered = tool_options(list(map(_chat_tool, tools)), _chat_choice(choice))
     thinks = fields.take_object("thinking", type=str).get("type", "disabled") != "disabled"
     output = fields.take_object("output_config", format=Json, effort=str)
     chat_fields = {
@@ -60,45 +51,3 @@ def _chat_choice(choice: _ToolChoice) -> str | Json:
     if choice.type == "tool":
         return {"type": "function", "name": choice.name}
     return "required" if choice.type == "any" else choice.type
-
-
-def _chat_messages(message: _Message) -> Iterator[Json]:
-    """Yields a message in OpenAI's chat form, where each tool's result is a message of its own."""
-    if isinstance(message.content, str):
-        yield {"role": message.role, "content": message.content}
-        return
-    parts, calls, has_results = [], [], False
-    for block in message.content:
-        match block:
-            case {"type": "tool_use"}:
-                calls.append({"id": block.get("id"), "name": block.get("name"), "args": block.get("input")})
-            case {"type": "tool_result"}:
-                has_results = True
-                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": _result(block)}
-            case {"type": "redacted_thinking"}:
-                pass
-            case _:
-                parts.append(_part(block))
-    if parts or not has_results:
-        yield {"role": message.role, "content": parts or "", "tool_calls": calls}
-
-
-def _result(block: Json) -> Any:
-    content = block.get("content") or ""
-    if isinstance(content, str):
-        content = [{"type": "text", "text": content}]
-    if not isinstance(content, list):
-        raise InvalidField("messages", "a tool_result's content is text, or a list of blocks.")
-    return [{"type": "text", "text": "Error:"}] * bool(block.get("is_error")) + list(map(_part, content))
-
-
-def _part(block: Any) -> Any:
-    """Returns a block that is text in all but name as a text part. Images stay, to be refused by name."""
-    match block:
-        case (
-            {"type": "text", "text": text}
-            | {"type": "document", "source": {"type": "text", "data": text}}
-            | {"type": "tool_reference", "tool_name": text}
-        ):
-            return {"type": "text", "text": text}
-    return block

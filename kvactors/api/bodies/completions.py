@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvactors.api.bodies.fields import REQUIRED, Fields, Json, converted
-from kvactors.api.bodies.request import Alternatives, Request, offer_tools, read_history, read_options
+from kvactors.api.bodies.request import Alternatives, Request, read_history, read_options, tool_options
 from kvactors.api.openai_options import final_message_as_prefill
 from kvactors.messages import MAX_SAMPLES
 
@@ -19,7 +19,7 @@ _DEFAULT_MAX_TOKENS = 16
 """OpenAI's, for /v1/completions."""
 
 
-def read_chat(fields: Fields, calls_tools: bool) -> Request:
+def read_chat(fields: Fields) -> Request:
     messages = read_history(fields.take("messages", list[Json], REQUIRED), "messages")
     continues = fields.take("continue_final_message", bool, False)
     fields.refuse("add_generation_prompt", True, not continues, advice="Give continue_final_message too.")
@@ -28,7 +28,7 @@ def read_chat(fields: Fields, calls_tools: bool) -> Request:
     fields.refuse("functions", [], advice="Give tools.")
     fields.refuse("function_call", "none", "auto", advice="Give tool_choice.")
     tools, choice = fields.take("tools", list[Json], []), fields.take("tool_choice", str | Json, "auto")
-    given = fields.take_present(*_CHAT_OPTIONS) | offer_tools(fields, tools, choice, calls_tools)
+    given = fields.take_present(*_CHAT_OPTIONS) | tool_options(tools, choice)
     given["top_logprobs"] = fields.take("top_logprobs", Alternatives) or None
     options = read_options(fields, given)
     if continues:
@@ -37,7 +37,7 @@ def read_chat(fields: Fields, calls_tools: bool) -> Request:
     return Request(messages=messages, n=n, options=options, continued=continued, ignored=fields.ignored())
 
 
-def read_completion(fields: Fields, calls_tools: bool) -> Request:
+def read_completion(fields: Fields) -> Request:
     prompt = fields.take("prompt", str | list[int | _Prompt], REQUIRED)
     several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
     prompts = converted(prompt if several else [prompt], list[_Prompt], "prompt")

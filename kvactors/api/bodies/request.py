@@ -7,8 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from kvactors._base.chat_messages import clean_messages
-from kvactors._base.validation import MAX_INT
+from kvactors._base.chat_messages import clean_prompt
 from kvactors.api.bodies.fields import Fields, InvalidField, Json
 from kvactors.api.openai_options import from_openai
 from kvactors.errors import InvalidRequest
@@ -41,7 +40,7 @@ class Request(msgspec.Struct, kw_only=True):
     continued: str = ""
     """The text of a last message that the reply continues. It is the prefill, and no part of the answer."""
     ignored: list[str]
-    """The names of the fields and tools that were left out."""
+    """The names of the fields that were left out."""
 
 
 def read_options(fields: Fields, given: Mapping[str, Any]) -> Json:
@@ -52,27 +51,19 @@ def read_options(fields: Fields, given: Mapping[str, Any]) -> Json:
     given = fields.take_present(*_SAMPLING) | {key: each for key, each in given.items() if each is not None}
     if arguments := fields.take("chat_template_kwargs", Json):
         given["template_args"] = given.get("template_args", {}) | arguments
-    options = from_openai(given | {"cache_salt": fields.take("cache_salt", str) or None})
-    # Other local servers write -1 for a fresh draw, and for no limit.
-    if options.get("seed") == -1:
-        del options["seed"]
-    if options.get("max_tokens") == -1:
-        options["max_tokens"] = MAX_INT
-    return options
+    return from_openai(given | {"cache_salt": fields.take("cache_salt", str) or None})
 
 
 def read_history(given: list[Json], name: str) -> list[Json]:
     """Returns the clean form of the messages in the field `name`."""
     try:
-        messages = clean_messages(given)
+        messages = clean_prompt(given)
     except InvalidRequest as error:
         raise InvalidField(name, str(error)) from None
-    if messages and messages[0]["role"] == "system":
+    if messages[0]["role"] == "system":
         messages[0]["content"], billed = _BILLING_LINE.subn("", messages[0]["content"])
         if billed and not messages[0]["content"]:
             del messages[0]
-    if not messages:
-        raise InvalidField(name, "there is no message to answer.")
     return messages
 
 
@@ -81,32 +72,17 @@ def function_tool(name: Any, description: Any, parameters: Any, strict: Any) -> 
     return {"type": "function", "function": {key: each for key, each in function.items() if each is not None}}
 
 
-def offer_tools(fields: Fields, tools: list[Json], choice: str | Json, calls_tools: bool) -> Json:
-    """Returns the options `tools` and `tool_choice`, from both in OpenAI's chat form.
-
-    A tool is left out if only its provider can run it, such as a web search, or if the model cannot be shown
-    tools. If a call to it is required, the request is refused.
-    """
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-        match choice.get("allowed_tools", choice):
-            case {"mode": str(choice), "tools": list(allowed)}:
-                labels = set(map(_label, allowed))
-                tools = [tool for tool in tools if _label(tool) in labels]
-            case _:
-                raise InvalidField("tool_choice", "allowed_tools needs a mode and a list of tools.")
-    offered = []
-    for tool in tools:
-        is_function = tool.get("type", "function") == "function"
-        if is_function and calls_tools:
-            offered.append(tool)
-        elif choice == "required" or (isinstance(choice, dict) and _label(choice) == _label(tool)):
-            cause = "this model cannot call tools" if is_function else "only functions can be called here"
-            raise InvalidField("tools", f"tool_choice requires {_label(tool)!r:.80}, but {cause}.")
-        elif is_function:
-            fields.ignore("tools, which this model cannot call")
-        else:
-            fields.ignore(f"the tool {_label(tool)}")
-    return {"tools": offered or None, "tool_choice": None if choice == "auto" else choice}
+def tool_options(tools: list[Json], choice: str | Json) -> Json:
+    """Returns the options `tools` and `tool_choice`. A choice of allowed tools leaves the others out."""
+    match choice:
+        case {"type": "allowed_tools", "allowed_tools": {"mode": str(mode), "tools": list(allowed)}} | {
+            "type": "allowed_tools",
+            "mode": str(mode),
+            "tools": list(allowed),
+        }:
+            labels = set(map(_label, allowed))
+            tools, choice = [tool for tool in tools if _label(tool) in labels], mode
+    return {"tools": tools or None, "tool_choice": None if choice == "auto" else choice}
 
 
 def _label(tool: Any) -> str:

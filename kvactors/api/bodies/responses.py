@@ -10,13 +10,12 @@ from kvactors.api.bodies.request import (
     Alternatives,
     Request,
     function_tool,
-    offer_tools,
     read_history,
     read_options,
+    tool_options,
 )
 
 _LOGPROBS = "message.output_text.logprobs"
-_ITEMS = (None, "message", "function_call", "function_call_output", "reasoning")
 _Metadata = Annotated[
     dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
 ]
@@ -33,10 +32,6 @@ class ResponseRequest(Request, kw_only=True):
     """What a response repeats of its request."""
 
 
-class _Text(Struct):
-    text: str
-
-
 class _Namespace(Struct):
     name: str
     tools: list[Json]
@@ -47,23 +42,21 @@ def _no_stored_item(item_id: str) -> NoReturn:
     raise InvalidField("input", f"only a server keeps the item {item_id!r:.80}.")
 
 
-def read_response(
-    fields: Fields, calls_tools: bool, stored_item: Callable[[str], Json] = _no_stored_item
-) -> ResponseRequest:
+def read_response(fields: Fields, stored_item: Callable[[str], Json] = _no_stored_item) -> ResponseRequest:
     """`stored_item` returns the output item that an `item_reference` names."""
     fields.refuse("background", False)
     fields.refuse("conversation", advice="Give previous_response_id.")
     fields.refuse("prompt", advice="Give instructions and input.")
     items = fields.take("input", str | list[Json], REQUIRED)
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-    messages = read_history(list(_chat_items(items, stored_item)), "input")
+    messages = read_history([_resolved(item, stored_item) for item in items], "input")
     instructions, previous = fields.take("instructions", str), fields.take("previous_response_id", str)
     opening = (
         read_history([{"role": "system", "content": instructions}], "instructions") if instructions else []
     )
     tools, choice = fields.take("tools", list[Json], []), fields.take("tool_choice", str | Json, "auto")
     namespaced: dict[str, Json] = {}
-    offered = offer_tools(fields, list(_chat_tools(tools, namespaced)), _flat_choice(choice), calls_tools)
+    offered = tool_options(list(_chat_tools(tools, namespaced)), _flat_choice(choice))
     if not offered["tools"] and not offered["tool_choice"]:
         offered["tool_choice"] = "none"  # A conversation would go on offering the tools of its earlier calls.
     parallel, store = fields.take("parallel_tool_calls", bool, True), fields.take("store", bool, True)
@@ -144,24 +137,8 @@ def _flat_name(named: Json) -> str:
     return ".".join(str(named[key]) for key in ("namespace", "name") if named.get(key))
 
 
-def _chat_items(items: list[Json], stored_item: Callable[[str], Json]) -> Iterator[Json]:
-    """Resolves references, and moves each reasoning item into the assistant's message that follows it."""
-    reasoning = ""
-    for item in items:
-        if item.get("type") == "item_reference" or item.keys() - {"type"} == {"id"}:
-            item = stored_item(converted(item.get("id"), str, "input"))
-        if (kind := item.get("type")) not in _ITEMS:
-            raise InvalidField("input", f"an item of the type {kind!r:.80} is not supported.")
-        if kind == "reasoning":
-            parts = converted(item.get("content") or item.get("summary") or [], list[_Text], "input")
-            reasoning += "".join(part.text for part in parts)
-            continue
-        message = {key: value for key, value in item.items() if key not in ("phase", "namespace")}
-        if kind == "function_call":
-            message["name"] = _flat_name(item)
-        if reasoning and item.get("role") == "assistant":
-            message["reasoning_content"] = reasoning
-        elif reasoning:  # The calls that follow join this message.
-            yield {"role": "assistant", "reasoning_content": reasoning}
-        yield message
-        reasoning = ""
+def _resolved(item: Json, stored_item: Callable[[str], Json]) -> Json:
+    """Returns the item that a reference stands for. A call gets the name that the model knows its tool by."""
+    if item.get("type") == "item_reference" or item.keys() - {"type"} == {"id"}:
+        item = stored_item(converted(item.get("id"), str, "input"))
+    return item | {"name": _flat_name(item)} if item.get("type") == "function_call" else item
