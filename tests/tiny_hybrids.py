@@ -1,4 +1,4 @@
-"""Tiny random LFM2 and Qwen3.5 checkpoints, with the keys and tensor names of the published ones."""
+"""Tiny random LFM2 and Qwen3.5 models, with the keys and tensor names of the published ones."""
 
 import json
 
@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from tests.tiny import write_tiny_model
 
-_SHARED = {
+SIZES = {
     "vocab_size": 320,
     "hidden_size": 128,
     "num_hidden_layers": 3,
@@ -16,7 +16,7 @@ _SHARED = {
     "max_position_embeddings": 8192,
     "eos_token_id": 2,
 }
-LFM2 = _SHARED | {
+LFM2 = SIZES | {
     "model_type": "lfm2",
     "block_ff_dim": 250,  # Two thirds of it, rounded up, are 192.
     "block_multiple_of": 64,
@@ -27,7 +27,7 @@ LFM2 = _SHARED | {
     "num_heads": 4,
     "use_pos_enc": True,
 }
-QWEN3_5 = _SHARED | {
+QWEN3_5 = SIZES | {
     "model_type": "qwen3_5_text",
     "intermediate_size": 192,
     "head_dim": 32,

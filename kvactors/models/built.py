@@ -1,81 +1,113 @@
-"""Runs the builder into the cache, and reads the record that it leaves beside a graph."""
+"""Opens a model of one of the families: its spec, its source, and its OpenVINO graph on demand."""
 
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import openvino as ov
 
+from kvactors.errors import ModelError
 from kvactors.models import ir
-from kvactors.models.cache import cached
+from kvactors.models.cache import cached, remembered
 from kvactors.models.families import read_decoder
-from kvactors.models.files import BUILT, checkpoint_files, damaged, digest, read_json, stamp
+from kvactors.models.files import BUILT, PACKED, damaged, digest, file_digest, read_json, stamp
 from kvactors.models.hf_config import choose_context
-from kvactors.models.hub import Source
 from kvactors.models.model import Built
+from kvactors.models.sources import Source
+from kvactors.models.sources.converted import ConvertedGraph
 
-GRAPH_VERSION = 9
-"""Raise this with any change to what the builder writes, so that cached graphs are rebuilt."""
+GRAPH_VERSION = 10
+"""Raise this with any change to what `stock_graph/` writes, so that cached graphs are rebuilt."""
+_FIRST_READABLE = 9
+"""From this version on, a graph's weights have the names that `ConvertedGraph` looks for."""
 
 
-class _Record(msgspec.Struct):
+class Record(msgspec.Struct):
+    """kvactors.json, which says what a converted folder was made from."""
+
     version: int
     config: dict[str, Any]
     max_context: int | None
     tied: bool
     """Whether the head is the embedding, which the config alone does not settle."""
-    spec: str
-    """A digest of the spec that the graph was built from."""
     weights: str
     fingerprint: str
     origin: str
+    graph: str | None = None
+    """The digest of the folder's graph. In version 9 that was the fingerprint itself."""
 
 
-def build(source: Source, config: dict[str, Any], weights: str, max_context: int | None) -> Path:
-    """Returns the cached folder with the IR of a model of one of the families."""
-    decoder = read_decoder(source.name, config, max_context)
-    choose_context(source.name, decoder.limit, max_context)  # Refused before minutes of conversion.
-    paths = checkpoint_files(source.folder)
-    # Longrope has two sets of frequencies, and a graph for each is worth keeping.
-    identity = [str(source.folder), weights, *(rope.frequencies for rope in decoder.ropes)]
+def open_built(name: str, config: dict[str, Any], source: Source, weights: str, context: int | None) -> Built:
+    """Checks the source against the config. Only the first call for these files reads them."""
+    declared = read_decoder(name, config, context)
+    choose_context(name, declared.limit, context)
+    place = [str(path) for path in source.paths]
+    # Longrope has two sets of frequencies, and a conversion for each is worth keeping.
+    identity = [place, *(rope.frequencies for rope in declared.ropes)]
+
+    def examine() -> tuple[bool, str]:
+        tied = source.ties(declared)
+        source.check(declared if tied else declared.untied())
+        return tied, digest(*map(file_digest, source.paths))
+
+    tied, contents = remembered(name, identity, [repr(declared), stamp(source.paths)], examine)
+    spec = declared if tied else declared.untied()
+    fingerprint = digest(GRAPH_VERSION, repr(spec), weights, contents)
+    return Built(spec, source, weights, fingerprint, digest(identity, weights), config, context)
+
+
+def graph_folder(name: str, built: Built) -> Path:
+    """Returns the cached folder with the model's IR, which the first call writes."""
+    if built.spec.has_experts:
+        raise ModelError(
+            f"{name} has experts, which only kvactors' CPU kernels run. It has no OpenVINO graph."
+        )
 
     def write(folder: Path) -> None:
-        # A warm start needs none of the builder.
-        from kvactors.models.checkpoint import Checkpoint
-        from kvactors.models.graph import write_graph
+        from kvactors.models.stock_graph.builder import write_graph  # A warm start needs none of it.
 
-        checkpoint, embedding = Checkpoint(paths), decoder.embedding
-        tied = decoder.tied and checkpoint.tie(
-            f"{embedding.name}.weight", (embedding.rows, embedding.columns)
-        )
-        spec = decoder if tied else decoder.untied()
-        write_graph(spec, checkpoint, weights, folder)
-        record = _Record(
-            version=GRAPH_VERSION,
-            config=config,
-            max_context=max_context,
-            tied=tied,
-            spec=digest(repr(spec)),
-            weights=weights,
-            fingerprint=ir.graph_digest(ir.read_ir(folder)),
-            origin=digest(identity),
-        )
-        (folder / BUILT).write_bytes(msgspec.json.encode(record))
+        write_graph(built.spec, built.source, built.weights, folder)
+        write_record(built, folder, ir.graph_digest(ir.read_ir(folder)))
 
-    return cached(f"{source.name}-{weights}", identity, [GRAPH_VERSION, repr(decoder), stamp(paths)], write)
+    return cached(f"{name}-{built.weights}", built.origin, built.fingerprint, write)
 
 
-def read_built(folder: Path) -> Built | None:
-    """None unless this version of kvactors would write the same graph, as only then does its spec fit."""
+def read_built_graph(name: str, built: Built) -> ov.Model:
+    return ir.read_ir(graph_folder(name, built))
+
+
+def write_record(built: Built, folder: Path, graph: str | None) -> None:
+    record = Record(
+        version=GRAPH_VERSION,
+        config=built.config,
+        max_context=built.max_context,
+        tied=built.spec.tied,
+        weights=built.weights,
+        fingerprint=built.fingerprint,
+        origin=built.origin,
+        graph=graph,
+    )
+    (folder / BUILT).write_bytes(msgspec.json.encode(record))
+
+
+def open_converted(folder: Path, graph: str) -> Built | None:
+    """None unless the folder's record describes the graph with that digest, and the graph can be a source."""
     found = read_json(folder / BUILT, optional=True)
-    if found.get("version") != GRAPH_VERSION:
+    if found.get("version") not in range(_FIRST_READABLE, GRAPH_VERSION + 1):
         return None
     try:
-        record = msgspec.convert(found, _Record)
+        record = msgspec.convert(found, Record)
     except msgspec.ValidationError as error:
         raise damaged(folder / BUILT, error) from error
     spec = read_decoder(folder.name, record.config, record.max_context)
     if not record.tied:
         spec = spec.untied()
-    if digest(repr(spec)) != record.spec:
+    # Version 9 gave the small tensors of recurrent layers no names.
+    if graph != (record.graph or record.fingerprint) or not (record.graph or spec.only_attends):
         return None
-    return Built(spec, record.weights, record.fingerprint, record.origin)
+    packed = folder / PACKED if (folder / PACKED).is_dir() else None
+    origin = digest(str(folder))
+    source = ConvertedGraph(folder, spec)
+    return Built(
+        spec, source, record.weights, record.fingerprint, origin, record.config, record.max_context, packed
+    )

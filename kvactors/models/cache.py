@@ -1,4 +1,4 @@
-"""Folders of converted models and compiled kernels that are either complete or absent."""
+"""Folders of converted models and notes on them that are either complete or absent."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -54,14 +55,28 @@ def cached(
     return folder
 
 
+def remembered(label: str, identity: object, version: object, compute: Callable[[], object]) -> Any:
+    """Returns what `compute` does, as JSON reads it back. Only the first call for a version computes it."""
+
+    def write(folder: Path) -> None:
+        (folder / "value.json").write_text(json.dumps(compute()), encoding="utf-8")
+
+    try:
+        return json.loads((cached(label, identity, version, write, "notes") / "value.json").read_bytes())
+    except ModelError as error:
+        if not isinstance(error.__cause__, OSError):
+            raise
+        return compute()  # A model that needs no conversion loads even where the cache cannot be written.
+
+
 def _intact(folder: Path) -> bool:
     try:
         files = json.loads((folder / MANIFEST).read_bytes())
-        for name, (size, modified, sha256) in files.items():
+        for name, (size, modified, contents) in files.items():
             stat = (folder / name).stat()
             # Hashing gigabytes at every start is too slow, so only a file that was touched is read.
             if stat.st_size != size or (
-                stat.st_mtime_ns != modified and file_digest(folder / name) != sha256
+                stat.st_mtime_ns != modified and file_digest(folder / name) != contents
             ):
                 return False
         return bool(files)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kvactors.errors import ModelError
-from kvactors.models.hub import Source
+from kvactors.models.hub import Location
 from kvactors.models.model import SYMMETRIC_GROUP
 
 DECODER = "text-generation-with-past"
@@ -38,7 +38,7 @@ _CAUSES = {
 }
 
 
-def export(source: Source, config: dict[str, Any], task: str, weights: str, folder: Path) -> None:
+def export(source: Location, config: dict[str, Any], task: str, weights: str, folder: Path) -> None:
     """Writes a stateful IR to `folder`. The model's own code is never trusted, so never run."""
     if find_spec("optimum") is None or find_spec("optimum.intel") is None:
         raise ModelError(

@@ -6,11 +6,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from kvactors.errors import ModelError
 
 GRAPH = "openvino_model.xml"
 BUILT = "kvactors.json"
-"""Beside a graph that the builder wrote. It says what the graph was built from."""
+"""Lies beside a graph that kvactors built, and says what it was built from."""
+PACKED = "native"
+"""The subfolder of a converted model that holds the native lowering's weights."""
+SHARD_INDEX = "model.safetensors.index.json"
 
 COMPANIONS = (
     "config.json",
@@ -48,11 +53,11 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return value
 
 
-def checkpoint_files(folder: Path) -> list[Path]:
+def safetensors_files(folder: Path) -> list[Path]:
     """The safetensors files of a model, whole or sharded."""
     if (whole := folder / "model.safetensors").is_file():
         return [whole]
-    index = folder / "model.safetensors.index.json"
+    index = folder / SHARD_INDEX
     if not index.is_file():
         raise ModelError(
             f"{folder} has neither model.safetensors nor {GRAPH}. Give a model in one of those forms; "
@@ -74,8 +79,9 @@ def digest(*values: object) -> str:
 
 
 def file_digest(path: Path) -> str:
+    """XXH3 reads gigabytes in a fraction of the time that SHA-256 takes."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def stamp(paths: Iterable[Path]) -> list[tuple[str, int, int]]:

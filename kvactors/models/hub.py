@@ -14,7 +14,7 @@ import msgspec
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import gguf
 from kvactors.models.cache import cache_dir
-from kvactors.models.files import COMPANIONS, GRAPH, checkpoint_files, digest
+from kvactors.models.files import COMPANIONS, GRAPH, digest, safetensors_files
 
 Need = Literal["model", "tokenizer"]
 
@@ -35,7 +35,7 @@ _VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "spiece.model")
 
 
 @dataclass(frozen=True)
-class Source:
+class Location:
     name: str
     folder: Path
 
@@ -48,7 +48,7 @@ class _Note(msgspec.Struct):
     """Known once they have all arrived."""
 
 
-def find(source: object, need: Need = "model") -> Source:
+def find(source: object, need: Need = "model") -> Location:
     """An existing path wins over a hub id. A model fetched once is found again with no network."""
     text = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not isinstance(text, str) or not text.strip() or "\0" in text:
@@ -58,7 +58,7 @@ def find(source: object, need: Need = "model") -> Source:
         if path.is_dir():
             if need == "model":
                 gguf.refuse_listing(path, [file.name for file in path.iterdir()])
-            return Source(path.resolve().name, path.resolve())
+            return Location(path.resolve().name, path.resolve())
         if path.is_file():
             gguf.refuse_file(path)
             raise ModelError(f"{path} is a file. Give the folder that holds the {need}.")
@@ -72,8 +72,8 @@ def find(source: object, need: Need = "model") -> Source:
     note = cache_dir() / "hub" / f"{digest(text, need)[:20]}.json"
     known = _read_note(note)
     if known.folder and not _missing(Path(known.folder), known.files):
-        return Source(text, Path(known.folder))
-    return Source(text, _download(hub_id["repo"], hub_id["revision"], need, note))
+        return Location(text, Path(known.folder))
+    return Location(text, _download(hub_id["repo"], hub_id["revision"], need, note))
 
 
 def _read_note(path: Path) -> _Note:
@@ -155,7 +155,7 @@ def _downloaded(repo: str, revision: str | None, need: Need, expected: list[str]
                 continue
             folder = Path(path).parents[first.count("/")]
             if "safetensors" in first:
-                checkpoint_files(folder)  # It raises for a missing shard.
+                safetensors_files(folder)  # It raises for a missing shard.
                 expected = [*expected, "config.json"]
             if not _missing(folder, [*expected, *(name for name in others if name.endswith(".bin"))]):
                 return folder

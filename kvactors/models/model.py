@@ -1,12 +1,13 @@
 """What the rest of the package knows about a model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import openvino as ov
 
+from kvactors.models.sources import Source
 from kvactors.models.spec import Decoder
 
 ROWS_TENSOR = "kvactors.rows"
@@ -28,14 +29,20 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Built:
-    """A graph that is known to be as the builder wrote it, so that its spec can stand in for it."""
+    """A model of one of the families, from which either lowering can be made."""
 
     spec: Decoder
+    source: Source = field(compare=False)
     weights: str
     """One of WEIGHT_FORMATS."""
     fingerprint: str
     origin: str
-    """The same for all versions of a checkpoint, so that a new one can replace the old in the cache."""
+    """The same for all versions of the source's files, so that a new one replaces the old in the cache."""
+    config: dict[str, Any]
+    max_context: int | None
+    """With `config`, what the spec was read from."""
+    packed: Path | None = None
+    """In a converted folder, where the native lowering put its weights."""
 
 
 class NodeArg(NamedTuple):
@@ -53,11 +60,11 @@ class Signature(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
-    """A stateful decoder graph and the facts needed to run it."""
+    """A decoder, and the facts needed to run it."""
 
     name: str
     read_graph: Callable[[], ov.Model]
-    """Returns a graph of the caller's own to transform. Weights are shared, not copied."""
+    """Returns a stateful graph of the caller's own to transform. The first call may convert the model."""
     tokenizer: Path | Any
     """A folder with tokenizer.json and its companions, the tokenizer object the user gave, or None."""
     vocab_size: int
@@ -73,7 +80,7 @@ class Model:
     rewinds_by_mask: bool = False
     """Whether attention ignores a position that is zeroed in `attention_mask`, in sliding windows too."""
     folder: Path | None = None
-    """Where the OpenVINO IR lies, unless the graph was given in memory or as an ONNX file."""
+    """Where the OpenVINO IR lies, if the model was given or exported as one."""
     encoder: Encoder | None = None
     built: Built | None = None
     onnx: Signature | None = None

@@ -19,7 +19,7 @@ class Rope(msgspec.Struct, frozen=True):
 
 
 class _Settings(msgspec.Struct, forbid_unknown_fields=True):
-    rope_type: Literal["default", "linear", "llama3", "longrope", "su", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "longrope", "su", "yarn", "proportional"] = "default"
     rope_theta: Positive = 10_000.0
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)] | None = None
@@ -42,6 +42,8 @@ class _Yarn(_Settings):
     mscale: Annotated[float, msgspec.Meta(ge=0)] | None = None
     mscale_all_dim: Annotated[float, msgspec.Meta(ge=0)] | None = None
     truncate: bool = True
+    attn_factor: Positive = 1.0
+    """vLLM's multiplier on the amplitude. DeepSeek-R1-0528-Qwen3-8B sets it to cancel YaRN's own."""
 
 
 _TOP_LEVEL = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
@@ -66,7 +68,8 @@ def read_rope(given: dict[str, Any], head_size: int, limit: int, max_context: in
         settings = msgspec.convert(given, _Yarn if given.get("rope_type") == "yarn" else _Settings)
     except msgspec.ValidationError as error:
         raise ValueError(f"unsupported RoPE settings (`rope_scaling`): {error}") from error
-    width = int(head_size * settings.partial_rotary_factor)
+    proportional = settings.rope_type == "proportional"
+    width = head_size if proportional else int(head_size * settings.partial_rotary_factor)
     if width == 0 or width % 2:
         raise ValueError(f"RoPE cannot rotate {width} channels")
     frequencies = settings.rope_theta ** -(np.arange(0, width, 2) / width)
@@ -74,6 +77,9 @@ def read_rope(given: dict[str, Any], head_size: int, limit: int, max_context: in
 
     if settings.rope_type == "linear":
         frequencies /= settings.require("factor")
+    elif proportional:
+        frequencies /= settings.factor or 1
+        frequencies[int(settings.partial_rotary_factor * head_size // 2) :] = 0
     elif settings.rope_type == "llama3":
         # Channels that turn often within the training length stay, slow ones stretch, the rest blend.
         turns = frequencies * settings.require("original_max_position_embeddings") / (2 * math.pi)
@@ -96,7 +102,7 @@ def read_rope(given: dict[str, Any], head_size: int, limit: int, max_context: in
         frequencies *= np.interp(
             np.arange(width // 2), _yarn_band(settings, width, trained), [1, 1 / stretch]
         )
-        amplitude = settings.attention_factor or _yarn_amplitude(settings, stretch)
+        amplitude = settings.attention_factor or _yarn_amplitude(settings, stretch) * settings.attn_factor
         # Qwen's instructions for YaRN leave `max_position_embeddings` at the unstretched length.
         limit = max(limit, int(trained * stretch))
     return Rope(tuple(frequencies.astype(np.float32).tolist()), amplitude, limit)

@@ -8,6 +8,8 @@ import numpy as np
 import openvino as ov
 from openvino._offline_transformations import paged_attention_transformation
 
+from kvactors.models import ir, load_model
+
 EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 NPU_ON_CPU = {
     "NPU_USE_NPUW": "YES",
@@ -26,6 +28,11 @@ CORE.set_property("CPU", EXACT)
 
 def some_tokens(count: int, seed: int = 0) -> list[int]:
     return np.random.default_rng(seed).integers(3, 256, count).tolist()
+
+
+def graph_of(source, **options) -> str:
+    """A digest of the operations and weights that a model is lowered to."""
+    return ir.graph_digest(load_model(source, **options).read_graph())
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from kvactors.errors import ModelError
-from kvactors.models import cache_dir, convert_model, graph, load_model
+from kvactors.models import cache_dir, convert_model, load_model
 from kvactors.models.cache import cached
+from kvactors.models.stock_graph import builder
 from tests.tiny import write_tiny_model
 
 BUILD_SLOWLY = """
@@ -35,18 +36,19 @@ def test_the_variable_overrides_the_place(cache, monkeypatch):
     assert "kvactors" in cache_dir().parts
 
 
-def test_a_second_load_converts_nothing_even_if_the_files_were_touched(folder, monkeypatch):
-    first = load_model(folder)
-    monkeypatch.delattr(graph, "write_graph")
-    os.utime(first.folder / "openvino_model.bin", (1, 1))
-    assert load_model(folder).fingerprint == first.fingerprint
+def test_a_graph_is_written_only_when_it_is_read_and_only_once(folder, cache, monkeypatch):
+    model = load_model(folder)
+    assert not list(cache.glob("models/*/*"))
+    model.read_graph()
+    monkeypatch.delattr(builder, "write_graph")
+    os.utime(*cache.glob("models/*/*/openvino_model.bin"), (1, 1))
+    assert load_model(folder).read_graph().get_variables()
 
 
-def test_a_changed_checkpoint_replaces_its_entry(folder, cache):
-    before = load_model(folder).fingerprint
+def test_changed_weights_replace_their_entry(folder, cache):
+    before = convert_model(folder)
     write_tiny_model(folder, seed=1)
-    assert load_model(folder).fingerprint != before
-    assert len(list(cache.glob("models/*/*/openvino_model.bin"))) == 1
+    assert [convert_model(folder)] == list(cache.glob("models/*/*")) != [before]
 
 
 @pytest.mark.parametrize("name", ["openvino_model.bin", "openvino_model.xml", "manifest.json"])
@@ -57,7 +59,7 @@ def test_a_damaged_entry_is_rebuilt(folder, name, damage):
     (entry / name).unlink()
     if damage != "delete":
         (entry / name).write_bytes(data[:-9] if damage == "truncate" else bytes([data[0] ^ 1]) + data[1:])
-    assert (load_model(folder).folder / "openvino_model.bin").read_bytes() == weights
+    assert (convert_model(folder) / "openvino_model.bin").read_bytes() == weights
     assert (entry / name).read_bytes()[:1] == data[:1]
 
 
@@ -79,5 +81,5 @@ def test_only_a_conversion_needs_a_writable_cache(folder, tmp_path, monkeypatch)
     fingerprint = load_model(ir).fingerprint
     monkeypatch.setenv("KVACTORS_CACHE", str(folder / "config.json"))
     with pytest.raises(ModelError, match="KVACTORS_CACHE"):
-        load_model(folder)
+        load_model(folder).read_graph()
     assert load_model(ir).fingerprint == fingerprint

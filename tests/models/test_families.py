@@ -1,4 +1,4 @@
-"""What is particular to a family's config or checkpoint. `test_export.py` compares them with transformers."""
+"""What is particular to a family's config or weights. `test_export.py` compares them with transformers."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import kvactors as kv
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import ROWS_TENSOR, built, convert_model, export, load_model
 from kvactors.models.families import gemma3, read_decoder
-from tests.models.drive import Stateful, some_tokens
+from tests.models.drive import Stateful, graph_of, some_tokens
 from tests.models.edits import edit_json, edit_tensors
 from tests.models.variants import GEMMA3, GRANITE4, VARIANTS, YARN, with_large_activations
 from tests.tiny import tiny_tokenizer, write_tiny_model
@@ -29,30 +29,31 @@ def test_a_stored_head_outranks_a_config_that_says_tied(folder, tmp_path):
 
 def test_a_tied_matrix_may_be_stored_under_either_name_or_both(tmp_path):
     folder = write_tiny_model(tmp_path / "m", tie_word_embeddings=True)
-    fingerprint = load_model(folder).fingerprint
+    graph = graph_of(folder)
     edit_tensors(folder, lambda tensors: tensors | {HEAD: tensors[EMBEDDING]})
-    assert load_model(folder).fingerprint == fingerprint
+    assert graph_of(folder) == graph
     edit_tensors(folder, lambda tensors: {name: each for name, each in tensors.items() if name != EMBEDDING})
-    assert load_model(folder).fingerprint == fingerprint
+    assert graph_of(folder) == graph
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
 def test_a_multimodal_gemma_gives_its_text_model(tmp_path, prefix):
     folder = write_tiny_model(tmp_path / "m", **GEMMA3)
-    text, config = load_model(folder), json.loads((folder / "config.json").read_bytes())
+    text, config = graph_of(folder), json.loads((folder / "config.json").read_bytes())
     outer = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "eos_token_id": [1]}
     (folder / "config.json").write_text(json.dumps(outer | {"text_config": config, "vision_config": {}}))
     images = {"vision_tower.a.weight": np.ones(2), "multi_modal_projector.b.weight": np.ones(2)}
     edit_tensors(folder, lambda old: images | {name.replace("model.", prefix): old[name] for name in old})
     model = load_model(folder)
-    assert (model.fingerprint, model.max_context, model.windows) == (text.fingerprint, 8192, (9, None))
+    assert (graph_of(folder), model.max_context, model.windows) == (text, 8192, (9, None))
     assert model.eos_tokens == (1, 2)
 
 
 def test_what_a_gemma_config_leaves_out_has_its_default():
     text = {"num_hidden_layers": 12, "sliding_window": 1024, "rope_scaling": GEMMA3["rope_scaling"]}
     spec = read_decoder("m", {"model_type": "gemma3", "text_config": text}, None)
-    assert (spec.vocab_size, spec.heads, spec.kv_heads, spec.head_size) == (262_208, 8, 4, 256)
+    first = spec.attentions[0]
+    assert (spec.vocab_size, first.heads, first.kv_heads, first.head_size) == (262_208, 8, 4, 256)
     assert (spec.windows, spec.limit, spec.tied) == (((1024,) * 5 + (None,)) * 2, 131_072, True)
     assert [rope.frequencies[0] for rope in spec.ropes] == [1, 1 / 8]
 
@@ -125,9 +126,11 @@ def test_a_granite_with_experts_or_mamba_is_left_to_the_export(folder, monkeypat
         load_model(folder)
 
 
-@pytest.mark.parametrize("changes", [{"version": built.GRAPH_VERSION - 1}, {"spec": "another"}])
+@pytest.mark.parametrize(
+    "changes", [{"version": 8}, {"version": built.GRAPH_VERSION + 1}, {"graph": "another"}]
+)
 def test_a_folder_from_another_builder_is_a_plain_ir(folder, tmp_path, changes):
-    model, output = load_model(folder), convert_model(folder, output=tmp_path / "ir")
+    output = convert_model(folder, output=tmp_path / "ir")
     edit_json(output / "kvactors.json", **changes)
     old = load_model(output)
-    assert (old.built, old.fingerprint, old.max_context) == (None, model.fingerprint, 8192)
+    assert (old.built, old.fingerprint, old.max_context) == (None, graph_of(folder), 8192)

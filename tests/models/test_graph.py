@@ -6,7 +6,7 @@ import openvino.opset13 as ops
 import pytest
 from numpy.testing import assert_allclose
 
-from kvactors.models import ROWS_TENSOR, load_model
+from kvactors.models import ROWS_TENSOR, convert_model, load_model
 from tests.models.drive import (
     NPU_ON_CPU,
     Paged,
@@ -20,6 +20,7 @@ from tests.models.drive import (
 )
 from tests.models.variants import LONGROPE, VARIANTS
 from tests.tiny import write_tiny_model
+from tests.tiny_families import GEMMAS, write_family
 
 TOKENS = some_tokens(70)
 
@@ -40,6 +41,17 @@ def test_chunks_steps_and_pages_agree_and_the_kernels_fuse(tmp_path, variant):
     # Fused with its cache, attention feeds the variables itself, and no Concat copies them at each step.
     writes = [op for op in stateful.compiled.get_runtime_model().get_ops() if kernel(op) == "MemoryOutput"]
     assert [kernel(op.input_value(0).get_node()) for op in writes] == ["ScaledDotProductAttention"] * 4
+
+
+@pytest.mark.parametrize("variant", GEMMAS)
+def test_gemma_4_agrees_in_chunks_in_pages_and_on_gathered_rows(tmp_path, variant):
+    model = load_model(write_family(tmp_path, GEMMAS[variant]))
+    stateful = Stateful(model.read_graph())
+    whole = stateful.feed(TOKENS)
+    stateful.reset()
+    assert_allclose(in_pieces(stateful, TOKENS), whole, atol=1e-3)
+    assert_allclose(in_pieces(Paged(model.read_graph()), TOKENS), whole, atol=1e-3)
+    assert_allclose(Stateful(gathering(model.read_graph(), [3, 69])).feed(TOKENS), whole[[3, 69]], atol=1e-3)
 
 
 def test_logits_depend_on_distant_tokens_and_on_their_order(folder):
@@ -87,18 +99,20 @@ def test_longrope_follows_max_context(tmp_path):
     assert load_model(short.read_graph(), tokenizer=folder).max_context == 48
 
 
-def test_rows_can_be_gathered_at_the_named_tensor(folder):
-    model = load_model(folder)
-    graph = model.read_graph()
+def gathering(graph, positions):
     (rows,) = (port for op in graph.get_ops() for port in op.outputs() if ROWS_TENSOR in port.get_names())
     consumers = rows.get_target_inputs()
-    gathered = ops.gather(rows, ops.constant(np.array([3, 69])), ops.constant(1))
+    gathered = ops.gather(rows, ops.constant(np.array(positions)), ops.constant(1))
     for consumer in consumers:
         consumer.replace_source_output(gathered.output(0))
     graph.validate_nodes_and_infer_types()
-    assert_allclose(
-        Stateful(graph).feed(TOKENS), Stateful(model.read_graph()).feed(TOKENS)[[3, 69]], atol=1e-3
-    )
+    return graph
+
+
+def test_rows_can_be_gathered_at_the_named_tensor(folder):
+    model = load_model(folder)
+    picked, whole = Stateful(gathering(model.read_graph(), [3, 69])), Stateful(model.read_graph())
+    assert_allclose(picked.feed(TOKENS), whole.feed(TOKENS)[[3, 69]], atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +123,10 @@ def test_compressed_weights_are_small_and_close(folder, weights, most_kl, most_b
     models = [load_model(folder, weights=name) for name in ("f32", weights)]
     exact, rough = (log_softmax(Stateful(model.read_graph()).feed(TOKENS)) for model in models)
     assert 0 < (np.exp(exact) * (exact - rough)).sum(axis=1).mean() < most_kl
-    full, small = ((model.folder / "openvino_model.bin").stat().st_size for model in models)
+    full, small = (
+        (convert_model(folder, weights=name) / "openvino_model.bin").stat().st_size
+        for name in ("f32", weights)
+    )
     assert small < most_bytes * full
 
 

@@ -50,7 +50,7 @@ def test_a_second_start_imports_neither_the_client_nor_the_builder(hub):
     assert (model.name, hub.asked) == ("owner/tiny@v2", [("owner/tiny", "v2")])
     script = (
         "import sys; sys.modules.update(huggingface_hub=None, torch=None, transformers=None);"
-        "sys.modules['kvactors.models.graph'] = None;"
+        "sys.modules['kvactors.models.stock_graph.builder'] = None;"
         "from kvactors.models import load_model; print(load_model('owner/tiny@v2').fingerprint)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == model.fingerprint

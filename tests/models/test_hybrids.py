@@ -11,7 +11,6 @@ from safetensors.numpy import load, save_file
 import kvactors as kv
 from kvactors.errors import ModelError
 from kvactors.models import load_model
-from kvactors.models.families import is_built
 from tests.helpers import computed, exactly
 from tests.models.drive import CORE, Stateful, in_pieces, kernels, some_tokens
 from tests.models.test_export import TOKENS, assert_matches, reference, reference_model
@@ -49,14 +48,10 @@ def test_the_delta_rule_fuses_and_carries_on_from_chunk_to_chunk(tmp_path):
         (LFM2 | {"layer_types": ["conv"]}, "one entry for each layer"),
     ],
 )
-def test_what_the_builder_would_misread_is_refused(tmp_path, config, problem):
-    (tmp_path / "config.json").write_text(json.dumps(config))
+def test_what_the_builder_would_misread_is_refused(folder, config, problem):
+    (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match=problem):
-        load_model(tmp_path)
-
-
-def test_mixtures_of_experts_are_left_to_the_export():
-    assert not any(is_built({"model_type": name}) for name in ("lfm2_moe", "qwen3_5_moe", "qwen3_5_moe_text"))
+        load_model(folder)
 
 
 @pytest.mark.export

@@ -9,8 +9,9 @@ import openvino.opset13 as ops
 import pytest
 
 from kvactors.errors import InvalidRequest, ModelError
-from kvactors.models import checkpoint, convert_model, export, export_encoder_decoder, load_model
-from tests.models.drive import Stateful, some_tokens
+from kvactors.models import convert_model, export, export_encoder_decoder, load_model
+from kvactors.models.sources import base, safetensors
+from tests.models.drive import Stateful, graph_of, some_tokens
 from tests.models.edits import edit_json, edit_tensors, shard
 from tests.models.variants import LLAMA3, LONGROPE
 from tests.tiny import tiny_tokenizer, write_tiny_model
@@ -47,19 +48,18 @@ def test_the_fingerprint_follows_the_computation_and_not_the_place(folder, tmp_p
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])
 def test_shards_and_block_sizes_change_nothing(folder, monkeypatch, weights):
-    whole = load_model(folder, weights=weights)
+    whole = graph_of(folder, weights=weights)
     shard(folder)
-    monkeypatch.setattr(checkpoint, "_BLOCK_VALUES", 1000)
-    monkeypatch.setattr(checkpoint, "_MAPPED_VALUES", 5000)
-    pieces = load_model(folder, weights=weights)
-    assert (pieces.folder != whole.folder) and (pieces.fingerprint == whole.fingerprint)
+    monkeypatch.setattr(base, "RUN_VALUES", 1000)
+    monkeypatch.setattr(safetensors, "_MAPPED_VALUES", 5000)
+    assert graph_of(folder, weights=weights) == whole
 
 
 def test_bfloat16_reads_exactly(folder):
     edit_tensors(folder, lambda tensors: {k: v.astype(ml_dtypes.bfloat16) for k, v in tensors.items()})
-    narrow = load_model(folder, weights="f32").fingerprint
+    narrow = graph_of(folder, weights="f32")
     edit_tensors(folder, lambda tensors: {k: v.astype(np.float32) for k, v in tensors.items()})
-    assert load_model(folder, weights="f32").fingerprint == narrow
+    assert graph_of(folder, weights="f32") == narrow
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4", "int4-sym"])
@@ -110,8 +110,8 @@ def test_rope_settings_read_the_same_from_transformers_4_and_5(tmp_path):
         ({"max_position_embeddings": -1}, "max_position_embeddings"),
         ({"num_key_value_heads": 3}, "multiple"),
         ({"eos_token_id": "2"}, "eos_token_id"),
-        ({"intermediate_size": 64}, r"config.json implies \[64, 128\]"),
-        ({"intermediate_size": 10**12}, "config.json implies"),
+        ({"intermediate_size": 64}, r"config implies \[64, 128\]"),
+        ({"intermediate_size": 10**12}, "config implies"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "does not account for"),
     ],
@@ -158,7 +158,7 @@ def test_a_missing_shard_is_named(folder):
 def test_unusable_weights_are_refused_and_nothing_is_cached(folder, cache, spoil, named):
     edit_tensors(folder, lambda tensors: tensors | {"lm_head.weight": spoil(tensors["lm_head.weight"])})
     with pytest.raises(ModelError, match=named):
-        load_model(folder)
+        load_model(folder).read_graph()
     assert not list(cache.glob("models/*/*"))
 
 
@@ -226,7 +226,6 @@ def test_converting_keeps_the_fingerprint(folder, tmp_path):
     output = convert_model(folder, output=tmp_path / "ir")
     model = load_model(folder)
     assert load_model(output).fingerprint == model.fingerprint
-    assert load_model(model.read_graph(), tokenizer=folder).fingerprint == model.fingerprint
 
 
 def test_a_foreign_ir_is_judged_by_its_config(folder, tmp_path):

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 
 from kvactors.models.rope import Count, Rope, read_rope, rope_settings
-from kvactors.models.spec import Attention, Decoder, Layer, Mlp, Norm, Projection
+from kvactors.models.spec import Attention, Decoder, Experts, Layer, Mlp, Norm, Projection
 
 LayerTypes = list[Literal["full_attention", "sliding_attention"]]
+Taps = Annotated[int, msgspec.Meta(ge=2, le=64)]
+ExpertCount = Annotated[int, msgspec.Meta(gt=0, le=4096)]
 
 _OFF_AT_ONE = frozenset({"partial_rotary_factor", "full_attn_mod", "interpolate_factor"})
 # Keys about training, provenance, decoding or other runtimes. None changes the logits.
@@ -19,7 +22,7 @@ _BOOKKEEPING = re.compile(
     r"|gradient_checkpointing|output_(attentions|hidden_states|past)|return_dict|tokenizer_class"
     r"|id2label|label2id|task_specific_params|name_or_path|model_name|(max_)?seq(uence)?_length"
     r"|(model_)?max_length|do_sample|temperature|top_[kp]|repetition_penalty|attn_implementation"
-    r"|cache_implementation"
+    r"|cache_implementation|output_router_logits|router_aux_loss_coef"
 )
 # What a multimodal config says about its text model outside `text_config`.
 _OUTER_KEYS = ("tie_word_embeddings", "quantization_config")
@@ -80,17 +83,13 @@ class Family(msgspec.Struct, kw_only=True):
                 raise ValueError(f"`{key}` is not implemented for {model_type}")
         return msgspec.convert(config | {"max_context": max_context}, cls)
 
-    @property
-    def kv_heads(self) -> int:
+    def kv_heads(self, index: int) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
-    @property
-    def head_size(self) -> int:
+    def head_size(self, index: int) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def decoder(self) -> Decoder:
-        if self.num_attention_heads % self.kv_heads:
-            raise ValueError("`num_attention_heads` is not a multiple of `num_key_value_heads`")
         embedding = Projection({"model.embed_tokens": self.vocab_size}, self.hidden_size, sensitive=True)
         layers = tuple(self.layer(index) for index in range(self.num_hidden_layers))
         ropes = [layer.mixer.rope for layer in layers if isinstance(layer.mixer, Attention)]
@@ -99,10 +98,6 @@ class Family(msgspec.Struct, kw_only=True):
             layers=layers,
             final_norm=self.norm("model.norm"),
             head=embedding,
-            heads=self.num_attention_heads,
-            kv_heads=self.kv_heads,
-            head_size=self.head_size,
-            epsilon=self.rms_norm_eps,
             limit=min((rope.limit for rope in ropes if rope), default=self.max_position_embeddings),
         )
         return decoder if self.tie_word_embeddings else decoder.untied()
@@ -112,18 +107,21 @@ class Family(msgspec.Struct, kw_only=True):
             mixer_norm=self.norm(f"model.layers.{index}.input_layernorm"),
             mixer=self.attention(index),
             mlp_norm=self.norm(f"model.layers.{index}.post_attention_layernorm"),
-            mlp=self.mlp(index),
+            mlp=self.experts(index) or self.mlp(index),
         )
 
-    def norm(self, name: str) -> Norm:
-        return Norm(name)
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        return Norm(name, size or self.hidden_size, self.rms_norm_eps)
 
     def biased(self, module: Literal["qkv", "output", "mlp"]) -> bool:
         return False
 
     def attention(self, index: int) -> Attention:
         at = f"model.layers.{index}.self_attn"
-        queries, keys = self.num_attention_heads * self.head_size, self.kv_heads * self.head_size
+        heads, kv_heads, size = self.num_attention_heads, self.kv_heads(index), self.head_size(index)
+        if heads % kv_heads:
+            raise ValueError("`num_attention_heads` is not a multiple of `num_key_value_heads`")
+        queries, keys = heads * size, kv_heads * size
         qkv = {f"{at}.q_proj": queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys}
         rope, window = self.rope(index), self.window(index)
         limit = rope.limit if rope else self.max_position_embeddings
@@ -131,18 +129,34 @@ class Family(msgspec.Struct, kw_only=True):
             # Of all matrices, this one repays extra bits best: on SmolLM2, 9% more bytes for 40% less KL.
             qkv=Projection(qkv, self.hidden_size, self.biased("qkv"), sensitive=True),
             output=Projection({f"{at}.o_proj": self.hidden_size}, queries, self.biased("output")),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=size,
             rope=rope,
-            scale=self.head_size**-0.5,
+            scale=size**-0.5,
             window=window if window and window < max(limit, self.max_position_embeddings) else None,
         )
 
-    def qk_norms(self, index: int) -> tuple[Norm, ...]:
-        """For the families whose `attention` has them."""
-        return tuple(self.norm(f"model.layers.{index}.self_attn.{name}_norm") for name in "qk")
+    def with_qk_norms(self, attention: Attention, pattern: str) -> Attention:
+        """Adds norms on the queries and keys. `pattern` is their name, with {} for the q or k."""
+        query, key = (self.norm(pattern.format(letter), attention.head_size) for letter in "qk")
+        return replace(attention, query_norm=query, key_norm=key)
+
+    def experts(self, index: int) -> Experts | None:
+        """The layer's experts, if it has them in place of an MLP."""
+        return None
+
+    def routed(self, at: str, router: str, count: int, chosen: int, size: int) -> Experts:
+        if chosen > count:
+            raise ValueError("`num_experts_per_tok` is more than the number of experts")
+        scores = Projection({f"{at}.{router}": count}, self.hidden_size, sensitive=True)
+        return Experts(f"{at}.experts", scores, chosen, size)
 
     def mlp(self, index: int) -> Mlp:
-        at, hidden, size = f"model.layers.{index}.mlp", self.hidden_size, self.intermediate_size
-        bias = self.biased("mlp")
+        return self.gated_mlp(f"model.layers.{index}.mlp", self.intermediate_size)
+
+    def gated_mlp(self, at: str, size: int) -> Mlp:
+        hidden, bias = self.hidden_size, self.biased("mlp")
         return Mlp(
             gate_up=tuple(Projection({f"{at}.{name}_proj": size}, hidden, bias) for name in ("gate", "up")),
             down=Projection({f"{at}.down_proj": hidden}, size, bias),
@@ -153,13 +167,13 @@ class Family(msgspec.Struct, kw_only=True):
 
     def rope(self, index: int) -> Rope | None:
         limit = self.max_position_embeddings
-        return read_rope(self.rope_settings(index), self.head_size, limit, self.max_context or limit)
+        return read_rope(self.rope_settings(index), self.head_size(index), limit, self.max_context or limit)
 
     def rope_settings(self, index: int) -> dict[str, Any]:
         return rope_settings(msgspec.structs.asdict(self))
 
     def per_layer(self, key: str) -> list[Any] | None:
-        """A key that has an entry for each layer, if it is set."""
+        """Returns a key's list, if it is set, after checking that it has an entry for each layer."""
         entries: list[Any] | None = getattr(self, key)
         if entries is not None and len(entries) != self.num_hidden_layers:
             raise ValueError(f"`{key}` does not have one entry for each layer")

@@ -9,7 +9,7 @@ from kvactors.models.rope import Count, Positive, rope_settings
 from kvactors.models.spec import Attention, Decoder, Layer, Mlp, Norm
 
 # A trained Gemma 3's residual stream outgrows f16, in which GPUs and NPUs compute. Only norms read the
-# stream, so the graph keeps it smaller. A power of two changes no bit of an f32 result.
+# stream, so the spec keeps it smaller. A power of two changes no bit of an f32 result.
 RESIDUAL_SCALE = 1 / 64
 
 
@@ -19,7 +19,7 @@ class Gemma3(Family, kw_only=True):
         "gemma3": "Gemma3ForConditionalGeneration",
     }
 
-    # The multimodal checkpoints leave out every key that has its default.
+    # The multimodal models' configs leave out every key that has its default.
     vocab_size: Count = 262_208
     hidden_size: Count = 2304
     intermediate_size: Count = 9216
@@ -57,15 +57,15 @@ class Gemma3(Family, kw_only=True):
             mlp_post_norm=self._writer(f"{at}.post_feedforward_layernorm"),
         )
 
-    def norm(self, name: str) -> Norm:
-        return Norm(name, offset=1)
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        return super().norm(name, size)._replace(offset=1)
 
     def biased(self, module: str) -> bool:
         return module != "mlp" and bool(self.attention_bias)
 
     def attention(self, index: int) -> Attention:
-        scale = self.query_pre_attn_scalar**-0.5
-        return replace(super().attention(index), scale=scale, qk_norms=self.qk_norms(index))
+        normed = self.with_qk_norms(super().attention(index), f"model.layers.{index}.self_attn.{{}}_norm")
+        return replace(normed, scale=self.query_pre_attn_scalar**-0.5)
 
     def mlp(self, index: int) -> Mlp:
         return super().mlp(index)._replace(activation="gelu")
@@ -98,7 +98,7 @@ class Gemma3(Family, kw_only=True):
 
     def _reader(self, name: str) -> Norm:
         """A norm of the residual stream."""
-        return self.norm(name)._replace(input_scale=RESIDUAL_SCALE)
+        return self.norm(name)._replace(epsilon=self.rms_norm_eps * RESIDUAL_SCALE**2)
 
     def _writer(self, name: str) -> Norm:
         """A norm whose result is added to the residual stream."""

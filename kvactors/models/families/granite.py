@@ -1,12 +1,13 @@
-"""Dense Granite: Llama with multipliers on the embedding, the scores, each half-layer and the logits."""
+"""Granite: Llama with multipliers on the embedding, the scores, each half-layer and the logits."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
+from kvactors.models.families.base import ExpertCount
 from kvactors.models.families.llama import Llama
 from kvactors.models.rope import Count, Positive, Rope
-from kvactors.models.spec import Attention, Decoder, Mlp, Projection
+from kvactors.models.spec import Attention, Decoder, Experts, Mlp, Projection
 
 
 class Granite(Llama, kw_only=True):
@@ -34,12 +35,26 @@ class Granite(Llama, kw_only=True):
         return mlp._replace(down=mlp.down._replace(scale=self.residual_multiplier))
 
 
+class GraniteMoe(Granite, kw_only=True):
+    """Granite 3 with experts."""
+
+    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {"granitemoe": "GraniteMoeForCausalLM"}
+
+    num_local_experts: ExpertCount = 8
+    num_experts_per_tok: Count = 2
+
+    def experts(self, index: int) -> Experts:
+        at, count = f"model.layers.{index}.block_sparse_moe", self.num_local_experts
+        experts = self.routed(at, "router", count, self.num_experts_per_tok, self.intermediate_size)
+        return replace(experts, scale=self.residual_multiplier)
+
+
 class Granite4(Granite, kw_only=True):
     """All of Granite 4 has one `model_type`. The dense models have no experts and no Mamba layer."""
 
     HEAD_CLASSES: ClassVar[Mapping[str, str]] = {"granitemoehybrid": "GraniteMoeHybridForCausalLM"}
     UNUSED_KEYS: ClassVar[frozenset[str]] = frozenset(
-        {"init_method", "num_experts_per_tok", "output_router_logits", "router_aux_loss_coef"}
+        {"init_method", "num_experts_per_tok"}
         | {
             f"mamba_{key}"
             for key in ("chunk_size", "conv_bias", "proj_bias", "expand", "n_groups", "n_heads")

@@ -1,40 +1,14 @@
 """LFM2 and LFM2.5: most layers have a short gated convolution in place of attention."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-import openvino as ov
-import openvino.opset13 as ops
 
-from kvactors.models.families.base import Family
-from kvactors.models.nodes import scalar
-from kvactors.models.recurrent import Taps, causal_convolution
+from kvactors.models.families.base import Family, Taps
 from kvactors.models.rope import Count, Positive
-from kvactors.models.spec import Attention, Decoder, Layer, Mlp, Projection
-
-if TYPE_CHECKING:
-    from kvactors.models.graph import Builder
-
-
-@dataclass(frozen=True)
-class ShortConvolution:
-    name: str
-    input: Projection
-    """Gives a gate for before the convolution, one for after it, and the signal."""
-    output: Projection
-    taps: int
-
-    @property
-    def projections(self) -> tuple[Projection, ...]:
-        return self.input, self.output
-
-    def build(self, builder: "Builder", x: ov.Node) -> ov.Node:
-        before, after, signal = ops.split(builder.linear(x, self.input), scalar(-1), 3).outputs()
-        gated = ops.multiply(before, signal).output(0)
-        mixed = causal_convolution(builder, gated, self.name, self.taps, bias=self.input.bias)
-        return builder.linear(ops.multiply(after, mixed), self.output)
+from kvactors.models.spec import Attention, Convolution, Decoder, Layer, Mlp, Projection, ShortConvolution
 
 
 class Lfm2(Family, kw_only=True):
@@ -82,19 +56,15 @@ class Lfm2(Family, kw_only=True):
 
     def attention(self, index: int) -> Attention:
         at, attention = f"model.layers.{index}.self_attn", super().attention(index)
-        return replace(
-            attention,
-            output=attention.output._replace(parts={f"{at}.out_proj": self.hidden_size}),
-            qk_norms=tuple(self.norm(f"{at}.{name}_layernorm") for name in "qk"),
-        )
+        output = attention.output._replace(parts={f"{at}.out_proj": self.hidden_size})
+        return self.with_qk_norms(replace(attention, output=output), f"{at}.{{}}_layernorm")
 
     def convolution(self, index: int) -> ShortConvolution:
         at, hidden = f"model.layers.{index}.conv", self.hidden_size
         return ShortConvolution(
-            name=f"{at}.conv",
             input=Projection({f"{at}.in_proj": 3 * hidden}, hidden, self.conv_bias),
+            convolution=Convolution(f"{at}.conv", hidden, self.taps, self.conv_bias),
             output=Projection({f"{at}.out_proj": hidden}, hidden, self.conv_bias),
-            taps=self.taps,
         )
 
     def mlp(self, index: int) -> Mlp:

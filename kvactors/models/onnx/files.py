@@ -17,7 +17,7 @@ from kvactors._base.validation import checked_path
 from kvactors.errors import ModelError
 from kvactors.models.cache import cached
 from kvactors.models.files import COMPANIONS, GRAPH, damaged, read_json, stamp
-from kvactors.models.hub import Source
+from kvactors.models.hub import Location
 from kvactors.models.model import Model
 
 _SUBFOLDER = "onnx"
@@ -34,13 +34,13 @@ _FAILURES = (
 
 
 @dataclass(frozen=True)
-class OnnxSource(Source):
+class OnnxLocation(Location):
     """`folder` has the configs and the tokenizer."""
 
     file: Path
 
 
-def named_file(source: object) -> OnnxSource | None:
+def named_file(source: object) -> OnnxLocation | None:
     text = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if not isinstance(text, str) or not text.lower().endswith(".onnx"):
         return None
@@ -53,10 +53,10 @@ def named_file(source: object) -> OnnxSource | None:
     # The file itself may be a link into the hub's cache, where it has no companions.
     file = path.parent.resolve() / path.name
     folder = _companion_folder(file)
-    return OnnxSource(f"{folder.name}/{file.name}", folder, file)
+    return OnnxLocation(f"{folder.name}/{file.name}", folder, file)
 
 
-def in_folder(source: Source) -> OnnxSource | None:
+def in_folder(source: Location) -> OnnxLocation | None:
     """model.onnx or else the only ONNX file, in the folder or its onnx/. Other forms of weights go first."""
     if any((source.folder / name).is_file() for name in _OTHER_FORMS):
         return None
@@ -66,7 +66,7 @@ def in_folder(source: Source) -> OnnxSource | None:
             names = ", ".join(path.name for path in found)
             raise ModelError(f"{at} has several ONNX files and no model.onnx. Give the path of one: {names}.")
         if found:
-            return OnnxSource(source.name, _companion_folder(found[0]), found[0])
+            return OnnxLocation(source.name, _companion_folder(found[0]), found[0])
     return None
 
 

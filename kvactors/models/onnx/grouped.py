@@ -3,10 +3,10 @@
 import openvino as ov
 import openvino.opset13 as ops
 
-from kvactors.models.attention import rotate
-from kvactors.models.nodes import floats, ints, scalar
 from kvactors.models.onnx.attention import Attention, Unrecognised
 from kvactors.models.onnx.interface import Layer
+from kvactors.models.stock_graph.attention import rotate
+from kvactors.models.stock_graph.nodes import floats, ints, scalar
 
 OPERATOR = "GroupQueryAttention"
 _INPUTS = (

@@ -1,45 +1,64 @@
-"""The steps of a stock graph that carry state of a fixed size from one inference to the next."""
+"""The mixers that carry state of a fixed size from one inference to the next, up to their output matrix."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import msgspec
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from kvactors.models.nodes import floats, ints, scalar
+from kvactors.models.spec import Convolution, GatedDelta, ShortConvolution
+from kvactors.models.stock_graph.nodes import floats, gather_heads, ints, scalar, shaped, split
 
 if TYPE_CHECKING:
-    from kvactors.models.graph import Builder
+    from kvactors.models.stock_graph.builder import Builder
 
-Taps = Annotated[int, msgspec.Meta(ge=2, le=64)]
 _END = np.iinfo(np.int64).max
 
 
-def causal_convolution(builder: "Builder", x: ov.Output, name: str, taps: int, *, bias: bool) -> ov.Node:
-    """Each channel of `x`, [batch, new, channels], becomes a weighted sum of its last `taps` values."""
-    channels = x.get_partial_shape()[2].get_length()
-    weights = np.concatenate(list(builder.checkpoint.blocks(f"{name}.weight", (channels, 1, taps))))
-    past, variable = builder.state(name, [taps - 1, channels])
+def short_convolution(builder: "Builder", x: ov.Node, spec: ShortConvolution) -> ov.Node:
+    before, after, signal = ops.split(builder.linear(x, spec.input), scalar(-1), 3).outputs()
+    return ops.multiply(after, _convolve(builder, ops.multiply(before, signal), spec.convolution))
+
+
+def gated_delta(builder: "Builder", x: ov.Node, spec: GatedDelta) -> ov.Node:
+    heads, key_size = spec.value_heads, spec.key_size
+    keys, values = spec.key_heads * key_size, heads * spec.value_size
+    qkv, gate = split(builder.linear(x, spec.input), 2 * keys + values, values)
+    qkv = ops.swish(_convolve(builder, qkv, spec.convolution))
+    q, k = (
+        gather_heads(qkv, [at + head * key_size for head in spec.key_head_of], key_size) for at in (0, keys)
+    )
+    v = gather_heads(qkv, range(2 * keys, 2 * keys + values, spec.value_size), spec.value_size)
+
+    rate, step = split(builder.linear(x, spec.controls), heads, heads)
+    step = ops.softplus(ops.add(step, builder.constant(spec.step_bias)))
+    log_decay = ops.multiply(step, ops.negative(ops.exp(builder.constant(spec.log_decay))))
+    y = builder.norm(_delta_rule(builder, spec.name, q, k, v, log_decay, ops.sigmoid(rate)), spec.norm)
+    return ops.multiply(shaped(y, values), ops.swish(gate))
+
+
+def _convolve(builder: "Builder", x: ov.Node, spec: Convolution) -> ov.Node:
+    taps, weights = spec.taps, builder.constant(spec.weight)
+    past, variable = builder.state(spec.name, [taps - 1, spec.channels])
     window = ops.concat([past, x], 1)
 
     def positions(start: int, stop: int) -> ov.Node:
         return ops.slice(window, ints(start), ints(stop), ints(1), ints(1))
 
+    def weight(tap: int) -> ov.Node:
+        return ops.reshape(ops.gather(weights, scalar(tap), scalar(2)), ints(1, 1, -1), special_zero=False)
+
     builder.sinks.append(ops.assign(positions(1 - taps, _END), variable))
-    y = ops.multiply(x, floats(weights[:, 0, -1], rank=3))
+    y = ops.multiply(x, weight(taps - 1))
     for tap in range(taps - 1):
-        y = ops.add(y, ops.multiply(positions(tap, tap + 1 - taps), floats(weights[:, 0, tap], rank=3)))
-    return ops.add(y, floats(builder.checkpoint.vector(f"{name}.bias", channels), rank=3)) if bias else y
+        y = ops.add(y, ops.multiply(positions(tap, tap + 1 - taps), weight(tap)))
+    return ops.add(y, builder.constant(spec.bias)) if spec.bias else y
 
 
-def gated_delta_rule(
+def _delta_rule(
     builder: "Builder", name: str, q: ov.Node, k: ov.Node, v: ov.Node, log_decay: ov.Node, rate: ov.Node
 ) -> ov.Node:
-    """Linear attention. Each head's state is a matrix that maps keys to values.
-
-    At each position it decays, moves at `rate` towards giving that value for that key, and is read with the
-    query. `q`, `k`, `v` and the result are [batch, new, heads, size]; the others are [batch, new, heads].
+    """`q`, `k`, `v` and the result are [batch, new, heads, size]; the others are [batch, new, heads].
 
     OpenVINO's plugins replace the loop with one GatedDeltaNet kernel, but only if its inputs and its body
     are in just this form.

@@ -8,7 +8,7 @@ import openvino as ov
 import openvino.opset13 as ops
 from openvino.op.util import Variable, VariableInfo
 
-from kvactors.models.nodes import dimension, floats, ints, parameter, scalar
+from kvactors.models.stock_graph.nodes import dimension, floats, ints, parameter, scalar
 
 # Finite even in f16: a padded row is masked entirely, and infinities would fill its K and V with NaN.
 _MASKED = -65504.0

@@ -10,8 +10,8 @@ import openvino.opset13 as ops
 from numpy.typing import NDArray
 
 from kvactors.errors import ModelError
-from kvactors.models.checkpoint import Floats
 from kvactors.models.model import SYMMETRIC_GROUP
+from kvactors.models.sources import Floats
 
 # The NPU plugin unpacks groups only in multiples of 64.
 INT4_GROUP = 64

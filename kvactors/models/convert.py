@@ -1,0 +1,65 @@
+"""Converts a model ahead of time, into the cache or into a folder that stands alone."""
+
+import os
+import shutil
+from pathlib import Path
+
+from kvactors.errors import InvalidRequest, ModelError
+from kvactors.models import onnx
+from kvactors.models.built import graph_folder
+from kvactors.models.files import BUILT, COMPANIONS, GRAPH, PACKED, SHARD_INDEX
+from kvactors.models.load import find_model, load_model
+from kvactors.models.model import Model
+
+
+def convert_model(
+    source: str | os.PathLike[str],
+    *,
+    output: str | os.PathLike[str] | None = None,
+    weights: str = "int8",
+    max_context: int | None = None,
+) -> Path:
+    """Converts a model ahead of time, and returns the folder with its IR.
+
+    With `output`, a new or empty folder, the result is a self-contained copy that `load_model` takes.
+    A model with experts has no IR, so its own weights take that place.
+    """
+    target = None if output is None else Path(output).expanduser().absolute()
+    try:
+        if target and target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InvalidRequest(f"{target} is in use. Give a new or empty folder as the output.")
+        model = load_model(source, weights=weights, max_context=max_context)
+        originals = find_model(source).folder
+        if model.built and model.built.spec.has_experts:
+            converted, weight_files = originals, [*model.built.source.paths, originals / SHARD_INDEX]
+        else:
+            converted = _ir_folder(model, originals)
+            # The graph goes last: until it is there, the folder does not pass for a model.
+            weight_files = [converted / name for name in (BUILT, "openvino_model.bin", GRAPH)]
+        if target is None:
+            return converted
+        files = [(name, at / name) for at in (originals, converted) for name in COMPANIONS]
+        files += [(path.name, path) for path in weight_files]
+        _write_folder(model, {name: path for name, path in files if path.is_file()}, target)
+    except OSError as error:
+        raise ModelError(f"Cannot write the converted model to {target}: {error}.") from error
+    return target
+
+
+def _ir_folder(model: Model, originals: Path) -> Path:
+    if model.folder:
+        return model.folder
+    return graph_folder(model.name, model.built) if model.built else onnx.write_ir(model, originals)
+
+
+def _write_folder(model: Model, files: dict[str, Path], target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    try:
+        for name, path in files.items():
+            (target / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target / name)
+    except BaseException:
+        shutil.rmtree(target / PACKED, ignore_errors=True)
+        for name in files:
+            (target / name).unlink(missing_ok=True)
+        raise
