@@ -8,12 +8,13 @@ import traitlets
 from msgspec import Meta
 
 from kvactors._base.validation import checked
+from kvactors.api import notebook
+from kvactors.api.view.conversation import Chat
+from kvactors.api.view.tokens import MAX_ALTERNATIVES
 from kvactors.errors import InvalidRequest
-from kvactors.ui import assets, commands, reruns
-from kvactors.ui.branch import Chat
+from kvactors.ui import assets, commands
 from kvactors.ui.live import LiveWidget, ViewState
 from kvactors.ui.pane import ALTERNATIVES, ChatPane
-from kvactors.ui.tokens import MAX_ALTERNATIVES
 
 _Alternatives: Any = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)] | None
 
@@ -45,7 +46,7 @@ class ChatView(LiveWidget):
         for each in (chat, *branches):
             self._pane.adopt(checked_chat(each))
         super().__init__(chat=chat, **traits)
-        reruns.note(self, chat)
+        notebook.note_view(self, chat)
 
     def __repr__(self) -> str:
         return f"ChatView({self.chat!r})"

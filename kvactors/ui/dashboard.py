@@ -7,11 +7,12 @@ from typing import Any
 
 import traitlets
 
+from kvactors.api import notebook
 from kvactors.api.blocking import BlockingRuntime
 from kvactors.api.runtime import Runtime
+from kvactors.api.view.conversation import Chat
 from kvactors.errors import InvalidRequest
-from kvactors.ui import assets, commands, reruns
-from kvactors.ui.branch import Chat
+from kvactors.ui import assets, commands
 from kvactors.ui.chat import checked_chat
 from kvactors.ui.dashboard_model import SAMPLE_SECONDS, DashboardModel
 from kvactors.ui.live import LiveWidget, ViewState
@@ -35,7 +36,7 @@ class Dashboard(LiveWidget):
         self._sampled_at = -math.inf
         self._pane = ChatPane(partial(setattr, self, "selected"))
         super().__init__(**traits)
-        reruns.note(self, runtime)
+        notebook.note_view(self, runtime)
 
     def __repr__(self) -> str:
         return f"Dashboard({self.runtime!r})"

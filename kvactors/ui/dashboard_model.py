@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-from kvactors.actors.actor import Actor
 from kvactors.api.runtime import RuntimeBase
+from kvactors.api.view.runtime import actor_rows
 from kvactors.events import DeviceChanged, DeviceStats, Event, MessageFailed
 
 SAMPLE_SECONDS = 0.25
@@ -25,7 +25,6 @@ class DashboardModel:
     def take(self) -> dict[str, Any]:
         runtime = self._runtime
         closed, stats = runtime.closed, runtime.stats(actors=False)
-        actors = [] if closed else runtime._ctx.registry.living()
         self._sample(stats.devices)
         for event in runtime.events(after=self._event):
             self._event = event.id
@@ -37,8 +36,7 @@ class DashboardModel:
             "limit": runtime.max_context,
             "window": [SAMPLES, SAMPLES * SAMPLE_SECONDS],
             "devices": [self._lane(device, closed) for device in stats.devices],
-            # The prefix keeps a name such as "7" or "__proto__" an ordinary key in JavaScript.
-            "actors": {f"@{actor.name}": _row(actor) for actor in actors},
+            "actors": {} if closed else actor_rows(runtime),
             "failures": self._failures,
         }
 
@@ -74,13 +72,6 @@ class DashboardModel:
             "reused": device.cached_tokens,
             "history": dict(self._history[device.name]),
         }
-
-
-def _row(actor: Actor) -> tuple[Any, ...]:
-    """In the order that static/actor_table.js reads. A thousand rows are much smaller without keys."""
-    stats, lineage = actor.stats(), actor.lineage
-    lengths = stats.tokens, stats.kv_length, stats.shared_tokens, stats.parked_tokens
-    return stats.state, stats.device, stats.queued, *lengths, lineage.parent, lineage.forked_at
 
 
 def _failure(event: Event) -> str | None:

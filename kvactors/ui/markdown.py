@@ -5,6 +5,7 @@ Each run of text knows where it begins in the source, so that a rewind's preview
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -16,13 +17,15 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Token as Lexeme
 from pygments.util import ClassNotFound
 
+from kvactors.replies import Part
+
 Run = tuple[str, int] | tuple[str, int, str]
 """Text, its offset in the source and, in code, its style."""
 Element = dict[str, Any]
 """A "tag", its "children" (elements and runs), and perhaps "href", "start", "align" or "language"."""
 
 MAX_NESTING = 18
-"""Anything deeper is shown as it was written. The parser would leave out what lies below 20 levels."""
+"""A block that is nested deeper is shown as written. The parser would leave out what lies below 20 levels."""
 MAX_HIGHLIGHTED = 20_000
 _STYLES: dict[Any, str] = {
     Lexeme.Comment: "comment",
@@ -38,6 +41,7 @@ _STYLES: dict[Any, str] = {
     Lexeme.Generic.Inserted: "string",
     Lexeme.Generic.Deleted: "number",
 }
+_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 _LINE_END = re.compile(r"\r\n?|\n")
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 
@@ -79,12 +83,23 @@ class Markdown:
         return whole
 
 
+class Renderer:
+    """Renders a conversation's messages: replies as Markdown, JSON as code, the rest as text."""
+
+    def __init__(self) -> None:
+        self._growing: dict[int, Markdown] = defaultdict(Markdown)
+
+    def __call__(self, role: str, part: Part, growing: int | None) -> list[Element]:
+        structured = _JSON.match(part.text)
+        if part.kind == "tool_call" or role == "tool" or (structured and role == "assistant"):
+            return [_code(part.text, "json" if structured else "", _line_starts(part.text, 0))]
+        if role == "assistant":
+            return (Markdown() if growing is None else self._growing[growing]).blocks(part.text)
+        return [plain(part.text)]
+
+
 def plain(text: str, offset: int = 0) -> Element:
     return {"tag": "div", "children": [(text, offset)]}
-
-
-def code(text: str, language: str) -> Element:
-    return _code(text, language, _line_starts(text, 0))
 
 
 def _blocks(text: str, start: int) -> Iterator[tuple[int, Element]]:
@@ -105,7 +120,7 @@ class _Builder:
         self._source, self._lines, self._at, self._end = source, lines, begin, end
 
     def build(self, tokens: Sequence[Token]) -> Element | None:
-        """None if it is nested too deeply."""
+        """Returns None if the block is nested too deeply."""
         stack: list[list[Any]] = [[]]
         for token in (each for outer in tokens for each in (outer, *(outer.children or ()))):
             if token.map:
@@ -157,12 +172,12 @@ class _Builder:
         text, first = token.content.removesuffix("\n"), token.map[0] + (token.type == "fence")
         starts = []
         for line, (begin, end) in zip(text.split("\n"), pairwise(self._lines[first:]), strict=False):
-            # What a list or a quotation puts before a line is not in it, so it is placed by its end.
+            # A line of code lacks the indent of its list or quotation, so its end gives its offset.
             starts.append(begin + len(self._source[begin:end].rstrip("\r\n")) - len(line))
         return _code(text, next(iter(token.info.split()), ""), starts)
 
     def _runs(self, text: str) -> list[Run]:
-        """One run, unless the parser changed some of it, such as a line break in inline code."""
+        """Returns one run, or several if the parser changed any, such as a line break in inline code."""
         whole = self._source.find(text, self._at, self._end) >= 0
         pieces = [text] if whole else re.split(r"([ |\ufffd])", text)
         return [

@@ -7,13 +7,13 @@ from typing import Any
 
 from kvactors import messages
 from kvactors._base.threads import Promise, wait
-from kvactors.actors.actor import Actor
+from kvactors.api.view.compare import side_by_side
+from kvactors.api.view.conversation import Chat, branch_id, same_kind
+from kvactors.api.view.family import Family
 from kvactors.errors import InvalidRequest
 from kvactors.replies import Reply
 from kvactors.ui import commands, option_fields
-from kvactors.ui.branch import Branch, Chat, is_busy
-from kvactors.ui.compare import compared, path_to
-from kvactors.ui.family import Family, branch_id
+from kvactors.ui.branch import Branch, is_busy
 
 ALTERNATIVES = 5
 FAMILY_SECONDS = 0.25
@@ -26,7 +26,7 @@ class ChatPane:
     def __init__(self, show: Callable[[Chat], None], alternatives: int | None = ALTERNATIVES) -> None:
         """`show` is called when a click picks another branch."""
         self._show, self._alternatives = show, alternatives
-        self._given: dict[Actor, Chat] = {}
+        self._given: dict[int, Chat] = {}
         self._family, self._found_at = Family(), -math.inf
         self._branches: dict[int, Branch] = {}
         self._shown: Branch | None = None
@@ -36,18 +36,18 @@ class ChatPane:
     @property
     def closed(self) -> bool:
         """Whether nothing that it shows can change any more."""
-        return all(actor.mailbox.closed and not actor.replying for actor in self._family.actors.values())
+        return self._family.closed
 
     def adopt(self, chat: Chat) -> None:
         """Keep `chat` and its relatives in the branch tree, whichever is shown."""
-        self._given[chat._actor] = chat
+        self._given[branch_id(chat)] = chat
 
     def view_state(self, chat: Chat) -> dict[str, Any]:
-        if self._shown is None or self._shown.actor is not chat._actor:
-            self._shown = self._branches.get(branch_id(chat._actor)) or Branch(chat)
+        if self._shown is None or self._shown.id != branch_id(chat):
+            self._shown = self._branches.get(branch_id(chat)) or Branch(chat)
             self._branches[self._shown.id], self._found_at = self._shown, -math.inf
         if time.monotonic() - self._found_at >= FAMILY_SECONDS:
-            self._family.find([*self._given, chat._actor])
+            self._family.find([*self._given.values(), chat])
             self._found_at = time.monotonic()
             self._branches = {key: each for key, each in self._branches.items() if key in self._family.actors}
         state = self._shown.view_state()
@@ -82,7 +82,7 @@ class ChatPane:
             case commands.Undo():
                 await chat.redo()
             case commands.Fork(to=to):
-                self._show(self._handle((await chat.fork(to=to))._actor))
+                self._show(same_kind(await chat.fork(to=to), branch.chat))
             case commands.Rewind(to=to):
                 await self._rewind(branch, to, command.revision)
             case commands.Regenerate():
@@ -96,15 +96,10 @@ class ChatPane:
 
     def _branch(self, key: int) -> Branch:
         if key not in self._branches:
-            if key not in self._family.actors:
+            if key not in self._family.actors or self._shown is None:
                 raise InvalidRequest(_STALE)
-            self._branches[key] = Branch(self._handle(self._family.actors[key]))
+            self._branches[key] = Branch(type(self._shown.chat).of(self._family.actors[key]))
         return self._branches[key]
-
-    def _handle(self, actor: Actor) -> Chat:
-        """Of the kind that the user gave, blocking or async."""
-        assert self._shown is not None
-        return type(self._shown.chat).of(actor)
 
     def _compare(self, shown: Branch) -> dict[str, Any] | None:
         wanted = self._comparing
@@ -113,9 +108,9 @@ class ChatPane:
             return None
         try:
             left, right = map(self._branch, wanted.pair) if wanted.index is None else (shown, shown)
-            seen = wanted, *((each.actor.revision, each.actor.length) for each in (left, right))
+            seen = wanted, *((each.chat.revision, each.observe().tokens) for each in (left, right))
             if seen != self._comparison[0]:
-                self._comparison = seen, _side_by_side(wanted.pair, wanted.index, left, right)
+                self._comparison = seen, side_by_side(wanted.pair, wanted.index, left, right)
         except InvalidRequest:  # A side is gone: closed, pruned or rewound.
             self._comparing = None
             return None
@@ -137,7 +132,7 @@ class ChatPane:
         """Stop the reply in progress, if there is one: what follows would wait for all of it."""
         if not is_busy(branch.chat.stats()):
             return False
-        followed = any(isinstance(e.message, messages.Generating) for e in branch.actor.mailbox.waiting())
+        followed = any(isinstance(message, messages.Generating) for message in branch.waiting())
         await branch.chat.aio.cancel()
         if followed:
             raise InvalidRequest(
@@ -158,14 +153,13 @@ class ChatPane:
 
     async def _resume(self, branch: Branch) -> None:
         """A reply goes on past the stop string that ended it, which would only end it again at once."""
-        head = branch.actor.history.head
-        reached = head and head.entry.stop_string
+        reached = branch.message(-1).stop_string if branch.chat.history else None
         others = [stop for stop in branch.chat.options.stop if stop != reached]
         await self._reply(branch, messages.Generate, **({"stop": others} if reached else {}))
 
     async def _resend(self, branch: Branch, index: int, text: str) -> bool:
         await self._interrupt(branch)
-        if branch.actor.history.message(index).entry.role == "user":
+        if branch.message(index).role == "user":
             return await self._reply(branch, messages.Edit, index=index, content=text) is not None
         await branch.chat.aio.edit(index, text)
         return True
@@ -182,14 +176,3 @@ class ChatPane:
             raise InvalidRequest(f"{branch.chat.name} is not a fork. Close it from code or on the dashboard.")
         await branch.chat.aio.close()
         self._found_at = -math.inf
-
-
-def _side_by_side(pair: tuple[int, int], index: int | None, left: Branch, right: Branch) -> dict[str, Any]:
-    ends, first = [each.actor.record.history.head for each in (left, right)], None
-    if index is not None:
-        versions = left.actor.record.history.versions(index)
-        if max(pair) >= len(versions):
-            raise InvalidRequest(_STALE)
-        ends, first = [versions[n][1] for n in pair], versions[0][0].depth - 1
-    sides = compared(path_to(ends[0]), path_to(ends[1]), (left.cells.texts, right.cells.texts), first)
-    return sides | {"pair": pair, "index": index}

@@ -6,7 +6,7 @@ JSON Patch cannot append to a string, which is most of what a streaming reply do
 from collections.abc import Iterator
 from typing import Any
 
-from kvactors.kvcache.base import common_prefix
+from kvactors._base.sequences import common_prefix
 
 Path = tuple[str | int, ...]
 Step = tuple[Any, ...]

@@ -5,11 +5,11 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvactors.api.view.tokens import TokenCells
 from kvactors.history.transcript import Transcript
 from kvactors.ui import assets
 from kvactors.ui.patch import diff
 from kvactors.ui.timeline import MAX_PAUSE, MAX_POINTS, Timeline
-from kvactors.ui.tokens import TokenCells
 from tests.ui.front import apply_steps, over_the_wire
 
 trees = st.recursive(

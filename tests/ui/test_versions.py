@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from kvactors.api.view.compare import compared
 from kvactors.ui import ChatView
-from kvactors.ui.compare import compared
 from tests.ui.front import until
 
 

@@ -1,23 +1,25 @@
 """A log as the token view shows it: each token's text, probability and alternatives."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from kvactors._base.sequences import common_prefix
 from kvactors.api.conversation import ConversationBase
 from kvactors.errors import InvalidRequest
 from kvactors.history.transcript import PackedLogprob, Transcript
-from kvactors.kvcache.base import common_prefix
 
 MAX_ALTERNATIVES = 9
-"""One for each digit key."""
+"""The token view chooses an alternative with the keys 1 to 9."""
 _PARTIAL, _MAX_CHARACTER_BYTES = "\ufffd", 4
+Spell = Callable[[Sequence[int]], list[str]]
+"""Gives each token's text."""
 Cell = tuple[Any, ...]
 """(text,), or (text, probability, id, [(id, text, probability), ...]) where logprobs were recorded."""
 
 
 class TokenCells:
-    """It spells only the tokens that changed since the last call."""
+    """Spells a log's tokens. Only those that changed since the last call are spelled again."""
 
     def __init__(self, chat: ConversationBase) -> None:
         self._chat = chat
@@ -47,21 +49,21 @@ class TokenCells:
         return self._cells
 
     def texts(self, tokens: Sequence[int]) -> list[str]:
-        """Each token's text. Joined, they are the text of all."""
+        """Returns each token's text. Joined, the texts equal the decoded tokens."""
         texts: list[str] = []
         while len(texts) < len(tokens):
             texts += self._spell(tokens[len(texts) : len(texts) + _MAX_CHARACTER_BYTES])
         return texts
 
     def _decode(self, tokens: Sequence[int]) -> str:
-        """`tokens` as they read within a text, or as ids if the model has no tokenizer."""
+        """Returns `tokens` as they read within a text, or as ids if the model has no tokenizer."""
         if self._anchor is None:
             return "".join(f"{token} " for token in tokens)
         text = self._chat.decode([*self._anchor, *tokens, *self._anchor])
         return text.removeprefix(self._before).removesuffix(self._after)
 
     def _spell(self, tokens: Sequence[int]) -> list[str]:
-        """The first token's text. If it takes several to make a character, the last of them shows it."""
+        """Returns the first token's text. A character of several tokens is shown by the last of them."""
         first = self._text(tokens[0])
         if _PARTIAL in first:
             for count in range(2, len(tokens) + 1):

@@ -1,18 +1,31 @@
 """Two paths of messages side by side, from where they part, with the first token that differs."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
+from kvactors._base.sequences import common_prefix
+from kvactors.api.view.conversation import ConversationView
+from kvactors.api.view.tokens import Spell
+from kvactors.errors import InvalidRequest
 from kvactors.history.tree import TreeNode, ancestry
-from kvactors.kvcache.base import common_prefix
 
 Said = tuple[str, tuple[int, ...]]
 """A role, and the tokens of its content."""
-Spell = Callable[[Sequence[int]], list[str]]
-"""Gives each token's text."""
 
 
-def path_to(end: TreeNode | None) -> list[Said]:
+def side_by_side(
+    pair: tuple[int, int], index: int | None, left: ConversationView, right: ConversationView
+) -> dict[str, Any]:
+    """Compares two conversations or, with `index`, the versions `pair` of that message of `left`."""
+    ends, first = [each.history.head for each in (left, right)], None
+    if index is not None:
+        if max(pair) >= len(versions := left.history.versions(index)):
+            raise InvalidRequest("That version is gone.")
+        ends, first = [versions[n][1] for n in pair], versions[0][0].depth - 1
+    sides = compared(_path_to(ends[0]), _path_to(ends[1]), (left.cells.texts, right.cells.texts), first)
+    return sides | {"pair": pair, "index": index}
+
+
+def _path_to(end: TreeNode | None) -> list[Said]:
     nodes = [node.describe(False) for node in ancestry(end)]
     return [(node.role, node.tokens) for node in reversed(nodes)]
 
@@ -20,7 +33,7 @@ def path_to(end: TreeNode | None) -> list[Said]:
 def compared(
     left: list[Said], right: list[Said], spells: tuple[Spell, Spell], first: int | None
 ) -> dict[str, Any]:
-    """It begins at message `first`, or else where the paths part.
+    """Returns both paths from message `first` on, or else from where they part.
 
     A message is (role, the text that both have, the first token that differs or None, the rest).
     """

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kvactors.actors.actor import Actor
+from kvactors.api.view.conversation import Chat
 
 Row = dict[str, Any]
 Member = Actor | tuple[int, str]
 """A parent that was closed before the view saw it is known only by its runtime and its name."""
 
 
-def branch_id(actor: Actor) -> int:
-    """Unique in the process, which a name is not."""
+def _id(actor: Actor) -> int:
     return actor.binding.seq_id
 
 
@@ -23,9 +23,13 @@ class Family:
         self._parents: dict[Actor, Member | None] = {}
         self._children: dict[Member | None, list[Member]] = {}
 
-    def find(self, given: Iterable[Actor]) -> None:
-        """A closed conversation stays only if it is `given`, or is the ancestor of one that stays."""
-        given = list(given)
+    @property
+    def closed(self) -> bool:
+        return all(actor.mailbox.closed and not actor.replying for actor in self.actors.values())
+
+    def find(self, chats: Iterable[Chat]) -> None:
+        """A closed conversation stays only if it is among `chats`, or is the ancestor of one that stays."""
+        given = [chat._actor for chat in chats]
         contexts = {id(actor.ctx): actor.ctx for actor in given}.values()
         living = [actor for ctx in contexts for actor in ctx.registry.living() if not actor.mailbox.closed]
         named = {(id(actor.ctx), actor.name): actor for actor in (*self.actors.values(), *given, *living)}
@@ -37,12 +41,12 @@ class Family:
                 parent = parents[actor] = known if isinstance(known, Actor) else _parent(actor, named)
                 unlinked += [parent] if isinstance(parent, Actor) else []
         children: dict[Member | None, list[Member]] = {}
-        for actor in sorted(parents, key=branch_id):
+        for actor in sorted(parents, key=_id):
             children.setdefault(parents[actor], []).append(actor)
         children[None] = list(dict.fromkeys(_root(actor, parents) for actor in given))
         self._children = children
         members = [member for member, _, _ in self._walk() if isinstance(member, Actor)]
-        self.actors = {branch_id(actor): actor for actor in members}
+        self.actors = {_id(actor): actor for actor in members}
         self._parents = {actor: parents[actor] for actor in members}
 
     def rows(self) -> list[Row]:
@@ -56,7 +60,7 @@ class Family:
             length = max(self._row(child)["at"] for child in self._children[member])
             return {"id": None, "name": member[1], "at": 0, "length": length, "state": "closed"}
         return {
-            "id": branch_id(member),
+            "id": _id(member),
             "name": member.name,
             "at": member.lineage.forked_at or 0,
             "length": member.length,
@@ -80,7 +84,7 @@ def _parent(actor: Actor, named: dict[tuple[int, str], Actor]) -> Member | None:
     key = id(actor.ctx), actor.lineage.parent
     bearer = named.get(key)
     # A younger bearer of the name only took it over, unless both were opened from a store, in any order.
-    return bearer if bearer and (bearer.persistence or branch_id(bearer) < branch_id(actor)) else key
+    return bearer if bearer and (bearer.persistence or _id(bearer) < _id(actor)) else key
 
 
 def _root(member: Member, parents: dict[Actor, Member | None]) -> Member:

@@ -2,22 +2,21 @@
 
 import itertools
 import json
-import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from kvactors._base.chat_messages import RAW
+from kvactors.api.view.tokens import Spell
 from kvactors.history.transcript import Entry, Transcript
 from kvactors.history.tree import History, TreeNode
 from kvactors.parsers.reply_reader import tool_calls_of
 from kvactors.replies import Part
-from kvactors.ui import markdown
 
 Message = dict[str, Any]
-_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
+Render = Callable[[str, Part, int | None], list[Any]]
+"""Makes blocks of a message's role, one of its parts and, if that may still grow, the part's number."""
 _PREVIEW = 120
 _UNPLACED = -1
 """The start of a part that is not in the log, so that no rewind cuts through it."""
@@ -26,20 +25,17 @@ _UNPLACED = -1
 class _Drawn(NamedTuple):
     node: TreeNode
     entry: Entry | None
-    """As the log has it. None if `drop_oldest` took it out of the context."""
+    """The message as the log has it, or None if it has left the context."""
     message: Message
 
 
 class TranscriptView:
-    """It draws only the messages that changed since the last call, and hands out the others again."""
+    """Describes the messages of a history. Only those that changed since the last call are drawn again."""
 
-    def __init__(
-        self, spell: Callable[[Sequence[int]], list[str]], parts: Callable[[Transcript, int], list[Part]]
-    ) -> None:
-        """`spell` gives each token's text, and `parts` those of an entry of a log."""
-        self._spell, self._parts = spell, parts
+    def __init__(self, spell: Spell, parts: Callable[[Transcript, int], list[Part]], render: Render) -> None:
+        """`spell` gives each token's text, and `parts` the parts of a log's entry."""
+        self._spell, self._parts, self._render = spell, parts, render
         self._drawn: list[_Drawn] = []
-        self._growing: dict[int, markdown.Markdown] = defaultdict(markdown.Markdown)
         self._shape: object = None
         self._children: dict[TreeNode | None, list[TreeNode]] = {}
 
@@ -70,7 +66,7 @@ class TranscriptView:
             span = entry.start, entry.body, following[0].start if following else len(log.tokens)
             spelled = "".join(self._spell(log.tokens[span[0] : span[2]]))
             placed = [Part("content", spelled, 0)] if said.role == RAW else self._parts(log, position)
-            # A template may leave out the reasoning of earlier replies. It is still theirs.
+            # A template may leave out the reasoning of earlier replies. The view still shows it.
             kinds = {part.kind for part in placed}
             parts = [part for part in parts if part.kind == "reasoning" and part.kind not in kinds]
             # Decoded alone, a message may have lost the space that it opens with.
@@ -88,13 +84,7 @@ class TranscriptView:
         }
 
     def _part(self, entry: Entry, part: Part, growing: int | None) -> dict[str, Any]:
-        structured = _JSON.match(part.text)
-        if part.kind == "tool_call" or entry.role == "tool" or (structured and entry.role == "assistant"):
-            blocks = [markdown.code(part.text, "json" if structured else "")]
-        elif entry.role == "assistant":
-            blocks = (markdown.Markdown() if growing is None else self._growing[growing]).blocks(part.text)
-        else:
-            blocks = [markdown.plain(part.text)]
+        blocks = self._render(entry.role, part, growing)
         return {
             "kind": part.kind,
             "start": part.start,
@@ -103,19 +93,19 @@ class TranscriptView:
         }
 
     def _versions(self, node: TreeNode) -> Message:
-        """Its number among its versions, how many there are, and an earlier one that reads the same."""
+        """Returns the number of `node` among its versions, their count, and an earlier equal version."""
         siblings = self._children.get(node.parent, [])
         if node.entry.role == RAW and (
             node in self._children or (node.parent and node.parent.entry.role == RAW)
         ):
-            siblings = []  # No index in the history would name it.
+            siblings = []  # No index in the history names these raw ids.
         older = [each for each in siblings if each.splice.version < node.splice.version]
         said = node.entry.role, node.entry.content
         same = (n for n, each in enumerate(older) if (each.entry.role, each.entry.content) == said)
         return {"version": len(older), "versions": max(1, len(siblings)), "repeats": next(same, None)}
 
     def _kept(self, history: History, index: int) -> dict[str, Any] | None:
-        """What a rewind kept beyond the end of the path."""
+        """Returns the versions that a rewind kept beyond the end of the path."""
         if history.head not in self._children or (history.head and history.head.entry.role == RAW):
             return None
         following = self._children[history.head]
@@ -162,7 +152,7 @@ def _tool_name(node: TreeNode) -> str | None:
 
 
 def _ending(entry: Entry) -> tuple[str, str | None] | None:
-    """Why a reply ended, and on which stop string. One that a rewind cut short has the reason "cut"."""
+    """Returns why a reply ended ("cut" if a rewind shortened it), and on which stop string."""
     if entry.role != "assistant":
         return None
     reason = entry.finish_reason or ("cut" if entry.open else "eos")
