@@ -29,6 +29,7 @@ Change = Literal[
     "closed",
     "selected",
     "pruned",
+    "compacted",
     "loaded",
     "unloaded",
 ]

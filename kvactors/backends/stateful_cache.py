@@ -1,4 +1,4 @@
-"""The stateful backend's KV cache. A rewind masks positions, and takes recurrent state from a checkpoint."""
+"""The stateful backend's KV cache. A rewind masks positions, and takes recurrent state from a saved state."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import openvino as ov
 
+from kvactors._base.sequences import common_prefix
 from kvactors.backends.state import StateLayout
 from kvactors.events import KvUse, Tier
 from kvactors.kvcache.base import (
@@ -20,11 +21,10 @@ from kvactors.kvcache.base import (
     KvImage,
     Row,
     Tokens,
-    common_prefix,
     copy_now,
 )
-from kvactors.kvcache.checkpoints import Checkpoint, CheckpointedSlot, CheckpointPool, SlotCopy
 from kvactors.kvcache.offload import OffloadedBlock, OffloadStore
+from kvactors.kvcache.saved_states import SavedState, SavedStatePool, SlotCopy, SlotWithStates, next_save
 
 REQUEST_BYTES = 330_000
 """What a used InferRequest costs beside its KV."""
@@ -32,10 +32,10 @@ MIN_DEAD = 128
 """Compaction waits for this many masked positions, and for half as many as are live."""
 
 
-class RequestState(CheckpointedSlot):
+class RequestState(SlotWithStates):
     """`tokens` may run past `length`: a rewind is only carried out by the next step, so redo is free."""
 
-    __slots__ = ("charge", "mask", "offloaded", "offloaded_checkpoints", "request", "tokens")
+    __slots__ = ("charge", "mask", "offloaded", "offloaded_states", "request", "run_start", "tokens")
 
     def __init__(self, key: CacheKey) -> None:
         super().__init__(key)
@@ -44,14 +44,16 @@ class RequestState(CheckpointedSlot):
         """One entry for each position in the request: 1 if it is one of `tokens`."""
         self.request: ov.InferRequest | None = None
         self.offloaded: OffloadedBlock | None = None
-        self.offloaded_checkpoints: list[int] = []
-        """The lengths of those that are packed in `offloaded`."""
+        self.offloaded_states: list[int] = []
+        """The lengths of the saved states that are packed in `offloaded`."""
+        self.run_start = 0
+        """Where the present job started to add a run of tokens, which is a place to save the state."""
         self.charge = 0
         """The bytes of the budget that its request takes."""
 
 
 class StatefulCache(KvCache[RequestState]):
-    """Checkpoints take only room that no running sequence needs, so admission does not count them."""
+    """Saved states take only room that no running sequence needs, so admission does not count them."""
 
     def __init__(
         self,
@@ -70,9 +72,9 @@ class StatefulCache(KvCache[RequestState]):
         `prime` readies a new request to have its state set.
         """
         super().__init__(capabilities, can_trim=masks and not layout.recurrent, can_copy=copies)
-        self.can_checkpoint = layout.recurrent and copies
+        self.saves_state = layout.recurrent and copies
         self._compiled, self._layout, self._offload, self._prime = compiled, layout, offload, prime
-        self._masks, self._pool = masks, CheckpointPool()
+        self._masks, self._pool = masks, SavedStatePool()
         self._idle: OrderedDict[RequestState, None] = OrderedDict()
         self._used = self._idle_bytes = 0
 
@@ -85,7 +87,7 @@ class StatefulCache(KvCache[RequestState]):
 
     def align(self, slot: RequestState, tokens: Tokens) -> None:
         shared = common_prefix(slot.tokens, tokens)
-        kept = slot.offloaded_checkpoints or [each.length for each in slot.checkpoints]
+        kept = slot.offloaded_states or [each.length for each in slot.saved_states]
         slot.length = max([self.restorable(len(slot.tokens), shared), *(at for at in kept if at <= shared)])
 
     def fork(self, slot: RequestState, twin: RequestState, tokens: Tokens) -> None:
@@ -104,6 +106,7 @@ class StatefulCache(KvCache[RequestState]):
         elif slot.offloaded is not None:
             self._reload(slot)
         self._compact(slot, length - slot.length)
+        slot.run_start = slot.length if length - slot.length > 1 else 0
         return True
 
     def deactivate(self, slot: RequestState) -> None:
@@ -114,7 +117,18 @@ class StatefulCache(KvCache[RequestState]):
     def reserve(self, slot: RequestState, count: int) -> bool:
         length = slot.length
         self._compact(slot, count)
-        return slot.length == length and self._charge(slot, len(slot.mask) + count)
+        if slot.length != length or not self._charge(slot, len(slot.mask) + count):
+            return False
+        due = self.saves_state and length in (slot.run_start, next_save(length, slot.boundaries))
+        if due and length and slot.current is None and self._make_room(self._layout.fixed_bytes):
+            self._pool.add(slot, SavedState(length, self._layout.read_recurrent(slot.request)))
+        return True
+
+    def longest_row(self, slot: RequestState) -> int:
+        """A request's state can be copied only between steps, so a row ends where the next save is due."""
+        if self.saves_state:
+            return next_save(slot.length + 1, slot.boundaries) - slot.length
+        return self.capabilities.chunk
 
     def locate(self, row: Row) -> ov.InferRequest:
         """The request takes in all that the row feeds. What is not committed is masked later."""
@@ -124,10 +138,6 @@ class StatefulCache(KvCache[RequestState]):
         slot.mask += b"\1" * len(row.tokens)
         slot.tokens = slot.tokens + row.tokens
         return slot.request
-
-    def checkpoint(self, slot: RequestState) -> None:
-        if slot.length and slot.current is None and self._make_room(self._layout.fixed_bytes):
-            self._pool.add(slot, Checkpoint(slot.length, self._layout.read_recurrent(slot.request)))
 
     def cost(self, length: int) -> int:
         return REQUEST_BYTES + self._layout.size(length)
@@ -147,13 +157,13 @@ class StatefulCache(KvCache[RequestState]):
 
     def import_kv(self, slot: RequestState, image: KvImage) -> None:
         if self.can_copy and (copy := self._unpack(image.tokens, image.data)):
-            self._fill(slot, copy if self.can_checkpoint else copy._replace(checkpoints=[]))
+            self._fill(slot, copy if self.saves_state else copy._replace(saved_states=[]))
 
     def usage(self, slot: RequestState) -> CacheUsage:
         if (offloaded := slot.offloaded) is not None:
             length = 0 if offloaded.lost else slot.length
             return CacheUsage(length, 0, length, KvUse(**{offloaded.tier: offloaded.size}))
-        return CacheUsage(slot.length, 0, 0, KvUse(slot.charge + sum(c.data.size for c in slot.checkpoints)))
+        return CacheUsage(slot.length, 0, 0, KvUse(slot.charge + sum(c.data.size for c in slot.saved_states)))
 
     def total_use(self) -> KvUse:
         return KvUse(self._used + self._pool.size, self._offload.host_bytes, self._offload.disk_bytes)
@@ -169,8 +179,8 @@ class StatefulCache(KvCache[RequestState]):
             first = int(np.flatnonzero(slot.mask)[slot.length])
             slot.mask[first:] = bytes(len(slot.mask) - first)
             slot.tokens = slot.tokens[: slot.length]
-            if checkpoint := slot.current:
-                self._layout.write(slot.request, checkpoint.data, 0)
+            if saved := slot.current:
+                self._layout.write(slot.request, saved.data, 0)
                 self._pool.keep(slot, slot.reached)
         dead, total = len(slot.mask) - slot.length, len(slot.mask) + coming
         in_the_way = total > self.capabilities.context or not self._could_fit(self.cost(total) - slot.charge)
@@ -179,31 +189,31 @@ class StatefulCache(KvCache[RequestState]):
         return None
 
     def _read(self, slot: RequestState) -> Copying[SlotCopy | None]:
-        """Its first `length` tokens, as they are when the copy starts."""
+        """Copies the slot's first `length` tokens, as they are when the copy starts."""
         tokens = slot.tokens[: slot.length] if self.can_copy else []
         logits = slot.next_logits[1] if slot.next_logits and slot.next_logits[0] == len(tokens) else None
         if tokens and slot.offloaded is None:
-            checkpoints, live = slot.reached, np.flatnonzero(slot.mask)[: slot.length]
+            saved_states, live = slot.reached, np.flatnonzero(slot.mask)[: slot.length]
             recurrent = slot.current.data if slot.current else None
             if recurrent is None and self._layout.recurrent:
                 recurrent = self._layout.read_recurrent(slot.request)
             state = yield from self._layout.read(slot.request, len(slot.mask), live, recurrent)
-            return None if state is None else SlotCopy(tokens, state, checkpoints, logits)
+            return None if state is None else SlotCopy(tokens, state, saved_states, logits)
         data = self._offload.read(slot.offloaded) if tokens and slot.offloaded else None
         copy = None if data is None else self._unpack(slot.tokens, data)
         yield 0
         if copy and len(tokens) < len(copy.tokens):
-            checkpoints = [each for each in copy.checkpoints if each.length <= len(tokens)]
-            recurrent = checkpoints[-1].data if checkpoints else None
+            saved_states = [each for each in copy.saved_states if each.length <= len(tokens)]
+            recurrent = saved_states[-1].data if saved_states else None
             state = self._layout.shorten(copy.state, len(copy.tokens), len(tokens), recurrent)
-            return SlotCopy(tokens, state, checkpoints, logits)
+            return SlotCopy(tokens, state, saved_states, logits)
         return copy and copy._replace(logits=logits)
 
     def _unpack(self, tokens: list[int], data: Bytes) -> SlotCopy | None:
         return SlotCopy.unpack(tokens, data, self._layout.size(len(tokens)), self._layout.fixed_bytes)
 
     def _fill(self, slot: RequestState, copy: SlotCopy | None) -> None:
-        """Give it to an empty, idle slot: on the device if there is room, and otherwise parked."""
+        """Gives `copy` to an empty, idle slot: on the device if there is room, and otherwise parked."""
         if copy is None:
             return
         slot.next_logits = None if copy.logits is None else (len(copy.tokens), copy.logits)
@@ -213,7 +223,7 @@ class StatefulCache(KvCache[RequestState]):
             self._store(slot, copy._replace(state=copy.state.copy()))  # It may be a mapped file.
 
     def _reload(self, slot: RequestState) -> None:
-        """Into a new request, which gets only the live positions."""
+        """Moves the slot into a new request, which gets only the live positions."""
         copy = copy_now(self._read(slot))
         self._clear(slot)
         if copy is not None:
@@ -227,15 +237,15 @@ class StatefulCache(KvCache[RequestState]):
             self._prime(slot.request)
         self._layout.write(slot.request, copy.state, len(copy.tokens))
         _hold(slot, copy.tokens)
-        for checkpoint in copy.checkpoints:
-            if checkpoint.ref_count or self._make_room(checkpoint.data.size):
-                self._pool.add(slot, checkpoint)
+        for saved in copy.saved_states:
+            if saved.ref_count or self._make_room(saved.data.size):
+                self._pool.add(slot, saved)
         return True
 
     def _store(self, slot: RequestState, copy: SlotCopy) -> None:
         copy = copy.thinned()._replace(logits=None)  # The slot keeps those.
         _hold(slot, copy.tokens)
-        slot.offloaded_checkpoints = [each.length for each in copy.checkpoints]
+        slot.offloaded_states = [each.length for each in copy.saved_states]
         slot.offloaded = OffloadedBlock(copy.pack(), partial(self._moved, slot))
         self._offload.put(slot.offloaded)
 
@@ -252,11 +262,11 @@ class StatefulCache(KvCache[RequestState]):
         return True
 
     def _could_fit(self, size: int) -> bool:
-        """Beside the requests of the active slots."""
+        """Whether `size` bytes fit beside the requests of the active slots."""
         return self._used - self._idle_bytes + size <= self.capabilities.budget
 
     def _make_room(self, size: int) -> bool:
-        """Thins checkpoints out, then parks idle slots, and last takes the active slots' checkpoints."""
+        """Thins saved states out, then parks idle slots, and last takes the active slots' saved states."""
         if not self._could_fit(size):
             return False
         while self._used + self._pool.size + size > self.capabilities.budget:
@@ -280,7 +290,7 @@ class StatefulCache(KvCache[RequestState]):
         if slot.offloaded is not None:
             self._offload.discard(slot.offloaded)
         self._used -= slot.charge
-        slot.charge, slot.request, slot.offloaded, slot.offloaded_checkpoints = 0, None, None, []
+        slot.charge, slot.request, slot.offloaded, slot.offloaded_states = 0, None, None, []
         _hold(slot, [])
 
 

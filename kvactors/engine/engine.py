@@ -4,16 +4,15 @@ import itertools
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from kvactors.backends.check.self_check import warm_up
+from kvactors.backends.cost_model import StepCostModel
 from kvactors.backends.runner import Backend, Fault, gist
-from kvactors.backends.select import BackendSelector
 from kvactors.engine.jobs import Align, Export, Fork, Free, Import, KvOp, Park, Update
 from kvactors.engine.queues import Queues
 from kvactors.engine.scheduler import Planned, plan_step
@@ -22,12 +21,24 @@ from kvactors.errors import KvActorsError
 from kvactors.events import Event, KvUse, Stepped, StepRow
 from kvactors.kvcache.base import NO_KEY, CacheKey, CacheUsage, Copying, KvImage, Logits, Tokens
 from kvactors.sampling.ngram import Guess
+from kvactors.settings import Settings
 
 logger = logging.getLogger("kvactors")
 EXPORT_BYTES = 8 * 2**20
 """How much KV one step copies out, so that a save does not hold up the replies."""
 MAX_PARALLEL = 16
 """One job runs as at most this many sequences, and in at most a quarter of the batch."""
+
+
+class Loaded(NamedTuple):
+    """A model that is ready to run on a device."""
+
+    backend: Backend
+    cost_model: StepCostModel
+
+
+Loader = Callable[[Callable[[Event], None]], Loaded]
+"""Builds a backend, at the start and again after each fault. The argument takes the cache's events."""
 
 
 class StepOutput(NamedTuple):
@@ -59,13 +70,13 @@ class Engine:
     may be read from any thread; all else belongs to one thread.
     """
 
-    def __init__(self, factory: BackendSelector) -> None:
+    def __init__(self, label: str, settings: Settings, load: Loader) -> None:
         self.totals = Totals()
-        self._factory, self._trace = factory, factory.settings.trace
-        self._queues = Queues(factory.settings.capacity_policy)
+        self._label, self._load, self._trace = label, load, settings.trace
+        self._queues = Queues(settings.capacity_policy)
         self._backend: Backend | None = None
         self._jobs: dict[int, list[Sequence]] = {}
-        """By seq_id: the added sequence, then its helpers."""
+        """For each seq_id, the added sequence and then its helpers."""
         self._helper_ids = itertools.count(-1, -1)
         self._exports: deque[tuple[Export, Copying[KvImage | None]]] = deque()
         self._exported: list[tuple[Export, KvImage | None]] = []
@@ -83,18 +94,17 @@ class Engine:
         return len({sequence.root for sequence in list(self._queues.running)})
 
     def add(self, seq_id: int, sequence: Sequence) -> None:
-        """`seq_id` is not negative. A sequence that it already has is aborted."""
+        """Starts a job under `seq_id`, which is not negative. Its earlier job, if any, is aborted."""
         self.abort(seq_id)
-        capabilities, backend = self.capabilities, self._backend
-        shares = capabilities.shares and backend is not None and backend.cache.can_trim
-        helpers = sequence.helpers(max(0, min(MAX_PARALLEL, capabilities.active // 4) - 1) if shares else 0)
+        parallel = min(MAX_PARALLEL, self.capabilities.active // 4) if self.capabilities.shares else 1
+        helpers = sequence.helpers(max(0, parallel - 1))
         self._jobs[seq_id] = [sequence, *helpers]
         for each in self._jobs[seq_id]:
             each.seq_id = seq_id if each is sequence else next(self._helper_ids)
             self._enqueue(each)
 
     def abort(self, seq_id: int) -> None:
-        """Drop its sequence, if it has one, without a word more about it. Its KV stays."""
+        """Drops the job of `seq_id`, if any, and reports no more on it. The KV stays."""
         for sequence in self._jobs.pop(seq_id, ()):
             self._queues.remove(sequence)
             self._queues.changed.pop(sequence, None)
@@ -139,9 +149,7 @@ class Engine:
 
     def rebuild(self) -> None:
         self.release()
-        backend = replace(self._factory, emit=self._events.append).build()
-        with _as_fault([]):
-            self.cost_model = warm_up(backend, self._factory.model.vocab_size)
+        backend, self.cost_model = self._load(self._events.append)
         self.capabilities = backend.cache.capabilities
         self._queues.cache, self._backend = backend.cache, backend
         for sequence in self._queues.waiting:
@@ -163,7 +171,7 @@ class Engine:
         self._check_fit(sequence)
 
     def _check_fit(self, sequence: Sequence) -> None:
-        """One that is too long is reported as outgrown before it can be admitted."""
+        """Has a sequence that is too long reported as outgrown before it can be admitted."""
         if len(sequence.tokens) > self.capabilities.context:
             self._queues.changed[sequence] = None
 
@@ -185,9 +193,6 @@ class Engine:
             return []
 
     def _run(self, backend: Backend, plan: list[Planned]) -> None:
-        for planned in plan:
-            if backend.cache.can_checkpoint and planned.checkpoint_due:
-                backend.cache.checkpoint(planned.row.slot)
         started = time.perf_counter()
         logits = backend.run([planned.row for planned in plan])
         seconds = time.perf_counter() - started
@@ -219,8 +224,9 @@ class Engine:
         right = self._take(sequence, logits, draft) if slot.length + known > sequence.wanted else 0
         cache.commit(slot, tokens[: known + right])
         self._count_cached(sequence)
-        complete = not sequence.pending
-        slot.next_logits = (slot.length, logits[-1].copy()) if complete and not cache.can_trim else None
+        complete, slot.next_logits = not sequence.pending, None
+        if complete and cache.capabilities.keeps_logits:
+            slot.next_logits = slot.length, np.frombuffer(logits[-1].tobytes(), np.float32)
         sequence.done |= complete and sequence.wanted == len(sequence.tokens)
 
     def _take(self, sequence: Sequence, logits: Logits, draft: list[int]) -> int:
@@ -314,7 +320,7 @@ class Engine:
         ]
         ids = [token for planned in plan for token in planned.row.tokens]
         return Stepped(
-            device=self._factory.plan.label,
+            device=self._label,
             step=self.totals.steps,
             seconds=seconds,
             rows=rows,

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kvactors._base.sequences import common_prefix
 from kvactors.backends.cost_model import StepCostModel
 from kvactors.engine.queues import Queues
 from kvactors.engine.sequence import Sequence
-from kvactors.kvcache.base import Row, common_prefix
-from kvactors.kvcache.checkpoints import next_checkpoint
+from kvactors.kvcache.base import Row
 from kvactors.sampling.ngram import MAX_DRAFT, Guess
 
 EFFICIENT_SHARE = 8
@@ -21,27 +21,23 @@ class Planned(NamedTuple):
     draft: list[int]
     """The row's last tokens, which are only guesses."""
 
-    @property
-    def checkpoint_due(self) -> bool:
-        """Before the row is fed. Where a job starts to add a run of tokens is a boundary of its own."""
-        sequence, length = self.sequence, self.row.slot.length
-        starts_a_run = not sequence.steps and sequence.pending > 1
-        return starts_a_run or next_checkpoint(length, sequence.boundaries) == length
-
 
 def plan_step(
     queues: Queues, cost_model: StepCostModel, propose: Callable[[Sequence, int], list[Guess]]
 ) -> list[Planned]:
     """Rows for the running sequences, with room reserved. `propose` gives a sequence's draft."""
-    shares = _share_out(queues)
+    shares, cache = _share_out(queues), queues.cache
     plan: list[Planned] = []
     for (sequence, count), draft in zip(
         shares.items(), _drafts(queues, shares, cost_model, propose), strict=True
     ):
         start, ends = sequence.slot.length, count == sequence.pending
-        if sequence in queues.running and _reserve(queues, sequence, count + len(draft), plan):
-            # A cache that cannot trim gets the last position's logits, wanted or not, to keep them.
-            logits = max(int(ends and not queues.cache.can_trim), start + count - sequence.wanted)
+        if sequence not in queues.running:
+            continue
+        if draft and not cache.reserve_draft(sequence.slot, count, len(draft)):
+            draft = []  # Nobody is preempted for a guess.
+        if draft or _reserve(queues, sequence, start, count, plan):
+            logits = max(int(ends and cache.capabilities.keeps_logits), start + count - sequence.wanted)
             row = Row(sequence.slot, sequence.tokens[start : start + count] + draft, logits + len(draft))
             plan.append(Planned(sequence, row, draft))
     return plan
@@ -68,11 +64,7 @@ def _share_out(queues: Queues) -> Shares:
         if sequence.pending > 1 and not (chunk and _catch_up(queues, sequence, shares)):
             continue
         if sequence.pending > 1:
-            shares[sequence] = min(sequence.pending, chunk)
-            if queues.cache.can_checkpoint:  # State can be copied only between steps.
-                length = sequence.slot.length
-                due = next_checkpoint(length + 1, sequence.boundaries)
-                shares[sequence] = min(shares[sequence], due - length)
+            shares[sequence] = min(sequence.pending, chunk, queues.cache.longest_row(sequence.slot))
             chunk -= shares[sequence]
         elif sequence.pending:
             shares[sequence] = 1
@@ -83,8 +75,8 @@ def _share_out(queues: Queues) -> Shares:
 
 
 def _catch_up(queues: Queues, sequence: Sequence, shares: Shares) -> bool:
-    """Take what others have computed of this prompt. False if one of them computes more of it now."""
-    if not (queues.cache.capabilities.shares and queues.cache.can_trim):
+    """Takes what others have computed of the prompt. False if one of them is about to compute more."""
+    if not queues.cache.capabilities.shares:
         return True
     queues.cache.align(sequence.slot, sequence.tokens[: sequence.wanted])
     upto = sequence.slot.length + 1
@@ -102,7 +94,7 @@ def _drafts(
     """For each sequence, its part of the likeliest guesses, as many in all as pay for themselves."""
     cache = queues.cache
     drafts: list[list[int]] = [[] for _ in shares]
-    if not (cache.can_trim and cache.can_copy):  # Rejected drafts are trimmed, and compacted by copying.
+    if not cache.capabilities.drafts:
         return drafts
     ranked = [
         (guess, owner)
@@ -118,13 +110,13 @@ def _drafts(
     return drafts
 
 
-def _reserve(queues: Queues, sequence: Sequence, count: int, plan: list[Planned]) -> bool:
-    """Preempts the sequences that rank last until there is room, even if that comes to this one."""
-    length = sequence.slot.length
-    while not queues.cache.reserve(sequence.slot, count):
+def _reserve(queues: Queues, sequence: Sequence, start: int, count: int, plan: list[Planned]) -> bool:
+    """Preempts sequences until `count` tokens fit after `start`. False if `sequence` itself was preempted."""
+    slot = sequence.slot
+    while slot.length < start or not queues.cache.reserve(slot, count):
         planned = {planned.sequence for planned in plan}
         others = (other for other in reversed(queues.running) if other not in planned)
-        victim = sequence if sequence.slot.length < length else max(others, key=lambda other: other.rank)
+        victim = sequence if slot.length < start else max(others, key=queues.expendability)
         queues.preempt(victim)
         if victim is sequence:
             return False

@@ -6,16 +6,16 @@ from typing import Self
 import numpy as np
 
 from kvactors.engine.jobs import FeedJob, GenerateJob, Job, Phase, ScoreJob, Update
+from kvactors.engine.stops import ReplyText
 from kvactors.errors import KvActorsError
 from kvactors.kvcache.base import Logits, SequenceCache
 from kvactors.options import Options
 from kvactors.parsers.reply_format import ReplyFormat
-from kvactors.replies import Delta, FinishReason, TokenLogprob
+from kvactors.replies import FinishReason, TokenLogprob
 from kvactors.sampling.constraint import Constraint, Opened
 from kvactors.sampling.grammar import Grammars
 from kvactors.sampling.ngram import Drafter, Guess
 from kvactors.sampling.sampler import Sampler, describe, noise_position
-from kvactors.tokenizer.detokenizer import DeltaStream
 from kvactors.tokenizer.tokenizer import Tokenizer
 
 
@@ -28,6 +28,8 @@ class Sequence:
         self.prompt_length, self.boundaries = len(job.tokens), job.boundaries
         self.computed = 0
         """Prompt tokens that this engine computed for it."""
+        self.reached = self.replayed = 0
+        """The most KV that it had when it left the batch, and how many tokens it has computed again."""
         self.prefilled = False
         """Whether its whole prompt has had KV at some time."""
         self.phase: Phase = "queued"
@@ -42,8 +44,11 @@ class Sequence:
         """Its KV, while it is running."""
         self.rank = 0
         """Its place in the queue; lower goes first."""
-        self.steps = 0
-        """Steps that it has taken part in since it was admitted."""
+        self.efficient = job.options.workload_type == "Efficient"
+        self.weight = 2.0 ** max(-4, min(job.options.priority, 4))
+        """Its share of its tenant's service."""
+        self.decoded = 0
+        """Steps in which it has decoded since it was admitted."""
         self.served = 0.0
         """Its job's virtual time, kept on the `root`: service received, weighted by priority."""
         self._parent: Sequence | None = None
@@ -54,8 +59,9 @@ class Sequence:
         return self._parent or self
 
     @property
-    def efficient(self) -> bool:
-        return self.options.workload_type == "Efficient"
+    def debt(self) -> int:
+        """How many more new tokens the sequence must compute to make up for those that it has replayed."""
+        return self.replayed and max(0, self.replayed - max(0, self.slot.length - self.reached))
 
     @property
     def pending(self) -> int:
@@ -76,7 +82,7 @@ class Sequence:
         return []
 
     def next_part(self) -> bool:
-        """Being done, start on another part of the job, if one is left. That rewrites `tokens`."""
+        """Starts a finished sequence on its job's next part, if one is left. That rewrites `tokens`."""
         return False
 
     def draft(self, limit: int) -> list[Guess]:
@@ -89,7 +95,7 @@ class Sequence:
         return 0
 
     def report(self, finished: bool) -> Update:
-        """Its progress since the last report."""
+        """Returns the progress since the last report."""
         return Update(
             phase=self.phase,
             cached=self.cached,
@@ -137,6 +143,7 @@ class Scoring(Sequence):
         self._part = self._todo.popleft()
         self.tokens[self.prompt_length :] = self._job.continuations[self._part][:-1]
         self.wanted, self.computed, self.done = self.prompt_length - 1, 0, False
+        self.reached = min(self.reached, self.wanted)
         return True
 
     def take(self, logits: Logits, draft: list[int]) -> int:
@@ -166,7 +173,7 @@ class Generation(Sequence):
         eos_tokens: frozenset[int],
         constraint: Constraint | None,
     ) -> None:
-        options, tokenizer = job.options, form.tokenizer
+        options = job.options
         super().__init__(job, len(job.tokens) + len(job.generated) - 1)
         self.tokens += job.generated
         self._limit = self.prompt_length + job.room
@@ -175,13 +182,9 @@ class Generation(Sequence):
         noise_start = job.reply_start if job.noise_start is None else job.noise_start
         self._noise_shift = noise_position(job.reply_index, -noise_start)
         """Added to the log's length, it gives the position that keys the next token's noise."""
-        opening = job.opening and all(token in tokenizer.control_ids for token in job.generated)
-        self._detokenizer = DeltaStream(
-            tokenizer, options.stop, self.tokens, opening, form.markers, self._eos
-        )
+        self._text = ReplyText(job, form, self._eos)
         self._drafter = None if job.hints is None else Drafter(self.tokens, job.hints)
         self._constraint = constraint
-        self._deltas: list[Delta] = []
         self._finish_reason: FinishReason | None = None
 
     @property
@@ -200,8 +203,8 @@ class Generation(Sequence):
 
     def report(self, finished: bool) -> Update:
         update = super().report(finished)
-        update.deltas, self._deltas = self._deltas, []
-        update.finish_reason, update.stop = self._finish_reason, self._detokenizer.stopped
+        update.deltas, self._text.deltas = self._text.deltas, []
+        update.finish_reason, update.stop = self._finish_reason, self._text.stopped
         update.resumed = self._constraint is not None and self._constraint.resumed
         return update
 
@@ -216,16 +219,14 @@ class Generation(Sequence):
         if self._drafter:
             self._drafter.accept(token)
         top = self.options.logprobs
-        if delta := self._detokenizer.push(token, None if top is None else describe(logits, token, top)):
-            self._deltas.append(delta)
+        self._text.push(self.tokens, None if top is None else describe(logits, token, top))
         if reason := self._ending(token):
             self._finish_reason, self.done = reason, True
-            if delta := self._detokenizer.flush():
-                self._deltas.append(delta)
+            self._text.flush()
         return not self.done
 
     def _ending(self, token: int) -> FinishReason | None:
-        if self._detokenizer.stopped:
+        if self._text.stopped:
             return "stop"
         if token in self._eos:
             return "eos"

@@ -1,13 +1,15 @@
 """The interface of a KV cache, and the values that pass through it."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvactors._base.sequences import common_prefix as common_prefix
 from kvactors.events import Kernels, KvUse
 from kvactors.options import Options
 
@@ -21,9 +23,11 @@ Copying = Generator[int, None, T]
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
+    """What one backend can do, as the scheduler and the router see it."""
+
     kind: str
     context: int
-    """The longest log it can serve, by the model's limit and the KV budget."""
+    """The longest log that the backend can serve, by the model's limit and the KV budget."""
     budget: int
     bytes_per_token: int
     layout: str
@@ -31,11 +35,15 @@ class Capabilities:
     rows: int
     """How many conversations one inference advances."""
     active: int
-    """How many can be mid-reply at once."""
+    """How many conversations can be mid-reply at once."""
     chunk: int
     """How many prompt tokens one inference takes."""
     shares: bool = False
     """Whether conversations share the KV of a common prefix."""
+    drafts: bool = False
+    """Whether a step may feed tokens that are then not kept."""
+    keeps_logits: bool = False
+    """Whether a slot needs the logits after its last token, as taking that token back would be costly."""
     kernels: Kernels = "stock"
     kernels_note: str = ""
 
@@ -51,6 +59,11 @@ class CacheKey(NamedTuple):
     def of(cls, options: Options) -> "CacheKey":
         return cls(options.cache_salt or "", tuple(options.encoder_tokens or ()))
 
+    @property
+    def tenant(self) -> str:
+        """The salt up to its first "/". Tenants get equal shares of a device."""
+        return self.salt.partition("/")[0]
+
 
 NO_KEY = CacheKey()
 
@@ -58,14 +71,15 @@ NO_KEY = CacheKey()
 class SequenceCache:
     """One conversation's KV: that of the first `length` tokens of the log it was last aligned with."""
 
-    __slots__ = ("key", "length", "next_logits")
+    __slots__ = ("boundaries", "key", "length", "next_logits")
 
     def __init__(self, key: CacheKey = NO_KEY) -> None:
         self.key = key
         self.length = 0
         self.next_logits: tuple[int, Logits] | None = None
-        """A length, and the logits after that many tokens. A cache that cannot trim keeps them, because
-        it could not take its last token back to compute them again."""
+        """A length, and the logits after that many tokens. See `Capabilities.keeps_logits`."""
+        self.boundaries: Tokens = ()
+        """The lengths that the log is likely to be cut back to, in rising order."""
 
     def clear(self) -> None:
         self.length, self.next_logits = 0, None
@@ -133,12 +147,19 @@ class KvCache(ABC, Generic[S]):
 
     cut_tokens = 1
     """What is left after a cut is a multiple of this many tokens."""
-    can_checkpoint = False
-    """Whether a slot that cannot be trimmed goes back to where `checkpoint` was called."""
+    saves_state = False
+    """Whether a cut goes back to a saved state. One is saved wherever a run of tokens starts."""
 
     def __init__(self, capabilities: Capabilities, *, can_trim: bool, can_copy: bool) -> None:
         self.capabilities = capabilities
-        self.can_trim, self.can_copy = can_trim, can_copy
+        self._trust(can_trim, can_copy)
+
+    @property
+    def can_checkpoint(self) -> bool:
+        return self.saves_state
+
+    def checkpoint(self, slot: S) -> None:
+        pass
 
     def restorable(self, held: int, wanted: int) -> int:
         """The longest prefix, of at most `wanted` tokens, that KV for `held` tokens can be cut back to."""
@@ -146,9 +167,13 @@ class KvCache(ABC, Generic[S]):
 
     def distrust(self, *, trims: bool, copies: bool) -> None:
         """Replay from now on, where trimming or copying KV has proved wrong."""
-        self.can_trim &= not trims
-        self.can_copy &= not copies
-        self.can_checkpoint &= not (trims or copies)
+        self._trust(self.can_trim and not trims, self.can_copy and not copies)
+        self.saves_state &= not (trims or copies)
+
+    def set_budget(self, budget: int) -> None:
+        """Lowers the budget of a cache that is still empty, and the context to what then fits."""
+        context = bisect_right(range(1, self.capabilities.context + 1), budget, key=self.cost)
+        self.capabilities = replace(self.capabilities, budget=budget, context=context)
 
     @abstractmethod
     def open(self, key: CacheKey = NO_KEY) -> S: ...
@@ -159,6 +184,14 @@ class KvCache(ABC, Generic[S]):
     @abstractmethod
     def align(self, slot: S, tokens: Tokens) -> None:
         """Make `slot` hold the longest restorable prefix of `tokens`."""
+
+    def align_for_logits(self, slot: S, tokens: Tokens, wanted: int) -> None:
+        """Aligns `slot` short of position `wanted`, or just past it if it has kept that position's logits."""
+        if slot.next_logits and slot.next_logits[0] == wanted + 1:
+            self.align(slot, tokens[: wanted + 1])
+            if slot.next_logits and slot.length > wanted:
+                return
+        self.align(slot, tokens[:wanted])
 
     @abstractmethod
     def activate(self, slot: S, length: int, promised: int) -> bool:
@@ -173,6 +206,14 @@ class KvCache(ABC, Generic[S]):
     def reserve(self, slot: S, count: int) -> bool:
         """Make room for `count` more tokens, unless the active slots leave none or the slot lost its KV."""
 
+    def reserve_draft(self, slot: S, count: int, drafted: int) -> bool:
+        """As `reserve`, for `count` tokens and then `drafted` more, of which any first part may be kept."""
+        return self.reserve(slot, count + drafted)
+
+    def longest_row(self, slot: S) -> int:
+        """The most tokens that `slot` should be fed in its next step."""
+        return self.capabilities.chunk
+
     @abstractmethod
     def locate(self, row: Row) -> Any:
         """Where the model runner is to read and write this row's KV."""
@@ -180,9 +221,6 @@ class KvCache(ABC, Generic[S]):
     def commit(self, slot: S, tokens: list[int]) -> None:
         """Keep `tokens`, which are the start of what the row fed."""
         slot.length += len(tokens)
-
-    def checkpoint(self, slot: S) -> None:
-        """Keep what it takes to cut an active slot back to its present length, if there is room for that."""
 
     @abstractmethod
     def cost(self, length: int) -> int:
@@ -220,6 +258,21 @@ class KvCache(ABC, Generic[S]):
     def shutdown(self) -> None:
         """Free what the garbage collector would not."""
 
+    def _trust(self, can_trim: bool, can_copy: bool) -> None:
+        self.can_trim, self.can_copy = can_trim, can_copy
+        # Rejected drafts are trimmed away, and a stateful slot is compacted by copying.
+        self.capabilities = replace(
+            self.capabilities,
+            shares=self.capabilities.shares and can_trim,
+            drafts=can_trim and can_copy,
+            keeps_logits=not can_trim,
+        )
+
+
+def copy_bytes(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """Copies between contiguous arrays without releasing the GIL, as NumPy would."""
+    target.data.cast("B")[:] = source.data.cast("B")
+
 
 def copy_now(copying: Copying[T]) -> T:
     while True:
@@ -228,15 +281,3 @@ def copy_now(copying: Copying[T]) -> T:
         except StopIteration as end:
             result: T = end.value
             return result
-
-
-def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
-    """How many leading items agree. Compares slices, which is far quicker than a loop over them."""
-    a, b = list(a[: len(b)]), list(b[: len(a)])
-    if a == b:
-        return len(a)
-    low, high = 0, len(a)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle)
-    return low

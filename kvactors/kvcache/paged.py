@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from kvactors._base.sequences import common_prefix
 from kvactors.events import BlockChanged, KvUse
 from kvactors.kvcache.base import (
     NO_KEY,
@@ -17,7 +18,6 @@ from kvactors.kvcache.base import (
     Row,
     SequenceCache,
     Tokens,
-    common_prefix,
 )
 from kvactors.kvcache.block_pool import Pages, Pool
 from kvactors.kvcache.offload import OffloadStore
@@ -56,7 +56,8 @@ class PagedCache(KvCache[BlockTable]):
     def distrust(self, *, trims: bool, copies: bool) -> None:
         """Trimming and sharing both rest on copy-on-write here, so either doubt ends both."""
         if trims or copies:
-            self.can_trim = self.can_copy = self.pool.can_offload = False
+            super().distrust(trims=True, copies=True)
+            self.pool.can_offload = False
 
     def open(self, key: CacheKey = NO_KEY) -> BlockTable:
         return BlockTable(key, self.pool.root(key))

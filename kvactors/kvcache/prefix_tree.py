@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from operator import attrgetter
 
-from kvactors.kvcache.base import common_prefix
+from kvactors._base.sequences import common_prefix
 from kvactors.kvcache.offload import OffloadedBlock
 
 _TOKENS = attrgetter("tokens")

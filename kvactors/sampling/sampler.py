@@ -130,7 +130,9 @@ def logprobs(logits: Logits) -> Logits:
 def describe(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
     values = logprobs(logits)
     top = sorted(_largest(values, min(alternatives, len(values))).tolist(), key=lambda i: (-values[i], i))
-    return TokenLogprob(token, float(values[token]), [(i, float(values[i])) for i in top])
+    finite = values[values > -np.inf]
+    entropy = float(-(np.exp(finite) * finite).sum())
+    return TokenLogprob(token, float(values[token]), [(i, float(values[i])) for i in top], entropy)
 
 
 def _largest(values: Logits, count: int) -> Ids:

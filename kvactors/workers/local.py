@@ -5,14 +5,15 @@ from typing import Any
 
 import anyio
 
-from kvactors._base.threads import ThreadPool
+from kvactors._base.fair_pool import FairPool
 from kvactors.backends.devices import plan_devices
-from kvactors.backends.select import BackendSelector, plan_serving
+from kvactors.backends.select import plan_serving
 from kvactors.engine.sequence import SequenceFactory
 from kvactors.events import EventLog
 from kvactors.models import Model, load_model
 from kvactors.settings import Settings
 from kvactors.templates.model_text import ModelText
+from kvactors.workers.loading import BackendLoader
 from kvactors.workers.worker import LocalWorker
 
 logger = logging.getLogger("kvactors")
@@ -23,14 +24,14 @@ class LocalWorkers:
         """Blocks until the devices are ready. `sharers` is how many such groups divide the machine."""
         plan_devices(settings, sharers)  # A mistyped device should not cost a model download.
         self.model = model = model_for(source, settings)
-        self._grammar_pool = ThreadPool("grammar", 2)
+        self._grammar_pool = FairPool("grammar", 2)
         self.workers: list[LocalWorker] = []
         failed: list[str] = []
 
         def start_workers() -> None:
             for plan in plan_serving(model, settings, sharers, failed):
-                selector = BackendSelector(model, plan, settings)
-                self.workers.append(LocalWorker(selector, events, self._grammar_pool))
+                loader = BackendLoader(model, plan, settings)
+                self.workers.append(LocalWorker(loader, events, self._grammar_pool))
 
         try:
             start_workers()

@@ -7,10 +7,10 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from kvactors._base.threads import Promise, ThreadPool, start_thread
+from kvactors._base.fair_pool import FairPool
+from kvactors._base.threads import Promise, start_thread
 from kvactors.backends.inference import CANCEL_GRACE
 from kvactors.backends.runner import Fault, Stuck, gist
-from kvactors.backends.select import BackendSelector
 from kvactors.engine.engine import Engine
 from kvactors.engine.jobs import Export, KvOp, Update
 from kvactors.engine.sequence import Sequence, SequenceFactory
@@ -18,6 +18,7 @@ from kvactors.errors import DeviceFailed, KvActorsError, ModelError, as_error
 from kvactors.events import DeviceChanged, DeviceState, DeviceStats, Event, EventLog, KvUse
 from kvactors.kvcache.base import CacheKey, CacheUsage, Tokens
 from kvactors.workers.base import Assignment, Call, Worker
+from kvactors.workers.loading import BackendLoader
 from kvactors.workers.metrics import Meter
 from kvactors.workers.restarts import RestartBudget
 from kvactors.workers.watchdog import Watchdog
@@ -55,19 +56,19 @@ class LocalWorker(Worker):
     sequences: SequenceFactory
     """Set by its owner, who makes it while the device compiles."""
 
-    def __init__(self, factory: BackendSelector, events: EventLog, grammar_pool: ThreadPool) -> None:
-        super().__init__(factory.plan.label)
+    def __init__(self, loader: BackendLoader, events: EventLog, grammar_pool: FairPool) -> None:
+        super().__init__(loader.plan.label)
         self.ready: Promise[None] = Promise()
-        self.plan = factory.plan
+        self.plan = loader.plan
         self._events, self._grammar_pool = events, grammar_pool
-        self._budget, self._restarts = RestartBudget(factory.settings.max_restarts), 0
+        self._budget, self._restarts = RestartBudget(loader.settings.max_restarts), 0
         self._meter, self._watchdog = Meter(), Watchdog()
         # An inference first gets the time to cancel itself, which a restart can follow.
-        self._step_limit = factory.settings.watchdog + CANCEL_GRACE + 1
+        self._step_limit = loader.settings.watchdog + CANCEL_GRACE + 1
         self._commands: SimpleQueue[Command | None] = SimpleQueue()
         self._added: dict[Sequence, Assignment] = {}
         self._exports: dict[int, Call] = {}
-        self._thread = start_thread(partial(self._main, factory), f"kvactors-{self.label}")
+        self._thread = start_thread(partial(self._main, loader), f"kvactors-{self.label}")
 
     def cache_usage(self, seq_id: int) -> CacheUsage:
         return self.engine.cache_usage(seq_id) if self.alive else CacheUsage()
@@ -125,7 +126,7 @@ class LocalWorker(Worker):
 
     def _start(self, assignment: Assignment) -> None:
         if assignment.job.options.constrained:
-            self._grammar_pool.start(partial(self._build, assignment))
+            self._grammar_pool.start(partial(self._build, assignment), assignment.job.options.cache_salt)
         else:
             self._build(assignment)
 
@@ -145,10 +146,10 @@ class LocalWorker(Worker):
     def _apply(self, op: KvOp, call: Call) -> None:
         self._commands.put(Apply(op, call))
 
-    def _main(self, factory: BackendSelector) -> None:
+    def _main(self, loader: BackendLoader) -> None:
         started = time.monotonic()
         try:
-            self.engine = Engine(factory)
+            self.engine = Engine(self.label, loader.settings, loader.load)
             self._emit(self.engine.step().events)  # The block events of the warm-up.
         except BaseException as error:
             self.state = "retired"

@@ -4,13 +4,13 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from kvactors.backends.devices import plan_devices
-from kvactors.backends.select import BackendSelector
 from kvactors.engine.engine import Engine
 from kvactors.engine.jobs import Export, FeedJob, GenerateJob, ScoreJob
 from kvactors.engine.sequence import SequenceFactory
 from kvactors.options import Options
 from kvactors.settings import Settings
 from kvactors.tokenizer.tokenizer import Tokenizer
+from kvactors.workers.loading import BackendLoader
 
 EOS = 2
 
@@ -33,8 +33,8 @@ class Driver:
         settings = Settings.parse({"devices": ["CPU"], "kv_budget": "8MiB"} | settings)
         # Not on the main thread, where a later Ctrl-C would crash: see docs/architecture.md.
         with ThreadPoolExecutor(1) as pool:
-            factory = BackendSelector(model, plan_devices(settings)[0], settings)
-            self.engine = pool.submit(Engine, factory).result()
+            loader = BackendLoader(model, plan_devices(settings)[0], settings)
+            self.engine = pool.submit(Engine, "CPU", settings, loader.load).result()
         self.factory = SequenceFactory(Tokenizer.load(model.tokenizer), model.vocab_size, frozenset([EOS]))
         self.tokens = defaultdict(list)
         self.endings = {}

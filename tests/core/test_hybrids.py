@@ -1,4 +1,4 @@
-"""Models with recurrent state, which go back to a checkpoint where others cut their KV."""
+"""Models with recurrent state, which go back to a saved state where others cut their KV."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ import kvactors as kv
 from kvactors.backends.state import StateLayout
 from kvactors.backends.stateful_cache import REQUEST_BYTES
 from kvactors.events import KvUse
-from kvactors.kvcache.checkpoints import INTERVAL
+from kvactors.kvcache.saved_states import INTERVAL
 from kvactors.models import load_model
 from tests.helpers import LONG, NPU, Oracle, computed, exactly, ids
 from tests.tiny_hybrids import HYBRIDS, write_hybrid
@@ -58,7 +58,7 @@ def test_a_rewind_replays_only_the_last_token_that_stays(hybrid):
         assert check(hybrid, chat, "Something else") == kept - 1
 
 
-def test_messages_that_came_in_one_prompt_each_get_a_checkpoint(hybrid):
+def test_messages_that_came_in_one_prompt_each_get_a_saved_state(hybrid):
     chat = hybrid.spawn(messages=talk(hybrid).messages)
     chat.generate("More", **exactly(2))
     chat.rewind(turns=3)
@@ -86,7 +86,7 @@ def test_redo_costs_nothing(hybrid):
     assert check(hybrid, chat, "Go on") == length - 1
 
 
-def test_a_cut_within_a_long_message_goes_back_to_a_regular_checkpoint(hybrid):
+def test_a_cut_within_a_long_message_goes_back_to_a_regular_saved_state(hybrid):
     chat = hybrid.spawn()
     chat.generate(tokens=ids(2 * INTERVAL - 5), **exactly(20))
     for to, kept in (2 * INTERVAL + 9, 2 * INTERVAL), (INTERVAL + 99, INTERVAL), (99, 0):
@@ -101,7 +101,7 @@ def test_a_cancelled_reply_keeps_its_prompt(hybrid):
     assert check(hybrid, chat, "Enough") >= start_of(chat, -3) - 1
 
 
-def test_forks_share_checkpoints_that_outlive_their_parent(hybrid):
+def test_forks_share_saved_states_that_outlive_their_parent(hybrid):
     def used():
         return hybrid.stats().devices[0].kv.device
 
@@ -148,7 +148,7 @@ def test_a_parked_conversation_still_rewinds(hybrid, order):
     assert check(hybrid, chat.fork(), "One way") == check(hybrid, chat, "Another") == kept - 1
 
 
-def test_snapshots_keep_the_state_and_the_checkpoints(hybrid, tmp_path):
+def test_snapshots_keep_the_state_and_the_saved_states(hybrid, tmp_path):
     chat = talk(hybrid, 6)
     chat.save(tmp_path / "chat.kva")
     loaded = hybrid.load(tmp_path / "chat.kva")
@@ -165,7 +165,7 @@ def test_a_fed_prompt_is_saved_with_its_logits(hybrid, tmp_path):
     assert check(hybrid, hybrid.load(tmp_path / "chat.kva")) == 40
 
 
-def test_a_saved_world_and_a_store_keep_checkpoints(models, tmp_path):
+def test_a_saved_world_and_a_store_keep_saved_states(models, tmp_path):
     with kv.start(models["qwen3_5"], store=tmp_path / "store", **PRECISE) as rt:
         chat = rt.open("alice", messages=talk(rt).messages)
         chat.generate("Hello", **exactly(3))
@@ -177,7 +177,7 @@ def test_a_saved_world_and_a_store_keep_checkpoints(models, tmp_path):
             assert check(rt, each, "Instead") == kept - 1
 
 
-def test_checkpoints_stay_within_the_budget_and_give_way(models):
+def test_saved_states_stay_within_the_budget_and_give_way(models):
     layout = StateLayout(models["qwen3_5"].read_graph(), "f32")
     budget = 2 * (REQUEST_BYTES + layout.size(300)) + 10 * layout.fixed_bytes
     peaks = []
@@ -238,7 +238,7 @@ def test_a_model_that_masks_would_mislead_is_cut_by_copying(models):
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
-def test_the_self_check_finds_checkpoints_that_do_not_restore(models, name, tmp_path, monkeypatch, caplog):
+def test_the_self_check_finds_saved_states_that_do_not_restore(models, name, tmp_path, monkeypatch, caplog):
     write = StateLayout.write
     monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path))
     monkeypatch.setattr(StateLayout, "write", lambda *args: args[-1] and write(*args))
@@ -258,7 +258,7 @@ def test_by_default_it_starts_quietly_on_the_kernels(models, name, weights, capl
         chat = talk(rt, 2)
         chat.rewind()
         Oracle(rt).check(chat, "Instead")
-        assert (chat.engine, rt.stats().devices[0].kernels, caplog.text) == ("stateful", "native", "")
+        assert (chat.engine, rt.stats().devices[0].kernels, caplog.text) == ("stateful", "stock", "")
 
 
 @pytest.mark.parametrize("asked", [{"engine": "paged"}, {"devices": [NPU]}], ids=["paged", "npu"])

@@ -7,7 +7,7 @@ import pytest
 
 from kvactors.engine.queues import PRIORITY_STEPS, TIME_SLICE
 from kvactors.models import load_model
-from tests.core.direct import Driver, generate, score
+from tests.core.direct import Driver, feed, generate, score
 from tests.hash_engine import PAGE_BYTES, audit
 from tests.helpers import ids
 
@@ -44,7 +44,7 @@ def test_a_long_reply_is_preempted_after_its_time_slice(model, hashed):
     driver.add(0, generate([5], TIME_SLICE + 50))
     driver.add(1, generate([6], 2))
     driver.drain()
-    assert (driver.batches.index([1]), len(driver.tokens[0])) == (TIME_SLICE, TIME_SLICE + 50)
+    assert (driver.batches.index([1]), len(driver.tokens[0])) == (TIME_SLICE + 1, TIME_SLICE + 50)
 
 
 def test_stateful_conversations_take_turns_by_weight(model):
@@ -145,4 +145,70 @@ def test_aborted_sequences_do_not_pile_up_behind_one_that_waits(model, hashed):
         driver.add(min(n, 2), generate([5], 2000))
         if n % 100 == 0:
             driver.step()
-    assert len(driver.engine._queues._heap) < 100
+    assert len(driver.engine._queues._tenants[""]._heap) < 100
+
+
+@pytest.mark.parametrize(("prompt", "reply", "pages"), [(300, 1, 80), (150, 400, 140), (8, 400, 150)])
+def test_jobs_that_do_not_fit_together_all_finish_and_replay_little(
+    model, hashed, monkeypatch, prompt, reply, pages
+):
+    monkeypatch.setattr("kvactors.engine.queues.TIME_SLICE", 16)
+    driver = Driver(model, kv_budget=pages * PAGE_BYTES, host_budget=0, disk_budget=0, prefill_chunk=4)
+    for n in range(4):
+        driver.add(n, generate(ids(prompt, n), reply, cache_salt="ab"[n % 2]))
+    driver.drain()
+    assert [len(driver.tokens[n]) for n in range(4)] == [reply] * 4
+    assert driver.engine.totals.computed <= 4 * (prompt + reply) * (1 if reply == 1 else 3)
+
+
+def test_long_prompts_on_the_stateful_engine_are_computed_once(model, monkeypatch):
+    monkeypatch.setattr("kvactors.engine.queues.TIME_SLICE", 2)
+    driver = Driver(
+        model, engine="stateful", kv_budget=400_000, host_budget=0, disk_budget=0, prefill_chunk=8
+    )
+    for n in range(3):
+        driver.add(n, generate(ids(64, n), 1))
+    driver.drain()
+    assert driver.engine.totals.computed == 3 * 64
+
+
+def test_choices_do_not_each_replay_a_prompt_that_others_evict(model, hashed):
+    driver = Driver(model, kv_budget=30 * PAGE_BYTES, host_budget=0, disk_budget=0, max_batch=4)
+    for n in range(2):
+        driver.add(n, score(ids(100, n), [ids(2, choice) for choice in range(30)]))
+    driver.drain()
+    assert driver.engine.totals.computed <= 2 * (2 * 100 + 30 * 2)
+
+
+@pytest.mark.parametrize(
+    ("flood", "settings"),
+    [
+        (lambda n: generate([5], 4000, cache_salt="a"), {}),
+        (lambda n: generate([5], 4000, cache_salt=f"a/{n}", priority=4), {}),
+        (lambda n: feed(ids(900, n), cache_salt="a"), {}),
+        (lambda n: generate(ids(40, n), 100, cache_salt="a"), {"kv_budget": 100 * PAGE_BYTES}),
+    ],
+    ids=["samples", "urgent-with-many-salts", "long-prompts", "full-budget"],
+)
+def test_beside_a_flood_another_tenant_gets_its_first_token_at_once(model, hashed, flood, settings):
+    driver = Driver(model, max_batch=8, **settings)
+    for n in range(1, 33):
+        driver.add(n, flood(n))
+    for _ in range(10):
+        driver.step()
+    driver.add(0, generate(ids(70), 1, cache_salt="b"))
+    for _ in range(2):
+        driver.step()
+    assert 0 in driver.endings
+
+
+@pytest.mark.parametrize("engine", ["paged", "stateful"])
+def test_tenants_get_equal_shares_however_many_jobs_they_have(model, engine):
+    driver = Driver(model, engine=engine, max_batch=6)
+    for n in range(20):
+        driver.add(n, generate([5 + n], 50, cache_salt="a" if n < 17 else "b"))
+        driver.step()
+    for _ in range(20):
+        driver.step()
+    served = Counter(n < 17 for batch in driver.batches[-20:] for n in batch)
+    assert served[True] == served[False]

@@ -1,19 +1,19 @@
-"""Which checkpoints of recurrent state are kept, and their packed form."""
+"""Which saved states of recurrent state are kept, and their packed form."""
 
 import numpy as np
 import pytest
 
-from kvactors.kvcache.checkpoints import INTERVAL, MIN_KEPT, Checkpoint, SlotCopy, without_one
+from kvactors.kvcache.saved_states import INTERVAL, MIN_KEPT, SavedState, SlotCopy, without_one
 
 SIZE = 8
 
 
 def at(*lengths):
-    return [Checkpoint(length, np.full(SIZE, length % 251, np.uint8)) for length in lengths]
+    return [SavedState(length, np.full(SIZE, length % 251, np.uint8)) for length in lengths]
 
 
-def lengths(checkpoints):
-    return [each.length for each in checkpoints]
+def lengths(saved_states):
+    return [each.length for each in saved_states]
 
 
 def test_thinning_keeps_the_last_turn_and_spreads_the_rest_towards_the_end():
@@ -36,9 +36,9 @@ def test_a_copy_takes_along_as_many_as_weigh_what_its_state_does(state_size, kep
     logits, state = np.arange(5, dtype=np.float32), np.ones(state_size, np.uint8)
     copy = SlotCopy([0] * 100, state, at(*range(10, 101, 10)), logits).thinned()
     back = SlotCopy.unpack(copy.tokens, copy.pack(), state_size, SIZE)
-    assert len(back.checkpoints) == kept
-    assert [each.data.tolist() for each in back.checkpoints] == [
-        [n] * SIZE for n in lengths(copy.checkpoints)
+    assert len(back.saved_states) == kept
+    assert [each.data.tolist() for each in back.saved_states] == [
+        [n] * SIZE for n in lengths(copy.saved_states)
     ]
     assert (back.state.tolist(), back.logits.tolist()) == (state.tolist(), logits.tolist())
 
