@@ -13,6 +13,7 @@ from .models import MODELS
 from .prompts import QUESTIONS, read_questions
 from .results import Results, merge
 from .runtimes import RUNTIMES
+from .summary import missed_targets
 from .workloads import WORKLOADS
 
 
@@ -38,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"any of accuracy, {', '.join(WORKLOADS)}; a hyphen's prefix selects all that have it",
     )
     add("--runtimes", nargs="+", choices=list(RUNTIMES), default=list(RUNTIMES))
-    add("--models", nargs="+", choices=list(MODELS), default=list(MODELS), help="sizes of SmolLM2")
+    add("--models", nargs="+", choices=list(MODELS), default=list(MODELS), help="a size is SmolLM2's")
     add("--rounds", type=_positive, default=3, help="each in new processes (default: %(default)s)")
     add("--first-round", type=_positive, default=1, help="to continue an earlier run's rounds")
     add("--laps", type=_positive, default=1, help="timings of each decode rate in a round, on one prefill")
@@ -88,7 +89,7 @@ def main() -> int:
     if any(process.measurements for process in results.processes):
         chart.draw(results, args.out / f"peers.{args.chart}")
     print(markdown)
-    return 1 if results.failures else 0
+    return 1 if results.failures or missed_targets(results) else 0
 
 
 if __name__ == "__main__":

@@ -25,12 +25,12 @@ ROOM = 4096
 
 class Job(msgspec.Struct, frozen=True):
     runtime: str
-    checkpoint: str
+    source: str
     threads: int
 
 
 def measure(job: Job) -> Accuracy:
-    files, runtime = ModelFiles(Path(job.checkpoint)), RUNTIMES[job.runtime]
+    files, runtime = ModelFiles(Path(job.source)), RUNTIMES[job.runtime]
     if not files.texts.exists():
         _write_reference(files)
     texts = msgspec.json.decode(files.texts.read_bytes(), type=list[list[int]])
@@ -57,8 +57,8 @@ def _write_reference(files: ModelFiles) -> None:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(files.checkpoint, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(files.checkpoint, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(files.source, padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(files.source, dtype=torch.float32)
     # Scoring a large model takes minutes on a small machine, so it gets every other prompt.
     prompts = ACCURACY_PROMPTS[:: 2 if model.num_parameters() > 1e9 else 1]
     # Not the chat template, whose system prompt would be scored again in every text.

@@ -8,15 +8,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from .results import Results
-from .runtimes import COMPARISONS
 from .summary import Row, number, summarise
 
 COLOURS = {
     "kvactors": "#0072b2",
-    "kvactors-inexact": "#8ec9ee",
+    "kvactors-stateful": "#8ec9ee",
     "genai": "#e69f00",
     "llama.cpp": "#8c8c8c",
     "kvactors-int4": "#0072b2",
+    "kvactors-Q4_K_M": "#0072b2",
+    "genai-int4": "#e69f00",
     "llama.cpp-Q4_0": "#8c8c8c",
     "llama.cpp-Q4_K_M": "#bdbdbd",
 }
@@ -26,7 +27,7 @@ COLUMNS = 3
 
 
 def draw(results: Results, path: Path) -> None:
-    rows = [row for comparison in COMPARISONS for row in summarise(results, comparison)]
+    rows = summarise(results)
     columns = min(COLUMNS, len(rows))
     lines = ceil(len(rows) / columns)
     canvas = Canvas(figsize=(4.5 * columns, 1.45 * lines + 0.5), layout="constrained")

@@ -1,4 +1,4 @@
-"""Writes a Llama checkpoint as the bf16 GGUF file that llama.cpp's quantiser starts from."""
+"""Writes a Llama source as the bf16 GGUF file that llama.cpp's quantiser starts from."""
 
 import json
 from pathlib import Path
@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 
-def write_gguf(checkpoint: Path, target: Path) -> None:
+def write_gguf(source: Path, target: Path) -> None:
     """Matrices stay bf16 and norms become f32, as with llama.cpp's own converter."""
-    config = json.loads((checkpoint / "config.json").read_text())
+    config = json.loads((source / "config.json").read_text())
     if config["model_type"] != "llama" or config.get("rope_scaling"):
-        raise ValueError(f"{checkpoint} is not a plain Llama model, the only kind this writer converts.")
+        raise ValueError(f"{source} is not a plain Llama model, the only kind this writer converts.")
     writer = gguf.GGUFWriter(target, "llama")
     _add_shape(writer, config)
-    _add_vocabulary(writer, checkpoint, config)
+    _add_vocabulary(writer, source, config)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for shard in sorted(checkpoint.glob("*.safetensors")):
+    for shard in sorted(source.glob("*.safetensors")):
         for name, weight in load_file(shard).items():
             if name.endswith("q_proj.weight"):
                 weight = _pair_rotary_rows(weight, config["num_attention_heads"])
@@ -61,9 +61,9 @@ def _add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Path, config: dict[str, Any]) -> None:
+def _add_vocabulary(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]) -> None:
     # The workloads pass ids, but every runtime's start-up time should include loading a tokenizer.
-    tokenizer = json.loads((checkpoint / "tokenizer.json").read_text(encoding="utf-8"))
+    tokenizer = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
     added = {entry["id"]: entry["content"] for entry in tokenizer["added_tokens"]}
     pieces = {token: piece for piece, token in tokenizer["model"]["vocab"].items()} | added
     ids = range(config["vocab_size"])

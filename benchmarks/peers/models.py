@@ -1,26 +1,61 @@
-"""Where a model's files lie, in each runtime's format."""
+"""The models that are measured, and where a model's files lie in each runtime's format."""
 
-import json
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
+
+@dataclass(frozen=True)
+class Subject:
+    repository: str | None
+    """None for the hybrid, which has Qwen3.5-0.8B's shape and random weights."""
+    room: int
+    """KV room in tokens: enough for all of its workloads, even on a runtime that shares nothing."""
+    draft: str | None = None
+    """The model that drafts for it. Without one, speculation looks tokens up in known text."""
+    scored: bool = True
+    """Whether accuracy is measured on it."""
+    rewinds: bool = True
+    """Whether every runtime can rewind it."""
+
+
 MODELS = {
-    "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "135M": Subject("HuggingFaceTB/SmolLM2-135M-Instruct", 12_288),
+    "360M": Subject("HuggingFaceTB/SmolLM2-360M-Instruct", 12_288),
+    "1.7B": Subject("HuggingFaceTB/SmolLM2-1.7B-Instruct", 4096, draft="135M"),
+    "experts": Subject("ibm-granite/granite-3.1-1b-a400m-instruct", 4096, scored=False),
+    # kvactors takes recurrent state out of its KV budget too, so this room is larger.
+    "hybrid": Subject(None, 131_072, scored=False, rewinds=False),
+}
+CACHE = user_cache_path("kvactors-bench")
+_QWEN3_5 = {
+    "vocab_size": 248_320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "tie_word_embeddings": True,
 }
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    checkpoint: Path
+    source: Path
     """The hub's snapshot. Its name is the revision, so a new revision gets new conversions."""
 
     @property
     def cache(self) -> Path:
-        return user_cache_path("kvactors-bench") / self.checkpoint.name
+        return CACHE / self.source.name
 
     def export(self, weights: str) -> Path:
         return self.cache / f"optimum-{weights}"
@@ -41,14 +76,34 @@ class ModelFiles:
     def accuracy(self, peer: str) -> Path:
         return self.cache / f"{peer}.accuracy.json"
 
-    def f16_bytes_per_token(self) -> int:
-        config = json.loads((self.checkpoint / "config.json").read_text())
-        head_size = config["hidden_size"] // config["num_attention_heads"]
-        # A key and a value in each layer, of two bytes a number.
-        return 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size * 2
+    def token_bytes(self, runtime: str) -> Path:
+        """A file that says how many bytes of KV one of kvactors' runtimes takes for a token."""
+        return self.cache / f"{runtime}.token-bytes"
 
 
 def download(model: str) -> ModelFiles:
     from huggingface_hub import snapshot_download  # Not at the top: measured processes import this module.
 
-    return ModelFiles(Path(snapshot_download(MODELS[model], allow_patterns=["*.json", "*.safetensors"])))
+    if (repository := MODELS[model].repository) is None:
+        return ModelFiles(made_once(CACHE / "random" / model, _write_hybrid))
+    return ModelFiles(Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors"])))
+
+
+def made_once(target: Path, write: Callable[[Path], None]) -> Path:
+    """Writes `target` unless it exists. It appears only when it is whole."""
+    if not target.exists():
+        draft = target.with_name(f"{target.name}.partial")
+        shutil.rmtree(draft, ignore_errors=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write(draft)
+        draft.rename(target)
+    return target
+
+
+def _write_hybrid(folder: Path) -> None:
+    from tests.tiny_hybrids import QWEN3_5, write_hybrid
+
+    rope = QWEN3_5["rope_parameters"] | {"mrope_section": [11, 11, 10]}
+    write_hybrid(folder, QWEN3_5 | _QWEN3_5 | {"rope_parameters": rope})
+    for path in download("135M").source.glob("tokenizer*.json"):  # The workloads' text needs a real one.
+        shutil.copyfile(path, folder / path.name)

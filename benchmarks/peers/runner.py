@@ -18,13 +18,11 @@ import psutil
 from . import accuracy, worker
 from .bandwidth import read_bandwidth
 from .convert import convert
-from .models import ModelFiles, download
+from .models import MODELS, ModelFiles, download
 from .results import Accuracy, Process, Results
 from .runtimes import RUNTIMES
-from .workloads import ROOM, WORKLOADS, Workload
-
-SPECULATORS = ("kvactors", "genai")
-"""llama.cpp's speculation lives in its server and examples, not in the C API."""
+from .targets import COMPARISONS, MAX_DIVERGENCE
+from .workloads import WORKLOADS, Workload
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 1800
@@ -47,10 +45,19 @@ class Plan:
     prompts: str | None
 
     def selected(self, model: str, runtime: str) -> list[Workload]:
-        return [w for w in self.workloads if model in w.models and runtime in w.runtimes]
+        listed = _listed(model, runtime)
+        return [w for w in self.workloads if w.name in listed and runtime not in w.without]
 
     def entrants(self, model: str) -> list[str]:
-        return [runtime for runtime in self.runtimes if self.accuracy or self.selected(model, runtime)]
+        scored = self.accuracy and MODELS[model].scored
+        return [
+            name for name in self.runtimes if (scored and _listed(model, name)) or self.selected(model, name)
+        ]
+
+
+def _listed(model: str, runtime: str) -> set[str]:
+    """The workloads on which some comparison needs that runtime."""
+    return {name for each in COMPARISONS if runtime in each.runtimes for name in each.targets.get(model, ())}
 
 
 @dataclass
@@ -88,26 +95,26 @@ def _prepare(plan: Plan, model: str, files: ModelFiles, name: str, results: Resu
     """Converts the model, measures its accuracy, and warms every cache that a start-up reads."""
     runtime, started = RUNTIMES[name], perf_counter()
     print(f"{model}, {name}: preparing", end="", file=sys.stderr, flush=True)
-    weights = convert(files, runtime)
-    results.weight_bytes[model][name] = weights.stat().st_size
+    results.weight_bytes[model][name] = convert(files, runtime)
+    if (draft := _draft(model)) and any(each.speculative for each in plan.selected(model, name)):
+        convert(draft, runtime)
 
-    job = accuracy.Job(name, str(files.checkpoint), plan.threads)
-    if not runtime.ours:
-        if not (cached := files.accuracy(name)).exists():
-            cached.write_bytes(msgspec.json.encode(_spawn(job, Accuracy)))
-        results.accuracy[model][name] = msgspec.json.decode(cached.read_bytes(), type=Accuracy)
-        with weights.open("rb") as file:
-            while plan.selected(model, name) and file.read(2**20):  # Into the page cache.
-                pass
-    elif plan.accuracy:
-        results.accuracy[model][name] = _spawn(job, Accuracy)
-    else:
-        # A first start, such as the one above, builds the kernels and packs the weights.
-        _spawn(worker.Job(name, model, str(files.checkpoint), plan.threads, ROOM[model]), Process)
+    if MODELS[model].scored and (plan.accuracy or not runtime.ours):
+        if runtime.ours or not files.accuracy(name).exists():
+            job = accuracy.Job(name, str(files.source), plan.threads)
+            files.accuracy(name).write_bytes(msgspec.json.encode(_spawn(job, Accuracy)))
+        results.accuracy[model][name] = msgspec.json.decode(files.accuracy(name).read_bytes(), type=Accuracy)
+    if plan.selected(model, name):  # A start reads the weights into the page cache, and packs ours.
+        _spawn(worker.Job(name, model, str(files.source), plan.threads, MODELS[model].room), Process)
 
-    if (found := results.accuracy[model].get(name)) and found.mean > runtime.max_divergence:
-        results.failures.append(f"{model}, {name}: KL {found.mean:.4f} is above {runtime.max_divergence}")
+    limit = MAX_DIVERGENCE.get((name, model), runtime.max_divergence)
+    if (found := results.accuracy[model].get(name)) and found.mean > limit:
+        results.failures.append(f"{model}, {name}: KL {found.mean:.4f} is above {limit}")
     print(f" ({perf_counter() - started:.0f} s){f': KL {found.mean:.4f}' if found else ''}", file=sys.stderr)
+
+
+def _draft(model: str) -> ModelFiles | None:
+    return download(name) if (name := MODELS[model].draft) else None
 
 
 def _time(job: worker.Job, results: Results) -> None:
@@ -137,15 +144,19 @@ def _others_cpu_seconds() -> float:
 
 def _jobs(plan: Plan, model: str, files: ModelFiles, round_: int, scratch: Path) -> Iterator[worker.Job]:
     runtimes = [runtime for runtime in plan.runtimes if plan.selected(model, runtime)]
+    draft = _draft(model)
     # Each round starts with another runtime, so that a drifting machine favours none.
     turn = (round_ - 1) % max(len(runtimes), 1)
     for runtime in runtimes[turn:] + runtimes[:turn]:
-        for share in _shares(plan.selected(model, runtime), runtime, ROOM[model]):
+        # llama.cpp looks tokens up only in its server and examples, not in the C API.
+        speculates = draft is not None or RUNTIMES[runtime].driver != "llama"
+        for share in _shares(plan.selected(model, runtime), MODELS[model].room, speculates):
             yield worker.Job(
                 runtime=runtime,
                 model=model,
-                checkpoint=str(files.checkpoint),
+                source=str(files.source),
                 threads=plan.threads,
+                draft=str(draft.source) if draft and share.speculate else None,
                 round=round_,
                 laps=plan.laps,
                 saved=str(scratch / f"{runtime}-{round_}.saved"),
@@ -154,7 +165,7 @@ def _jobs(plan: Plan, model: str, files: ModelFiles, round_: int, scratch: Path)
             )
 
 
-def _shares(workloads: list[Workload], runtime: str, room: int) -> list[_Share]:
+def _shares(workloads: list[Workload], room: int, speculates: bool) -> list[_Share]:
     """Workloads share a process unless they need another KV room, speculation, or a fresh process."""
     main, speculating, apart = _Share(room, False), _Share(room, True), []
     for workload in workloads:
@@ -164,7 +175,7 @@ def _shares(workloads: list[Workload], runtime: str, room: int) -> list[_Share]:
             apart.append(_Share(workload.room or room, False, [workload.name]))
         else:
             main.workloads.append(workload.name)
-        if workload.speculative and runtime in SPECULATORS:
+        if workload.speculative and speculates:
             speculating.workloads.append(workload.name)
     return [share for share in (main, speculating, *apart) if share.workloads or share.prepare]
 

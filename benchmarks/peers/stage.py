@@ -35,6 +35,7 @@ class Stage:
     saved: Path
     """Where one process leaves a conversation for the next."""
     questions: list[list[str]]
+    rewinds: bool = True
     _primed: tuple[int, list[Any]] = (0, [])
 
     def clear(self, width: int, *, related: bool = False) -> None:
@@ -61,7 +62,7 @@ class Stage:
         Prefill is slow and not what their users time, so neighbouring workloads get the same ones, rewound.
         """
         primed_length, chats = self._primed
-        if (len(chats), primed_length) == (count, length):
+        if self.rewinds and (len(chats), primed_length) == (count, length):
             for chat in chats:
                 self.driver.rewind(chat, length)
             self.prefill([(chat, []) for chat in chats])

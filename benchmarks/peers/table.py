@@ -5,9 +5,9 @@ from itertools import product
 
 from .models import MODELS
 from .results import Results
-from .runtimes import COMPARISONS, RUNTIMES, Comparison
-from .summary import Figure, Row, number, summarise
-from .workloads import ROOM
+from .runtimes import RUNTIMES
+from .summary import Figure, Row, missed_targets, number, summarise
+from .targets import COMPARISONS, Comparison
 
 MISSING = "-"
 BUSY = 0.1
@@ -15,10 +15,11 @@ BUSY = 0.1
 
 
 def render(results: Results) -> str:
-    rows = [row for comparison in COMPARISONS for row in summarise(results, comparison)]
+    rows = summarise(results)
     sections = [
         f"{results.machine}. Threads: {results.threads}.",
         *(f"**Failed:** {failure}" for failure in results.failures),
+        *(f"**Missed:** {miss}" for miss in missed_targets(results)),
         *(
             f"**Disturbed:** round {p.round}, {p.model}, {p.runtime} ({', '.join(p.measurements)}): "
             f"other work took {p.other_load:.2f} CPUs."
@@ -28,7 +29,7 @@ def render(results: Results) -> str:
         _table(
             ["Model", "Runtime", "Weights (MB)", "Positions", "Mean KL", "99th percentile", "Same top token"],
             _accuracy(results),
-            "KL divergence from the f32 checkpoint, in nats, ± the standard error.",
+            "KL divergence from the f32 model, in nats, ± the standard error.",
         ),
         *(_speeds(comparison, rows) for comparison in COMPARISONS),
         *(
@@ -60,9 +61,9 @@ def _accuracy(results: Results) -> Iterable[list[str]]:
 
 def _speeds(comparison: Comparison, rows: list[Row]) -> str:
     return _table(
-        ["Workload", "Unit", "Runs", *comparison.runtimes, *(f"vs {peer}" for peer in comparison.peers)],
+        ["Workload", "Unit", "Runs", *comparison.runtimes, "Over the best", "Target"],
         (_speed(row) for row in rows if row.comparison == comparison),
-        f"With {comparison.name} weights. Each figure is the median of its runs ± half the range. "
+        f"{comparison.name}: each figure is the median of its runs ± half the range. "
         "A ratio above 1 means that kvactors is faster.",
     )
 
@@ -70,8 +71,9 @@ def _speeds(comparison: Comparison, rows: list[Row]) -> str:
 def _speed(row: Row) -> list[str]:
     runs = min(len(figure.values) for figure in (*row.plain.values(), *row.speculating.values()))
     cells = [_cell(row, runtime) for runtime in row.comparison.runtimes]
-    ratios = [f"{number(ratio)}x" if (ratio := row.ratio(peer)) else MISSING for peer in row.comparison.peers]
-    return [row.label, row.workload.unit, str(runs), *cells, *ratios]
+    ratios = "; ".join(f"{number(ratio)}x" for ratio, _ in row.standings())
+    targets = "; ".join(f"{target}x" for _, target in row.standings() if target)
+    return [row.label, row.workload.unit, str(runs), *cells, ratios or MISSING, targets or MISSING]
 
 
 def _cell(row: Row, runtime: str) -> str:
@@ -93,11 +95,11 @@ def _costs(results: Results, rows: list[Row]) -> str:
         processes = [p for p in results.processes if (p.model, p.runtime) == (model, runtime)]
         if not processes:
             continue
-        usual = [p.startup for p in processes if p.room == ROOM[model] and not p.speculate]
+        usual = [p.startup for p in processes if p.room == MODELS[model].room and not p.speculate]
         rounds = {p.round for p in processes}
         peak = Figure([max(p.peak_bytes for p in processes if p.round == n) / 2**20 for n in rounds])
         reading = MISSING
-        if rate := solo.get((model, runtime)):
+        if (rate := solo.get((model, runtime))) and model != "experts":  # A step reads only some experts.
             gigabytes = rate.median * results.weight_bytes[model][runtime] / 1e9
             reading = f"{number(gigabytes)} ({gigabytes / bandwidth.median:.0%})"
         lines.append([model, runtime, _figure(Figure(usual) if usual else None), _figure(peak), reading])

@@ -13,9 +13,9 @@ PARAGRAPHS = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8").s
 class Text:
     """One model's tokenizer and chat template. The same seed gives every runtime the same ids."""
 
-    def __init__(self, checkpoint: Path, seed: int) -> None:
-        self._tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
-        config = json.loads((checkpoint / "tokenizer_config.json").read_text(encoding="utf-8"))
+    def __init__(self, source: Path, seed: int) -> None:
+        self._tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
+        config = json.loads((source / "tokenizer_config.json").read_text(encoding="utf-8"))
         self._template = ImmutableSandboxedEnvironment().from_string(config["chat_template"])
         self.eos: int = self._tokenizer.token_to_id(config["eos_token"])
         self._prose = self.encode("\n\n".join(PARAGRAPHS) + "\n\n")

@@ -9,7 +9,7 @@ import msgspec
 
 from . import drivers
 from .drivers import Decoding, Setup
-from .models import ModelFiles
+from .models import MODELS, ModelFiles
 from .results import Measurement, Process
 from .runtimes import RUNTIMES
 from .stage import Stage
@@ -20,10 +20,12 @@ from .workloads import WORKLOADS
 class Job(msgspec.Struct, frozen=True):
     runtime: str
     model: str
-    checkpoint: str
+    source: str
     threads: int
     room: int
     speculate: bool = False
+    draft: str | None = None
+    """The draft model's folder."""
     round: int = 1
     laps: int = 1
     saved: str = ""
@@ -34,15 +36,16 @@ class Job(msgspec.Struct, frozen=True):
 
 
 def work(job: Job) -> Process:
-    files, runtime = ModelFiles(Path(job.checkpoint)), RUNTIMES[job.runtime]
-    text = Text(files.checkpoint, seed=job.round)
+    files, runtime = ModelFiles(Path(job.source)), RUNTIMES[job.runtime]
+    text = Text(files.source, seed=job.round)
     text.use_part(len(WORKLOADS), len(WORKLOADS) + 1)
     opening = text.passage(8)
 
     started = perf_counter()
-    driver = drivers.module(runtime).start(Setup(runtime, files, job.threads, job.room, job.speculate))
+    draft = ModelFiles(Path(job.draft)) if job.draft else None
+    driver = drivers.module(runtime).start(Setup(runtime, files, job.threads, job.room, job.speculate, draft))
     try:
-        stage = Stage(driver, text, Path(job.saved), job.questions)
+        stage = Stage(driver, text, Path(job.saved), job.questions, MODELS[job.model].rewinds)
         stage.prefill([(driver.open(), opening)])
         startup = perf_counter() - started
         if job.workloads:

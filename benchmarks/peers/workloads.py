@@ -7,14 +7,9 @@ from statistics import median
 from typing import Any, Literal
 
 from .drivers import Decoding
-from .models import MODELS
 from .prompts import EDITS, QUOTES
-from .runtimes import INT4, INT8
 from .stage import Stage, Stopwatch
 from .text import shared_length
-
-ROOM = {"135M": 12_288, "360M": 12_288, "1.7B": 4096}
-"""KV room in tokens: enough for all of a model's workloads, even on a runtime that shares nothing."""
 
 
 @dataclass(frozen=True)
@@ -30,14 +25,14 @@ class Workload:
     definition: str
     unit: Literal["tok/s", "s", "ms"]
     run: Callable[[Stage], Outcome]
-    models: tuple[str, ...] = ("135M",)
-    runtimes: tuple[str, ...] = (INT8.ours, *INT8.peers)
+    without: tuple[str, ...] = ()
+    """Runtimes that sit it out."""
     speculative: bool = False
     """Whether it runs with speculation as well as without."""
     laps: bool = False
     """Whether one process can time it again on the same conversations."""
     room: int | None = None
-    """In place of the model's `ROOM`."""
+    """In place of the model's own room."""
     before: Callable[[Stage], None] | None = None
     """Runs in an earlier process than `run`."""
 
@@ -49,12 +44,12 @@ def decode(stage: Stage, *, width: int, context: int, decoding: Decoding) -> Out
     return Outcome(width * decoding.tokens / watch.total)
 
 
-def prefill(stage: Stage) -> Outcome:
+def prefill(stage: Stage, *, length: int) -> Outcome:
     # A second conversation keeps llama.cpp on flash attention, its quicker setting for a prompt,
     # and takes the first step after the reset off the clock.
     stage.clear(2)
     stage.prefill([(stage.driver.open(), stage.text.passage(2))])
-    chat, prompt, watch = stage.driver.open(), stage.text.passage(512), Stopwatch()
+    chat, prompt, watch = stage.driver.open(), stage.text.passage(length), Stopwatch()
     with watch.lap():
         stage.generate([(chat, prompt)], Decoding(1))
     return Outcome(watch.total)
@@ -77,6 +72,19 @@ def crowd(stage: Stage, *, announced: bool = False) -> Outcome:
             chats = [stage.driver.open() for _ in range(16)]
         for messages in turns:
             stage.generate(list(zip(chats, messages, strict=True)), Decoding(32))
+    return Outcome(watch.total)
+
+
+def town(stage: Stage) -> Outcome:
+    stage.clear(20, related=True)
+    setting, watch = stage.text.passage(256), Stopwatch()
+    chats = [stage.driver.open() for _ in range(20)]
+    stage.prefill([(chat, setting + stage.text.passage(40)) for chat in chats])
+    # Fixed text stands for what was said, so that every runtime reads the same ids.
+    said = [stage.text.passage(12) for _ in chats]
+    heard = [[token for line in said if line is not own for token in line] for own in said]
+    with watch.lap():
+        stage.generate(list(zip(chats, heard, strict=True)), Decoding(12, 0.7))
     return Outcome(watch.total)
 
 
@@ -185,8 +193,6 @@ def _rate(replies: list[list[int]], watch: Stopwatch) -> Outcome:
     return Outcome(sum(map(len, replies)) / watch.total, replies)
 
 
-_SMALL = ("135M", "360M")
-
 # In running order. Those that share primed conversations are neighbours.
 WORKLOADS = {
     workload.name: workload
@@ -196,8 +202,6 @@ WORKLOADS = {
             "1 conversation, 128 in, 64 out; decode rate",
             "tok/s",
             partial(decode, width=1, context=128, decoding=Decoding(64)),
-            models=tuple(MODELS),
-            runtimes=(INT8.ours, *INT8.peers, *INT4.runtimes),
             laps=True,
         ),
         Workload(
@@ -205,8 +209,6 @@ WORKLOADS = {
             "16 conversations, 128 in, 24 out; decode rate",
             "tok/s",
             partial(decode, width=16, context=128, decoding=Decoding(24)),
-            models=tuple(MODELS),
-            runtimes=INT8.runtimes,
             laps=True,
         ),
         Workload(
@@ -214,30 +216,32 @@ WORKLOADS = {
             "the same at temperature 0.8 with top-p 0.95",
             "tok/s",
             partial(decode, width=16, context=128, decoding=Decoding(24, 0.8, 0.95)),
-            models=_SMALL,
             laps=True,
         ),
         Workload(
             "prefill",
             "1 conversation, 512 in; time to the first token",
             "s",
-            prefill,
-            models=tuple(MODELS),
-            runtimes=INT8.runtimes,
+            partial(prefill, length=512),
         ),
         Workload(
             "crowd",
             "16 start together with one 400-token system prompt; 3 turns of 30 in, 32 out",
             "s",
             crowd,
-            models=_SMALL,
         ),
         Workload(
             "crowd-announced",
             "the same, but the application computes the system prompt first, on the clock, and forks it",
             "s",
             partial(crowd, announced=True),
-            runtimes=("kvactors", "genai"),  # llama.cpp's driver does this in crowd already.
+            without=("llama.cpp",),  # llama.cpp's driver does this in crowd already.
+        ),
+        Workload(
+            "town",
+            "20 agents with 256 tokens in common and 40 of their own; each hears 19 times 12, says 12",
+            "s",
+            town,
         ),
         Workload("fork", "8 branches of a 1,000-token log, 12 in, 32 out", "s", fork),
         Workload(
@@ -268,6 +272,20 @@ WORKLOADS = {
             room=2304,  # Four logs of 544, rounded up to llama.cpp's multiple of 256.
         ),
         Workload(
+            "long-prefill",
+            "1 conversation, 8,000 in; time to the first token",
+            "s",
+            partial(prefill, length=8000),
+            room=16_384,
+        ),
+        Workload(
+            "long-decode",
+            "1 conversation, 8,000 in, 48 out; decode rate",
+            "tok/s",
+            partial(decode, width=1, context=8000, decoding=Decoding(48)),
+            laps=True,
+        ),
+        Workload(
             "revise-regenerate",
             "rewind, change a word of the request, and regenerate up to 48 tokens; 4 requests",
             "tok/s",
@@ -287,7 +305,6 @@ WORKLOADS = {
             "tok/s",
             open_chat,
             speculative=True,
-            runtimes=("kvactors",),
         ),
     )
 }

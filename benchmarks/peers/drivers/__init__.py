@@ -28,6 +28,8 @@ class Setup:
     room: int
     """The size of the KV cache, in tokens."""
     speculate: bool = False
+    draft: ModelFiles | None = None
+    """The model to speculate with. Without one, a runtime looks tokens up in known text."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """kvactors, through its public API and with its default settings."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,6 @@ class Actors:
         self._setup = setup
         self._runtime = _start(setup)
         self._chats: list[Chat] = []
-        charged = self._runtime.stats().devices[0].bytes_per_token
-        if charged != setup.model.f16_bytes_per_token():
-            self._runtime.close()
-            raise RuntimeError(f"kvactors charges {charged} bytes a token, so its room is not the peers'.")
 
     def settings(self) -> dict[str, Any]:
         device = msgspec.structs.asdict(self._runtime.stats().devices[0])
@@ -34,7 +30,7 @@ class Actors:
             "openvino": version("openvino"),
             **{name: value for name, value in device.items() if name.startswith(("engine", "kernels"))},
             "weights": self._setup.runtime.weights,
-            "exact": self._setup.runtime.exact,
+            "KV bytes a token": device["bytes_per_token"],
         }
 
     def reset(self, width: int, related: bool) -> None:
@@ -82,23 +78,26 @@ start = Actors
 
 
 def logits(setup: Setup, texts: list[list[int]]) -> list[NDArray[np.float32]]:
-    def score(tokens: list[int]) -> NDArray[np.float32]:
-        with runtime.spawn() as chat:
-            return np.stack([chat.feed([token]) for token in tokens])
-
-    # `feed` returns only its last token's logits, so the texts go side by side to share their steps.
-    with _start(setup) as runtime, ThreadPoolExecutor(len(texts)) as pool:
-        return list(pool.map(score, texts))
+    with _start(setup) as runtime:
+        return [runtime.spawn().feed(tokens, logits="all") for tokens in texts]
 
 
 def _start(setup: Setup) -> kv.BlockingRuntime:
-    return kv.start(
-        str(setup.model.checkpoint),
+    """The KV budget holds as many tokens as the peers' room, whatever a token takes here."""
+    runtime = setup.runtime
+    start = partial(
+        kv.start,
+        str(setup.model.gguf(runtime.weights) if runtime.reads_gguf else setup.model.source),
         devices=["CPU"],
-        kernels="native",  # As by default, but a fallback would be an error.
-        weights=setup.runtime.weights,
-        exact=setup.runtime.exact,
+        engine=runtime.engine,
+        kernels="native" if runtime.engine == "paged" else "stock",  # As by default, but with no fallback.
         threads=setup.threads,
-        kv_budget=setup.room * setup.model.f16_bytes_per_token(),
-        speculate=setup.speculate,
+        **({} if runtime.reads_gguf else {"weights": runtime.weights}),
     )
+    known = setup.model.token_bytes(f"kvactors-{runtime.engine}")
+    if not known.exists():  # The start that prepares a run finds it out, off the clock.
+        with start() as first:
+            known.parent.mkdir(parents=True, exist_ok=True)
+            known.write_text(str(first.stats().devices[0].bytes_per_token))
+    budget = setup.room * int(known.read_text())
+    return start(kv_budget=budget, speculate=setup.speculate, draft=setup.draft and str(setup.draft.source))

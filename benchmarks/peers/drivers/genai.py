@@ -33,6 +33,7 @@ BLOCK = 32
 PROPERTIES: dict[str, Any] = {"KV_CACHE_PRECISION": "f16"}
 SCHEDULER: dict[str, Any] = {"enable_prefix_caching": True, "max_num_batched_tokens": 256}
 LOOKUP: dict[str, Any] = {"num_assistant_tokens": 5, "max_ngram_size": 3}
+DRAFT: dict[str, Any] = {"num_assistant_tokens": 3}
 
 Log = list[int]
 
@@ -44,11 +45,18 @@ class GenAI:
         for name, value in SCHEDULER.items():
             setattr(scheduler, name, value)
         properties = PROPERTIES | {"INFERENCE_NUM_THREADS": setup.threads}
-        if setup.speculate:
+        self._drafting: dict[str, Any] = {}
+        if setup.draft:
+            draft = setup.draft.export(setup.runtime.weights)
+            properties["draft_model"] = genai.draft_model(
+                draft, "CPU", **properties, scheduler_config=scheduler
+            )
+            self._drafting = DRAFT
+        elif setup.speculate:
             properties["prompt_lookup"] = True
+            self._drafting = LOOKUP
         export = setup.model.export(setup.runtime.weights)
         self._pipeline = genai.ContinuousBatchingPipeline(export, scheduler, "CPU", properties)
-        self._lookup = LOOKUP if setup.speculate else {}
         self._request_ids = count()
 
     def settings(self) -> dict[str, Any]:
@@ -56,7 +64,7 @@ class GenAI:
             name: str(ov.Core().get_property("CPU", name))
             for name in ("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION", "DYNAMIC_QUANTIZATION_GROUP_SIZE")
         }
-        return {"openvino-genai": genai.__version__, **defaults, **PROPERTIES, **SCHEDULER, **self._lookup}
+        return {"openvino-genai": genai.__version__, **defaults, **PROPERTIES, **SCHEDULER, **self._drafting}
 
     def reset(self, width: int, related: bool) -> None:
         """The pipeline holds nothing for a conversation, and evicts old prefixes by itself."""
@@ -96,7 +104,7 @@ class GenAI:
 
     def _config(self, decoding: Decoding, index: int) -> genai.GenerationConfig:
         config = genai.GenerationConfig(
-            max_new_tokens=decoding.tokens, ignore_eos=not decoding.stop_at_eos, **self._lookup
+            max_new_tokens=decoding.tokens, ignore_eos=not decoding.stop_at_eos, **self._drafting
         )
         if decoding.temperature:
             config.do_sample = True

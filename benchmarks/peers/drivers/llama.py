@@ -2,7 +2,8 @@
 
 The library has no scheduler, so this driver is one. It decodes all conversations in one batch, computes
 a prefix that new conversations share once, forks by sequence copy, and swaps the least recently used
-sequence to host memory when it needs a slot. It does not speculate.
+sequence to host memory when it needs a slot. With a draft model it speculates as llama.cpp's server does:
+the draft decodes greedily, and a guess stands if the model draws the same token.
 
 Settings tried, on two cores of an AMD EPYC with AVX512-BF16 and VNNI:
 
@@ -15,7 +16,7 @@ The batch sizes are llama.cpp's defaults.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "unrelated sequences": {"flash_attn_type": llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, "kv_unified": False},
     "related sequences": {"flash_attn_type": llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, "kv_unified": True},
 }
+DRAFTED = 3
+"""Tokens that a draft model guesses for each step."""
 
 
 @dataclass(eq=False)
@@ -178,7 +181,51 @@ class Llama:
         return picked
 
 
-start = Llama
+class Speculating(Llama):
+    """One conversation at a time, with a draft model."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._drafter = Llama(replace(setup, model=setup.draft))
+        self._drafted = self._drafter.open()
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"drafted": DRAFTED}
+
+    def generate(self, turns: Sequence[tuple[Chat, list[int]]], decoding: Decoding) -> list[list[int]]:
+        if len(turns) > 1 or decoding.tokens == 1:
+            replies = super().generate(turns, decoding)
+            self._guess(turns[0][0].tokens, 1)  # The draft reads a prompt when the model does.
+            return replies
+        ((chat, tokens),) = turns
+        chat.tokens += tokens
+        slot, start, sampler = self._slot(chat), len(chat.tokens), Sampler(decoding, decoding.seed)
+        ended = False
+        while not ended and (left := start + decoding.tokens - len(chat.tokens)):
+            last = len(chat.tokens) - 1
+            guesses = self._guess(chat.tokens, min(DRAFTED, left - 1))
+            fed, first = chat.tokens + guesses, min(chat.computed, last)
+            self._context.truncate(slot, first)
+            self._context.decode([Row(slot, at, fed[at], at >= last) for at in range(first, len(fed))])
+            for row, guess in enumerate([*guesses, None], last - first):
+                chat.tokens.append(token := sampler.pick(self._context, row))
+                if (ended := decoding.stop_at_eos and token == self._weights.eos) or token != guess:
+                    break
+            chat.computed = len(chat.tokens) - 1
+        sampler.close()
+        return [chat.tokens[start:]]
+
+    def close(self) -> None:
+        self._drafter.close()
+        super().close()
+
+    def _guess(self, log: list[int], count: int) -> list[int]:
+        self._drafter.rewind(self._drafted, kept := shared_length(log, self._drafted.tokens))
+        return self._drafter.generate([(self._drafted, log[kept:])], Decoding(count))[0]
+
+
+def start(setup: Setup) -> Llama:
+    return Speculating(setup) if setup.draft else Llama(setup)
 
 
 def logits(setup: Setup, texts: list[list[int]]) -> Iterator[NDArray[np.float32]]:
