@@ -1,5 +1,6 @@
 """The properties of the NPU plugin's LLM pipeline, and the weight formats that an NPU takes."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -61,6 +62,15 @@ def npu_properties(given: Mapping[str, Any], workload_type: str) -> dict[str, An
     if wanted and CAN_CONTINUE and 0 < chunk < prompt and properties.get("NPUW_LLM_PREFILL_HINT") != "STATIC":
         properties |= {CONTINUOUS: "YES", CHUNK: chunk}
     return properties
+
+
+def may_continue(device: str, given: Mapping[str, Any]) -> bool:
+    """Whether to try continuous prefill. For Meteor Lake (3720), the compiler is known to fail on it."""
+    platform = given.get("NPU_PLATFORM")
+    if platform is None and given.get("NPUW_DEVICES") != "CPU":
+        with contextlib.suppress(RuntimeError):  # An NPU that does not answer fails later, with its reason.
+            platform = ov.Core().get_property(device, "DEVICE_ARCHITECTURE")
+    return CONTINUOUS in given or "3720" not in str(platform)
 
 
 def _count(properties: Mapping[str, Any], name: str) -> int:

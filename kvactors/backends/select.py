@@ -11,7 +11,7 @@ from kvactors.backends.check.verdicts import verdict_on
 from kvactors.backends.compile import compile_properties
 from kvactors.backends.devices import DevicePlan, plan_devices
 from kvactors.backends.native.candidate import NativeCandidate
-from kvactors.backends.npu_config import CONTINUOUS
+from kvactors.backends.npu_config import CONTINUOUS, may_continue
 from kvactors.backends.runner import Backend, Fault, gist
 from kvactors.backends.stock import NpuCandidate, PagedCandidate, StatefulCandidate, StockCandidate
 from kvactors.errors import InvalidRequest, KvActorsError, ModelError
@@ -35,10 +35,10 @@ def candidates(model: Model, plan: DevicePlan, settings: Settings) -> list[Candi
     if plan.kind == "NPU":
         if plan.engine == "paged":
             raise InvalidRequest("An NPU cannot run the paged engine. Leave its engine unset.")
-        if CONTINUOUS in compile_properties(plan, settings):
-            replaying = replace(plan, properties=plan.properties | {CONTINUOUS: "NO"})
-            found.append(NpuCandidate(model, replaying, settings))
-        return found
+        if CONTINUOUS not in compile_properties(plan, settings):
+            return found
+        replaying = replace(found[0], plan=replace(plan, properties=plan.properties | {CONTINUOUS: "NO"}))
+        return [*found, replaying] if may_continue(plan.name, plan.properties) else [replaying]
     kernels = settings.kernels if plan.kind == "CPU" else "auto"
     found = [
         each for each in found if plan.engine in ("auto", each.engine) and kernels in ("auto", each.kernels)

@@ -24,6 +24,14 @@ PARTITIONED_LAYERS = 12
 class StockCandidate(Candidate):
     kernels = "stock"
 
+    def obstacle(self) -> str | None:
+        built = self.model.built
+        return (
+            "it has experts, which only kvactors' CPU kernels run"
+            if built and built.spec.has_experts
+            else None
+        )
+
     @cached_property
     def _core(self) -> ov.Core:
         return make_core(self.plan, self.model.fingerprint)
@@ -51,7 +59,7 @@ class PagedCandidate(StockCandidate):
     engine, title = "paged", "the paged engine"
 
     def obstacle(self) -> str | None:
-        return self._state_obstacle()
+        return super().obstacle() or self._state_obstacle()
 
     def build(self) -> Backend:
         graph, plan = self.model.read_graph(), self.plan
@@ -108,7 +116,11 @@ class NpuCandidate(StockCandidate):
     engine, title = "npu", "the NPU's pipeline"
 
     def obstacle(self) -> str | None:
-        return self._state_obstacle() or npu_config.format_obstacle(self.model, named=self.plan.required)
+        return (
+            super().obstacle()
+            or self._state_obstacle()
+            or npu_config.format_obstacle(self.model, named=self.plan.required)
+        )
 
     def warn_of_fallback(self, reason: str) -> None:
         logger.warning("%s will replay each turn. Keeping a prefix fails: %s.", self.plan.label, reason)

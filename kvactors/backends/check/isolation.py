@@ -89,9 +89,14 @@ def _picklable(candidate: StockCandidate, folder: Path) -> StockCandidate:
         return partial(read_ir, folder, file)
 
     model, encoder = candidate.model, candidate.model.encoder
+    if model.built:
+        read_graph = model.read_graph
+        read_graph()  # The first call converts the model, which the user should see happen.
+    else:
+        read_graph = partial(read_ir, model.folder) if model.folder else saved(model.read_graph, GRAPH)
     model = replace(
         model,
-        read_graph=partial(read_ir, model.folder) if model.folder else saved(model.read_graph, GRAPH),
+        read_graph=read_graph,
         encoder=encoder and replace(encoder, read_graph=saved(encoder.read_graph, "encoder.xml")),
         tokenizer=None,
     )
