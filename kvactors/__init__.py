@@ -44,10 +44,11 @@ from kvactors.messages import (
     Score,
     Select,
     SetDynamicOptions,
+    SetMeta,
     SetOptions,
 )
 from kvactors.options import Options
-from kvactors.replies import Delta, Node, Part, Reply, Span, TokenLogprob, ToolCall, Usage
+from kvactors.replies import CallPiece, Delta, Node, Part, Reply, Span, TokenLogprob, ToolCall, Usage
 from kvactors.settings import Device
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "BlockingConversation",
     "BlockingRuntime",
     "BlockingTurn",
+    "CallPiece",
     "Cancel",
     "Choose",
     "Close",
@@ -101,6 +103,7 @@ __all__ = [
     "Score",
     "Select",
     "SetDynamicOptions",
+    "SetMeta",
     "SetOptions",
     "SettingKeywords",
     "SnapshotError",

@@ -17,8 +17,11 @@ class ContextOverflow(InvalidRequest):
         self.used, self.asked, self.limit, self.advice = used, asked, limit, advice
 
     def __str__(self) -> str:
-        figures = f"{self.used} tokens used, {self.asked} more asked, limit {self.limit}"
-        return f"The context is full: {figures}. {self.advice}".rstrip()
+        # Client libraries recognise an overflow by these two phrases.
+        return (
+            f"The context is full, so the prompt is too long: {self.used} tokens used, {self.asked} more asked. "
+            f"This model's maximum context length is {self.limit} tokens. {self.advice}"
+        ).rstrip()
 
 
 class ModelError(KvActorsError):
@@ -50,7 +53,7 @@ class Closed(KvActorsError):
 
 
 def as_error(error: BaseException, what: str) -> KvActorsError:
-    """`error` itself if it is one of ours. Else one that says that `what` failed, and has it as its cause."""
+    """Returns `error` if it is one of ours. Else wraps it in one that says that `what` failed."""
     if isinstance(error, KvActorsError):
         return error
     wrapped = KvActorsError(f"{what} failed: {type(error).__name__}: {error}")

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, get_args
 import msgspec
 
 from kvactors._base.chat_messages import clean_messages
-from kvactors._base.validation import checked
+from kvactors._base.validation import checked, checked_meta
 from kvactors.errors import InvalidRequest
 from kvactors.options import OptionPatch
 
@@ -27,6 +27,8 @@ class Edit(OptionPatch, frozen=True, tag=True):
 
     index: int
     content: str
+    tool_calls: list[dict[str, Any]] | None = None
+    """Calls in place of those of an assistant's message. None keeps them."""
 
 
 class Sample(OptionPatch, frozen=True, tag=True):
@@ -73,10 +75,22 @@ class Redo(_Verb, frozen=True):
 
 
 class Fork(_Verb, frozen=True, kw_only=True):
-    """Start an independent conversation from this one, or from its first `to` tokens."""
+    """Start an independent conversation from this one, or from its first `to` tokens.
+
+    Unless they are given, it has this one's `temporary` and `meta`, and draws seeds of its own.
+    """
 
     to: int | None = None
     name: str | None = None
+    temporary: bool | None = None
+    seed_key: str | None = None
+    meta: dict[str, Any] | None = None
+
+
+class SetMeta(_Verb, frozen=True):
+    """Change some keys of the conversation's `meta`. A value of None removes its key."""
+
+    changes: dict[str, Any]
 
 
 class Append(_Verb, frozen=True):
@@ -149,16 +163,18 @@ class Delete(_Verb, frozen=True):
 Message = (
     Generate | SetOptions | Rewind | Redo | Fork | Append | Feed | Choose | Score
     | SetDynamicOptions | Save | Park | Move | Cancel | Close
-    | Regenerate | Edit | Sample | Select | Prune | Delete
+    | Regenerate | Edit | Sample | Select | Prune | Delete | SetMeta
 )  # fmt: skip
 Generating = Generate | Regenerate | Edit | Sample
-"""The messages that can be streamed and submitted."""
+"""The messages that can be streamed."""
+Overtaking = Cancel | Close | Delete
+"""The messages that take effect at once, ahead of those that are queued."""
 MAX_SAMPLES = 128
 M = TypeVar("M", bound=Message)
 
 
 def validated(message: M) -> M:
-    """A copy of `message` whose field types are known to be right."""
+    """Returns a copy of `message` whose field types are known to be right."""
     if type(message) not in get_args(Message):
         raise InvalidRequest(
             f"A mailbox takes messages such as kvactors.Generate, not {type(message).__name__}."
@@ -166,7 +182,12 @@ def validated(message: M) -> M:
     if isinstance(message, Append) and isinstance(message.fields, Mapping):
         [fields] = clean_messages([{**message.fields, "role": message.role, "content": message.content}])
         message = type(message)(fields.pop("content"), fields.pop("role"), fields)
-    copy = checked(message, type(message), type(message).__name__)
+    copy = checked(message, type(message), type(message).__name__, prose=not isinstance(message, Save | Fork))
     if isinstance(copy, Sample) and not 1 <= copy.n <= MAX_SAMPLES:
         raise InvalidRequest(f"sample takes n from 1 to {MAX_SAMPLES}, not {copy.n}.")
+    if isinstance(copy, SetMeta | Fork):
+        checked_meta(copy.changes if isinstance(copy, SetMeta) else copy.meta)
+    if isinstance(copy, Edit) and copy.tool_calls:
+        [reply] = clean_messages([{"role": "assistant", "tool_calls": copy.tool_calls}])
+        return msgspec.structs.replace(copy, tool_calls=reply["tool_calls"])
     return copy

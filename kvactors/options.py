@@ -108,7 +108,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def constrained(self) -> bool:
         """Whether a grammar steers the reply."""
-        calls = self.forces_call or bool(self.tools and not self.parallel_tool_calls)
+        calls = self.forces_call or any(
+            not self.parallel_tool_calls or tool["function"].get("strict") for tool in self.tools or ()
+        )
         return calls or self.json_schema is not None or self.regex is not None
 
     def merge(self, changes: Mapping[str, Any]) -> "Options":
@@ -121,7 +123,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         for given, other in (("json_schema", "regex"), ("regex", "json_schema")):
             if changes.get(given) is not None:
                 changes[other] = None
-        return checked(msgspec.structs.asdict(self) | changes, Options, "option")
+        return checked(msgspec.structs.asdict(self) | changes, Options, "option", prose=True)
 
     @classmethod
     def from_generation_config(cls, config: Mapping[str, Any]) -> "Options":

@@ -1,20 +1,21 @@
 """What a conversation answers with."""
 
 import operator
-from typing import Any, Generic, Literal
+from collections.abc import Mapping
+from typing import Any, Generic, Literal, Self
 
 import msgspec
 
 from kvactors._base.option_keywords import Value
 from kvactors.errors import InvalidRequest
-from kvactors.schemas.values import decode_value
+from kvactors.schemas.values import STRUCT_KEY, decode_value
 
 FinishReason = Literal["eos", "stop", "tool_calls", "length", "timeout", "cancelled"]
 
 
 class Exportable(msgspec.Struct, frozen=True):
     def to_dict(self) -> dict[str, Any]:
-        """As plain data, for JSON or a data frame."""
+        """Returns the fields as plain data, for JSON or a data frame."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
         return fields
 
@@ -35,6 +36,17 @@ class ToolCall(Exportable, frozen=True):
     id: str
     name: str
     arguments: dict[str, Any]
+
+
+class CallPiece(msgspec.Struct, frozen=True):
+    """A stretch of a call's arguments, as JSON text.
+
+    The pieces with one id add up to `ToolCall.arguments`. A broken call never gets its last brace.
+    """
+
+    id: str
+    name: str
+    arguments: str
 
 
 class Part(msgspec.Struct, frozen=True):
@@ -60,21 +72,22 @@ class Delta(msgspec.Struct, frozen=True):
     index: int = 0
     """Which of a `Sample`'s replies it belongs to."""
     content: str = ""
-    """With `reasoning` and `tool_calls`, what has become certain. It can lag behind `text`."""
+    """The answer's next part. Like `reasoning` and `tool_calls`, it lags `text` until it is certain."""
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
+    call_pieces: list[CallPiece] = []
 
 
 class Usage(Exportable, frozen=True):
     prompt_tokens: int
     """The whole context before the reply."""
     cached_tokens: int
-    """How much of that was not computed for this call."""
+    """How many of the prompt's tokens were not computed for this call."""
     completion_tokens: int
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     reasoning_tokens: int = 0
-    """Those of `completion_tokens` that are in a reasoning block."""
+    """How many of `completion_tokens` are in a reasoning block."""
     dropped_messages: int = 0
     """How many messages this call took out of the context."""
 
@@ -82,13 +95,15 @@ class Usage(Exportable, frozen=True):
         return Usage(*map(operator.add, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
 
 
-class Reply(Exportable, Generic[Value], frozen=True, kw_only=True):
+class Reply(Exportable, Generic[Value], frozen=True, kw_only=True, dict=True):
+    """What a conversation wrote. As text, and within a message, it stands for its `content`."""
+
     text: str
     """All that was written. `reasoning`, `content` and `tool_calls` are its parts."""
     content: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
-    """Those of the whole message, also if an earlier call wrote its start."""
+    """The calls of the whole message, also if an earlier `generate` wrote its start."""
     tokens: list[int]
     finish_reason: FinishReason
     stop: str | None = None
@@ -102,14 +117,23 @@ class Reply(Exportable, Generic[Value], frozen=True, kw_only=True):
     """From `choose`: each choice's share of the probability."""
     document: str | None = None
     """Under `json_schema`: the JSON so far, with any part that an earlier call wrote."""
-    struct: str | None = None
     seed: int | None = None
     """Given as `seed=` after the same log, it draws this reply again. None if nothing was drawn."""
 
     def to_dict(self) -> dict[str, Any]:
-        fields = super().to_dict()
-        del fields["struct"]
-        return fields | {"tokens_per_second": self.tokens_per_second}
+        return super().to_dict() | {"tokens_per_second": self.tokens_per_second}
+
+    def of_schema(self, schema: Mapping[str, Any] | None) -> Self:
+        """Has `value` decode as the type that `schema` was made from, if any. Returns the reply."""
+        if schema and STRUCT_KEY in schema:
+            vars(self)[STRUCT_KEY] = str(schema[STRUCT_KEY])
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), vars(self)  # A struct alone would be pickled without its type.
+
+    def __str__(self) -> str:
+        return self.content
 
     def to_message(self) -> dict[str, Any]:
         """Returns the reply as an assistant's chat message, which holds no timings."""
@@ -144,7 +168,7 @@ class Reply(Exportable, Generic[Value], frozen=True, kw_only=True):
                 f"The reply was cut off ({self.finish_reason}) before its JSON was complete. "
                 "Allow it more tokens, or call generate() with the same schema to continue it."
             )
-        value: Value = decode_value(self.document, self.struct)
+        value: Value = decode_value(self.document, vars(self).get(STRUCT_KEY))
         return value
 
 
@@ -159,7 +183,7 @@ class Span(msgspec.Struct, frozen=True):
     """The first token of its content."""
     end: int
     logprobs: tuple[TokenLogprob, ...] = ()
-    """For the tokens from `body` on, as far as they were generated with `logprobs`."""
+    """One for each token from `body` on, as far as they were generated with `logprobs`."""
     open: bool = False
     """Whether it is unfinished, so that `generate()` would continue it."""
 
@@ -175,6 +199,6 @@ class Node(msgspec.Struct, frozen=True, kw_only=True):
     fields: dict[str, Any]
     """Its further keys, such as tool_call_id."""
     tokens: tuple[int, ...]
-    """Those of its content."""
+    """The ids of its content."""
     selected: bool
     """Whether it is on the current path."""

@@ -132,7 +132,7 @@ class News:
 
 
 class ThreadPool:
-    """Threads that start with the first call. The standard library's pool refuses work at exit."""
+    """A pool whose threads start with the first call. The standard library's refuses work at exit."""
 
     def __init__(self, name: str, size: int) -> None:
         self._name, self._size = f"kvactors-{name}", size
@@ -142,7 +142,7 @@ class ThreadPool:
         self._closed = self._stuck = False
 
     def start(self, function: Callable[[], object]) -> None:
-        """`function` must not raise. Once the pool is closed, the caller runs it."""
+        """Runs `function`, which must not raise, in the pool. Once that is closed, the caller runs it."""
         with self._lock:
             if not self._closed:
                 self._fill()
@@ -170,8 +170,7 @@ class ThreadPool:
         """Finishes the calls that it has, but waits no longer than `timeout` for them."""
         with self._lock:
             self._closed = True
-        for _ in self._threads:
-            self._calls.put(None)
+        self._calls.put(None)
         deadline = time.monotonic() + timeout
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
@@ -185,6 +184,7 @@ class ThreadPool:
             self._stuck = False
             function()
             del function  # An idle thread must not keep its last caller's objects alive.
+        self._calls.put(None)  # For the next thread, also one whose start Ctrl-C kept from being recorded.
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -265,7 +265,7 @@ async def in_new_thread(function: Callable[[], T], undo: Callable[[T], object] |
 
 
 def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
-    """One of the runtime's own threads, in which nothing may block on the runtime."""
+    """Starts one of the runtime's own threads, in which nothing may block on the runtime."""
 
     def run() -> None:
         _thread.internal = True
@@ -281,7 +281,7 @@ def in_runtime_thread() -> bool:
 
 
 def loop_caller() -> Callable[..., None]:
-    """A function with which any thread can schedule a call on the current event loop, without waiting."""
+    """Returns a function with which any thread can schedule a call on the current event loop."""
     native: Any = anyio.lowlevel.current_token().native_token
     schedule = getattr(native, "call_soon_threadsafe", None) or native.run_sync_soon  # asyncio, or trio
     context = contextvars.copy_context()  # The loop's own, which tells anyio what kind of loop it is.

@@ -36,19 +36,22 @@ def converters(struct: type) -> dict[str, Callable[[Any], Any]]:
     return {name: convert for name, kind in kinds.items() if (convert := Takes.of(kind).convert)}
 
 
-def checked(value: Any, kind: type[T], what: str, adapt: Callable[[Any], Any] | None = None) -> T:
-    """A private copy of `value` as a `kind`, or an InvalidRequest that names the wrong part.
+def checked(
+    value: Any, kind: type[T], what: str, adapt: Callable[[Any], Any] | None = None, *, prose: bool = False
+) -> T:
+    """Returns a private copy of `value` as a `kind`, or raises an InvalidRequest that names the wrong part.
 
-    `adapt` gives a stand-in for any part that is not plain data.
+    `adapt` gives a stand-in for any part that is not plain data. With it, or with `prose`, half an emoji
+    becomes U+FFFD. Otherwise that is refused, as it would silently change a name or a path.
     """
     try:
-        return msgspec.convert(_Copier(adapt).copy(value, 0), kind)
+        return msgspec.convert(_Copier(adapt, prose or adapt is not None).copy(value, 0), kind)
     except (msgspec.ValidationError, TypeError, ValueError, OverflowError) as error:
         raise InvalidRequest(f"Invalid {what}: {str(error).replace('`$.', '`'):.500}") from None
 
 
 def checked_name(name: Any) -> str:
-    """Any script or emoji will do, but nothing that steers a terminal or reorders the text around it."""
+    """Returns a name of any script or emoji. Refuses what steers a terminal or reorders nearby text."""
     text = checked(name, str, "name")
     if (
         not 0 < len(text) <= 200
@@ -90,8 +93,8 @@ class _Copier:
     A part that is referred to many times counts each time, as it would in a prompt or a file.
     """
 
-    def __init__(self, adapt: Callable[[Any], Any] | None) -> None:
-        self._adapt = adapt
+    def __init__(self, adapt: Callable[[Any], Any] | None, prose: bool) -> None:
+        self._adapt, self._prose = adapt, prose
         self._values = self._characters = 0
 
     def copy(self, value: Any, depth: int) -> Any:
@@ -110,7 +113,7 @@ class _Copier:
                 raise ValueError("it has a number that does not fit in 64 bits")
         if isinstance(value, msgspec.Struct):
             if hasattr(value, "to_message"):  # A Reply stands for its text. Its timings must reach no prompt.
-                return self._text(value.to_message()["content"])
+                return self._text(str(value))
             value = {k: v for k, v in msgspec.structs.asdict(value).items() if v is not msgspec.UNSET}
         if isinstance(value, Mapping):
             self._count(2 * len(value))
@@ -136,7 +139,12 @@ class _Copier:
         if self._characters > MAX_CHARACTERS:
             raise ValueError(f"it has more than the limit of {MAX_CHARACTERS:,} characters")
         if not value.isascii():
-            value.encode()  # Refuses lone surrogates, which no tokenizer or file can hold.
+            try:
+                value.encode()
+            except UnicodeEncodeError:  # A lone surrogate, which no tokenizer or file can hold
+                if not self._prose:
+                    raise
+                return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         return str.__str__(value)  # A plain str, also from a subclass such as NumPy's.
 
     def _count(self, values: int) -> None:

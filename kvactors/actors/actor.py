@@ -2,8 +2,12 @@
 
 import asyncio
 import logging
+import time
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec.structs import replace
 
 from kvactors import messages
 from kvactors._base.threads import Promise, until_done, wait
@@ -12,12 +16,14 @@ from kvactors.actors.context import RuntimeContext
 from kvactors.actors.draft_hints import DraftHints
 from kvactors.actors.mailbox import Capture, Envelope, Mailbox, Unload
 from kvactors.actors.replying import Replying
-from kvactors.actors.verbs import VERBS, Outcome
 from kvactors.errors import KvActorsError, as_error
 from kvactors.events import ActorChanged, ActorState, ActorStats, Change, MessageFailed, Replied
 from kvactors.history.transcript import Transcript
+from kvactors.history.tree import History
+from kvactors.kvcache.base import CacheKey
+from kvactors.options import Options
 from kvactors.replies import Reply, Usage
-from kvactors.store.record import Record
+from kvactors.store.record import Lineage, Record
 
 if TYPE_CHECKING:
     from kvactors.actors.persistence import Persistence
@@ -26,10 +32,26 @@ logger = logging.getLogger("kvactors")
 READER_TICK = 0.25
 STALLED_SECONDS = 1.0
 _COMPUTING = messages.Generating | messages.Feed | messages.Choose | messages.Score
+_latest_revision = 0
+
+
+class Outcome(NamedTuple):
+    """What a verb returns: its sender's result, and the parts of the conversation's record that change."""
+
+    result: Any = None
+    history: History | None = None
+    options: Options | None = None
+    lineage: Lineage | None = None
+    meta: dict[str, Any] | None = None
+    change: Change | None = None
+    """The event to announce."""
+    realign: bool = False
+    """Whether the device may now hold KV that the log does not need, or lack KV that is cached."""
+    replies: Sequence[Reply] = ()
 
 
 class Actor:
-    """It has a task only while it has mail. Its properties and `stats` are safe from any thread."""
+    """An actor has a task only while it has mail. Its properties and `stats` are safe from any thread."""
 
     def __init__(
         self,
@@ -39,18 +61,20 @@ class Actor:
         hints: DraftHints | None = None,
         *,
         persistence: "Persistence | None",
+        temporary: bool = False,
     ) -> None:
-        """With a `persistence`, it is in the store."""
-        self.ctx, self.binding, self.persistence = ctx, binding, persistence
+        """An actor with a `persistence` is in the store. A `temporary` one is not, nor in checkpoints."""
+        self.ctx, self.binding, self.persistence, self.temporary = ctx, binding, persistence, temporary
         self.unloaded = False
         """Whether its KV is in the store only. Then nothing but handles and mail keep it in memory."""
         self.discarded = False
         """Whether it is being deleted, so that its KV is not worth keeping."""
         self.deletion: Promise[None] | None = None
-        self.name, self.history, self.options, self.lineage = record
-        self.revision = 0
+        self.name, self.revision = record.name, record.revision or _next_revision(0)
+        self.committed = replace(record, revision=self.revision)
+        """The conversation as of its last commit."""
         self.handles: dict[type, weakref.ref[Any]] = {}
-        """Weak, as handles keep the runtime open. A weak dictionary's callbacks could swallow a Ctrl-C."""
+        """Handles are held weakly, as they keep the runtime open. WeakValueDictionary can swallow Ctrl-C."""
         me = weakref.proxy(self)  # With no cycle, an unloaded actor goes at once with its last handle.
         self.mailbox = Mailbox(self.name, ctx.settings.mailbox_size, lambda: ctx.start_task(me._serve))
         self.hints = hints or DraftHints()
@@ -61,20 +85,29 @@ class Actor:
         binding.on_move = lambda: me.announce("moved")
 
     @property
+    def history(self) -> History:
+        return self.committed.history
+
+    @property
+    def options(self) -> Options:
+        return self.committed.options
+
+    @property
+    def lineage(self) -> Lineage:
+        return self.committed.lineage
+
+    @property
     def log(self) -> Transcript:
-        """With the reply in progress, as far as it has been delivered."""
+        """The log, with the reply in progress as far as it has been delivered."""
         replying = self.replying
         return replying.log() if replying else self.history.log
 
     @property
-    def committed(self) -> Record:
-        return Record(self.name, self.history, self.options, self.lineage)
-
-    @property
     def record(self) -> Record:
-        """With the reply in progress, like `log`."""
-        replying = self.replying
-        return self.committed._replace(history=replying.history()) if replying else self.committed
+        """The record, with the reply in progress as far as it has been delivered."""
+        if (replying := self.replying) is None:
+            return self.committed
+        return replace(self.committed, history=replying.history())
 
     @property
     def length(self) -> int:
@@ -112,6 +145,10 @@ class Actor:
         device = self.binding.worker.label
         self.ctx.events.emit(ActorChanged(device=device, actor=self.name, change=change, tokens=self.length))
 
+    def begin_reply(self, replying: Replying) -> None:
+        """From now until its message ends, the conversation shows what `replying` has delivered."""
+        self.replying, self.revision = replying, _next_revision(self.revision)
+
     async def _serve(self) -> None:
         if self.persistence:
             self.persistence.note(self, idle=False)
@@ -133,13 +170,13 @@ class Actor:
                 await self._load(self.persistence)
             if isinstance(message, _COMPUTING):
                 own = message.changes() if isinstance(message, messages.Generating) else {}
-                self._use_salt(own.get("cache_salt", self.options.cache_salt))
-            outcome = await VERBS[type(message)](self, message, envelope)
+                self._use_cache_key(replace(self.options, **own))
+            outcome = await self.ctx.verbs[type(message)](self, message, envelope)
             # A cancelled reply keeps what was delivered. Any other cancelled verb leaves nothing.
             replied = outcome.replies and isinstance(message, messages.Generating)
             if envelope.withdrawn and not (replied or isinstance(message, messages.Fork)):
                 outcome = Outcome(realign=True)
-            await self.commit(outcome)
+            await commit([(self, outcome)])
             result = outcome.result
         except BaseException as raised:  # A panic in a Rust library is no Exception.
             error = self._failed(envelope, raised)
@@ -147,32 +184,27 @@ class Actor:
             timer.cancel()
         if self.replying and self.replying.envelope is envelope:
             self.replying = None
-            self.revision += 1
+            if self.revision != self.committed.revision:  # The reply ended with nothing to commit.
+                self.revision = _next_revision(self.revision)
         envelope.finish(result, error)
 
-    async def commit(self, outcome: Outcome) -> None:
-        """The one place where a conversation changes. Its sender has heard nothing yet."""
-        if self.persistence and (outcome.history or outcome.options or outcome.lineage):
-            changed = (
-                outcome.history or self.history,
-                outcome.options or self.options,
-                outcome.lineage or self.lineage,
-            )
-            await wait(self.persistence.database.put(Record(self.name, *changed)))
-        if outcome.history is not None:
-            before, after = self.history.log, outcome.history.log
+    def _changed_record(self, outcome: Outcome) -> Record | None:
+        parts = {name: getattr(outcome, name) for name in ("history", "options", "lineage", "meta")}
+        if not (changes := {name: part for name, part in parts.items() if part is not None}):
+            return None
+        revision = self.revision if outcome.history is None else _next_revision(self.revision)
+        return replace(self.committed, revision=revision, **changes)
+
+    def _apply(self, outcome: Outcome, record: Record | None) -> None:
+        if record is not None:
+            before, after = self.history.log, record.history.log
             if len(after.tokens) < len(before.tokens):
                 self.hints.note(before, len(after.tokens))
             elif self.hints.shared:
                 self.hints.note(after, len(before.tokens))
-            self.history = outcome.history
-            self.revision += 1
-        if outcome.options is not None:
-            if outcome.options.cache_salt != self.options.cache_salt:
-                self._use_salt(outcome.options.cache_salt)
-            self.options = outcome.options
-        if outcome.lineage is not None:
-            self.lineage = outcome.lineage
+            if CacheKey.of(record.options) != CacheKey.of(self.options):
+                self._use_cache_key(record.options)
+            self.committed, self.revision = record, record.revision
         if outcome.realign:
             self.binding.align(self.history.log.tokens)
         if outcome.change is not None:
@@ -180,10 +212,11 @@ class Actor:
         for reply in outcome.replies:
             self._replied(reply)
 
-    def _use_salt(self, salt: str | None) -> None:
-        """Hints are left behind with the KV, or a count of accepted drafts would tell what a fork wrote."""
-        if (salt or "") != self.binding.salt:
-            self.binding.salt, self.hints = salt or "", DraftHints()
+    def _use_cache_key(self, options: Options) -> None:
+        """A new salt resets the draft hints, or `accepted_tokens` would reveal text from the old salt."""
+        if (key := CacheKey.of(options)).salt != self.binding.key.salt:
+            self.hints = DraftHints()
+        self.binding.key = key
 
     def _failed(self, envelope: Envelope, raised: BaseException) -> KvActorsError:
         kind, device = type(envelope.message).__name__, self.binding.worker.label
@@ -196,9 +229,10 @@ class Actor:
         return error
 
     def _replied(self, reply: Reply) -> None:
-        worker, self._ttft, self._rate = self.binding.worker, reply.ttft, reply.tokens_per_second
-        self._usage += reply.usage
-        if reply.ttft is not None:
+        worker = self.binding.worker
+        if reply.ttft is not None:  # Otherwise it was stopped before its prompt had been computed.
+            self._ttft, self._rate = reply.ttft, reply.tokens_per_second
+            self._usage += reply.usage
             worker.note_ttft(reply.ttft)
         self.ctx.events.emit(
             Replied(
@@ -207,7 +241,7 @@ class Actor:
                 finish_reason=reply.finish_reason,
                 usage=reply.usage,
                 ttft=reply.ttft,
-                tokens_per_second=self._rate,
+                tokens_per_second=reply.tokens_per_second,
             )
         )
 
@@ -217,7 +251,7 @@ class Actor:
         return self.options.timeout if isinstance(message, _COMPUTING) else None
 
     async def watch_reader(self, envelope: Envelope) -> None:
-        """Until a stream has been read. A reader that lags holds up no save, and other mail only so long.
+        """Waits until a stream has been read. A lagging reader delays no save, and other mail only briefly.
 
         Time is counted in ticks, so that none passes while the process is suspended.
         """
@@ -238,3 +272,20 @@ class Actor:
         self.unloaded = False
         await persistence.load_kv(self)
         self.announce("loaded")
+
+
+async def commit(outcomes: Sequence[tuple[Actor, Outcome]]) -> None:
+    """The one place where conversations change: first in the store, in one transaction, then in memory."""
+    staged = [(actor, outcome, actor._changed_record(outcome)) for actor, outcome in outcomes]
+    stored = [record for actor, _, record in staged if record is not None and actor.persistence]
+    if stored and (persistence := staged[0][0].ctx.persistence):
+        await wait(persistence.database.put(*stored))
+    for actor, outcome, record in staged:
+        actor._apply(outcome, record)
+
+
+def _next_revision(last: int) -> int:
+    """Revisions are microseconds on the clock, so none repeats after a crash, a restore or a delete."""
+    global _latest_revision
+    _latest_revision = revision = max(last + 1, _latest_revision + 1, time.time_ns() // 1000)
+    return revision

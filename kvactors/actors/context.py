@@ -1,8 +1,8 @@
 """What all of a runtime's actors share."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvactors._base.threads import ThreadPool
 from kvactors.actors.input_processor import InputProcessor
@@ -13,7 +13,8 @@ from kvactors.settings import Settings
 from kvactors.workers.router import Router
 
 if TYPE_CHECKING:
-    from kvactors.actors.actor import Actor
+    from kvactors.actors.actor import Actor, Outcome
+    from kvactors.actors.mailbox import Envelope
     from kvactors.actors.persistence import Persistence
 
 
@@ -21,15 +22,17 @@ if TYPE_CHECKING:
 class RuntimeContext:
     settings: Settings
     processor: InputProcessor
+    verbs: "Mapping[type, Callable[[Actor, Any, Envelope], Awaitable[Outcome]]]"
+    """The function that serves each type of message."""
     router: Router
     registry: "Registry[Actor]"
     names: NameQueue
     persistence: "Persistence | None"
-    """None without a store."""
+    """None if the runtime has no store."""
     events: EventLog
     files: ThreadPool
     callbacks: ThreadPool
     start_task: Callable[[Callable[[], Awaitable[None]]], None]
     """Runs a task on the supervisor's loop. Safe from any thread."""
     lease: Callable[[], object]
-    """Gives what keeps the runtime open. Handles and unanswered messages hold it; actors do not."""
+    """Returns the object that keeps the runtime open. Handles and unanswered messages hold it; actors do not."""

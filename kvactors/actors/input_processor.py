@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from kvactors._base.chat_messages import RAW
+from kvactors._base.fair_pool import FairPool
 from kvactors._base.threads import ThreadPool
 from kvactors._base.validation import checked
 from kvactors.engine.sequence import SequenceFactory
@@ -38,7 +39,7 @@ class InputProcessor:
         self.reply_format = text.reply_format
         self.defaults = Options.from_generation_config(model.generation)
         # Two pools, so that slow grammars hold up no prompt.
-        self._text_pool, self._grammar_pool = ThreadPool("text", 2), ThreadPool("grammar-check", 2)
+        self._text_pool, self._grammar_pool = ThreadPool("text", 2), FairPool("grammar-check", 2)
 
     def close(self) -> None:
         self._text_pool.close()
@@ -52,7 +53,7 @@ class InputProcessor:
 
     async def check_grammar(self, options: Options) -> None:
         if options.constrained:
-            await self._grammar_pool.run(partial(self._sequences.check, options))
+            await self._grammar_pool.run(partial(self._sequences.check, options), options.cache_salt)
 
     def for_spawn(self, messages: Sequence[ChatMessage], options: Options, limit: int) -> History:
         return Prompter(self._text, History(), options, limit).appended(messages)
@@ -97,6 +98,11 @@ class InputProcessor:
         prompter = self._prompter(history, options, limit, message)
         prompter.take_back(node)
         edited = [node.entry.message() | {"content": message.content}]
+        if message.tool_calls is not None:
+            if node.entry.role != "assistant":
+                raise InvalidRequest(f"Message {message.index} is no reply, so it cannot have tool calls.")
+            edited[0].pop("tool_calls", None)
+            edited[0] |= {"tool_calls": message.tool_calls} if message.tool_calls else {}
         if node.entry.role == "user":
             return prompter.asked(edited), prompter.options
         return prompter.appended(edited), None
@@ -147,8 +153,6 @@ class InputProcessor:
         for name in ("template_args", "tools"):
             if changes.get(name):
                 check_size(size(getattr(options, name)), 0, self.model.max_context)
-        if changes.get("tools") and options.tools and options.tool_choice != "none":
-            self._text.require_variable("tools")
         for name in ("tools", "documents"):
             if changes.get("template_args") and (options.template_args or {}).get(name):
                 self._text.require_variable(name)

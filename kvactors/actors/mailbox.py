@@ -47,7 +47,7 @@ class Envelope:
         streamed: bool = False,
         watched: bool = True,
     ) -> None:
-        """`lease` is kept until there is an outcome. Without `watched`, a failure is logged."""
+        """`lease` keeps the runtime open until the outcome. If nobody has `watched`, a failure is logged."""
         self.message, self.watched, self._lease = message, watched, lease
         self.sent = time.monotonic()
         self.outcome: Promise[Any] = Promise()
@@ -67,7 +67,7 @@ class Envelope:
         self.output.end()
 
     def skip(self) -> None:
-        """Give the outcome of a message that was cancelled before its turn."""
+        """Give the outcome of a message that was cancelled while it was queued."""
         nothing = Reply(text="", tokens=[], finish_reason="cancelled", usage=Usage(0, 0, 0))
         if isinstance(self.message, Sample):
             self.finish([nothing] * self.message.n)
@@ -99,7 +99,7 @@ class Mailbox:
         return self._closing is not None
 
     def waiting(self) -> list[Envelope]:
-        """Those whose turn has not come, in order."""
+        """Returns the envelopes that are queued, in order."""
         with self._lock:
             return list(self._queue)
 
@@ -147,7 +147,7 @@ class Mailbox:
         return self._closing
 
     def take_first(self, kind: type | UnionType) -> Envelope | None:
-        """The next message, if it is a `kind`, for the actor to serve beside the one in progress."""
+        """Removes and returns the next message if it is a `kind`, to be served beside the current one."""
         with self._lock:
             first = next(iter(self._queue), None)
             if first is None or not isinstance(first.message, kind):
@@ -156,7 +156,7 @@ class Mailbox:
             return first
 
     async def serve(self, handle: Callable[[Envelope], Awaitable[None]]) -> None:
-        """Has `handle` finish each envelope in turn, until none is left."""
+        """Has `handle` finish each envelope in order, until none is left."""
         if self._serving:
             return
         while (envelope := self._next()) is not None:

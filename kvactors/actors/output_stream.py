@@ -3,74 +3,87 @@
 import threading
 from collections.abc import Callable, Sequence
 
-from kvactors._base.threads import Promise
+from kvactors._base.threads import News, Promise
 from kvactors.replies import Delta, FinishReason
 
 
-class OutputStream:
-    """The device adds deltas and never waits. With a reader, only those that it takes count as delivered."""
+class Cursor:
+    """One reader's place in a growing list of deltas."""
 
-    def __init__(self, has_reader: bool) -> None:
-        self.has_reader = has_reader
-        self.deltas: list[Delta] = []
-        self.delivered_tokens = 0
-        """Of the first reply, if there are several."""
-        self.unread_seconds = 0.0
-        """How long the reader has left deltas waiting since it last took one."""
-        self.on_put: Callable[[], object] | None = None
-        self.released: Promise[FinishReason] = Promise()
-        """Done when no more will be read. It holds the reason to report if some were left unread."""
-        self._read = 0
-        self.ended = self._abandoned = False
-        self._lock = threading.Lock()
-        self._news: Promise[None] | None = None
+    def __init__(self, deltas: list[Delta]) -> None:
+        self._deltas, self.position = deltas, 0
 
     @property
     def unread(self) -> int:
-        return len(self.deltas) - self._read if self.has_reader else 0
+        return len(self._deltas) - self.position
+
+    def take(self, most: int | None = None) -> list[Delta]:
+        """Returns the deltas that have come since the last call, or the first `most` of them."""
+        fresh = self._deltas[self.position : None if most is None else self.position + most]
+        self.position += len(fresh)
+        return fresh
+
+
+class OutputStream:
+    """The device adds deltas and never waits. If they are streamed, only those read count as delivered."""
+
+    def __init__(self, streamed: bool) -> None:
+        self.deltas: list[Delta] = []
+        self.reader = Cursor(self.deltas) if streamed else None
+        self.delivered_tokens = 0
+        """The tokens delivered so far. If there are several replies, those of the first."""
+        self.unread_seconds = 0.0
+        """How long the reader has left deltas waiting since it last took one."""
+        self.listeners: list[Callable[[], object]] = []
+        """Each is called after a `put`, in the device's thread."""
+        self.released: Promise[FinishReason] = Promise()
+        """Done when no more will be read. It holds the reason to report if some were left unread."""
+        self.ended = self._abandoned = False
+        self._lock, self._news = threading.Lock(), News()
+
+    @property
+    def unread(self) -> int:
+        return self.reader.unread if self.reader else 0
+
+    def _listen(self, listener: Callable[[], object]) -> None:
+        self.listeners.append(listener)
+
+    on_put = property(fset=_listen)
 
     def delivered(self) -> list[Delta]:
-        return self.deltas[: self._read if self.has_reader else None]
+        return self.deltas[: self.reader.position if self.reader else None]
 
     def put(self, deltas: Sequence[Delta]) -> None:
         self.deltas += deltas
-        if self.has_reader:
-            self._wake_reader()
+        if self.reader:
+            self._news.announce()
         else:
-            self.delivered_tokens += sum(len(delta.tokens) for delta in deltas if not delta.index)
-        if self.on_put is not None:
-            self.on_put()
+            self._count(deltas)
+        for listener in self.listeners:
+            listener()
 
     def end(self) -> None:
-        """No more will be put."""
+        """Tells the reader that no more deltas will come."""
         self.ended = True
-        self._wake_reader()
+        self._news.announce()
 
-    def take(self) -> Delta | Promise[None] | None:
-        """The next delta, or a promise to wait for before asking again, or None at the end."""
+    async def read(self) -> Delta | None:
+        """Waits for the reader's next delta. Returns None at the end."""
+        await self._news.until(lambda: self.ended or self._abandoned or self.unread)
         with self._lock:
-            ended = self.ended or self._abandoned  # Read first, so that no last delta is missed.
-            if self.unread and not self._abandoned:
-                delta = self.deltas[self._read]
-                self.delivered_tokens += 0 if delta.index else len(delta.tokens)
-                self.unread_seconds, self._read = 0.0, self._read + 1
-                return delta
-            if not ended:
-                if self._news is None or self._news.done():
-                    self._news = Promise()
-                return self._news
+            if self.reader and not self._abandoned and (taken := self.reader.take(1)):
+                self._count(taken)
+                self.unread_seconds = 0.0
+                return taken[0]
         self.released.set("cancelled")
         return None
 
     def abandon(self, reason: FinishReason) -> None:
-        """The reader gets no more."""
+        """Ends the stream for its reader, even if deltas are unread."""
         with self._lock:
             self._abandoned = True
         self.released.set(reason)
-        self._wake_reader()
+        self._news.announce()
 
-    def _wake_reader(self) -> None:
-        with self._lock:
-            news = self._news
-        if news is not None:
-            news.set(None)
+    def _count(self, deltas: Sequence[Delta]) -> None:
+        self.delivered_tokens += sum(len(delta.tokens) for delta in deltas if not delta.index)

@@ -15,17 +15,17 @@ A = TypeVar("A")
 
 
 def suffixed(name: str, separator: str, start: int) -> Iterator[str]:
-    """`name` with each number from `start` on, shortened where it would be too long for a name."""
+    """Yields `name` with each number from `start` on, shortened where it would be too long for a name."""
     return (f"{name[:180]}{separator}{number}" for number in itertools.count(start))
 
 
 def variants(name: str) -> Iterator[str]:
-    """`name`, and then what to call its bearer if it is taken."""
+    """Yields `name`, and then the names to try if it is taken."""
     return itertools.chain([name], suffixed(name, "-", 2))
 
 
 class Registry(Generic[A]):
-    """Safe from any thread."""
+    """Maps names to actors. Any thread may use it."""
 
     def __init__(self, age: Callable[[A], int], stored: Container[str] = (), first_number: int = 1) -> None:
         """`age` is lower for an older actor. No new conversation gets a name that is `stored`."""
@@ -33,8 +33,8 @@ class Registry(Generic[A]):
         self._age, self._stored = age, stored
         self._actors: dict[str, A] = {}
         self._unloaded: weakref.WeakValueDictionary[str, A] = weakref.WeakValueDictionary()
-        """Those that were unloaded at some time. Unless loaded again, they go with their last handle."""
-        self._numbers = itertools.count(first_number)
+        """Actors that were unloaded at some time. Unless loaded again, each goes with its last handle."""
+        self._numbers = {"chat": itertools.count(first_number), "temporary": itertools.count(1)}
         self._lock, self._pid = threading.Lock(), os.getpid()
 
     def __len__(self) -> int:
@@ -44,17 +44,21 @@ class Registry(Generic[A]):
         return self._actors.get(name) or self._unloaded.get(name)
 
     def living(self) -> list[A]:
-        """Oldest first."""
+        """Returns every actor that is in memory, oldest first."""
         loaded = self._actors.copy().values()
         unloaded = filter(None, (reference() for reference in self._unloaded.valuerefs()))
         return sorted({*loaded, *unloaded}, key=self._age)
 
-    def numbered(self) -> Iterator[str]:
-        """Names for a conversation that was given none. The first is drawn now, so calls keep their order."""
-        return (f"chat-{number}" for number in itertools.chain([next(self._numbers)], self._numbers))
+    def numbered(self, temporary: bool) -> Iterator[str]:
+        """Yields names for a conversation that was given none. The first is drawn now, in the calls' order.
+
+        Temporary conversations are counted apart, so that they shift neither the others' names nor seeds.
+        """
+        numbers = self._numbers[stem := "temporary" if temporary else "chat"]
+        return (f"{stem}-{number}" for number in itertools.chain([next(numbers)], numbers))
 
     def add(self, names: Iterable[str], make: Callable[[str], A], *, stored: bool = False) -> A:
-        """Add what `make` gives for the first of `names` that is free. It may be the `stored` one."""
+        """Adds `make(name)` for the first free name. With `stored`, a name in the store counts as free."""
         self.check_open()
         with self._lock:
             self.check_open()

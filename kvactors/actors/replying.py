@@ -19,13 +19,12 @@ from kvactors.parsers.reply_entries import parsed
 from kvactors.parsers.reply_format import ReplyFormat
 from kvactors.parsers.reply_reader import DeltaReader
 from kvactors.replies import Delta, FinishReason, Reply, Usage
-from kvactors.schemas.values import STRUCT_KEY
 
 Hints = tuple[bytes, ...] | None
 
 
 class Replying:
-    """A reply for each seed. Until they are committed, the conversation shows the first."""
+    """Generates a reply for each seed. Until they are committed, the conversation shows the first."""
 
     def __init__(
         self, ctx: RuntimeContext, envelope: Envelope, prompt: History, options: Options, seeds: Sequence[int]
@@ -41,7 +40,7 @@ class Replying:
         return len(self._prompt.log.tokens) + self.envelope.output.delivered_tokens
 
     def log(self) -> Transcript:
-        """The prompt and what has been delivered so far. Safe from any thread, like `history`."""
+        """Returns the prompt and what has been delivered so far. Safe from any thread, like `history`."""
         return self._samples[0].log()
 
     def history(self) -> History:
@@ -75,7 +74,7 @@ class Replying:
         return None
 
     def finish(self) -> tuple[list[Reply], History | None]:
-        """The replies as they were delivered, once no more will be, and the history if any is to stay."""
+        """Returns the replies as they were delivered, and the history with them: None if all are empty."""
         replies = [sample.reply() for sample in self._samples]
         pairs = zip(self._samples, replies, strict=True)
         logs = [sample.log(reply) for sample, reply in pairs if reply.tokens or reply.stop is not None]
@@ -104,7 +103,7 @@ class _Sample:
         self._stop: str | None = None
 
     def log(self, reply: Reply | None = None) -> Transcript:
-        """With what has been delivered. `reply` is that, once it is finished."""
+        """Returns the prompt with what has been delivered. Given the finished `reply`, it notes its end."""
         log = self._processor.answered(self._prompt, self._own(self._output.delivered()))
         if reply is not None and log.entries[-1].open:
             reason = "stop" if reply.finish_reason == "tool_calls" else reply.finish_reason
@@ -180,9 +179,8 @@ class _Sample:
             duration=self._finished_at - sent,
             logprobs=None if options.logprobs is None else logprobs,
             document=document,
-            struct=str(schema[STRUCT_KEY]) if schema and STRUCT_KEY in schema else None,
             seed=options.seed,
-        )
+        ).of_schema(schema)
 
     def _own(self, deltas: list[Delta]) -> list[Delta]:
         return [delta for delta in deltas if delta.index == self._index]
@@ -202,7 +200,7 @@ class _Sample:
             self._output.put([replace(d, index=self._index) for d in deltas] if self._index else deltas)
 
     def _add_counts(self) -> None:
-        """Each worker counts its own drafts from zero."""
+        """Adds the last worker's draft counts to the totals, as each worker counts from zero."""
         self._drafted += self._last.drafted
         self._accepted += self._last.accepted
         self._last = Update(resumed=self._last.resumed)

@@ -2,9 +2,10 @@
 
 import atexit
 import os
+import threading
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,15 +21,15 @@ from kvactors._base.threads import (
     until_done,
     wait_shielded,
 )
-from kvactors.actors import lifecycle
 from kvactors.actors.actor import Actor
-from kvactors.actors.binding import DeviceBinding
+from kvactors.actors.admission import admitting
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.input_processor import InputProcessor
 from kvactors.actors.name_queue import NameQueue
 from kvactors.actors.registry import Registry, variants
+from kvactors.actors.verbs import VERBS
 from kvactors.engine.sequence import SequenceFactory
-from kvactors.errors import InvalidRequest, KvActorsError, SnapshotError
+from kvactors.errors import Closed, InvalidRequest, SnapshotError
 from kvactors.events import EventLog
 from kvactors.history.tree import History
 from kvactors.kvcache.base import KvImage
@@ -45,8 +46,8 @@ from kvactors.workers.worker import LocalWorker
 TICK = 0.1
 MAX_HOLD = 0.5
 MAX_CALLBACK_THREADS = 256
-Admit = Callable[[Iterable[str], Record, str | None, KvImage | None], Awaitable[Actor]]
-"""Makes a conversation of a record, under the first of some names that is free."""
+_store_owners: set[tuple[int, Promise[None], Promise[None]]] = set()
+"""For each supervisor that has a store: its process, and its promises of closing and of having ended."""
 
 
 class WorkerGroup(Protocol):
@@ -66,32 +67,38 @@ class WorkerGroup(Protocol):
 
 
 class _Lease:
-    """The runtime closes when this is gone."""
+    """The runtime closes when nothing refers to its lease any more."""
 
 
 class Supervisor:
-    """The loop has a thread of its own, so that handles work from any loop, or from none."""
+    """Runs the actors' event loop on a thread of its own, so that handles work from any loop, or none."""
 
     def __init__(self, group: WorkerGroup, settings: Settings, events: EventLog) -> None:
         self._group, self._pid = group, os.getpid()
         self._lease: weakref.ref[_Lease] | None = None
         self._closing: Promise[None] = Promise()
         self._ended: Promise[None] = Promise()
+        self._thread: threading.Thread | None = None
         started: Promise[RuntimeContext] = Promise()
-        main = partial(self._main, settings, events, started)
-        self._thread = start_thread(partial(self._run, main, started), "kvactors-supervisor")
         try:
-            atexit.register(self._close_at_exit)
+            atexit.register(self.shut_down)
+            start_thread(partial(self._run, settings, events, started), "kvactors-supervisor")
             self.ctx = started.result()
         except BaseException:
-            self.begin_closing()
+            self.shut_down()
             raise
 
     @classmethod
     def local(cls, source: Any, settings: Settings) -> "Supervisor":
-        """On this machine's devices. Blocks until they are ready."""
-        events = EventLog(settings.on_event)
-        return cls(LocalWorkers(source, settings, events), settings, events)
+        """Starts a supervisor on this machine's devices. Blocks until they are ready."""
+        events, group = EventLog(settings.on_event), None
+        try:
+            group = LocalWorkers(source, settings, events)
+            return cls(group, settings, events)
+        except BaseException:
+            if group is not None:
+                group.stop()
+            raise
 
     @property
     def closed(self) -> bool:
@@ -109,44 +116,45 @@ class Supervisor:
         device: str | None,
         changes: Any,
         *,
-        stored: bool = True,
+        temporary: bool = False,
+        meta: dict[str, Any] | None = None,
     ) -> Actor:
-        """Without `stored`, it stays out of the store."""
         self.ctx.registry.check_open()
         processor = self.ctx.processor
-        names = self.ctx.registry.numbered() if name is None else [name]
+        names = self.ctx.registry.numbered(temporary) if name is None else [name]
         options = processor.merge(processor.defaults, changes)
         await processor.check_grammar(options)
         compose = partial(processor.for_spawn, messages, options, self.ctx.router.context)
         history = await processor.run(compose, History(), (messages, options))
-        async with self._admitting(stored) as admit:
-            return await admit(names, Record("", history, options), device, None)
+        async with admitting(self.ctx, temporary=temporary) as admission:
+            return await admission.place(names, Record("", history, options, meta=meta or {}), device)
 
     async def load(self, path: Path, name: str | None, device: str | None) -> Actor:
         record, image = await self._read(path)
-        async with self._admitting() as admit:
-            return await admit(variants(record.name) if name is None else [name], record, device, image)
+        names = variants(record.name) if name is None else [name]
+        async with admitting(self.ctx) as admission:
+            return await admission.place(names, record, device, image)
 
     async def restore(self, folder: Path, prefix: str) -> tuple[list[tuple[str, Actor]], dict[str, Any]]:
-        """Each of a checkpoint's conversations with its saved name, or none of them; and its meta."""
+        """Returns a checkpoint's conversations, each with its saved name, and the checkpoint's meta."""
         self.ctx.registry.check_open()
         index = await self.ctx.files.run(partial(archive.read_index, folder))
         restored: list[tuple[str, Actor]] = []
-        async with self._admitting() as admit:
+        async with admitting(self.ctx) as admission:
             for file in index.snapshots:
                 record, image = await self._read(folder / file)
-                restored.append(
-                    (record.name, await admit(variants(prefix + record.name), record, None, image))
-                )
+                actor = await admission.place(variants(prefix + record.name), record, None, image)
+                restored.append((record.name, actor))
             renamed = {saved: actor.name for saved, actor in restored}
             for _, actor in restored:
                 if (parent := actor.lineage.parent) in renamed:
-                    actor.lineage = replace(actor.lineage, parent=renamed[parent])
+                    lineage = replace(actor.lineage, parent=renamed[parent])
+                    actor.committed = replace(actor.committed, lineage=lineage)
         return restored, index.meta
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """The devices pause, for MAX_HOLD at most, until what the block submits has reached them."""
+        """Pauses the devices, for MAX_HOLD at most, until what the block submits has reached them."""
         arrived: Promise[None] = Promise()
 
         async def release() -> None:
@@ -164,17 +172,27 @@ class Supervisor:
         self._closing.set(None)
 
     async def close(self) -> None:
-        """A forked child has nothing to close: the threads are its parent's."""
+        """Waits until all is closed. In a forked child it does nothing, as the threads are the parent's."""
         if self._pid == os.getpid():
-            self.ctx.registry.close()
-            self.begin_closing()
-            await wait_shielded(self._ended)
-            self._thread.join()
+            try:
+                self.begin_closing()
+                self.ctx.registry.close()
+                await wait_shielded(self._ended)
+            except KeyboardInterrupt:  # A second one ends the wait, and the closing goes on by itself.
+                self.shut_down()
+                raise
+            self.shut_down()
 
-    def _close_at_exit(self) -> None:
-        """Unlike `close`, this also suits a supervisor whose start failed or was interrupted."""
-        if self._pid == os.getpid():
-            self.begin_closing()
+    def shut_down(self) -> None:
+        """Closes, and blocks until that is done. It also suits a start that failed or was interrupted."""
+        if self._pid != os.getpid():
+            return
+        self.begin_closing()
+        if self._thread is None:  # If the thread still starts, it sees `_closing` and opens nothing.
+            atexit.unregister(self.shut_down)
+            self._group.stop()
+        else:
+            self._ended.block()
             self._thread.join()
 
     async def _read(self, path: Path) -> tuple[Record, KvImage | None]:
@@ -190,44 +208,12 @@ class Supervisor:
             raise SnapshotError(f"{path} does not suit this model: {error}") from None
         return record, image
 
-    @asynccontextmanager
-    async def _admitting(self, stored: bool = True) -> AsyncIterator[Admit]:
-        """The conversations that the block admits are stored together at its end, or else none is left."""
-        ctx, persistence, made = self.ctx, self.ctx.persistence if stored else None, list[Actor]()
-
-        async def admit(
-            names: Iterable[str], record: Record, device: str | None, image: KvImage | None
-        ) -> Actor:
-            tokens = record.history.log.tokens
-            binding = DeviceBinding.place(ctx.router, tokens, record.options, device)
-
-            def make(free: str) -> Actor:
-                made.append(Actor(ctx, record._replace(name=free), binding, persistence=persistence))
-                return made[-1]
-
-            actor = ctx.registry.add(names, make)
-            await binding.enter(tokens, image)
-            actor.announce("spawned")
-            return actor
-
+    def _run(self, settings: Settings, events: EventLog, started: Promise[RuntimeContext]) -> None:
+        self._thread = threading.current_thread()
         try:
-            yield admit
-            if persistence:
-                await persistence.create(made)
-        except BaseException as error:
-            for actor in made:
-                actor.discarded = True
-            # After an error of ours nothing was stored. All are told first, in case of a second interrupt.
-            ours = isinstance(error, KvActorsError)
-            for gone in [
-                actor.mailbox.close().outcome if ours else lifecycle.delete(actor) for actor in made
-            ]:
-                await wait_shielded(gone)
-            raise
-
-    def _run(self, main: Callable[[], Awaitable[None]], started: Promise[RuntimeContext]) -> None:
-        try:
-            anyio.run(main)
+            if self.closed:
+                raise Closed("The runtime's start was interrupted.")
+            anyio.run(self._main, settings, events, started)
         except BaseException as error:
             if started.done():
                 raise
@@ -241,7 +227,7 @@ class Supervisor:
                         if pool is not None:
                             pool.close()
             finally:
-                atexit.unregister(self._close_at_exit)
+                atexit.unregister(self.shut_down)
                 self._ended.set(None)
 
     async def _main(self, settings: Settings, events: EventLog, started: Promise[RuntimeContext]) -> None:
@@ -251,6 +237,11 @@ class Supervisor:
         if settings.store is not None:
             from kvactors.actors.persistence import Persistence  # Only here, as it would slow every start.
 
+            for pid, closing, ended in _store_owners.copy():
+                if closing.done() and pid == self._pid:  # It may still hold this store's lock.
+                    await until_done(ended)
+            _store_owners.add(owner := (self._pid, self._closing, self._ended))
+            self._ended.listen(partial(_store_owners.discard, owner))
             persistence = Persistence(settings.store, settings, processor.origin)
             registry = Registry(_age, persistence.database, persistence.database.first_number)
         async with anyio.create_task_group() as tasks:
@@ -258,6 +249,7 @@ class Supervisor:
             ctx = RuntimeContext(
                 settings=settings,
                 processor=processor,
+                verbs=VERBS,
                 router=Router(group.workers),
                 registry=registry,
                 names=NameQueue(start_task),
@@ -278,8 +270,8 @@ class Supervisor:
                 if self._lease is not None and self._lease() is None:
                     self.begin_closing()
             ctx.registry.close()
-            for closing in [actor.mailbox.close() for actor in ctx.registry.living()]:
-                await until_done(closing.outcome)
+            for last in [actor.mailbox.close() for actor in ctx.registry.living()]:
+                await until_done(last.outcome)
             await ctx.names.close()
             tasks.cancel_scope.cancel()
 

@@ -1,25 +1,26 @@
-"""What each message does. A verb returns an `Outcome`, which `Actor.commit` alone makes the new state."""
+"""What each message does. A verb returns an `Outcome`, which `commit` alone makes the new state."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from kvactors import messages
-from kvactors._base.threads import until_done
 from kvactors._base.validation import checked_path
+from kvactors.actors.actor import Actor, Outcome, commit
+from kvactors.actors.admission import admitting
 from kvactors.actors.mailbox import Capture, Envelope, Load, Unload
 from kvactors.actors.registry import suffixed
 from kvactors.actors.replying import Replying
 from kvactors.actors.seeds import reply_seeds
 from kvactors.engine.jobs import FeedJob, Job, ScoreJob, Update
-from kvactors.errors import Closed, InvalidRequest, KvActorsError, TimedOut
-from kvactors.events import Change
+from kvactors.errors import Closed, InvalidRequest, StoreError, TimedOut
 from kvactors.history.transcript import Transcript
 from kvactors.history.tree import History
 from kvactors.kvcache.base import KvImage, common_prefix
@@ -29,43 +30,28 @@ from kvactors.replies import Delta, Reply, Usage
 from kvactors.store import snapshot
 from kvactors.store.record import Lineage, Record
 
-if TYPE_CHECKING:
-    from kvactors.actors.actor import Actor
-
 M = TypeVar("M")
 T = TypeVar("T")
 
 
-class Outcome(NamedTuple):
-    result: Any = None
-    history: History | None = None
-    options: Options | None = None
-    lineage: Lineage | None = None
-    change: Change | None = None
-    """What to announce."""
-    realign: bool = False
-    """Whether the device may now hold KV that the log does not need, or lack KV that is cached."""
-    replies: Sequence[Reply] = ()
-
-
-async def _generate(actor: "Actor", message: messages.Generate, envelope: Envelope) -> Outcome:
+async def _generate(actor: Actor, message: messages.Generate, envelope: Envelope) -> Outcome:
     prompt, options = await _prepare(actor, actor.ctx.processor.for_generate, message)
     return await _reply(actor, envelope, prompt, options)
 
 
-async def _regenerate(actor: "Actor", message: messages.Regenerate, envelope: Envelope) -> Outcome:
+async def _regenerate(actor: Actor, message: messages.Regenerate, envelope: Envelope) -> Outcome:
     prompt, options = await _prepare(actor, actor.ctx.processor.for_regenerate, message)
     return await _reply(actor, envelope, prompt, options, vary=message.seed is UNSET)
 
 
-async def _edit(actor: "Actor", message: messages.Edit, envelope: Envelope) -> Outcome:
+async def _edit(actor: Actor, message: messages.Edit, envelope: Envelope) -> Outcome:
     history, options = await _prepare(actor, actor.ctx.processor.for_edit, message)
     if options is None:
         return Outcome(history=history, realign=True)
     return await _reply(actor, envelope, history, options)
 
 
-async def _sample(actor: "Actor", message: messages.Sample, envelope: Envelope) -> Outcome:
+async def _sample(actor: Actor, message: messages.Sample, envelope: Envelope) -> Outcome:
     prompt, options = await _prepare(actor, actor.ctx.processor.for_sample, message)
     again = message.prompt is None and actor.history.log.ends_in_reply
     outcome = await _reply(actor, envelope, prompt, options, message.n, vary=again and message.seed is UNSET)
@@ -73,7 +59,7 @@ async def _sample(actor: "Actor", message: messages.Sample, envelope: Envelope) 
 
 
 async def _reply(
-    actor: "Actor",
+    actor: Actor,
     envelope: Envelope,
     prompt: History,
     options: Options,
@@ -87,10 +73,9 @@ async def _reply(
     )
     if prompt.tips is not actor.history.tips:  # A new version may well repeat much of the old.
         actor.hints.note(actor.history.log, common_prefix(actor.history.log.tokens, prompt.log.tokens))
-    replying = actor.replying = Replying(actor.ctx, envelope, prompt, options, seeds)
-    actor.revision += 1
+    actor.begin_reply(replying := Replying(actor.ctx, envelope, prompt, options, seeds))
     output, hints = envelope.output, tuple(actor.hints.recent) if actor.ctx.settings.speculate else None
-    watching = asyncio.create_task(actor.watch_reader(envelope)) if output.has_reader else None
+    watching = asyncio.create_task(actor.watch_reader(envelope)) if output.reader else None
     try:
         await replying.run(actor.name, actor.binding, hints)
     except BaseException:
@@ -106,7 +91,7 @@ async def _reply(
     return Outcome(replies[0], history, realign=realign, replies=replies)
 
 
-async def _feed(actor: "Actor", message: messages.Feed, envelope: Envelope) -> Outcome:
+async def _feed(actor: Actor, message: messages.Feed, envelope: Envelope) -> Outcome:
     fed, wanted = await _prepare(actor, actor.ctx.processor.for_feed, message)
     job = FeedJob(**_job_fields(actor, fed.log), wanted=wanted)
     logits = np.asarray((await _run(actor, job, envelope)).result)
@@ -114,7 +99,7 @@ async def _feed(actor: "Actor", message: messages.Feed, envelope: Envelope) -> O
     return Outcome(result, fed if message.tokens else None)
 
 
-async def _choose(actor: "Actor", message: messages.Choose, envelope: Envelope) -> Outcome:
+async def _choose(actor: Actor, message: messages.Choose, envelope: Envelope) -> Outcome:
     processor, choices = actor.ctx.processor, message.choices
     asked, answers = await _prepare(actor, processor.for_choose, message)
     prompt = asked.log
@@ -137,7 +122,7 @@ async def _choose(actor: "Actor", message: messages.Choose, envelope: Envelope) 
     return Outcome(reply, asked.advanced(log), realign=True, replies=[reply])
 
 
-async def _score(actor: "Actor", message: messages.Score, envelope: Envelope) -> Outcome:
+async def _score(actor: Actor, message: messages.Score, envelope: Envelope) -> Outcome:
     prompt, tokens = await _prepare(actor, actor.ctx.processor.for_score, message)
     if not tokens:
         return Outcome(0.0)
@@ -145,11 +130,11 @@ async def _score(actor: "Actor", message: messages.Score, envelope: Envelope) ->
     return Outcome(float(np.sum((await _run(actor, job, envelope)).result or 0)), realign=True)
 
 
-async def _append(actor: "Actor", message: messages.Append, envelope: Envelope) -> Outcome:
+async def _append(actor: Actor, message: messages.Append, envelope: Envelope) -> Outcome:
     return Outcome(history=await _prepare(actor, actor.ctx.processor.for_append, message), realign=True)
 
 
-async def _set_options(actor: "Actor", message: messages.SetOptions, envelope: Envelope) -> Outcome:
+async def _set_options(actor: Actor, message: messages.SetOptions, envelope: Envelope) -> Outcome:
     processor = actor.ctx.processor
     options = await _prepare(actor, processor.for_set_options, message)
     if message.json_schema or message.regex:
@@ -158,7 +143,7 @@ async def _set_options(actor: "Actor", message: messages.SetOptions, envelope: E
 
 
 async def _set_dynamic_options(
-    actor: "Actor", message: messages.SetDynamicOptions, envelope: Envelope
+    actor: Actor, message: messages.SetDynamicOptions, envelope: Envelope
 ) -> Outcome:
     workload, keep = message.workload_type, message.keep
     options = actor.options.merge({} if workload is None else {"workload_type": workload})
@@ -167,7 +152,7 @@ async def _set_dynamic_options(
     return (await _rewind(actor, messages.Rewind(to=keep), envelope))._replace(options=options)
 
 
-async def _rewind(actor: "Actor", message: messages.Rewind, envelope: Envelope) -> Outcome:
+async def _rewind(actor: Actor, message: messages.Rewind, envelope: Envelope) -> Outcome:
     log = actor.history.log
     if message.revision not in (None, actor.revision):
         raise InvalidRequest(
@@ -185,67 +170,65 @@ async def _rewind(actor: "Actor", message: messages.Rewind, envelope: Envelope) 
     return Outcome(history=actor.history.rewound(log, keep=message.keep), change="rewound", realign=True)
 
 
-async def _redo(actor: "Actor", message: messages.Redo, envelope: Envelope) -> Outcome:
+async def _redo(actor: Actor, message: messages.Redo, envelope: Envelope) -> Outcome:
     history = actor.history.redone()
     await actor.binding.recall(history.log.tokens)
     return Outcome(history=history, change="redone")
 
 
-async def _select(actor: "Actor", message: messages.Select, envelope: Envelope) -> Outcome:
+async def _select(actor: Actor, message: messages.Select, envelope: Envelope) -> Outcome:
     history = actor.history.selected(message.index, message.n)
     await actor.binding.recall(history.log.tokens)
     return Outcome(history=history, change="selected")
 
 
-async def _prune(actor: "Actor", message: messages.Prune, envelope: Envelope) -> Outcome:
+async def _prune(actor: Actor, message: messages.Prune, envelope: Envelope) -> Outcome:
     return Outcome(history=actor.history.pruned(), change="pruned")
 
 
-async def _fork(actor: "Actor", message: messages.Fork, envelope: Envelope) -> Outcome:
+async def _fork(actor: Actor, message: messages.Fork, envelope: Envelope) -> Outcome:
     """A sender that has stopped waiting deletes the twin itself, as it may stop at any moment."""
-    ctx, log, hints, binding = actor.ctx, _first(actor, message.to), actor.hints, actor.binding.beside()
-    record = Record("", actor.history.forked(log), actor.options, Lineage(actor.name, len(log.tokens)))
+    ctx, log, key = actor.ctx, _first(actor, message.to), message.seed_key
+    temporary = actor.temporary if message.temporary is None else message.temporary
     names: Iterable[str]
     if message.name is not None:
         names = [message.name]
-    elif ctx.settings.seed is None:
-        names = ctx.registry.numbered()
+    elif ctx.settings.seed is None and actor.options.seed_key is None:
+        names = ctx.registry.numbered(temporary)
     else:
-        # Its seeds derive from its name, which must not depend on who else is forking just now.
-        await actor.commit(Outcome(lineage=replace(actor.lineage, forks=actor.lineage.forks + 1)))
-        names = suffixed(actor.name, ".", actor.lineage.forks)
-    twin = ctx.registry.add(
-        names,
-        lambda name: type(actor)(
-            ctx, record._replace(name=name), binding, hints, persistence=actor.persistence
-        ),
-    )
-    hints.note(actor.history.log, len(log.tokens))
-    hints.shared = True
-    await binding.enter_as_fork(actor.binding, log.tokens)
-    if actor.persistence:
-        try:
-            await actor.persistence.create([twin])
-        except KvActorsError:
-            twin.discarded = True
-            await until_done(twin.mailbox.close().outcome)
-            raise
-    twin.announce("forked")
-    return Outcome(twin)
+        # The twin's seeds derive from its name or key, which must not depend on who else is forking now.
+        number = actor.lineage.forks + 1
+        await commit([(actor, Outcome(lineage=replace(actor.lineage, forks=number)))])
+        names = suffixed(actor.name, ".", number)
+        if key is None and actor.options.seed_key is not None:
+            key = next(suffixed(actor.options.seed_key, ".", number))
+    lineage = Lineage(actor.name, len(log.tokens))
+    if actor.temporary and not temporary:  # A stored conversation names no parent that is never stored.
+        lineage = Lineage(actor.lineage.parent, actor.lineage.forked_at)
+    meta = actor.committed.meta if message.meta is None else message.meta
+    record = Record("", actor.history.forked(log), actor.options.merge({"seed_key": key}), lineage, meta)
+    async with admitting(ctx, "forked", temporary=temporary) as admission:
+        return Outcome(await admission.fork(names, record, actor))
 
 
-async def _capture(actor: "Actor", message: Capture, envelope: Envelope) -> Outcome:
+async def _set_meta(actor: Actor, message: messages.SetMeta, envelope: Envelope) -> Outcome:
+    removed = {key for key, value in message.changes.items() if value is None}
+    merged = actor.committed.meta | message.changes
+    return Outcome(meta={key: value for key, value in merged.items() if key not in removed})
+
+
+async def _capture(actor: Actor, message: Capture, envelope: Envelope) -> Outcome:
     return Outcome(await _captured(actor, message.kv, envelope))
 
 
-async def _captured(actor: "Actor", kv: bool, envelope: Envelope) -> tuple[Record, KvImage | None]:
-    """Beside a stream whose reader lags, it is what has been read, and no KV."""
+async def _captured(actor: Actor, kv: bool, envelope: Envelope) -> tuple[Record, KvImage | None]:
+    """Returns the record and its KV. Beside a stream whose reader lags, that is what was read, and no KV."""
     if kv and actor.persistence and actor.unloaded:
         return actor.record, await actor.persistence.read_kv(actor.name)
     return actor.record, await actor.binding.export(envelope.halted) if kv and not actor.replying else None
 
 
-async def _save(actor: "Actor", message: messages.Save, envelope: Envelope) -> Outcome:
+async def _save(actor: Actor, message: messages.Save, envelope: Envelope) -> Outcome:
     path = checked_path(message.path)
     record, image = await _captured(actor, message.kv, envelope)
     if not envelope.withdrawn:
@@ -253,60 +236,59 @@ async def _save(actor: "Actor", message: messages.Save, envelope: Envelope) -> O
     return Outcome(change="saved")
 
 
-async def _park(actor: "Actor", message: messages.Park, envelope: Envelope) -> Outcome:
+async def _park(actor: Actor, message: messages.Park, envelope: Envelope) -> Outcome:
     await actor.binding.park(envelope.halted)
     return Outcome(change="parked")
 
 
-async def _move(actor: "Actor", message: messages.Move, envelope: Envelope) -> Outcome:
+async def _move(actor: Actor, message: messages.Move, envelope: Envelope) -> Outcome:
     await actor.binding.move(message.device, actor.history.log.tokens, envelope.halted)
     return Outcome()
 
 
-async def _loaded(actor: "Actor", message: Load, envelope: Envelope) -> Outcome:
+async def _loaded(actor: Actor, message: Load, envelope: Envelope) -> Outcome:
     return Outcome()
 
 
-async def _unload(actor: "Actor", message: Unload, envelope: Envelope) -> Outcome:
+async def _unload(actor: Actor, message: Unload, envelope: Envelope) -> Outcome:
     if actor.unloaded or len(actor.mailbox):
         return Outcome()
-    await _leave_device(
-        actor,
-    )
+    await _leave_device(actor)
     actor.unloaded = True
     actor.ctx.registry.set_loaded(actor.name, actor, False)
     return Outcome(change="unloaded")
 
 
-async def _close(actor: "Actor", message: messages.Close, envelope: Envelope) -> Outcome:
+async def _close(actor: Actor, message: messages.Close, envelope: Envelope) -> Outcome:
     try:
-        await _leave_device(
-            actor,
-        )
+        await _leave_device(actor)
     finally:
         actor.ctx.registry.remove(actor.name, actor)
     return Outcome(change="closed")
 
 
-async def _leave_device(actor: "Actor") -> None:
+async def _leave_device(actor: Actor) -> None:
     if actor.persistence and not actor.unloaded:
+        if actor.revision != actor.committed.revision and not actor.discarded:
+            with contextlib.suppress(StoreError):  # Only a failed reply raised it, so no text is at stake.
+                await commit([(actor, Outcome(lineage=actor.lineage))])
         await actor.persistence.save_kv(actor)
     if not actor.ctx.registry.closed:  # Otherwise its worker is about to end.
         await actor.binding.leave()
 
 
-async def _prepare(actor: "Actor", prepare: Callable[[History, Options, int, M], T], message: M) -> T:
+async def _prepare(actor: Actor, prepare: Callable[[History, Options, int, M], T], message: M) -> T:
     history, options = actor.history, actor.options
     work = partial(prepare, history, options, actor.ctx.router.context, message)
     return await actor.ctx.processor.run(work, history, (message, options))
 
 
-def _job_fields(actor: "Actor", log: Transcript) -> dict[str, Any]:
+def _job_fields(actor: Actor, log: Transcript) -> dict[str, Any]:
     return {"name": actor.name, "tokens": log.tokens, "starts": log.starts(), "options": actor.options}
 
 
-async def _run(actor: "Actor", job: Job, envelope: Envelope) -> Update:
-    """For a job that is of use only whole."""
+async def _run(actor: Actor, job: Job, envelope: Envelope) -> Update:
+    """Runs a job whose result is of use only whole, and raises if it is stopped."""
     if (last := await actor.binding.run(lambda: job, envelope.halted, lambda _: None)) is not None:
         return last
     verb = type(envelope.message).__name__.lower()
@@ -315,15 +297,15 @@ async def _run(actor: "Actor", job: Job, envelope: Envelope) -> Update:
     raise Closed(f"{verb} was cancelled, or its conversation closed, before it was done.")
 
 
-def _first(actor: "Actor", count: int | None) -> Transcript:
-    """The log's first `count` tokens, or all of it."""
+def _first(actor: Actor, count: int | None) -> Transcript:
+    """Returns the log's first `count` tokens, or all of it."""
     log = actor.history.log
     if count is not None and not 0 <= count <= len(log.tokens):
         raise InvalidRequest(f"to={count} is out of range: the conversation has {len(log.tokens)} tokens.")
     return log if count is None else cut(actor.ctx.processor.reply_format, log, count)
 
 
-VERBS: dict[type, Callable[["Actor", Any, Envelope], Awaitable[Outcome]]] = {
+VERBS: dict[type, Callable[[Actor, Any, Envelope], Awaitable[Outcome]]] = {
     messages.Generate: _generate,
     messages.Regenerate: _regenerate,
     messages.Edit: _edit,
@@ -336,6 +318,7 @@ VERBS: dict[type, Callable[["Actor", Any, Envelope], Awaitable[Outcome]]] = {
     messages.Append: _append,
     messages.SetOptions: _set_options,
     messages.SetDynamicOptions: _set_dynamic_options,
+    messages.SetMeta: _set_meta,
     messages.Rewind: _rewind,
     messages.Redo: _redo,
     messages.Fork: _fork,

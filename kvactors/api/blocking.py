@@ -22,6 +22,7 @@ from kvactors._base.misuse import WrongKind, warn_if_on_loop
 from kvactors._base.option_keywords import OptionKeywords, Value
 from kvactors._base.threads import run_blocking
 from kvactors.actors.supervisor import Supervisor
+from kvactors.api import notebook
 from kvactors.api.conversation import Conversation, ConversationBase, Ids, Prompt
 from kvactors.api.openai_options import CompletionKeywords
 from kvactors.api.runtime import Messages, Restored, Runtime, RuntimeBase
@@ -44,7 +45,7 @@ def _blocking(verb: Verb[P, T]) -> Callable[Concatenate[Any, P], T]:
     return call
 
 
-# The same function, for the verbs whose result changes type on the way.
+# These two only retype `_blocking`, for the verbs whose result changes type on the way.
 def _blocking_chat(verb: Verb[P, Conversation]) -> "Callable[Concatenate[Any, P], BlockingConversation]":
     return _blocking(verb)  # type: ignore[arg-type]
 
@@ -133,6 +134,7 @@ class BlockingConversation(ConversationBase):
     select = _blocking(Conversation.select)
     prune = _blocking(Conversation.prune)
     set_options = _blocking(Conversation.set_options)
+    set_meta = _blocking(Conversation.set_meta)
     set_ep_dynamic_options = _blocking(Conversation.set_ep_dynamic_options)
     rewind = _blocking(Conversation.rewind)
     redo = _blocking(Conversation.redo)
@@ -152,7 +154,7 @@ class BlockingConversation(ConversationBase):
     def stream(
         self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Unpack[OptionKeywords[Value]]
     ) -> BlockingTurn[Value]:
-        """As `generate`, as a context manager over deltas. The log keeps only the deltas that are read."""
+        """Generate, as a context manager over deltas. The log keeps only the deltas that are read."""
         return BlockingTurn(self.aio.stream(prompt, tokens=tokens, **options))
 
     def __enter__(self) -> Self:
@@ -220,11 +222,11 @@ class BlockingRuntime(RuntimeBase):
 
     @property
     def conversations(self) -> list[BlockingConversation]:
-        """Those that are open, oldest first."""
+        """The open conversations, oldest first."""
         return [BlockingConversation.of(actor) for actor in self._ctx.registry.living()]
 
     def get(self, name: str) -> BlockingConversation | None:
-        """The conversation of that name, if it is among `conversations`."""
+        """Return the conversation of that name, if it is among `conversations`."""
         return None if (chat := self.aio.get(name)) is None else BlockingConversation.of(chat._actor)
 
     def __enter__(self) -> Self:
@@ -238,4 +240,16 @@ class BlockingRuntime(RuntimeBase):
 def start(model: Any, **settings: Unpack[SettingKeywords]) -> BlockingRuntime:
     """Load `model` (a hub id, a folder or an openvino.Model) and run it until it is closed or out of use."""
     warn_if_on_loop()
-    return BlockingRuntime(Supervisor.local(model, Settings.parse(settings)))
+    config, supervisor = Settings.parse(settings), None
+
+    def launch() -> BlockingRuntime:
+        nonlocal supervisor
+        supervisor = Supervisor.local(model, config)
+        return BlockingRuntime(supervisor)
+
+    try:
+        return notebook.start_runtime(launch, config.store)
+    except BaseException:  # Ctrl-C. A notebook keeps the traceback, and with it the runtime.
+        if supervisor is not None:
+            supervisor.shut_down()
+        raise

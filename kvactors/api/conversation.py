@@ -1,5 +1,6 @@
 """The handle on one conversation. Its verbs are sugar for mailbox messages."""
 
+import copy
 import os
 import threading
 import weakref
@@ -33,7 +34,7 @@ _making_handle = threading.Lock()
 
 @lists_keywords
 class ConversationBase(Displayable):
-    """All that needs no waiting, and so is the same with and without `await`. None of it touches a device."""
+    """A conversation's members that wait for nothing, which the async and the blocking handle share."""
 
     _view = "ChatView"
 
@@ -42,7 +43,7 @@ class ConversationBase(Displayable):
 
     @classmethod
     def of(cls, actor: Actor) -> Self:
-        """The one handle of this kind on `actor`."""
+        """Returns the one handle of this class on `actor`."""
         with _making_handle:
             handle: Self | None = actor.handles[cls]() if cls in actor.handles else None
             if handle is None:
@@ -60,12 +61,12 @@ class ConversationBase(Displayable):
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """What the model sees."""
+        """The messages that the model sees."""
         return self._actor.log.messages()
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """Every message on the current path, with those that `drop_oldest` took out of `messages`."""
+        """Every message on the current path, also those that have left `messages` to make room."""
         return [node.entry.message() for node in self._actor.record.history.said()]
 
     @property
@@ -95,6 +96,16 @@ class ConversationBase(Displayable):
         return self._actor.options
 
     @property
+    def meta(self) -> dict[str, Any]:
+        """A copy of the JSON data from `set_meta`, which the model never sees."""
+        return copy.deepcopy(self._actor.committed.meta)
+
+    @property
+    def temporary(self) -> bool:
+        """Whether the conversation stays out of the store and out of checkpoints."""
+        return self._actor.temporary
+
+    @property
     def kv_length(self) -> int:
         """How many of `tokens` have KV, on the device or parked."""
         return self.stats().kv_length
@@ -109,7 +120,7 @@ class ConversationBase(Displayable):
 
     @property
     def revision(self) -> int:
-        """Rises when the log changes, and when a reply starts or ends. See `Rewind`."""
+        """A number that rises when the log changes and when a reply starts or ends, and never repeats."""
         return self._actor.revision
 
     @property
@@ -126,13 +137,13 @@ class ConversationBase(Displayable):
         return Conversation.of(self._actor)
 
     def alternatives(self, index: int) -> list[Node]:
-        """The versions of `history[index]`, oldest first. At `len(history)`, those of what might follow."""
+        """Returns the versions of `history[index]`, oldest first, or at `len(history)` what might follow."""
         history = self._actor.record.history
         versions = history.versions(checked(index, int, "index"))
         return [node.describe(end is history.head) for node, end in versions]
 
     def parts(self, span: Span) -> list[Part]:
-        """The reasoning, content and tool calls of one of `spans`, in the order in which they stand."""
+        """Returns the reasoning, content and tool calls of one of `spans`, in order."""
         if not isinstance(span, Span):
             raise InvalidRequest(f"parts takes one of `spans`, not a {type(span).__name__}.")
         log, start = self._actor.log, span.start
@@ -145,11 +156,11 @@ class ConversationBase(Displayable):
         return self._actor.stats()
 
     def encode(self, text: str) -> list[int]:
-        """As the runtime's `encode`."""
+        """Returns the ids of `text`, as `Runtime.encode` does."""
         return self._actor.ctx.processor.encode(text)
 
     def decode(self, tokens: Ids) -> str:
-        """As the runtime's `decode`."""
+        """Returns the text of `tokens`, as `Runtime.decode` does."""
         return self._actor.ctx.processor.decode(tokens)
 
     @overload
@@ -164,13 +175,22 @@ class ConversationBase(Displayable):
         **options: Unpack[OptionKeywords[Value]],
     ) -> Pending[Reply[Value]]: ...
 
+    @overload
+    def submit(self, prompt: mail.Message) -> Pending[Any]: ...
+
     def submit(
-        self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Unpack[OptionKeywords]
+        self,
+        prompt: str | mail.Message | None = None,
+        *,
+        tokens: Ids | None = None,
+        **options: Unpack[OptionKeywords],
     ) -> Pending[Any]:
-        """Start a reply and return at once. Raises Overloaded if the mailbox is full."""
-        envelope = self._envelope(_generating(prompt, tokens, options))
+        """Start a reply, or send another message, and return at once. A full mailbox raises Overloaded."""
+        if isinstance(prompt, mail.Overtaking):
+            raise InvalidRequest(f"{type(prompt).__name__} is not queued, so send it with tell or ask.")
+        envelope = self._envelope(_message(prompt, mail.Message, tokens, options))
         self._actor.mailbox.post(envelope, waits=False)
-        return Pending(self._actor, envelope)
+        return Pending(self._actor, envelope, self.of)
 
     def tell(self, message: mail.Message) -> Sent:
         """Send without waiting. A later failure is logged and becomes an event."""
@@ -187,13 +207,13 @@ class ConversationBase(Displayable):
     def _envelope(self, message: mail.Message, *, streamed: bool = False, watched: bool = True) -> Envelope:
         message = mail.validated(message)
         if isinstance(message, OptionPatch):
-            # Refused now, and not when its turn comes.
+            # Bad options are refused now, and not when the actor reaches the message.
             self._actor.ctx.processor.merge(self.options, message.changes())
         # A stream that nobody refers to can never be read, so it is its Turn that keeps the runtime open.
         return Envelope(message, None if streamed else self._lease, streamed=streamed, watched=watched)
 
     def _post(self, envelope: Envelope, *, waits: bool) -> Promise[Any] | None:
-        """Returns the promise that ends the matter."""
+        """Delivers `envelope`, and returns the promise that tells when its work is done."""
         mailbox = self._actor.mailbox
         if isinstance(envelope.message, mail.Cancel):
             return cancelled.outcome if (cancelled := mailbox.cancel()) else None
@@ -212,7 +232,7 @@ class Conversation(ConversationBase):
     async def ask(self, message: mail.Message) -> Any:
         """Send a message and wait for its outcome."""
         envelope = self._envelope(message)
-        if isinstance(message, mail.Cancel | mail.Close | mail.Delete):
+        if isinstance(message, mail.Overtaking):
             if (decisive := self._post(envelope, waits=True)) is not None:
                 await wait_shielded(decisive)
                 if isinstance(message, mail.Delete):
@@ -243,25 +263,26 @@ class Conversation(ConversationBase):
     def stream(
         self, prompt: Prompt = None, *, tokens: Ids | None = None, **options: Unpack[OptionKeywords[Value]]
     ) -> Turn[Value]:
-        """As `generate`, as a context manager over deltas. The log keeps only the deltas that are read."""
-        return Turn(self._actor, self._envelope(_generating(prompt, tokens, options), streamed=True))
+        """Generate, as a context manager over deltas. The log keeps only the deltas that are read."""
+        message = _message(prompt, mail.Generating, tokens, options)
+        return Turn(self._actor, self._envelope(message, streamed=True))
 
     async def regenerate(self, /, **options: Unpack[OptionKeywords[Value]]) -> Reply[Value]:
-        """Another reply in place of the last, with a fresh seed. The old one stays as an alternative."""
+        """Replace the last reply with one from a fresh seed. The old one stays as an alternative."""
         reply: Reply = await self.ask(_patch(mail.Regenerate, options))
         return reply
 
     async def edit(
         self, /, index: int, content: str, **options: Unpack[OptionKeywords[Value]]
     ) -> Reply[Value] | None:
-        """Another version of `history[index]`. A user's message is answered, and that reply is returned."""
+        """Add a version of `history[index]`. A user's message is answered, and that reply is returned."""
         reply: Reply | None = await self.ask(_patch(mail.Edit, options, index=index, content=content))
         return reply
 
     async def sample(
         self, /, prompt: str | None = None, *, n: int, **options: Unpack[OptionKeywords[Value]]
     ) -> list[Reply[Value]]:
-        """`n` replies in one batch. They are alternatives, and the first is selected."""
+        """Generate `n` replies in one batch. They are alternatives, and the first is selected."""
         replies: list[Reply] = await self.ask(_patch(mail.Sample, options, prompt=prompt, n=n))
         return replies
 
@@ -277,8 +298,12 @@ class Conversation(ConversationBase):
         """Change the defaults, all or nothing."""
         await self.ask(_patch(mail.SetOptions, options))
 
+    async def set_meta(self, /, **changes: Any) -> None:
+        """Keep JSON data with the conversation. A value of None removes its key."""
+        await self.ask(mail.SetMeta(changes))
+
     async def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
-        """ONNX Runtime's dynamic options: "kvcache_rewind" and "ep.dynamic.workload_type"."""
+        """Set ONNX Runtime's dynamic options: "kvcache_rewind" and "ep.dynamic.workload_type"."""
         await self.ask(parse_dynamic_options(options))
 
     async def rewind(self, *, turns: int | None = None, to: int | None = None, keep: bool = False) -> None:
@@ -292,9 +317,21 @@ class Conversation(ConversationBase):
         """Undo the last rewind, if nothing was added since."""
         await self.ask(mail.Redo())
 
-    async def fork(self, *, to: int | None = None, name: str | None = None) -> "Conversation":
-        """An independent conversation with the same history, or its first `to` tokens."""
-        twin: Conversation = await self.ask(mail.Fork(to=to, name=name))
+    async def fork(
+        self,
+        *,
+        to: int | None = None,
+        name: str | None = None,
+        temporary: bool | None = None,
+        seed_key: str | None = None,
+        meta: dict[str, Any] | None = None,
+    ) -> "Conversation":
+        """Start an independent conversation with the same history, or its first `to` tokens.
+
+        Unless they are given, it has this one's `temporary` and `meta`, and draws seeds of its own.
+        """
+        fork = mail.Fork(to=to, name=name, temporary=temporary, seed_key=seed_key, meta=meta)
+        twin: Conversation = await self.ask(fork)
         return twin
 
     async def append(self, /, content: Any, *, role: str = "user", **fields: Any) -> None:
@@ -311,7 +348,7 @@ class Conversation(ConversationBase):
         return reply
 
     async def score(self, text: str) -> float:
-        """The summed log-probability of `text` as the model's next words. The log is unchanged."""
+        """Return the summed log-probability of `text` as the model's next words. The log is unchanged."""
         total: float = await self.ask(mail.Score(text))
         return total
 
@@ -346,12 +383,14 @@ class Conversation(ConversationBase):
         await self.close()
 
 
-def _generating(prompt: Prompt, tokens: Ids | None, options: Mapping[str, Any]) -> mail.Generating:
-    if not isinstance(prompt, mail.Generating):
+def _message(prompt: Any, kinds: Any, tokens: Ids | None, options: Mapping[str, Any]) -> mail.Message:
+    """Returns `prompt` if it is one of those `kinds` of message, and otherwise a Generate for it."""
+    if not isinstance(prompt, kinds):
         return _patch(mail.Generate, options, prompt=prompt, tokens=tokens)
     if options or tokens is not None:
-        raise InvalidRequest(f"Give the options in the message, as in {type(prompt).__name__}(max_tokens=8).")
-    return prompt
+        raise InvalidRequest("Give the options in the message, as in Regenerate(max_tokens=8).")
+    message: mail.Message = prompt
+    return message
 
 
 def _patch(kind: type[P], options: Mapping[str, Any], **fields: Any) -> P:

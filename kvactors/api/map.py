@@ -2,79 +2,75 @@
 
 import itertools
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sized
+from contextlib import aclosing, contextmanager
+from typing import Any, TypeVar
 
-from kvactors._base.chat_messages import clean_messages
-from kvactors._base.threads import wait
-from kvactors.actors.actor import Actor
-from kvactors.actors.mailbox import Envelope
+from kvactors._base.threads import until_done
 from kvactors.actors.seeds import derive_seed
-from kvactors.actors.supervisor import Supervisor
-from kvactors.errors import InvalidRequest
-from kvactors.messages import Generate
+from kvactors.api.stream import Pending
 from kvactors.replies import Reply
 
+__all__ = ["Progress", "derive_seed", "in_order", "map_replies", "reporter"]
+Item = TypeVar("Item")
+T = TypeVar("T")
 Progress = bool | Callable[[int, int | None], object]
 
 
-def question(messages: Any) -> list[dict[str, Any]]:
-    """`messages`, checked to end in one that the assistant can answer."""
-    history = clean_messages(messages)
-    if not history or history[-1]["role"] == "assistant":
-        raise InvalidRequest("The messages must end with one for the assistant to answer.")
-    return history
+async def in_order(
+    items: Iterable[Item], start: Callable[[Item], Awaitable[Pending[T] | None]], concurrency: int
+) -> AsyncGenerator[tuple[Item, T | BaseException | None], None]:
+    """Yields each item with the result of what `start` sent for it, or with the error of either.
+
+    At most `concurrency` items are read ahead. Closing the generator cancels those in flight.
+    """
+    window: deque[tuple[Item, Pending[T] | Exception | None]] = deque()
+    waiting, unreadable = iter(items), None
+
+    async def started(item: Item) -> Pending[T] | Exception | None:
+        try:
+            return await start(item)
+        except Exception as error:
+            return error
+
+    try:
+        while True:
+            try:
+                for item in itertools.islice(waiting, concurrency - len(window)):
+                    window.append((item, await started(item)))
+            except Exception as error:  # `items` itself failed. What it gave before is still answered.
+                waiting, unreadable = iter(()), error
+            if not window:
+                break
+            item, sent = window[0]
+            if isinstance(sent, Pending):
+                await until_done(sent.outcome)
+            window.popleft()
+            yield item, sent.outcome.error() or sent.result() if isinstance(sent, Pending) else sent
+    finally:
+        for _, sent in window:
+            if isinstance(sent, Pending):
+                sent.cancel()
+    if unreadable is not None:
+        raise unreadable
 
 
-async def replies(
-    supervisor: Supervisor,
-    lease: object,
+async def map_replies(
     prompts: Iterable[Any],
-    opening: list[dict[str, Any]],
-    options: dict[str, Any],
+    start: Callable[[tuple[int, Any]], Awaitable[Pending[Reply]]],
     concurrency: int,
     progress: Progress,
 ) -> AsyncGenerator[Reply, None]:
-    """A prompt that fails raises in its turn, so every reply before it is delivered."""
-    seed = supervisor.ctx.settings.seed
-    window: deque[tuple[Actor | None, Envelope]] = deque()
-
-    async def start(index: int, prompt: Any) -> None:
-        history = question([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-        own = options
-        if seed is not None and options.get("seed") is None:
-            own = options | {"seed": derive_seed(seed, "map", index)}
-        actor = await supervisor.spawn(opening + history, None, None, own, stored=False)
-        window.append((actor, envelope := Envelope(Generate(), lease)))
-        envelope.outcome.listen(actor.mailbox.close)  # Its KV need not wait for the reader.
-        actor.mailbox.post(envelope, waits=True)
-
-    waiting = enumerate(prompts)
-    try:
-        with reporter(progress, len(prompts) if isinstance(prompts, Sized) else None) as report:
-            for done in itertools.count():
-                try:
-                    for index, prompt in itertools.islice(waiting, concurrency - len(window)):
-                        await start(index, prompt)
-                except Exception as error:
-                    waiting = enumerate(())
-                    window.append((None, failed := Envelope(Generate())))
-                    failed.finish(error=error)
-                if not window:
-                    return
-                try:
-                    reply = await wait(window[0][1].outcome)
-                except Exception as error:
-                    error.add_note(f"It concerns prompt {done}, counting from 0.")
-                    raise
-                window.popleft()
-                report(done + 1)
-                yield reply
-    finally:
-        for actor, _ in window:
-            if actor is not None:
-                actor.mailbox.close()
+    """Serves `Runtime.map`. A prompt that fails raises in its place, after every reply before it."""
+    with reporter(progress, len(prompts) if isinstance(prompts, Sized) else None) as report:
+        async with aclosing(in_order(enumerate(prompts), start, concurrency)) as results:
+            async for (index, _), result in results:
+                if isinstance(result, BaseException):
+                    result.add_note(f"It concerns prompt {index}, counting from 0.")
+                    raise result
+                assert result is not None
+                report(index + 1)
+                yield result
 
 
 @contextmanager

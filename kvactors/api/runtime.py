@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, Literal, TypeVar, Unpack, overload
 
@@ -11,22 +11,20 @@ from kvactors._base.help import lists_keywords
 from kvactors._base.misuse import AsyncOnly
 from kvactors._base.option_keywords import OptionKeywords, Value
 from kvactors._base.threads import in_new_thread, wait
-from kvactors._base.validation import checked, checked_name, checked_path
+from kvactors._base.validation import checked, checked_meta, checked_name, checked_path
 from kvactors.actors import checkpoints, lifecycle
 from kvactors.actors.supervisor import Supervisor
-from kvactors.api.completion import Completion
 from kvactors.api.conversation import Conversation, ConversationBase, Ids
 from kvactors.api.display import Displayable
-from kvactors.api.map import Progress, question, replies
-from kvactors.api.openai_options import CompletionKeywords, from_openai
+from kvactors.api.map import Progress, derive_seed, map_replies
+from kvactors.api.openai_options import CompletionKeywords, from_openai_chat
 from kvactors.api.setting_keywords import SettingKeywords
-from kvactors.api.stream import Turn, refuse_inside_stream
+from kvactors.api.stream import Completion, Pending, Turn, refuse_inside_stream
 from kvactors.errors import InvalidRequest
 from kvactors.events import Event, Stats
-from kvactors.options import converted
+from kvactors.options import Options, converted
 from kvactors.replies import Reply
 from kvactors.settings import Count, Settings
-from kvactors.store import archive
 
 Messages = Iterable[Any]
 """Dicts in OpenAI's form, or the messages that its client returns."""
@@ -40,12 +38,12 @@ class Restored(list[C]):
     def __init__(self, chats: Iterable[C], by_name: dict[str, C], meta: dict[str, Any]) -> None:
         super().__init__(chats)
         self.by_name = by_name
-        """By the names that they were saved under."""
+        """The conversations, by the names that they were saved under."""
         self.meta = meta
 
 
 class RuntimeBase(Displayable):
-    """All that needs no waiting, and so is the same with and without `await`."""
+    """A runtime's members that wait for nothing, which the async and the blocking handle share."""
 
     _view = "Dashboard"
 
@@ -74,26 +72,43 @@ class RuntimeBase(Displayable):
     def closed(self) -> bool:
         return self._supervisor.closed
 
+    @property
+    def settings(self) -> Settings:
+        return self._ctx.settings
+
+    @property
+    def defaults(self) -> Options:
+        """The options that a new conversation starts from."""
+        return self._ctx.processor.defaults
+
+    def options(self, /, **changes: Any) -> Options:
+        """Return `defaults` with `changes`, or raise if they do not suit this model."""
+        return self._ctx.processor.merge(self.defaults, changes)
+
+    def together(self) -> AbstractContextManager[None]:
+        """Hold this machine's devices briefly, so that what the block submits starts in one batch."""
+        return self._supervisor.together()
+
     def stats(self, *, actors: bool = True) -> Stats:
-        """Without `actors` it takes the same time however many there are."""
+        """Return statistics. With `actors=False`, their cost does not grow with the conversations."""
         devices = [worker.stats() for worker in self._ctx.router.workers]
         return Stats(devices, [actor.stats() for actor in self._ctx.registry.living()] if actors else [])
 
     def events(self, after: int = 0) -> list[Event]:
-        """The latest 4,096 events, oldest first, or those of them with an id above `after`."""
+        """Return the latest 4,096 events, oldest first, or those of them with an id above `after`."""
         return self._ctx.events.since(after)
 
     def stored(self) -> list[str]:
-        """The name of every conversation in the store, oldest first."""
+        """Return the name of every conversation in the store, oldest first."""
         self._ctx.registry.check_open()
         return self._ctx.persistence.database.names() if self._ctx.persistence else []
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text`. Unlike in a message, a marker such as <|im_end|> becomes a control token."""
+        """Return the ids of `text`. Unlike in a message, a marker such as <|im_end|> is a control token."""
         return self._ctx.processor.encode(text)
 
     def decode(self, tokens: Ids) -> str:
-        """The text of `tokens`, markers included."""
+        """Return the text of `tokens`, markers included."""
         return self._ctx.processor.decode(tokens)
 
     def __repr__(self) -> str:
@@ -111,11 +126,11 @@ class Runtime(RuntimeBase):
 
     @property
     def conversations(self) -> list[Conversation]:
-        """Those that are open, oldest first."""
+        """The open conversations, oldest first."""
         return [Conversation.of(actor) for actor in self._ctx.registry.living()]
 
     def get(self, name: str) -> Conversation | None:
-        """The conversation of that name, if it is among `conversations`."""
+        """Return the conversation of that name, if it is among `conversations`."""
         actor = self._ctx.registry.get(checked(name, str, "name"))
         return None if actor is None or actor.mailbox.closed else Conversation.of(actor)
 
@@ -129,12 +144,9 @@ class Runtime(RuntimeBase):
         device: str | None = None,
         **options: Unpack[OptionKeywords],
     ) -> Conversation:
-        """The live conversation of that name, else the stored one, else a new one as from `spawn`."""
-        name, history = (
-            checked_name(name),
-            _opening(system) + clean_messages([] if messages is None else messages),
-        )
-        self._ctx.processor.merge(self._ctx.processor.defaults, plain := converted(options))
+        """Return the live conversation of that name, else the stored one, else a new one as from `spawn`."""
+        name, history, plain = checked_name(name), _opening(system, messages), converted(options)
+        self.options(**plain)
         spawn = partial(self._supervisor.spawn, history, name, device, plain)
         return Conversation.of(await lifecycle.open_named(self._ctx, name, device, spawn))
 
@@ -151,11 +163,21 @@ class Runtime(RuntimeBase):
         messages: Messages | None = None,
         name: str | None = None,
         device: str | None = None,
+        temporary: bool = False,
+        meta: Mapping[str, Any] | None = None,
         **options: Unpack[OptionKeywords],
     ) -> Conversation:
-        """A new conversation with `options` as its defaults. `device` pins it."""
-        history = _opening(system) + clean_messages([] if messages is None else messages)
-        return Conversation.of(await self._supervisor.spawn(history, name, device, options))
+        """Start a conversation with `options` as its defaults.
+
+        `device` pins it. A `temporary` one is never stored or saved. `meta` is JSON data to keep with it.
+        """
+        history, brief, data = (
+            _opening(system, messages),
+            checked(temporary, bool, "temporary"),
+            checked_meta(meta),
+        )
+        actor = await self._supervisor.spawn(history, name, device, options, temporary=brief, meta=data)
+        return Conversation.of(actor)
 
     @overload
     async def complete(
@@ -185,7 +207,7 @@ class Runtime(RuntimeBase):
         With `stream`, the result is to be iterated for its deltas, and then has the `reply`.
         """
         streamed = stream is not None and checked(stream, bool, "stream")
-        chat = await self._temporary(question(messages), None, from_openai(options))
+        chat = await self._one_off(*from_openai_chat(_question(messages), options))
         if streamed:
             return Completion(chat._actor)
         async with chat:
@@ -201,13 +223,25 @@ class Runtime(RuntimeBase):
         progress: Progress = False,
         **options: Unpack[OptionKeywords[Value]],
     ) -> AsyncGenerator[Reply[Value], None]:
-        """A reply to each of `prompts`, in order. At most `concurrency` are read ahead of the replies."""
+        """Yield a reply to each of `prompts`, in order. At most `concurrency` prompts are read ahead."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise InvalidRequest(f"map takes many prompts, such as a list, not a {type(prompts).__name__}.")
-        self._ctx.processor.merge(self._ctx.processor.defaults, plain := converted(options))
+        opening, plain = _opening(system, None), converted(options)
+        common = self.options(**plain)
         usual = 2 * self._ctx.settings.max_batch * len(self.devices)
         window: int = checked(usual if concurrency is None else concurrency, Count, "concurrency")
-        return replies(self._supervisor, self._lease, prompts, _opening(system), plain, window, progress)
+
+        async def start(numbered: tuple[int, Any]) -> Pending[Reply]:
+            index, prompt = numbered
+            history = _question([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+            own: dict[str, Any] = {}
+            if common.seed is not None:
+                own["seed"] = derive_seed(common.seed, "map", index)
+            elif common.seed_key is not None or self.settings.seed is not None:
+                own["seed_key"] = str(derive_seed(common.seed_key, "map", index))
+            return (await self._one_off(opening + history, plain | own)).submit().then_close()
+
+        return map_replies(prompts, start, window, progress)
 
     async def load(
         self, path: PathLike, *, name: str | None = None, device: str | None = None
@@ -216,8 +250,9 @@ class Runtime(RuntimeBase):
         return Conversation.of(await self._supervisor.load(checked_path(path), name, device))
 
     async def save(self, folder: PathLike, *, kv: bool = True, meta: Mapping[str, Any] | None = None) -> None:
-        """Save every conversation into `folder`, all or nothing. `meta` is JSON data to keep with them."""
-        path, data, actors = checked_path(folder), archive.checked_meta(meta), self._ctx.registry.living()
+        """Save all but the temporary conversations into `folder`, or none. `meta` is JSON data to keep."""
+        path, data = checked_path(folder), checked_meta(meta)
+        actors = [actor for actor in self._ctx.registry.living() if not actor.temporary]
         for actor in actors:
             refuse_inside_stream(actor)
         await checkpoints.save(self._ctx, actors, path, kv, data)
@@ -235,12 +270,22 @@ class Runtime(RuntimeBase):
     async def _temporary(
         self, messages: list[dict[str, Any]], name: str | None, options: Mapping[str, Any]
     ) -> Conversation:
-        """For the package's own use: a conversation that stays out of the store."""
-        return Conversation.of(await self._supervisor.spawn(messages, name, None, options, stored=False))
+        return await self.spawn(messages=messages, name=name, temporary=True, **options)
+
+    async def _one_off(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> Conversation:
+        return Conversation.of(await self._supervisor.spawn(messages, None, None, options, temporary=True))
 
 
-def _opening(system: str | None) -> list[dict[str, Any]]:
-    return [] if system is None else [{"role": "system", "content": checked(system, str, "system prompt")}]
+def _opening(system: str | None, messages: Messages | None) -> list[dict[str, Any]]:
+    text = None if system is None else checked(system, str, "system prompt", prose=True)
+    first = [] if text is None else [{"role": "system", "content": text}]
+    return first + clean_messages([] if messages is None else messages)
+
+
+def _question(messages: Messages) -> list[dict[str, Any]]:
+    if not (history := clean_messages(messages)):
+        raise InvalidRequest("There are no messages to answer.")
+    return history
 
 
 @lists_keywords

@@ -8,20 +8,32 @@ import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from contextvars import ContextVar
+from functools import partial
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
+from msgspec.structs import replace
 
 from kvactors._base.misuse import warn_if_on_loop
 from kvactors._base.option_keywords import Value
-from kvactors._base.threads import Promise, in_runtime_thread, run_blocking, until_done, wait, wait_shielded
+from kvactors._base.threads import (
+    News,
+    Promise,
+    in_runtime_thread,
+    run_blocking,
+    until_done,
+    wait,
+    wait_shielded,
+)
 from kvactors.actors import lifecycle
 from kvactors.actors.actor import Actor
 from kvactors.actors.callbacks import Callbacks
 from kvactors.actors.mailbox import Envelope
+from kvactors.actors.output_stream import Cursor
 from kvactors.errors import InvalidRequest, KvActorsError, TimedOut
 from kvactors.events import call_back
+from kvactors.messages import Generate
 from kvactors.replies import Delta, Reply
 
 T = TypeVar("T")
@@ -29,7 +41,10 @@ _open_streams: ContextVar[tuple["weakref.ref[Turn]", ...]] = ContextVar("open_st
 
 
 def refuse_inside_stream(actor: Actor) -> None:
-    """A stream's reader would wait for itself. A task that it started inherits the context, but may wait."""
+    """Raises if the caller is reading a stream of `actor`, as it would wait for itself.
+
+    A task that the reader started inherits its context, but may wait.
+    """
     for reference in _open_streams.get():
         if (
             (turn := reference())
@@ -75,13 +90,12 @@ class Turn(Generic[Value]):
 
     @property
     def replies(self) -> list[Reply[Value]]:
-        """As `reply`, for all those of a `Sample`."""
+        """All the replies of a `Sample`, under the same conditions as `reply`."""
         if not self._envelope.outcome.done():
             raise InvalidRequest(
                 "The reply is not finished. Read the stream to its end or leave the block first."
             )
-        result = self._envelope.outcome.result()
-        return [result] if isinstance(result, Reply) else list(result or ())
+        return _replies(self._envelope)
 
     async def __aenter__(self) -> Self:
         if self._entered:
@@ -113,37 +127,74 @@ class Turn(Generic[Value]):
     async def __anext__(self) -> Delta:
         if not self._entered:
             raise InvalidRequest("A stream is a context manager: use `with chat.stream(...) as turn`.")
-        while isinstance(item := self._envelope.output.take(), Promise):
-            await wait(item)
-        if item is None:
+        if (delta := await self._envelope.output.read()) is None:
             self._reported = True
             await wait(self._envelope.outcome)
             raise StopAsyncIteration
-        return item
+        return delta
 
     def _blocks_mail(self) -> bool:
-        """Not once its reader has stalled for good, as when Ctrl-C skipped the block's exit."""
+        """Whether the stream holds its mailbox. It does not once Ctrl-C has skipped the block's exit."""
         output, limit = self._envelope.output, self._actor.ctx.settings.stream_timeout
         return not output.released.done() and output.unread_seconds < limit
+
+
+class Completion(Turn[Value]):
+    """The stream of `Runtime.complete`, which closes its temporary conversation when it ends or is dropped.
+
+    Like OpenAI's streams, it can also be read with no `with` block.
+    """
+
+    def __init__(self, actor: Actor) -> None:
+        super().__init__(actor, Envelope(Generate(), None, streamed=True))
+        Pending(actor, self._envelope).then_close()
+        weakref.finalize(self, _close_soon, actor).atexit = False
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            await super().__aexit__(kind, error, traceback)
+        finally:
+            if kind is not GeneratorExit:  # A coroutine that is being closed may not wait.
+                await wait_shielded(self._actor.mailbox.close().outcome)
+
+    async def __anext__(self) -> Delta:
+        if not self._entered:
+            await self.__aenter__()
+        try:
+            return await super().__anext__()
+        except Exception:  # The stream's end, or its error
+            await wait_shielded(self._actor.mailbox.close().outcome)
+            raise
 
 
 class Pending(Generic[T]):
     """A message that has been sent. Await it, or call `result`."""
 
-    def __init__(self, actor: Actor, envelope: Envelope) -> None:
-        self._actor, self._envelope = actor, envelope
+    def __init__(
+        self, actor: Actor, envelope: Envelope, handle: Callable[[Actor], Any] | None = None
+    ) -> None:
+        """`handle` turns the actor that a fork results in into a conversation."""
+        self._actor, self._envelope, self._handle = actor, envelope, handle
+        self.outcome = envelope.outcome
         self._callbacks: Callbacks | None = None
         self._lock = threading.Lock()
+
+    def then_close(self) -> Self:
+        """Has the conversation close as soon as this message ends, which frees its KV."""
+        self.outcome.listen(self._actor.mailbox.close)
+        return self
 
     def done(self) -> bool:
         return self._envelope.outcome.done() and self._callbacks_to_await() is None
 
     def cancel(self) -> None:
-        """The result is then a reply with what had been generated."""
+        """Stops the message. A reply's result is then what had been generated."""
         self._actor.mailbox.cancel(self._envelope)
 
     def deltas(self) -> list[Delta]:
-        """What has been generated so far."""
+        """Returns what has been generated so far."""
         return self._envelope.output.delivered()
 
     def result(self, timeout: float | None = None) -> T:
@@ -157,19 +208,18 @@ class Pending(Generic[T]):
                 run_blocking(self._until_done(timeout))
             if not self.done():
                 raise TimedOut(f"The reply was not finished after {timeout:g} s.")
-        result: T = self._envelope.outcome.result()
-        return result
+        return self._result()
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
-        """It is called in one of the runtime's threads, where it may `tell` and `submit` but not wait."""
+        """`callback` runs in one of the runtime's threads, where it may `tell` and `submit` but not wait."""
         self._own_callbacks().on_done(lambda: call_back(callback, self, "A done callback"))
 
     def add_delta_callback(self, callback: Callable[[Delta], object]) -> None:
-        """It gets every delta in order, earlier ones included, under the rules of `add_done_callback`."""
+        """`callback` gets every delta in order, earlier ones too, under `add_done_callback`'s rules."""
         self._own_callbacks().on_delta(callback)
 
     def future(self) -> Future[T]:
-        """For `concurrent.futures.wait` and `as_completed`. Cancelling the future cancels the reply."""
+        """Returns a future for `concurrent.futures.wait` and `as_completed`. Its `cancel` is passed on."""
         future: Future[T] = Future()
 
         def pass_on_cancel(_: object) -> None:
@@ -178,11 +228,9 @@ class Pending(Generic[T]):
                 future.set_running_or_notify_cancel()
 
         def resolve(_: object) -> None:
-            outcome = self._envelope.outcome
-            with contextlib.suppress(InvalidStateError):  # It was cancelled.
-                future.set_exception(error) if (error := outcome.error()) else future.set_result(
-                    outcome.result()
-                )
+            error = self.outcome.error()
+            with contextlib.suppress(InvalidStateError):  # The future was cancelled.
+                future.set_exception(error) if error else future.set_result(self._result())
 
         future.add_done_callback(pass_on_cancel)
         self.add_done_callback(resolve)
@@ -198,8 +246,11 @@ class Pending(Generic[T]):
             if not isinstance(error, KvActorsError):  # The waiter was cancelled or interrupted.
                 await withdraw(self._actor, self._envelope, type(error))
             raise
-        result: T = self._envelope.outcome.result()
-        return result
+        return self._result()
+
+    def _result(self) -> T:
+        result: T = self.outcome.result()
+        return self._handle(result) if self._handle and isinstance(result, Actor) else result
 
     async def _until_done(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -223,11 +274,72 @@ class Pending(Generic[T]):
             return self._callbacks
 
 
+class DeltaCursor:
+    """Reads the deltas of pending replies in batches. With several, `Delta.index` numbers them."""
+
+    def __init__(self, *pending: Pending[Any]) -> None:
+        self._envelopes = [each._envelope for each in pending]
+        self._cursors = [Cursor(envelope.output.deltas) for envelope in self._envelopes]
+        self._news, self._unfinished = News(), set(self._envelopes)
+        self.ended: Promise[None] = Promise()
+        """Done when every message has its outcome, or one has failed."""
+        self.ended.listen(self._news.announce)
+        for envelope in self._envelopes:
+            envelope.output.listeners.append(self._news.announce)
+            envelope.outcome.listen(partial(self._note_outcome, envelope))
+
+    @property
+    def exhausted(self) -> bool:
+        return self.ended.done() and not self._has_unread()
+
+    def take(self) -> list[Delta]:
+        """Returns the deltas that have come since the last call."""
+        return [
+            replace(delta, index=number) if number else delta
+            for number, cursor in enumerate(self._cursors)
+            for delta in cursor.take()
+        ]
+
+    async def read(self, timeout: float = math.inf) -> list[Delta]:
+        """Waits for new deltas. Returns none at the end or after `timeout`, and raises if a reply failed."""
+        await self._news.until(lambda: self.ended.done() or self._has_unread(), timeout)
+        if self.ended.done():
+            self.replies()
+        return self.take()
+
+    def replies(self) -> list[Reply]:
+        """Returns the replies that are finished, in order, or raises the error of one that failed."""
+        return [reply for each in self._envelopes if each.outcome.done() for reply in _replies(each)]
+
+    def _has_unread(self) -> bool:
+        return any(cursor.unread for cursor in self._cursors)
+
+    def _note_outcome(self, envelope: Envelope) -> None:
+        self._unfinished.discard(envelope)
+        if not self._unfinished or envelope.outcome.error():
+            self.ended.set(None)
+
+
 class Sent:
     """What `tell` returns. The message is already in the mailbox, so awaiting this is optional."""
 
     def __await__(self) -> Generator[Any, None, None]:
         yield from ()
+
+
+def _replies(envelope: Envelope) -> list[Reply]:
+    result = envelope.outcome.result()
+    return [result] if isinstance(result, Reply) else list(result or ())
+
+
+def _close_soon(actor: Actor) -> None:
+    """Closes on the runtime's loop, as the garbage collector may run in a thread that holds the mailbox."""
+
+    async def close() -> None:
+        actor.mailbox.close()
+
+    if not actor.mailbox.closed:
+        actor.ctx.start_task(close)
 
 
 def _current_task() -> object:

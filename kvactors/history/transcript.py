@@ -61,6 +61,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     finish_reason: FinishReason | None = None
     """Why a reply is open, if it was broken off while it was written."""
     stop_string: str | None = None
+    template: str | None = None
+    """In a long log: a digest of the chat template and its arguments when this entry was written."""
     given: int = 0
     """For bare ids: how many the caller gave before the model wrote any. A reply's noise starts there."""
     summary: bool = False
