@@ -19,8 +19,8 @@ class ContextOverflow(InvalidRequest):
     def __str__(self) -> str:
         # Client libraries recognise an overflow by these two phrases.
         return (
-            f"The context is full, so the prompt is too long: {self.used} tokens used, {self.asked} more asked. "
-            f"This model's maximum context length is {self.limit} tokens. {self.advice}"
+            f"The context is full, so the prompt is too long: {self.used} tokens used, {self.asked} more "
+            f"asked. This model's maximum context length is {self.limit} tokens. {self.advice}"
         ).rstrip()
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.actors.mailbox import Envelope, Unload
+from kvactors.actors.seeds import noise_seed, reply_number
 from kvactors.sampling.sampler import Sampler, logprobs
 from tests.hash_engine import PAGE_BYTES, entry, fresh_logits, logits_after
 
@@ -347,10 +348,13 @@ class Client:
         self.logs[chat] = self.logs[chat][:length]
 
     def _expect(self, chat, prompt, reply):
-        sampler, cache = Sampler(chat.options.merge({"seed": reply.seed}), prompt, 0), []
+        history = chat._actor.history
+        seed, last = noise_seed(reply.seed or 0, reply_number(history)), history.head and history.head.entry
+        sampler, cache = Sampler(chat.options.merge({"seed": seed}), prompt, 0), []
         for at, token in enumerate(prompt + reply.tokens):
             if at >= len(prompt):
-                assert token == sampler.draw(logits_after(cache[-1], self.rt.vocab_size), at)
+                position = at - last.body - last.given
+                assert token == sampler.draw(logits_after(cache[-1], self.rt.vocab_size), position)
             cache.append(entry(cache, token))
         if reply.tokens:
             self.logs[chat], self.undone[chat] = prompt + reply.tokens, []

@@ -35,4 +35,4 @@ class RuntimeContext:
     start_task: Callable[[Callable[[], Awaitable[None]]], None]
     """Runs a task on the supervisor's loop. Safe from any thread."""
     lease: Callable[[], object]
-    """Returns the object that keeps the runtime open. Handles and unanswered messages hold it; actors do not."""
+    """Returns the object that keeps the runtime open. Handles and unanswered messages hold it."""

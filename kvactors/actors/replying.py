@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Envelope
+from kvactors.actors.seeds import noise_seed, reply_number
 from kvactors.engine.jobs import FeedJob, GenerateJob, Update
 from kvactors.errors import ContextOverflow
 from kvactors.history.transcript import Transcript
@@ -30,8 +31,9 @@ class Replying:
         self, ctx: RuntimeContext, envelope: Envelope, prompt: History, options: Options, seeds: Sequence[int]
     ) -> None:
         self.envelope, self._prompt, self._options = envelope, prompt, options
+        number = reply_number(prompt)
         self._samples = [
-            _Sample(ctx, envelope, prompt.log, replace(options, seed=seed), index)
+            _Sample(ctx, envelope, prompt.log, replace(options, seed=seed), index, noise_seed(seed, number))
             for index, seed in enumerate(seeds)
         ]
 
@@ -83,11 +85,17 @@ class Replying:
 
 class _Sample:
     def __init__(
-        self, ctx: RuntimeContext, envelope: Envelope, prompt: Transcript, options: Options, index: int
+        self,
+        ctx: RuntimeContext,
+        envelope: Envelope,
+        prompt: Transcript,
+        options: Options,
+        index: int,
+        noise: int,
     ) -> None:
-        """`options` has a seed, so that a reply that changes workers goes on with the same draws."""
+        """`noise` is the sampler's seed. It is fixed here, so that a change of workers changes no draw."""
         self._envelope, self._output, self._index = envelope, envelope.output, index
-        self._prompt, self._options = prompt, options
+        self._prompt, self._options, self._noise = prompt, options, noise
         self._processor, self._limit = ctx.processor, ctx.router.context
         self._form = ctx.processor.reply_format
         if prompt.entries[-1].role != "assistant":  # Bare ids, or a user's message that was cut off.
@@ -116,9 +124,10 @@ class _Sample:
             name=name,
             tokens=prompt.tokens,
             starts=prompt.starts(),
-            options=self._options,
+            options=replace(self._options, seed=self._noise),
             limit=self._limit,
             reply_start=prompt.reply_start,
+            noise_start=prompt.entries[-1].body + prompt.entries[-1].given,
             lead_start=self._reader.lead_start,
             opening=self._processor.opens_reply(prompt),
             hints=hints,

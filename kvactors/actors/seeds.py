@@ -1,27 +1,62 @@
-"""Which seed each reply gets."""
+"""Which seed each reply gets, and which noise that seed gives it.
+
+Two worlds that differ by an intervention must draw the same noise. So nothing here depends on what was
+said, or on how many messages others added: only on which reply of its conversation a reply is.
+"""
 
 import hashlib
 import secrets
 
 import msgspec
 
-from kvactors.history.tree import History
+from kvactors._base.chat_messages import RAW
+from kvactors.history.transcript import Entry
+from kvactors.history.tree import History, ancestry
+from kvactors.options import Options
+
+_PROCESS_SEED = secrets.randbits(63)
+"""Stands in for a runtime's seed, so that a `seed_key` pairs conversations on an unseeded runtime too."""
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed that depends on `parts` alone. Changing this would change every seeded run."""
+    """Returns a seed that depends on `parts` alone. Changing this would change every seeded run."""
     digest = hashlib.blake2b(msgspec.msgpack.encode(parts), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def reply_seeds(
-    count: int, prompt: History, name: str, *, given: int | None, runtime: int | None, vary: bool
+    count: int, prompt: History, name: str, options: Options, runtime_seed: int | None, *, vary: bool
 ) -> list[int]:
-    """For `count` replies that continue `prompt`. With `vary`, not even the first uses `given` as it is."""
-    if given is not None and not vary:
-        return [given, *(derive_seed(given, index) for index in range(1, count))]
-    if given is None and runtime is None:
+    """Returns the seeds of `count` replies that continue `prompt`.
+
+    `vary` says that this was asked before, so that the seed in `options` would only repeat a reply.
+    """
+    if options.seed is not None and not vary:
+        return [options.seed, *(derive_seed(options.seed, index) for index in range(1, count))]
+    if options.seed is None and options.seed_key is None and runtime_seed is None:
         return [secrets.randbits(63) for _ in range(count)]
-    *place, version = (node.splice.version for node in prompt.path())
-    base = (runtime, name) if given is None else given
-    return [derive_seed(base, place, version + index) for index in range(count)]
+    base: object = options.seed
+    if base is None:
+        base = (_PROCESS_SEED if runtime_seed is None else runtime_seed, options.seed_key or name)
+    assert prompt.head is not None
+    number, version = reply_number(prompt), prompt.head.splice.version
+    # An edit that changes nothing asks again, and its reply is the first version under a new message.
+    asked = prompt.head.parent.splice.version if vary and not version and prompt.head.parent else 0
+    return [derive_seed(base, number, version + index, asked) for index in range(count)]
+
+
+def noise_seed(seed: int, number: int) -> int:
+    """Returns what the sampler gets for reply `number`, so that replies with one seed still differ."""
+    return derive_seed(seed, "reply", number) if number else seed
+
+
+def reply_number(prompt: History) -> int:
+    """Counts the conversation's own replies before the one that `prompt` opens or continues."""
+    return sum(_is_own_reply(node.entry) for node in ancestry(prompt.head and prompt.head.parent))
+
+
+def _is_own_reply(entry: Entry) -> bool:
+    """An assistant's message that has a name is another speaker's."""
+    if entry.role == RAW:
+        return entry.stop - entry.body > entry.given
+    return entry.role == "assistant" and "name" not in (entry.fields or ())

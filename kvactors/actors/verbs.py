@@ -48,7 +48,8 @@ async def _edit(actor: Actor, message: messages.Edit, envelope: Envelope) -> Out
     history, options = await _prepare(actor, actor.ctx.processor.for_edit, message)
     if options is None:
         return Outcome(history=history, realign=True)
-    return await _reply(actor, envelope, history, options)
+    again = message.content == actor.history.message(message.index).entry.content
+    return await _reply(actor, envelope, history, options, vary=again and message.seed is UNSET)
 
 
 async def _sample(actor: Actor, message: messages.Sample, envelope: Envelope) -> Outcome:
@@ -68,9 +69,7 @@ async def _reply(
     vary: bool = False,
 ) -> Outcome:
     """`vary` says that the conversation's own seed would only repeat a reply that it has."""
-    seeds = reply_seeds(
-        count, prompt, actor.name, given=options.seed, runtime=actor.ctx.settings.seed, vary=vary
-    )
+    seeds = reply_seeds(count, prompt, actor.name, options, actor.ctx.settings.seed, vary=vary)
     if prompt.tips is not actor.history.tips:  # A new version may well repeat much of the old.
         actor.hints.note(actor.history.log, common_prefix(actor.history.log.tokens, prompt.log.tokens))
     actor.begin_reply(replying := Replying(actor.ctx, envelope, prompt, options, seeds))

@@ -75,7 +75,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         """With `tokens` as its body, taken as plain text."""
         stop = self.body + len(tokens)
         if self.role == RAW:
-            return replace(self, stop=stop)
+            return replace(self, stop=stop, given=min(self.given, len(tokens)))
         content, written = tokenizer.content(tokens), tokenizer.split_at_markers(tokens)
         shown = "".join(written)
         fields = {key: value for key, value in (self.fields or {}).items() if key not in REPLY_PARTS}
@@ -173,11 +173,15 @@ class Transcript(msgspec.Struct, frozen=True):
     def with_raw(self, tokens: Sequence[int], tokenizer: Tokenizer, *, new_turn: bool) -> "Transcript":
         """With ids from the caller. They continue a reply that is open, or else stand outside any message."""
         last = self.entries[-1] if self.entries else None
-        if last and ((last.role == RAW and not new_turn) or (last.role == "assistant" and last.open)):
-            return self.extended(tokens, tokenizer)
-        at = len(self.tokens)
-        entry = Entry(role=RAW, start=at, body=at, stop=at, open=True)
-        return Transcript(self.tokens, (*self.entries, entry)).extended(tokens, tokenizer)
+        log, at = self, len(self.tokens)
+        if not (last and ((last.role == RAW and not new_turn) or (last.role == "assistant" and last.open))):
+            last = Entry(role=RAW, start=at, body=at, stop=at, open=True)
+            log = Transcript(self.tokens, (*self.entries, last))
+        log = log.extended(tokens, tokenizer)
+        if last.role != RAW or last.body + last.given < at:  # The model has written in it.
+            return log
+        given = replace(log.entries[-1], given=last.given + len(tokens))
+        return Transcript(log.tokens, (*log.entries[:-1], given))
 
     def extended(
         self,
