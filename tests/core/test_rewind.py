@@ -179,5 +179,5 @@ def test_a_graph_with_only_recurrent_state_goes_back_to_a_checkpoint(tiny, oracl
         assert Oracle(rt).check(chat).usage == kv.Usage(35, 29, 3)
         chat.rewind(to=20)
         assert Oracle(rt).check(chat).usage == kv.Usage(20, 0, 3)
-    with pytest.raises(kv.ModelError, match="paged engine cannot"):
+    with pytest.raises(kv.ModelError, match="the paged engine"):
         kv.start(recurrent_graph(oracle.rt.vocab_size), tokenizer=tiny, max_context=256, engine="paged")
