@@ -16,7 +16,7 @@ from kvactors.actors import checkpoints, lifecycle
 from kvactors.actors.supervisor import Supervisor
 from kvactors.api.conversation import Conversation, ConversationBase, Ids
 from kvactors.api.display import Displayable
-from kvactors.api.map import Progress, derive_seed, map_replies
+from kvactors.api.map import Progress, derive_seed, map_replies, question
 from kvactors.api.openai_options import CompletionKeywords, from_openai_chat
 from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.api.stream import Completion, Pending, Turn, refuse_inside_stream
@@ -207,7 +207,7 @@ class Runtime(RuntimeBase):
         With `stream`, the result is to be iterated for its deltas, and then has the `reply`.
         """
         streamed = stream is not None and checked(stream, bool, "stream")
-        chat = await self._one_off(*from_openai_chat(_question(messages), options))
+        chat = await self._one_off(*from_openai_chat(question(messages), options))
         if streamed:
             return Completion(chat._actor)
         async with chat:
@@ -233,7 +233,7 @@ class Runtime(RuntimeBase):
 
         async def start(numbered: tuple[int, Any]) -> Pending[Reply]:
             index, prompt = numbered
-            history = _question([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+            history = question([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
             own: dict[str, Any] = {}
             if common.seed is not None:
                 own["seed"] = derive_seed(common.seed, "map", index)
@@ -280,12 +280,6 @@ def _opening(system: str | None, messages: Messages | None) -> list[dict[str, An
     text = None if system is None else checked(system, str, "system prompt", prose=True)
     first = [] if text is None else [{"role": "system", "content": text}]
     return first + clean_messages([] if messages is None else messages)
-
-
-def _question(messages: Messages) -> list[dict[str, Any]]:
-    if not (history := clean_messages(messages)):
-        raise InvalidRequest("There are no messages to answer.")
-    return history
 
 
 @lists_keywords
