@@ -9,7 +9,7 @@ from kvactors._base.threads import Promise, until_done, wait, wait_shielded
 from kvactors.actors.actor import Actor
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Capture, Envelope
-from kvactors.errors import Closed
+from kvactors.errors import Closed, StoreError
 from kvactors.kvcache.base import KvImage
 from kvactors.store import archive
 from kvactors.store.record import Record
@@ -20,7 +20,10 @@ Captured = tuple[Record, KvImage | None]
 async def save(
     ctx: RuntimeContext, actors: Sequence[Actor], folder: Path, kv: bool, meta: dict[str, Any]
 ) -> None:
-    """A conversation that closes before it is asked is left out, unless it is in the store."""
+    """Saves `actors` and every stored conversation. One that closes first, and is not stored, is left out.
+
+    A damaged conversation does not stop the save: the error that names it comes after the commit.
+    """
     ctx.registry.check_open()
     # All are asked at once, so that none gets in a message that was sent after the save began. Their KV
     # is fetched later and one by one, as it may not all fit in memory.
@@ -40,15 +43,24 @@ async def save(
                 saved.add(actor.name)
                 with_kv = await _unless_closed(ctx, _capture(actor, kv=True)) if kv else None
                 await ctx.files.run(partial(writer.add, captured[0], with_kv[1] if with_kv else None))
+        unread: dict[str, StoreError] = {}
         if persistence := ctx.persistence:  # Whether a conversation is in memory is only a matter of timing.
-            for name in await ctx.files.run(persistence.database.names):
-                if name not in saved and (
-                    record := await ctx.files.run(partial(persistence.database.read, name))
-                ):
-                    await ctx.files.run(
-                        partial(writer.add, record, await persistence.read_kv(name) if kv else None)
-                    )
+            for name in [name for name in persistence.database.names() if name not in saved]:
+                try:
+                    record = await ctx.files.run(partial(persistence.database.read, name))
+                except StoreError as error:
+                    unread[name] = error
+                    await ctx.files.run(partial(writer.keep_earlier, name))
+                    continue
+                if record:
+                    image = await persistence.read_kv(name) if kv else None
+                    await ctx.files.run(partial(writer.add, record, image))
         await ctx.files.run(partial(writer.commit, meta))
+        if unread:
+            raise StoreError(
+                f"{folder} was saved, but {len(unread)} stored conversations could not be read: "
+                f"{list(unread)!r:.2000}. {next(iter(unread.values()))}"
+            )
     finally:
         ctx.files.start(end)
         await wait_shielded(ended)

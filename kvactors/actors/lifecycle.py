@@ -17,7 +17,7 @@ logger = logging.getLogger("kvactors")
 async def open_named(
     ctx: RuntimeContext, name: str, device: str | None, spawn: Callable[[], Awaitable[Actor]]
 ) -> Actor:
-    """The live conversation, else the stored one, else what `spawn` gives."""
+    """Returns the live conversation, else the stored one, else what `spawn` gives."""
 
     async def find() -> Actor:
         while True:
@@ -38,7 +38,7 @@ async def open_named(
 
 
 def delete(actor: Actor) -> Promise[None]:
-    """Closes it and erases what is stored of it. Once that has worked, it is not done again."""
+    """Closes `actor` and erases what is stored of it, only once: its name may since have gone to another."""
     actor.discarded = True
     closing = actor.mailbox.close().outcome
     if actor.persistence is None:
@@ -56,7 +56,7 @@ def delete_named(ctx: RuntimeContext, name: str) -> Promise[None]:
         if ctx.persistence is not None:
             try:
                 await ctx.persistence.delete(name)
-            except StoreError as error:  # It may have been sent with `tell`.
+            except StoreError as error:  # A Delete that was sent with `tell` has nobody to raise to.
                 logger.warning("%s was not deleted: %s", name, error)
                 raise
 

@@ -1,4 +1,4 @@
-"""Opening and deleting by name take several steps, so those that concern one name take turns."""
+"""Opening and deleting by name take several steps, so those that concern one name run in order."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -21,17 +21,17 @@ class NameQueue:
         self._unfinished: set[Promise[Any]] = set()
 
     def run(self, name: str, work: Callable[[], Awaitable[T]]) -> Promise[T]:
-        """Safe from any thread."""
+        """Runs `work` after all earlier work on `name`. Safe from any thread."""
         result: Promise[T] = Promise()
         self._unfinished.add(result)
         if self._closed:
             result.fail(Closed("The runtime is closed."))
         else:
-            self._start_task(partial(self._in_turn, name, work, result))
+            self._start_task(partial(self._in_order, name, work, result))
         return result
 
     async def close(self) -> None:
-        """Finishes what has begun, and fails the rest."""
+        """Finishes the work that has begun, and fails the rest."""
         self._closed = True
         await anyio.sleep(0)
         while self._latest:
@@ -39,7 +39,7 @@ class NameQueue:
         for result in list(self._unfinished):
             result.fail(Closed("The runtime is closed."))
 
-    async def _in_turn(self, name: str, work: Callable[[], Awaitable[T]], result: Promise[T]) -> None:
+    async def _in_order(self, name: str, work: Callable[[], Awaitable[T]], result: Promise[T]) -> None:
         if result.done():
             return
         earlier, self._latest[name] = self._latest.get(name), result

@@ -18,7 +18,7 @@ from kvactors.replies import FinishReason
 from kvactors.settings import Settings
 from kvactors.store.database import Database
 from kvactors.store.kv_cache import StoredKv
-from kvactors.store.snapshot import Origin
+from kvactors.store.record import Origin
 
 if TYPE_CHECKING:
     from kvactors.actors.actor import Actor
@@ -31,12 +31,8 @@ MAX_IMAGES = 2
 
 class Persistence:
     def __init__(self, folder: str, settings: Settings, origin: Origin) -> None:
-        self.database = Database(path := checked_path(folder).absolute(), origin)
-        try:
-            self._kv = StoredKv(path, settings.store_kv_budget)
-        except BaseException:
-            self.database.close()
-            raise
+        self._kv = StoredKv(path := checked_path(folder).absolute(), settings.store_kv_budget)
+        self.database = Database(path, origin)
         self._settings, self._pool = settings, ThreadPool("store-kv", MAX_IMAGES)
         self._saving, self._loading = asyncio.Semaphore(MAX_IMAGES), asyncio.Semaphore(MAX_IMAGES)
         self._idle_since: OrderedDict[Actor, float] = OrderedDict()
@@ -49,7 +45,7 @@ class Persistence:
             self.note(actor, idle=True)
 
     async def delete(self, name: str) -> None:
-        """The KV goes first, so that a crash leaves none that belongs to nobody."""
+        """Erases a conversation. Its KV goes first, so that a crash leaves none that belongs to nobody."""
         await self._pool.run(partial(self._kv.delete, name))
         await wait(self.database.delete(name))
 
@@ -81,7 +77,7 @@ class Persistence:
         self.unload_idle()
 
     def unload_idle(self) -> None:
-        """Those that have been idle too long, and the longest idle of too many."""
+        """Unloads the conversations that have been idle too long, and the longest idle of too many."""
         idle, too_old = self._idle_since, time.monotonic() - self._settings.idle_timeout
         with self._lock:
             while idle and (len(idle) > self._settings.max_idle or next(iter(idle.values())) < too_old):

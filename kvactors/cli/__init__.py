@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from kvactors.cli.backup import backup
 from kvactors.cli.batch import batch
 from kvactors.cli.chat import chat
 from kvactors.cli.common import complain
@@ -27,7 +28,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (chat, run, batch, serve, demo, simulate, devices, convert, doctor):
+for command in (chat, run, batch, serve, demo, simulate, backup, devices, convert, doctor):
     app.command()(command)
 
 

@@ -5,6 +5,7 @@ is therefore the one step at which it takes effect. docs/snapshots.md specifies 
 """
 
 import contextlib
+import os
 import re
 import threading
 from pathlib import Path
@@ -12,12 +13,12 @@ from typing import Any
 
 import msgspec
 
-from kvactors._base.validation import checked
-from kvactors.errors import InvalidRequest, SnapshotError
+from kvactors._base.validation import checked_meta as checked_meta
+from kvactors.errors import SnapshotError
 from kvactors.kvcache.base import KvImage
 from kvactors.store import blocks, snapshot
 from kvactors.store.files import reporting, sync_folder, write_atomically
-from kvactors.store.record import Record
+from kvactors.store.record import Origin, Record
 
 INDEX = "conversations.json"
 VERSION = 2
@@ -32,14 +33,6 @@ class Index(msgspec.Struct, frozen=True):
     meta: dict[str, Any] = {}
 
 
-def checked_meta(meta: Any) -> dict[str, Any]:
-    copy = checked({} if meta is None else meta, dict[str, Any], "meta")
-    with contextlib.suppress(TypeError):
-        if msgspec.json.decode(msgspec.json.encode(copy)) == copy:
-            return copy
-    raise InvalidRequest("meta must be JSON data: its keys are text, and its numbers finite.")
-
-
 def read_index(folder: Path) -> Index:
     with reporting(f"read {folder / INDEX}, which Runtime.save writes"):
         found = msgspec.json.decode((folder / INDEX).read_text("utf-8-sig"), type=list[str] | dict[str, Any])
@@ -52,11 +45,15 @@ def read_index(folder: Path) -> Index:
     return msgspec.structs.replace(index, snapshots=[Path(file).name for file in index.snapshots])
 
 
+def _stem(name: str) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9-]', '_', name)[:40]}-"
+
+
 class Writer:
     """One save: `begin`, `add` each conversation, `commit`, and always `end`. Any thread may call it."""
 
-    def __init__(self, folder: Path, origin: snapshot.Origin) -> None:
-        from filelock import FileLock  # Only here, as it would slow every start.
+    def __init__(self, folder: Path, origin: Origin) -> None:
+        from filelock import FileLock  # Imported late, as it would slow every start.
 
         self._folder, self._origin = folder, origin
         self._snapshots: list[str] = []
@@ -67,7 +64,7 @@ class Writer:
         self._one_call, self._ended = threading.Lock(), False
 
     def begin(self) -> bool:
-        """False while another save has the folder."""
+        """Takes the folder's lock. Returns False while another save holds it."""
         with self._one_call:
             with reporting(f"make the folder {self._folder}"):
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -84,12 +81,21 @@ class Writer:
             pages = [] if image is None else blocks.split(image)
             for name, data in pages:
                 if name not in self._blocks:
-                    blocks.write(self._folder, name, data, sync=True)
+                    blocks.write(self._folder, name, data, sync=os.fsync)
                     self._blocks[name] = None
             parts = snapshot.encode(self._origin, record, image, [name for name, _ in pages])
-            file = f"{re.sub(r'[^A-Za-z0-9-]', '_', record.name)[:40]}-{parts[-1].hex()}{_SUFFIX}"
-            write_atomically(self._folder / file, parts, prefix=blocks.TEMPORARY)
+            file = f"{_stem(record.name)}{parts[-1].hex()}{_SUFFIX}"
+            write_atomically(self._folder / file, parts, prefix=blocks.TEMPORARY, sync=os.fsync)
             self._snapshots.append(file)
+
+    def keep_earlier(self, name: str) -> None:
+        """Carries over the earlier save's copy of a conversation that cannot be read, if there is one."""
+        with self._one_call, contextlib.suppress(SnapshotError):
+            for file in read_index(self._folder).snapshots:
+                header = snapshot.read(self._folder / file).header if file.startswith(_stem(name)) else None
+                if header and header.name == name:
+                    self._snapshots.append(file)
+                    self._blocks |= dict.fromkeys(header.kv_blocks)
 
     def commit(self, meta: dict[str, Any]) -> None:
         with self._one_call, reporting(f"write in {self._folder}"):

@@ -10,7 +10,7 @@ import xxhash
 
 from kvactors.errors import SnapshotError
 from kvactors.kvcache.base import Bytes, KvImage
-from kvactors.store.files import Data, reporting, write_atomically
+from kvactors.store.files import Data, Sync, reporting, write_atomically
 
 SUFFIX = ".kvblock"
 TEMPORARY = ".part-"
@@ -23,7 +23,7 @@ def digest(data: Data) -> str:
 
 
 def split(image: KvImage) -> list[tuple[str, memoryview]]:
-    """Its pages with their digests. KV that has no pages is one block."""
+    """Returns the image's pages with their digests. KV that has no pages is one block."""
     pages = image.data.reshape(-1, image.page_bytes or image.data.size)
     return [(digest(page.data), page.data) for page in pages]
 
@@ -32,8 +32,8 @@ def path_of(folder: Path, name: str) -> Path:
     return folder / f"{name}{SUFFIX}"
 
 
-def write(folder: Path, name: str, data: Data, *, sync: bool) -> None:
-    """A file that is already there, and sound, is left alone."""
+def write(folder: Path, name: str, data: Data, *, sync: Sync) -> None:
+    """Writes the block `name`, unless its file is already there and sound."""
     path = path_of(folder, name)
     with reporting(f"write {path}"):
         if not path.exists() or digest(path.read_bytes()) != name:
@@ -41,7 +41,7 @@ def write(folder: Path, name: str, data: Data, *, sync: bool) -> None:
 
 
 def read(folder: Path, names: Sequence[str]) -> Bytes | None:
-    """Those blocks, joined. None if one is missing, as KV can be recomputed."""
+    """Returns the blocks `names`, joined, or None if one is missing, as KV can be recomputed."""
     joined = bytearray()
     for name in names:
         with reporting(f"read {(path := path_of(folder, name))}"):

@@ -1,126 +1,144 @@
 """The store's database: one process owns it, and one thread commits to it, in groups."""
 
-import logging
+import itertools
+import sqlite3
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
-from sqlite3 import Connection
 from typing import NamedTuple
 
-import filelock
+import msgspec
 
 from kvactors._base.threads import Promise, start_thread
-from kvactors.errors import Closed, StoreError, as_error
-from kvactors.store import sqlite, tables
-from kvactors.store.record import Record
-from kvactors.store.snapshot import Origin
+from kvactors.errors import Closed, SnapshotError, as_error
+from kvactors.store import catalog, cells, receipts, recovery, sqlite, tables
+from kvactors.store.catalog import StoredConversation
+from kvactors.store.record import Origin, Record
 
-logger = logging.getLogger("kvactors")
-FILE = "conversations.db"
+_LISTED_AT_ONCE = 2000
+"""A listing lets commits through after this many conversations."""
 
 
 class _Change(NamedTuple):
-    apply: Callable[[Connection], None]
     committed: Promise[None]
-    erases: bool
+    records: Sequence[Record] = ()
+    only_new: bool = False
+    deleted: str | None = None
 
 
 class Database:
     """Safe from any thread. Changes are committed in the order given, each whole or not at all."""
 
     def __init__(self, folder: Path, origin: Origin) -> None:
-        self._folder, path = folder, folder / FILE
+        self._folder, self._origin = folder, origin
+        self._db: sqlite3.Connection | None = None
+        """None after a repair that failed."""
+        self.commits = 0
+        """Rises whenever the catalog may have changed."""
+        self._receipts_added = 0
         with ExitStack() as stack, sqlite.store_errors(f"open the store {folder}"):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-            try:
-                stack.enter_context(filelock.FileLock(folder / "lock", 0, mode=0o600, thread_local=False))
-            except filelock.Timeout:
-                raise StoreError(
-                    f"The store {folder} is in use by another process or runtime. Close that one first."
-                ) from None
-            if not path.exists():
-                if path.with_name(f"{FILE}-wal").exists():
-                    raise ValueError(f"it is damaged: {FILE} is missing")
-                sqlite.create(path, tables.SCHEMA)
-            self._writer = stack.enter_context(closing(sqlite.connect(path, sync=True)))
-            self._check(origin)
-            self.first_number = tables.highest_id(self._writer) + 1
+            stack.enter_context(recovery.lock(folder))
+            stack.callback(self._disconnect)
+            self._adopt(recovery.prepare(folder, origin))
+            self._next_serial = itertools.count(max(self._serials.values(), default=0) + 1)
+            self._check_tokenizer(db := self._connection())
+            self.first_number = (db.execute("SELECT max(id) FROM conversations").fetchone()[0] or 0) + 1
             """Where to start looking for a free numbered name."""
-            self._reader = stack.enter_context(closing(sqlite.connect(path, sync=True)))
+            self._rewrite_receipts()
+            self._using, self._queueing, self._closed = threading.Lock(), threading.Lock(), False
+            self._changes: SimpleQueue[_Change | None] = SimpleQueue()
+            self._thread = start_thread(self._commit_until_closed, "kvactors-store")
             self._resources = stack.pop_all()
-        self._reading, self._queueing, self._closed = threading.Lock(), threading.Lock(), False
-        self._changes: SimpleQueue[_Change | None] = SimpleQueue()
-        self._thread = start_thread(self._commit_until_closed, "kvactors-store")
 
     def __contains__(self, name: object) -> bool:
-        with self._read("read") as db:
-            return isinstance(name, str) and tables.contains(db, name)
+        return name in self._serials
 
     def names(self) -> list[str]:
-        with self._read("read") as db:
-            return tables.names(db)
+        """Oldest first."""
+        return list(self._serials)
 
     def read(self, name: str) -> Record | None:
-        with self._read(f"read {name!r} from") as db, sqlite.transaction(db):
-            return tables.read(db, name)
+        with self._reading(f"read {name!r} from") as db:
+            return tables.read(db, name) if name in self._serials else None
+
+    def catalog(self, search: str = "") -> list[StoredConversation]:
+        """Every conversation, or those that match `search`. Only what changed since the last call is read."""
+        unread = sorted(self._unlisted)
+        for start in range(0, len(unread), _LISTED_AT_ONCE):
+            with self._reading("list") as db:
+                names = [name for name in unread[start : start + _LISTED_AT_ONCE] if name in self._unlisted]
+                states = tables.read_states(db, names)
+                self._listed.update({name: catalog.listed(name, states.get(name)) for name in names})
+                self._unlisted.difference_update(names)
+        found = list(filter(None, list(self._listed.values())))
+        return catalog.matching(found, search)
+
+    def summary(self, name: str) -> StoredConversation | None:
+        """One conversation's entry in the catalog."""
+        with self._reading("list") as db:
+            return catalog.listed(name, tables.read_states(db, [name]).get(name)) if name in self else None
 
     def put(self, *records: Record) -> Promise[None]:
         """Commits all of `records`, or none."""
-
-        def apply(db: Connection) -> None:
-            for record in records:
-                tables.put(db, record)
-
-        return self._submit(apply)
+        return self._submit(_Change(Promise(), records))
 
     def create(self, records: Sequence[Record]) -> Promise[None]:
-        """Adds them all in one step. One that a `put` has already added is newer, and stays."""
-
-        def apply(db: Connection) -> None:
-            for record in records:
-                if not tables.contains(db, record.name):
-                    tables.put(db, record)
-
-        return self._submit(apply)
+        """Like `put`, but a conversation that a `put` has already added is newer, and stays."""
+        return self._submit(_Change(Promise(), records, only_new=True))
 
     def delete(self, name: str) -> Promise[None]:
-        return self._submit(partial(tables.delete, name=name), erases=True)
+        """Fails unless the conversation's text is gone from every file. It can then be repeated."""
+        return self._submit(_Change(Promise(), deleted=name))
 
     def close(self) -> None:
-        """Commits what it has been given."""
+        """Commits the changes that wait, and lets go of the store."""
         with self._queueing:
             self._closed = True
             self._changes.put(None)
         self._thread.join()
-        with self._reading:
-            self._resources.close()
+        with self._using, self._resources:
+            if self._receipts_added:
+                self._rewrite_receipts()
 
-    def _check(self, origin: Origin) -> None:
-        db = self._writer
-        if db.execute("PRAGMA application_id").fetchone()[0] != tables.APPLICATION_ID:
-            raise ValueError(f"{FILE} is damaged, or belongs to another program")
-        if (version := db.execute("PRAGMA user_version").fetchone()[0]) != tables.VERSION:
-            raise ValueError(f"it has format version {version}, and needs a newer kvactors")
-        if (found := db.execute("SELECT model, tokenizer FROM origin").fetchone()) is None:
-            db.execute("INSERT INTO origin VALUES (?, ?)", (origin.model, origin.tokenizer_fingerprint))
-        elif found[1] != origin.tokenizer_fingerprint:
-            raise ValueError(f"it was made with another tokenizer, that of {found[0]}. Load that model")
+    def _connection(self) -> sqlite3.Connection:
+        if self._db is None:
+            recovery.install(self._folder)
+            self._db = sqlite.connect(self._folder / recovery.FILE)
+        return self._db
+
+    def _disconnect(self) -> None:
+        if self._db is not None:
+            self._db.close()
+            self._db = None
+
+    def _check_tokenizer(self, db: sqlite3.Connection) -> None:
+        states = (state for name in self._serials for state in tables.read_states(db, [name]).values())
+        if state := next(states, None):
+            msgspec.msgpack.decode(state, type=tables.Summary).stamp.check(self._origin)
 
     @contextmanager
-    def _read(self, verb: str) -> Iterator[Connection]:
-        with self._reading, sqlite.store_errors(f"{verb} the store {self._folder}"):
+    def _reading(self, verb: str) -> Iterator[sqlite3.Connection]:
+        with self._using, sqlite.store_errors(f"{verb} the store {self._folder}"):
             self._check_open()
-            yield self._reader
+            with sqlite.transaction(db := self._connection()):
+                yield db
+
+    def _adopt(self, serials: dict[str, int]) -> None:
+        self._serials = serials
+        """The serial of each conversation's last commit. It, not a fallible index, says who is stored."""
+        self._listed: dict[str, StoredConversation | None] = dict.fromkeys(serials)
+        self._unlisted = set(serials)
+        """The conversations whose entry in `_listed` is missing or out of date."""
 
     def _check_open(self) -> None:
         if self._closed:
             raise Closed("The runtime is closed.")
 
-    def _submit(self, apply: Callable[[Connection], None], *, erases: bool = False) -> Promise[None]:
-        change = _Change(apply, Promise(), erases)
+    def _submit(self, change: _Change) -> Promise[None]:
         with self._queueing:
             self._check_open()
             self._changes.put(change)
@@ -139,9 +157,14 @@ class Database:
 
     def _commit(self, group: list[_Change]) -> None:
         try:
-            with sqlite.store_errors(f"write to the store {self._folder}"), sqlite.transaction(self._writer):
-                for change in group:
-                    change.apply(self._writer)
+            with self._using, sqlite.store_errors(f"write to the store {self._folder}"):
+                try:
+                    self._write(group)
+                except (sqlite3.Error, cells.Damaged) as error:
+                    if not sqlite.is_damage(error):
+                        raise
+                    self._repair(group, error)
+                    self._write(group)
         except Exception as error:
             if len(group) == 1:
                 group[0].committed.fail(as_error(error, "Storing"))
@@ -149,15 +172,66 @@ class Database:
                 for change in group:
                     self._commit([change])
             return
-        if any(change.erases for change in group):
-            self._empty_log()
+        if deletions := [change for change in group if change.deleted is not None]:
+            try:
+                self._erase_copies()
+            except SnapshotError as error:
+                for change in deletions:
+                    change.committed.fail(error)
         for change in group:
             change.committed.set(None)
 
-    def _empty_log(self) -> None:
-        try:
-            with sqlite.store_errors(f"empty the log of the store {self._folder}"):
-                if not sqlite.empty_log(self._writer):
-                    raise ValueError("another program is reading it")
-        except StoreError as error:
-            logger.warning("%s Deleted text stays there until the next delete or close.", error)
+    def _write(self, group: list[_Change]) -> None:
+        origin, changed, sound = self._origin, dict[str, int](), set[bytes]()
+
+        def is_stored(name: str) -> bool:
+            return changed.get(name, self._serials.get(name, receipts.DELETED)) != receipts.DELETED
+
+        with sqlite.transaction(db := self._connection()):
+            for change in group:
+                stamp = tables.Stamp(
+                    next(self._next_serial), time.time(), origin.model, origin.tokenizer_fingerprint
+                )
+                for record in change.records:
+                    if not (change.only_new and is_stored(record.name)):
+                        tables.put(db, record, stamp, sound)
+                        changed[record.name] = stamp.serial
+                if change.deleted is not None and is_stored(change.deleted):
+                    tables.delete(db, change.deleted, sound)
+                    changed[change.deleted] = receipts.DELETED
+            if deleted := {name: serial for name, serial in changed.items() if serial == receipts.DELETED}:
+                receipts.append(self._folder, deleted, sync=True)
+        for name, serial in changed.items():
+            if serial == receipts.DELETED:
+                self._serials.pop(name, None)
+                self._listed.pop(name, None)
+                self._unlisted.discard(name)
+            else:
+                self._serials[name] = serial
+                self._listed.setdefault(name)
+                self._unlisted.add(name)
+        self.commits += 1
+        self._receipts_added += len(changed)
+        if self._receipts_added > len(self._serials) + 10_000:
+            self._rewrite_receipts()
+        with suppress(OSError):  # The commit stands without its receipt.
+            receipts.append(self._folder, {n: serial for n, serial in changed.items() if n not in deleted})
+
+    def _rewrite_receipts(self) -> None:
+        self._receipts_added = 0
+        with suppress(SnapshotError, OSError):  # A store on a full disk can still be read.
+            receipts.rewrite(self._folder, self._serials)
+
+    def _repair(self, group: list[_Change], cause: Exception) -> None:
+        """Rebuilds the database. The group's own nodes mend those that they share with others."""
+        nodes = (node for change in group for record in change.records for node in record.history.nodes())
+        self._disconnect()
+        spare = {node.id: tables.node_value(node) for node in nodes}
+        self._adopt(recovery.rebuild(self._folder, self._origin, self._serials, spare, cause))
+
+    def _erase_copies(self) -> None:
+        """Erases deleted text where a commit does not: in the old pages, the log and a replaced database."""
+        with self._using, sqlite.store_errors(f"erase deleted text from the store {self._folder}"):
+            if self._connection().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise ValueError("another program is reading it")
+            recovery.erase_replaced(self._folder)

@@ -3,13 +3,16 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvactors.errors import SnapshotError
 
 Data = bytes | memoryview
+Sync = Callable[[int], None] | None
+"""How a file gets to the disk: `sync_file`; `os.fsync` for one of many that a `sync_folder` follows; or None
+for one that need only outlast the process."""
 
 
 @contextmanager
@@ -21,22 +24,14 @@ def reporting(what: str, kind: type[SnapshotError] = SnapshotError) -> Iterator[
         raise kind(f"Cannot {what}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def write_atomically(path: Path, parts: Sequence[Data], *, prefix: str = ".kva-", sync: bool = True) -> None:
-    """Whatever happens, `path` is the earlier file or the whole new one. Only its owner can read it.
+def sync_file(handle: int) -> None:
+    """Makes what was written outlast a power cut. On macOS, `os.fsync` alone stops at the drive's cache."""
+    os.fsync(handle)
+    if sys.platform == "darwin":
+        import fcntl
 
-    Without `sync`, that holds if the process dies, but not if the machine does.
-    """
-    with reporting(f"write {path}"):
-        handle, temporary = tempfile.mkstemp(prefix=prefix, suffix=".tmp", dir=path.parent)
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.writelines(parts)
-                file.flush()
-                if sync:
-                    os.fsync(file.fileno())
-            Path(temporary).replace(path)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+        with suppress(OSError):  # Network file systems do not have it.
+            fcntl.fcntl(handle, fcntl.F_FULLFSYNC)
 
 
 def sync_folder(folder: Path) -> None:
@@ -44,6 +39,23 @@ def sync_folder(folder: Path) -> None:
     if sys.platform != "win32":
         handle = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(handle)
+            sync_file(handle)
         finally:
             os.close(handle)
+
+
+def write_atomically(
+    path: Path, parts: Sequence[Data], *, prefix: str = ".kva-", sync: Sync = sync_file
+) -> None:
+    """Whatever happens, `path` is the earlier file or the whole new one. Only its owner can read it."""
+    with reporting(f"write {path}"):
+        handle, temporary = tempfile.mkstemp(prefix=prefix, suffix=".tmp", dir=path.parent)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.writelines(parts)
+                file.flush()
+                if sync:
+                    sync(file.fileno())
+            Path(temporary).replace(path)
+        finally:
+            Path(temporary).unlink(missing_ok=True)

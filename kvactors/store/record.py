@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -10,11 +10,21 @@ from kvactors.history.tree import History, Natural, Splice, TreeNode
 from kvactors.options import Options
 
 
+class Origin(NamedTuple):
+    """The model that a conversation was held with."""
+
+    model: str
+    model_fingerprint: str
+    tokenizer_fingerprint: str
+
+
 class Lineage(msgspec.Struct, frozen=True, omit_defaults=True):
     parent: str | None = None
     forked_at: Natural | None = None
     forks: Natural = 0
-    """How many of its forks have been named after it."""
+    """How many forks have been named after this conversation."""
+    member: str | None = None
+    """Its name within a group."""
 
 
 NO_LINEAGE = Lineage()

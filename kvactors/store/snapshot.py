@@ -3,6 +3,7 @@
 import os
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,30 +16,23 @@ from kvactors.history.transcript import Transcript
 from kvactors.history.tree import History, Natural, Splice, TreeNode
 from kvactors.kvcache.base import CacheKey, KvImage
 from kvactors.options import Options
-from kvactors.store import blocks
-from kvactors.store.files import Data, reporting, write_atomically
+from kvactors.store import blocks, migration
+from kvactors.store.files import Data, reporting, sync_folder, write_atomically
 from kvactors.store.record import NO_LINEAGE, Lineage, Record, read_history, read_node
+from kvactors.store.record import Origin as Origin
 
 MAGIC = b"KVACTORS"
-VERSION = 2
+VERSION = 3
 MAX_HEADER_BYTES = 2**30
 _PREAMBLE = struct.Struct("<8sIQQ")
 _CHECKSUM_BYTES = 16
-
-
-class Origin(NamedTuple):
-    """The model that a conversation was held with."""
-
-    model: str
-    model_fingerprint: str
-    tokenizer_fingerprint: str
 
 
 class Tree(msgspec.Struct, frozen=True):
     """A node is referred to by its place in `nodes`, counted from 1. The number 0 means none."""
 
     nodes: list[tuple[Natural, Splice]]
-    """Each with its parent, which comes before it."""
+    """Each node's parent, which comes before it, and its splice."""
     head: Natural
     tips: list[Natural]
     kept: Natural
@@ -72,7 +66,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     kv_blocks: tuple[blocks.Digest, ...] = ()
     """In a checkpoint, the files beside this one that hold its KV."""
     tree: Tree | None = None
-    """Version 1 has none: its transcript is the only path."""
+    """A version 1 file has no tree: its transcript is the only path."""
     lineage: Lineage = NO_LINEAGE
     meta: dict[str, Any] = {}
     revision: int = 0
@@ -86,10 +80,12 @@ class Snapshot(NamedTuple):
 
 def write(path: Path, origin: Origin, record: Record, image: KvImage | None) -> None:
     write_atomically(path, encode(origin, record, matching(image, record)))
+    with suppress(OSError):  # Some folders can be written to, but not opened.
+        sync_folder(path.parent)
 
 
 def matching(image: KvImage | None, record: Record) -> KvImage | None:
-    """`image` if it has the log's first tokens and the options' salt, since a snapshot records no others."""
+    """Returns `image` if a snapshot can hold it: if it has the log's first tokens and the options' salt."""
     if image is None or image.cache_key.salt != (record.options.cache_salt or ""):
         return None
     return image if image.tokens == list(record.history.log.tokens[: image.length]) else None
@@ -123,7 +119,7 @@ def encode(
 def read(path: Path) -> Snapshot:
     with reporting(f"read {path}"), path.open("rb") as file:
         preamble = file.read(_PREAMBLE.size)
-        header_size, data_size = _sizes(path, preamble, os.fstat(file.fileno()).st_size)
+        version, header_size, data_size = _sizes(path, preamble, os.fstat(file.fileno()).st_size)
         encoded = file.read(header_size)
         # Mapped, since reading the KV into fresh memory takes longer than all the rest of a load.
         rest = np.asarray(np.memmap(file, np.uint8, "c", offset=_PREAMBLE.size + header_size))
@@ -136,6 +132,7 @@ def read(path: Path) -> Snapshot:
         history = (header.tree or Tree.of(History().advanced(log))).history(log)
         if history.log.tokens != log.tokens or header.kv_length > len(log.tokens):
             raise ValueError("its messages or KV do not fit its tokens")
+        history = history if version == VERSION else migration.upgraded(history)
     except (msgspec.DecodeError, ValueError, IndexError, RecursionError) as error:
         raise SnapshotError(f"{path} has an invalid header: {error}") from None
     tokens = list(log.tokens[: header.kv_length])
@@ -153,8 +150,8 @@ def _checksum(start: bytes, data: Data) -> bytes:
     return checksum.digest()
 
 
-def _sizes(path: Path, preamble: bytes, file_size: int) -> tuple[int, int]:
-    """The header's and the KV's sizes, checked against the file before anything is allocated."""
+def _sizes(path: Path, preamble: bytes, file_size: int) -> tuple[int, int, int]:
+    """Returns the version, and the sizes of the header and the KV, once they are known to fit the file."""
     if not MAGIC.startswith(preamble[: len(MAGIC)]):
         raise SnapshotError(f"{path} is not a kvactors snapshot, or its first bytes are damaged.")
     if len(preamble) < _PREAMBLE.size:
@@ -171,4 +168,4 @@ def _sizes(path: Path, preamble: bytes, file_size: int) -> tuple[int, int]:
         raise SnapshotError(f"{path} {problem}: it should have {expected} bytes, but has {file_size}.")
     if header_size > MAX_HEADER_BYTES:
         raise SnapshotError(f"{path} has a header of {header_size} bytes; the limit is {MAX_HEADER_BYTES}.")
-    return header_size, data_size
+    return version, header_size, data_size

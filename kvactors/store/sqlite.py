@@ -1,35 +1,36 @@
 """Opening SQLite databases as the store wants them, and reporting their errors."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from urllib.parse import quote
 
 from kvactors.errors import StoreError
-from kvactors.store.files import reporting, sync_folder
+from kvactors.store.files import reporting
+
+_NOT_DAMAGE = tuple(
+    f"SQLITE_{code}"
+    for code in ("BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "NOMEM", "PERM", "PROTOCOL", "READONLY")
+)
 
 
-def create(path: Path, script: str) -> None:
-    """Makes a database whole or not at all, so that an empty file can only mean damage."""
-    new = path.with_suffix(".new")
-    new.unlink(missing_ok=True)
-    new.touch(0o600)  # SQLite gives its other files the same mode.
-    with closing(sqlite3.connect(new)) as db:
-        db.executescript(f"PRAGMA auto_vacuum = NONE; BEGIN; {script}; COMMIT; PRAGMA journal_mode = WAL;")
-    new.replace(path)
-    sync_folder(path.parent)
-
-
-def connect(path: Path, *, sync: bool) -> sqlite3.Connection:
-    """For one thread at a time. With `sync`, a commit outlasts a power cut."""
+def connect(path: Path) -> sqlite3.Connection:
+    """A connection for one thread at a time, whose commits outlast a power cut."""
     db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
     try:
-        db.execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
-        db.execute("PRAGMA secure_delete = ON")
+        # On macOS a plain fsync stops at the drive's cache.
+        db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON")
     except BaseException:
         db.close()
         raise
     return db
+
+
+def read_only(path: Path) -> closing[sqlite3.Connection]:
+    """A connection that leaves the write-ahead log as it is. Closing any other would fold it in."""
+    return closing(sqlite3.connect(f"file:{quote(os.fsencode(path), safe='')}?mode=ro", uri=True))
 
 
 @contextmanager
@@ -39,13 +40,11 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
-def empty_log(db: sqlite3.Connection) -> bool:
-    """Cuts the write-ahead log, which holds earlier content, to nothing. False if a reader prevents it."""
-    return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-
-
-def is_damage(error: sqlite3.Error) -> bool:
-    return not isinstance(error, sqlite3.OperationalError | sqlite3.ProgrammingError)
+def is_damage(error: BaseException) -> bool:
+    """Whether the content of the files caused `error`, and not the disk, a permission or another program."""
+    if isinstance(error, sqlite3.Error):
+        return not getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE)
+    return isinstance(error, ValueError)
 
 
 @contextmanager

@@ -1,140 +1,218 @@
-"""The store's tables, which docs/store.md specifies. Each function works in its caller's transaction."""
+"""The store's tables, which docs/store.md specifies. Each function works in its caller's transaction.
 
+Nothing is returned, built upon or erased before it has matched its checksum; otherwise `Damaged` is raised.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from sqlite3 import Connection
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 import xxhash
 
-from kvactors.history.tree import Splice, TreeNode, ancestry, node_id
+from kvactors.errors import StoreError
+from kvactors.history.tree import History, Splice, TreeNode, ancestry
 from kvactors.options import Options
-from kvactors.store.record import Lineage, Record, read_history, read_node
+from kvactors.store import cells
+from kvactors.store.record import Lineage, Origin, Record, read_history, read_node
 
-APPLICATION_ID, VERSION = int.from_bytes(b"KVAS"), 1
-SCHEMA = f"""
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {VERSION};
-CREATE TABLE origin (model TEXT NOT NULL, tokenizer TEXT NOT NULL);
-CREATE TABLE conversations (
-    id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, cell INTEGER NOT NULL, checksum BLOB NOT NULL
-);
-CREATE TABLE tips (conversation INTEGER, node BLOB, PRIMARY KEY (conversation, node)) WITHOUT ROWID;
-CREATE INDEX tips_by_node ON tips (node);
-CREATE TABLE nodes (id BLOB PRIMARY KEY, parent BLOB, cell INTEGER NOT NULL) WITHOUT ROWID;
-CREATE INDEX nodes_by_parent ON nodes (parent);
-CREATE TABLE cells (id INTEGER PRIMARY KEY, data BLOB NOT NULL);
-CREATE TABLE free_cells (size INTEGER, cell INTEGER, PRIMARY KEY (size, cell)) WITHOUT ROWID
-"""
-_LENGTH_BYTES = 4
+APPLICATION_ID, VERSION = int.from_bytes(b"KVAS"), 2
+TABLES = (
+    "CREATE TABLE conversations "
+    "(id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, serial INTEGER NOT NULL, key BLOB, cell INTEGER)",
+    "CREATE TABLE tips (conversation INTEGER, node BLOB, PRIMARY KEY (conversation, node)) WITHOUT ROWID",
+    "CREATE INDEX tips_by_node ON tips (node)",
+    "CREATE TABLE nodes (id BLOB PRIMARY KEY, parent BLOB, cell INTEGER NOT NULL) WITHOUT ROWID",
+    "CREATE INDEX nodes_by_parent ON nodes (parent)",
+    "CREATE TABLE cells (id INTEGER PRIMARY KEY, data BLOB NOT NULL)",
+    "CREATE TABLE free_cells (size INTEGER, cell INTEGER, PRIMARY KEY (size, cell)) WITHOUT ROWID",
+)
+SCHEMA = ";".join([f"PRAGMA application_id = {APPLICATION_ID}", f"PRAGMA user_version = {VERSION}", *TABLES])
+NO_PARENT = bytes(16)
+
+Fetch = Callable[[bytes], bytes]
+"""Gives a node's value by its id: its parent's id, then its encoded splice."""
 
 
-class State(msgspec.Struct, frozen=True):
+class Stamp(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Which commit wrote a state, and for which model."""
+
+    serial: int
+    """Rises with each commit to the store."""
+    time: float
+    model: str
+    tokenizer: str
+
+    def check(self, origin: Origin) -> None:
+        if self.tokenizer != origin.tokenizer_fingerprint:
+            raise StoreError(
+                f"The store was made with another tokenizer, that of {self.model}. Load that model."
+            )
+
+
+class Summary(msgspec.Struct, frozen=True, gc=False):
+    """The part of a state that a listing needs."""
+
+    name: str
+    stamp: Stamp
+    lineage: Lineage
+    meta: bytes
+    """As JSON, which can be searched without decoding it."""
+    messages: int
+    tokens: int
+
+
+class State(Summary, frozen=True):
     """A conversation, less its nodes."""
 
     options: Options
-    lineage: Lineage
+    revision: int
     head: bytes | None
     tips: list[bytes]
     log: Splice
-    meta: dict[str, Any] = {}
-    revision: int = 0
+
+    def record(self, fetch: Fetch) -> Record:
+        history, meta = read_tree(fetch, self.head, self.tips, self.log), msgspec.json.decode(self.meta)
+        return Record(self.name, history, self.options, self.lineage, meta, self.revision)
 
 
-def contains(db: Connection, name: str) -> bool:
-    return _row(db, name) is not None
+class Contents(NamedTuple):
+    """The conversations in a database that is to be copied."""
+
+    serials: dict[str, int]
+    read: Callable[[str], tuple[Record, Stamp]]
 
 
-def names(db: Connection) -> list[str]:
-    return [name for (name,) in db.execute("SELECT name FROM conversations ORDER BY id")]
+def serials(db: Connection) -> dict[str, int]:
+    """The serial of each conversation's last commit, oldest conversation first."""
+    rows = db.execute("SELECT name, serial FROM conversations ORDER BY id").fetchall()
+    return dict(msgspec.convert(rows, list[tuple[str, int]]))
 
 
-def highest_id(db: Connection) -> int:
-    return db.execute("SELECT max(id) FROM conversations").fetchone()[0] or 0
+def read_states(db: Connection, names: Sequence[str]) -> dict[str, bytes]:
+    """The encoded states of those of `names` whose state is sound."""
+    states, marks = {}, ",".join("?" * len(names))
+    for name, key, first, content in db.execute(
+        "SELECT name, CAST(key AS BLOB), cell, CAST(data AS BLOB) "
+        f"FROM conversations JOIN cells ON cells.id = cell WHERE name IN ({marks})",
+        names,
+    ).fetchall():
+        if (cell := cells.parse(content or b"")) and cell[:3] == (key, 0, 0):  # Most states fit in one cell.
+            states[name] = cell.data
+        else:
+            with suppress(cells.Damaged):
+                states[name] = cells.read(db, key, first)
+    return states
 
 
-def read(db: Connection, name: str) -> Record | None:
-    """Raises ValueError if it is damaged."""
-    if (row := _row(db, name)) is None:
-        return None
-    if _checksum(name, data := _read_cell(db, row[1])) != row[2]:
-        raise ValueError("it is damaged: its checksum does not match")
-    state, known = msgspec.msgpack.decode(data, type=State), dict[bytes, TreeNode]()
-    head = None if state.head is None else _read_path(db, state.head, known)
-    tips = tuple(_read_path(db, tip, known) for tip in state.tips)
-    history = read_history(head, state.log, tips)
-    return Record(name, history, state.options, state.lineage, state.meta, state.revision)
+def read(db: Connection, name: str) -> Record:
+    """Reads a conversation that is known to have been stored."""
+    encoded = read_states(db, [name]).get(name)
+    if encoded is None or (state := msgspec.msgpack.decode(encoded, type=State)).name != name:
+        raise cells.Damaged("its latest state was lost")
+    return state.record(partial(_read_node, db))
 
 
-def put(db: Connection, record: Record) -> None:
-    """Writes only the nodes that no conversation has yet, and erases those that none can reach any more."""
+def read_tree(fetch: Fetch, head: bytes | None, tips: list[bytes], log: Splice) -> History:
+    known: dict[bytes | None, TreeNode] = {}
+    for wanted in filter(None, (head, *tips)):
+        unread = []
+        while wanted != NO_PARENT and wanted not in known:
+            value = fetch(wanted)
+            unread.append((wanted, value[:16], value[16:]))
+            wanted = value[:16]
+        for own, parent, encoded in reversed(unread):
+            known[own] = read_node(known.get(parent), msgspec.msgpack.decode(encoded, type=Splice), encoded)
+    return read_history(known.get(head), log, tuple(known[tip] for tip in tips))
+
+
+def put(db: Connection, record: Record, stamp: Stamp, sound: set[bytes]) -> None:
+    """Writes only the nodes that no conversation has yet, and erases those that none can reach any more.
+
+    `sound` collects the nodes that this transaction has found whole, so that many forks check them once.
+    """
     name, history = record.name, record.history
     head, tips = history.head, history.tips
     state = State(
-        record.options,
-        record.lineage,
-        head.id if head else None,
-        [t.id for t in tips],
-        history.splice,
-        record.meta,
-        record.revision,
+        name=name,
+        stamp=stamp,
+        lineage=record.lineage,
+        meta=msgspec.json.encode(record.meta),
+        messages=head.depth if head else 0,
+        tokens=len(history.log.tokens),
+        options=record.options,
+        revision=record.revision,
+        head=head.id if head else None,
+        tips=[tip.id for tip in tips],
+        log=history.splice,
     )
-    data = msgspec.msgpack.encode(state)
-    if (row := _row(db, name)) is not None:
-        _free_cell(db, row[1])
-    db.execute(
-        "INSERT INTO conversations (name, cell, checksum) VALUES (?1, ?2, ?3) "
-        "ON CONFLICT (name) DO UPDATE SET cell = ?2, checksum = ?3",
-        (name, _new_cell(db, data), _checksum(name, data)),
+    if (row := _row(db, name)) is not None and row[2] is not None:
+        cells.erase(db, row[1], row[2])
+    key = state_key(value := msgspec.msgpack.encode(state))
+    added = db.execute(
+        "INSERT INTO conversations (name, serial, key, cell) VALUES (?1, ?2, ?3, ?4) "
+        "ON CONFLICT (name) DO UPDATE SET serial = ?2, key = ?3, cell = ?4",
+        (name, stamp.serial, key, cells.write(db, key, value)),
     )
-    row = row or _row(db, name)
-    assert row is not None
-    _set_tips(db, row[0], {tip.id: tip for tip in (head, *tips) if tip is not None})
+    _set_tips(db, row[0] if row else added.lastrowid or 0, filter(None, (head, *tips)), sound)
 
 
-def delete(db: Connection, name: str) -> None:
-    if (row := _row(db, name)) is not None:
-        _set_tips(db, row[0], {})
-        _free_cell(db, row[1])
-        db.execute("DELETE FROM conversations WHERE id = ?", row[:1])
+def put_lost(db: Connection, name: str, serial: int) -> None:
+    """Keeps the name of a conversation that cannot be read, so that opening it raises."""
+    db.execute("INSERT INTO conversations (name, serial) VALUES (?, ?)", (name, serial))
 
 
-def _row(db: Connection, name: str) -> tuple[int, int, bytes] | None:
-    found = db.execute("SELECT id, cell, checksum FROM conversations WHERE name = ?", (name,)).fetchall()
+def delete(db: Connection, name: str, sound: set[bytes]) -> None:
+    if (row := _row(db, name)) is None:
+        raise cells.Damaged("a conversation is missing from its index")
+    _set_tips(db, row[0], (), sound)
+    if row[2] is not None:
+        cells.erase(db, row[1], row[2])
+    db.execute("DELETE FROM conversations WHERE id = ?", row[:1])
+
+
+def state_key(value: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(value)
+
+
+def node_value(node: TreeNode) -> bytes:
+    return (node.parent.id if node.parent else NO_PARENT) + node.encoded()
+
+
+def _row(db: Connection, name: str) -> tuple[int, bytes, int | None] | None:
+    found = db.execute(
+        "SELECT id, CAST(key AS BLOB), cell FROM conversations WHERE name = ?", (name,)
+    ).fetchall()
     return found[0] if found else None
 
 
-def _checksum(name: str, data: bytes) -> bytes:
-    return xxhash.xxh3_128_digest(name.encode() + data)
+def _node_cell(db: Connection, node: bytes) -> int:
+    row = db.execute("SELECT cell FROM nodes WHERE id = ?", (node,)).fetchone()
+    return row[0] if row else 0
 
 
-def _read_path(db: Connection, tip: bytes, known: dict[bytes, TreeNode]) -> TreeNode:
-    unread = []
-    wanted: bytes | None = tip
-    while wanted is not None and wanted not in known:
-        row = db.execute("SELECT parent, cell FROM nodes WHERE id = ?", (wanted,)).fetchone()
-        if (
-            not row
-            or not isinstance(row[0], bytes | None)
-            or node_id(row[0], data := _read_cell(db, row[1])) != wanted
-        ):
-            raise ValueError("it is damaged: a message is missing or does not match its digest")
-        unread.append((wanted, row[0], data))
-        wanted = row[0]
-    for own, parent, data in reversed(unread):
-        known[own] = read_node(
-            known[parent] if parent else None, msgspec.msgpack.decode(data, type=Splice), data
-        )
-    return known[tip]
+def _read_node(db: Connection, node: bytes) -> bytes:
+    return cells.read(db, node, _node_cell(db, node))
 
 
-def _set_tips(db: Connection, conversation: int, tips: dict[bytes, TreeNode]) -> None:
+def _set_tips(db: Connection, conversation: int, ends: Iterable[TreeNode], sound: set[bytes]) -> None:
+    tips = {tip.id: tip for tip in ends}
     before = {node for (node,) in db.execute("SELECT node FROM tips WHERE conversation = ?", (conversation,))}
     for added in tips.keys() - before:
         for node in ancestry(tips[added]):
-            if db.execute("SELECT 1 FROM nodes WHERE id = ?", (node.id,)).fetchone():
+            if node.id in before or node.id in sound:
                 break
-            parent, cell = node.parent.id if node.parent else None, _new_cell(db, node.encoded())
-            db.execute("INSERT INTO nodes VALUES (?, ?, ?)", (node.id, parent, cell))
+            if cell := _node_cell(db, node.id):  # Another conversation wrote it, maybe long ago.
+                cells.read(db, node.id, cell)
+            else:
+                parent, cell = (
+                    node.parent.id if node.parent else None,
+                    cells.write(db, node.id, node_value(node)),
+                )
+                db.execute("INSERT INTO nodes VALUES (?, ?, ?)", (node.id, parent, cell))
+            sound.add(node.id)
         db.execute("INSERT INTO tips VALUES (?, ?)", (conversation, added))
     for left in before - tips.keys():
         db.execute("DELETE FROM tips WHERE conversation = ? AND node = ?", (conversation, left))
@@ -146,35 +224,7 @@ def _set_tips(db: Connection, conversation: int, tips: dict[bytes, TreeNode]) ->
                 (left,),
             ).fetchone()
         ):
-            _free_cell(db, unreached[1])
+            cells.erase(db, left, unreached[1])
             db.execute("DELETE FROM nodes WHERE id = ?", (left,))
+            sound.discard(left)
             left = unreached[0]
-
-
-# All text lives in cells: rows that are only appended or overwritten in place. Deleting or resizing a row
-# makes SQLite move its neighbours, and that now and then leaves a copy which secure_delete never erases.
-
-
-def _new_cell(db: Connection, data: bytes) -> int:
-    content = len(data).to_bytes(_LENGTH_BYTES, "little") + data
-    step = max(64, 1 << max(0, len(content).bit_length() - 3))  # Few sizes, so that free cells get reused.
-    content += bytes(-len(content) % step)
-    free = db.execute("SELECT cell FROM free_cells WHERE size = ? LIMIT 1", (len(content),)).fetchone()
-    if free is None:
-        return db.execute("INSERT INTO cells (data) VALUES (?)", (content,)).lastrowid or 0
-    db.execute("DELETE FROM free_cells WHERE size = ? AND cell = ?", (len(content), free[0]))
-    with db.blobopen("cells", "data", free[0]) as blob:
-        blob.write(content)
-    return int(free[0])
-
-
-def _free_cell(db: Connection, cell: int) -> None:
-    with db.blobopen("cells", "data", cell) as blob:
-        blob.write(bytes(size := len(blob)))
-    db.execute("INSERT INTO free_cells VALUES (?, ?)", (size, cell))
-
-
-def _read_cell(db: Connection, cell: int) -> bytes:
-    row = db.execute("SELECT CAST(data AS BLOB) FROM cells WHERE id = ?", (cell,)).fetchone()
-    content: bytes = row[0] if row and row[0] else b""
-    return content[_LENGTH_BYTES:][: int.from_bytes(content[:_LENGTH_BYTES], "little")]

@@ -130,3 +130,10 @@ def test_a_version_2_file_opens_with_its_tree(rt, oracle):
     chat.select(1, 0)
     assert [m["content"] for m in chat.messages] == ["Be brief.", "Hello", "world"]
     oracle.check(chat, "More")
+
+
+def test_tool_calls_that_the_first_release_kept_as_given_get_todays_shape(quick):
+    history = quick.load(VERSION_1.with_name("version1-calls.kva")).history
+    call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    assert (len(history), history[1]["tool_calls"]) == (6, [call])
+    assert history[3] == {"role": "assistant", "content": "and", "unread_tool_calls": "none"}

@@ -1,4 +1,5 @@
 import gc
+import json
 import random
 import re
 import shutil
@@ -67,7 +68,7 @@ def test_an_outcome_waits_for_its_commit_and_a_crowd_shares_one(start, monkeypat
     with start() as rt:
         first, *crowd = (rt.spawn(**exactly(1)) for _ in range(9))
         database = rt._ctx.persistence.database
-        database._writer.set_trace_callback(statements.append)
+        database._db.set_trace_callback(statements.append)
         monkeypatch.setattr(tables, "put", lambda *a, **k: (inside.set(), gate.wait(60), put(*a, **k)))
         pending = [first.submit("Hello")]
         inside.wait(60)
@@ -81,7 +82,7 @@ def test_an_outcome_waits_for_its_commit_and_a_crowd_shares_one(start, monkeypat
 
 def test_a_full_disk_fails_the_message_and_changes_nothing(start):
     with start() as rt:
-        chat, writer = rt.open("ann", "Rules"), rt._ctx.persistence.database._writer
+        chat, writer = rt.open("ann", "Rules"), rt._ctx.persistence.database._db
         chat.generate("Hello", regex="ok")
         before, long = (chat.tree, chat.tokens), "x" * 6000
         writer.execute("PRAGMA max_page_count = 1")
@@ -125,8 +126,9 @@ def test_kv_is_shared_bounded_and_only_a_cache(start, folder):
         for number in range(5):
             root.fork(name=f"fork{number}")
     assert sum(path.stat().st_size == PAGE_BYTES for path in kv_files(folder)) == 10
-    for harm in ("block", "index"):
-        (kv_files(folder)[0] if harm == "block" else next(folder.rglob("index.db"))).write_bytes(b"junk" * 50)
+    for harmed in ("*.kvblock", "*.manifest"):
+        for path in folder.rglob(harmed):
+            path.write_bytes(b"junk" * 50)
         with start() as rt:
             assert rt.open("root").fork().generate(**exactly(1)).usage.cached_tokens == 0
     with start(store_kv_budget=2000) as rt:
@@ -183,15 +185,17 @@ def test_a_deleted_conversation_leaves_no_kv_in_a_page_that_it_shared(tiny, tmp_
 
 
 def test_no_deleted_text_lingers_however_the_pages_were_shuffled(tmp_path):
-    draw, kept = random.Random(1), []
+    draw, kept, stamp = random.Random(1), [], tables.Stamp(1, 0.0, "", "")
     with closing(sqlite3.connect(tmp_path / "test.db")) as db, db:
         db.executescript(f"PRAGMA secure_delete = ON; PRAGMA synchronous = OFF; {tables.SCHEMA}")
-        for number in range(4000):
+        for number in range(3000):
             entry = Entry(role="user", content=f"<<{number}>>" * draw.randint(8, 90), start=0, body=0, stop=0)
-            tables.put(db, Record(str(number), History().advanced(Transcript((), (entry,))), Options()))
+            tables.put(
+                db, Record(str(number), History().advanced(Transcript((), (entry,))), Options()), stamp, set()
+            )
             kept.append(number)
             if draw.random() < 0.6:
-                tables.delete(db, str(kept.pop(draw.randrange(len(kept)))))
+                tables.delete(db, str(kept.pop(draw.randrange(len(kept)))), set())
     assert set(map(int, set(re.findall(rb"<<(\d+)>>", on_disk(tmp_path))))) == set(kept)
 
 
@@ -256,11 +260,9 @@ def test_a_store_that_cannot_be_used_is_refused_and_left_as_it_is(start, folder,
     good = file.read_bytes()
     with pytest.raises(kv.StoreError, match="another tokenizer"):
         kv.start(other, devices=["CPU"], store=folder)
-    newer = good[:60] + (2).to_bytes(4) + good[64:]
+    newer = good[:60] + (3).to_bytes(4) + good[64:]
     for bad, cause in [
         (b"", "damaged"),
-        (b"junk" * 999, "damaged"),
-        (good[:9000], "damaged"),
         (newer, "newer"),
     ]:
         file.write_bytes(bad)
@@ -286,6 +288,64 @@ def test_a_version_1_store_opens_whole(start, folder):
         alice.generate("More", regex="ok")
     with start() as rt:
         assert rt.open("alice").tree == alice.tree
+
+
+def test_a_released_servers_responses_become_meta_whenever_the_migration_is_killed(
+    start, folder, monkeypatch
+):
+    released, rename, states = Path(__file__).with_name("store1-served"), Path.replace, []
+    shutil.copytree(released, folder)
+
+    def copy_then_rename(path, target):
+        states.append(shutil.copytree(folder, folder.with_name(f"killed{len(states)}")))
+        return rename(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copy_then_rename)
+        start().close()
+    assert {path.name for path in folder.iterdir()} <= {"conversations.db", "lock", "receipts"}
+    files = {path.stem: json.loads(path.read_bytes()) for path in (released / "responses").iterdir()}
+    assert len(states) >= 4
+    for state in states:
+        shutil.rmtree(folder)
+        state.rename(folder)
+        with start() as rt:
+            calls, *responses = rt._ctx.persistence.database.catalog()
+            assert rt.open(calls.name).history[1]["tool_calls"][0]["function"]["arguments"] == {"a": 1}
+            assert [len(rt.open(each.name).history) for each in responses] == [3, 5]
+            kept = {each.name: each.meta["response"] for each in responses}
+            assert {
+                name: each | {"document": json.loads(each["document"])} for name, each in kept.items()
+            } == files
+
+
+def test_a_save_keeps_the_sound_and_the_earlier_copy_of_the_damaged(start, folder, tmp_path):
+    with start() as rt:
+        for name in "abc":
+            rt.open(name).append(f"SAID BY {name}")
+        rt.save(tmp_path / "saved")
+    file = folder / "conversations.db"
+    file.write_bytes(file.read_bytes().replace(b"SAID BY b", b"SAID BY x"))
+    with start() as rt:
+        rt.open("a").append("More")
+        with pytest.raises(kv.StoreError, match=r"was saved, but 1 .*\['b'\]"):
+            rt.save(tmp_path / "saved")
+        world = rt.restore(tmp_path / "saved", prefix="copy/")
+        assert {name: len(chat.history) for name, chat in world.by_name.items()} == {"a": 2, "b": 1, "c": 1}
+
+
+def test_a_delete_that_cannot_erase_raises_and_can_be_repeated(start, folder):
+    with start() as rt:
+        rt.open("ann").append("SECRET")
+        writer = rt._ctx.persistence.database._db
+        assert writer.execute("PRAGMA fullfsync").fetchone() == (1,)
+        writer.execute("PRAGMA busy_timeout = 0")
+        with closing(sqlite3.connect(folder / "conversations.db")) as other:
+            other.executescript("BEGIN; SELECT * FROM cells")
+            with pytest.raises(kv.StoreError, match="another program is reading"):
+                rt.delete("ann")
+        rt.delete("ann")
+        assert b"SECRET" not in on_disk(folder)
 
 
 def test_the_executor_keeps_named_conversations_only(tiny, hashed, folder):

@@ -1,0 +1,190 @@
+"""Damages a store's files in a few hundred seeded ways."""
+
+import mmap
+import random
+import shutil
+from contextlib import closing
+
+import pytest
+from typer.testing import CliRunner
+
+import kvactors as kv
+from kvactors.cli import app
+from kvactors.history.transcript import Entry, Transcript
+from kvactors.history.tree import History
+from kvactors.options import Options
+from kvactors.store import cells, files, recovery, sqlite
+from kvactors.store.database import Database
+from kvactors.store.record import Origin, Record
+
+CASES = 150
+ORIGIN, DB, LOG, PAGE = Origin("model", "", "tokenizer"), "conversations.db", "conversations.db-wal", 4096
+
+
+def said(history, text):
+    entry = Entry(role="user", content=text, start=0, body=0, stop=0)
+    return history.advanced(Transcript((), (*history.log.entries, entry)))
+
+
+def record(name, history):
+    return Record(name, history, Options(), meta={"title": f"SAID of {name}"})
+
+
+def facts(record):
+    return record.history.log, [node.id for node in record.history.nodes()], record.options, record.meta
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name in (DB, LOG, "receipts")}
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    connect = sqlite.connect
+    monkeypatch.setattr(files.os, "fsync", lambda _: None)
+    monkeypatch.setattr(
+        sqlite, "connect", lambda path: (db := connect(path), db.execute("PRAGMA synchronous = OFF"))[0]
+    )
+
+
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    """A store's files after a kill and after a close, its records, and the bytes that each record needs."""
+    folder, draw, records = tmp_path_factory.mktemp("store"), random.Random(0), {}
+    with closing(Database(folder, ORIGIN)) as database:
+        for step in range(36):
+            name = f"user{step % 12}"
+            history = records[name].history if step >= 12 else said(History(), f"SHARED {step % 4}")
+            records[name] = record(name, said(history, f"SAID {step} " * draw.choice([1, 9, 40, 500])))
+            database.put(records[name]).result()
+            if step == 27:
+                database.delete("user5").result()
+        killed = contents(folder)
+    needs = {}
+    with sqlite.read_only(folder / DB) as db, (folder / DB).open("rb") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            found = [(cell.key, mapped[at : at + 36 + len(cell.data)]) for at, cell in cells.scan(mapped)]
+        for name, key in db.execute("SELECT name, key FROM conversations"):
+            keys = {key, *(node.id for node in records[name].history.nodes())}
+            needs[name] = [data for key, data in found if key in keys]
+    return (
+        {"killed": killed, "closed": {k: v for k, v in contents(folder).items() if k != LOG}},
+        records,
+        needs,
+    )
+
+
+def damaged(image, draw):
+    name = draw.choice([DB] * 6 + [LOG] * 3 * (LOG in image) + ["receipts"])
+    data, kind = (
+        bytearray(image[name]),
+        draw.choice(["bit"] * 5 + ["bytes", "zeros", "zeros", "cut", "swap", "gone"]),
+    )
+    page, other = (draw.randrange(0, len(data), PAGE) for _ in range(2))
+    if kind == "bit":  # Pointers and keys are at a page's two ends, and most other bytes are text or zeros.
+        at = page + draw.choice([draw.randrange(12), draw.randrange(PAGE), PAGE - 1 - draw.randrange(300)])
+        data[min(at, len(data) - 1)] ^= 1 << draw.randrange(8)
+    elif kind == "bytes":
+        for _ in range(20):
+            data[draw.randrange(100, len(data))] ^= 255
+    elif kind == "cut":
+        del data[draw.choice([page, draw.randrange(len(data))]) :]
+    else:
+        data[page : page + PAGE] = bytes(PAGE) if kind == "zeros" else data[other : other + PAGE]
+    return {k: v for k, v in (image | {name: bytes(data)}).items() if kind != "gone" or k != name}, kind
+
+
+def write(folder, image):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for name, data in image.items():
+        (folder / name).write_bytes(data)
+
+
+def readable(database, records):
+    """Each conversation is exactly as it was acknowledged, or raises."""
+    assert sorted(database.names()) == sorted(records)
+    sound = set()
+    for name, expected in records.items():
+        try:
+            found = database.read(name)
+        except kv.StoreError:
+            continue
+        assert facts(found) == facts(expected)
+        sound.add(name)
+    assert {each.name for each in database.catalog() if not each.damaged} >= sound
+    return sound
+
+
+@pytest.mark.parametrize("state", ["killed", "closed"])
+def test_damage_costs_only_the_conversations_that_it_touches(stores, tmp_path, state):
+    (images, records, needs), folder, losses = stores, tmp_path / "store", 0
+    for seed in range(CASES):
+        print(seed)
+        image, kind = damaged(images[state], random.Random(seed))
+        write(folder, image)
+        everything = b"".join(image.values())
+        untouched = {name for name, parts in needs.items() if all(part in everything for part in parts)}
+        try:
+            database = Database(folder, ORIGIN)
+        except kv.StoreError:
+            assert not image.get(DB)
+            assert contents(folder) == image
+            continue
+        with closing(database):
+            sound = readable(database, records)
+            # A flipped pointer also costs those that it leads to, at most the three with one opening.
+            assert len(untouched - sound) <= (3 if kind == "bit" else 12 * (kind in ("bytes", "swap")))
+            losses += sound != set(records)
+            new = {
+                f"new{n}": record(f"new{n}", said(said(History(), f"SHARED {n}"), "SAID")) for n in range(4)
+            }
+            database.put(*new.values()).result()
+            for name in records.keys() - sound:
+                database.delete(name).result()
+        with closing(Database(folder, ORIGIN)) as database:
+            kept = {name: records[name] for name in sound} | new
+            assert readable(database, kept) == set(kept)
+            for deletion in [database.delete(name) for name in kept]:
+                deletion.result()
+            left = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+            assert (b"SAID" in left, b"SHARED" in left) == (False, False)
+    assert losses > CASES / 10
+
+
+def test_a_new_conversation_mends_the_opening_that_it_shares(stores, tmp_path):
+    images, records, _ = stores
+    write(
+        folder := tmp_path / "store",
+        {k: v.replace(b"SHARED 2", b"SHARED x") for k, v in images["closed"].items()},
+    )
+    with closing(Database(folder, ORIGIN)) as database:
+        assert len(readable(database, records)) == 9
+        database.put(new := record("new", said(History(), "SHARED 2"))).result()
+        assert len(readable(database, records | {"new": new})) == 13
+
+
+def test_backup_copies_the_sound_and_names_the_rest(stores, tmp_path):
+    images, records, _ = stores
+    image = images["closed"] | {DB: bytes(PAGE) + images["closed"][DB][PAGE:].replace(b"SAID 35", b"SAID 53")}
+    write(folder := tmp_path / "store", image)
+    result = CliRunner().invoke(app, ["backup", str(folder), str(tmp_path / "copy")])
+    assert (result.exit_code, contents(folder)) == (1, image)
+    assert "Cannot read 'user11': it is damaged" in result.stderr
+    assert "11 of 12 conversations were copied" in result.stderr
+    with closing(Database(tmp_path / "copy", ORIGIN)) as database:
+        assert readable(database, records) == records.keys() - {"user11"}
+        with pytest.raises(kv.StoreError, match="in use"):
+            recovery.back_up(tmp_path / "copy", tmp_path / "other")
+
+
+def test_the_catalog_follows_commits_and_finds_words_in_names_and_meta(tmp_path):
+    with closing(Database(tmp_path, ORIGIN)) as database:
+        ann = record("ann", said(History(), "Hello"))
+        database.put(ann, ann._replace(name="bob", meta={"city": "İstanbul", "long": "x" * 9000})).result()
+        assert [(each.name, each.messages) for each in database.catalog()] == [("ann", 1), ("bob", 1)]
+        assert [each.name for each in database.catalog("istanbul BOB")] == ["bob"]
+        database.put(ann._replace(meta={"say": 'a"b'})).result()
+        database.delete("bob").result()
+        assert database.catalog('a"b') == database.catalog() == [database.summary("ann")]
+        assert (database.summary("ann").meta, database.summary("bob")) == ({"say": 'a"b'}, None)
