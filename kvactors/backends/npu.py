@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import openvino as ov
 
+from kvactors._base.sequences import common_prefix
 from kvactors.backends.inference import Caller
 from kvactors.events import KvUse
 from kvactors.kvcache.base import (
@@ -22,7 +23,6 @@ from kvactors.kvcache.base import (
     Row,
     SequenceCache,
     Tokens,
-    common_prefix,
 )
 
 MAX_STEPPED = 4

@@ -114,7 +114,7 @@ class _Trials:
         self._stepped = min(_COMPARED, length - self._head)
         self.tokens, self._other = _tokens(length, vocab_size, 2), _tokens(length, vocab_size, 3)
         # Recurrent state fades, so a fault in it shows best in the very next positions.
-        self._kept = self.tokens[: length - self._stepped if self._cache.can_checkpoint else self._head]
+        self._kept = self.tokens[: length - self._stepped if self._cache.saves_state else self._head]
 
     def prompt(self) -> Logits:
         logits = _feed(self._backend, slot := self._cache.open(), self.tokens, self._stepped)
@@ -147,7 +147,7 @@ class _Trials:
 
     def cut(self) -> Logits:
         slot = self._holding(self._kept)
-        _feed(self._backend, slot, self._kept + self._other[len(self._kept) :], checkpoint=True)
+        _feed(self._backend, slot, self._kept + self._other[len(self._kept) :])
         return self._finish(slot)
 
     def copy(self) -> Logits:
@@ -174,15 +174,11 @@ class _Trials:
         return logits
 
 
-def _feed(
-    backend: Backend, slot: SequenceCache, tokens: list[int], wanted: int = 1, *, checkpoint: bool = False
-) -> Logits:
-    """Makes `slot` hold `tokens`, and returns the logits of the last `wanted`. A `checkpoint` comes first."""
+def _feed(backend: Backend, slot: SequenceCache, tokens: list[int], wanted: int = 1) -> Logits:
+    """Makes `slot` hold `tokens`, and returns the logits of the last `wanted`."""
     backend.cache.align(slot, tokens[:-wanted])
     if not backend.cache.activate(slot, len(tokens), 0):
         raise Fault("there is no room for a trial")
-    if checkpoint and backend.cache.can_checkpoint:
-        backend.cache.checkpoint(slot)
     logits = []
     while slot.length < len(tokens):
         part = tokens[slot.length : slot.length + backend.cache.capabilities.chunk]
