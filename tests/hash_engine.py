@@ -1,5 +1,6 @@
 """The real paged cache over a make-believe device, on which any wrong KV changes every later token."""
 
+import ctypes
 import functools
 import zlib
 from array import array
@@ -12,8 +13,8 @@ from kvactors.backends.select import BackendSelector
 from kvactors.engine.jobs import Free
 from kvactors.engine.sequence import Generation
 from kvactors.kvcache.base import Capabilities
+from kvactors.kvcache.hybrid import paged_cache
 from kvactors.kvcache.offload import OffloadStore
-from kvactors.kvcache.paged import PagedCache
 from kvactors.models import cache_dir
 from tests.helpers import until
 
@@ -53,7 +54,8 @@ class Faults:
 class HashKernel:
     page_tokens, page_bytes = PAGE_TOKENS, PAGE_BYTES
 
-    def __init__(self, label, budget, vocab_size, faults):
+    def __init__(self, label, budget, vocab_size, faults, recurrent, window):
+        self.state_bytes, self.window_bytes, self.window = 40 * recurrent, PAGE_BYTES * bool(window), window
         self.label, self.vocab_size, self.faults = label, vocab_size, faults
         self.capacity = min(budget // PAGE_BYTES, 1 << 14)
         self.memory = np.zeros((self.capacity, PAGE_TOKENS), np.uint32)
@@ -61,6 +63,9 @@ class HashKernel:
 
     def prepare(self, page):
         assert page < self.capacity
+
+    def release(self, page):
+        self.memory[page] = 0
 
     def read(self, page, into):
         self.faults.copy_hook(self.label)
@@ -73,6 +78,8 @@ class HashKernel:
     def erase(self, data, keep):
         data.view(np.uint32)[keep:] = 0
 
+    erase_window = erase
+
     def forward(self, rows, tables):
         spoil = self.faults.hook(self.label, rows) == "nan"
         logits = []
@@ -83,17 +90,38 @@ class HashKernel:
                 page, offset = divmod(len(cache), PAGE_TOKENS)
                 cache.append(entry(cache, token))
                 self.memory[table[page], offset] = cache[-1]
+            if self.state_bytes:
+                self._recur(table.segments, cache, slot.length)
+            if self.window:
+                self._slide(table.window_pages, cache, slot.length)
             logits += [logits_after(last, self.vocab_size) for last in cache[len(cache) - wanted :]]
         return np.array(logits, np.float32).reshape(-1, self.vocab_size) * (np.nan if spoil else 1)
 
+    def _recur(self, segments, cache, at):
+        """The state after a token repeats that token's entry."""
+        for length, source, target in segments:
+            assert source is None if at == 0 else (source.view(np.uint32) == cache[at - 1]).all()
+            at += length
+            target.view(np.uint32)[:] = cache[at - 1]
+        assert at == len(cache)
 
-def install_hash_engine(monkeypatch):
+    def _slide(self, addresses, cache, start):
+        """A window page repeats the entries of its tokens."""
+        for at in range(max(0, start + 1 - self.window), len(cache)):
+            assert addresses[at // PAGE_TOKENS]
+            cell = ctypes.c_uint32.from_address(addresses[at // PAGE_TOKENS] + at % PAGE_TOKENS * 4)
+            assert at >= start or cell.value == cache[at]
+            cell.value = cache[at]
+
+
+def install_hash_engine(monkeypatch, recurrent=False, window=0):
+    """With `recurrent` or a `window` it is a hybrid, whose inference fails if its state is wrong."""
     faults = Faults()
 
     def build(factory):
         plan, settings = factory.plan, factory.settings
         faults.build_hook(plan.label)
-        kernel = HashKernel(plan.label, plan.kv_budget, factory.model.vocab_size, faults)
+        kernel = HashKernel(plan.label, plan.kv_budget, factory.model.vocab_size, faults, recurrent, window)
         capabilities = Capabilities(
             kind="paged",
             context=min(factory.model.max_context, kernel.capacity * PAGE_TOKENS),
@@ -106,7 +134,7 @@ def install_hash_engine(monkeypatch):
             shares=True,
         )
         offload = OffloadStore(plan.host_budget, plan.disk_budget, PAGE_BYTES, cache_dir())
-        faults.caches[plan.label] = PagedCache(kernel, capabilities, offload, factory.report)
+        faults.caches[plan.label] = paged_cache(kernel, capabilities, offload, factory.report)
         return Backend(faults.caches[plan.label], kernel)
 
     draw = Generation._next
@@ -123,17 +151,22 @@ def audit(engine):
     """For an idle paged engine, the invariants that fail: each page, reference and byte counts once."""
     pool, slots = engine._queues.cache.pool, engine._queues.slots
     blocks = tree_blocks(pool)
-    ref_count = Counter(block for slot in slots.values() for block in slot.blocks)
-    on_device = [block for block in blocks if block.page is not None]
-    offloaded = sum(block.offloaded.size for block in blocks if block.offloaded)
+    entries = blocks + [each for block in (*pool.roots.values(), *blocks) for each in block.attached.values()]
+    ref_count = Counter(each for slot in slots.values() for each in slot.blocks + slot.needed + slot.anchored)
+    on_device = [each for each in entries if each.on_device]
+    parked = [each.offloaded for each in entries if each.offloaded]
+    pages = [block.page for block in blocks if block.on_device]
+    spare = sum(pool.weigh(size) * len(buffers) for size, buffers in pool._buffers.items())
     results = {
-        "pages": sorted([block.page for block in on_device] + pool._free) == list(range(pool._touched)),
-        "capacity": pool._touched <= pool.pages.capacity,
-        "ref_count": all(block.ref_count == ref_count[block] and not block.lost for block in blocks),
-        "pins": pool.pinned == 0 and not any(block.pins for block in blocks),
-        "unheld": set(pool._unheld) == {block for block in on_device if not block.ref_count},
-        "idle": set(pool._idle) == {block for block in on_device if block.ref_count},
-        "offloaded": offloaded == pool.offload.host_bytes + pool.offload.disk_bytes,
+        "pages": sorted(pages + pool._free + pool._released) == list(range(pool._touched)),
+        "capacity": pool._touched - len(pool._released) + pool._lent <= pool.pages.capacity,
+        "lent": pool._lent == sum(each.weight for each in on_device) - len(pages) + spare,
+        "cached": pool._cached == sum(each.weight for each in pool._unheld) + spare,
+        "ref_count": all(each.ref_count == ref_count[each] and not each.lost for each in entries),
+        "pins": pool.pinned == 0 and not any(each.pins for each in entries),
+        "unheld": set(pool._unheld) == {each for each in on_device if not each.ref_count},
+        "idle": set(pool._idle) == {each for each in on_device if each.ref_count},
+        "offloaded": set(parked) == {*pool.offload._host, *pool.offload._disk},
         "sorted": all(
             [c.tokens for c in block.children] == sorted(c.tokens for c in block.children)
             for block in (*pool.roots.values(), *blocks)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from kvactors.kvcache.base import Bytes
+from kvactors.kvcache.base import Bytes, copy_bytes
 
 FIRST_PAGES = 64
 _MADV_POPULATE_WRITE = 23
@@ -28,6 +28,12 @@ class _Pages:
     def __init__(self, sizes: list[int], budget: int) -> None:
         self._sizes, self.page_bytes = sizes, sum(sizes)
         self.capacity = budget // self.page_bytes
+
+    def release(self, page: int) -> None:
+        pass
+
+    def erase_window(self, data: Bytes, keep: int) -> None:
+        raise NotImplementedError
 
     def _parts(self, data: Bytes) -> Iterator[Bytes]:
         at = 0
@@ -47,23 +53,31 @@ class MappedPages(_Pages):
         self.arrays = [np.frombuffer(memory, np.uint8).reshape(count, -1) for memory in self._maps]
 
     def prepare(self, page: int) -> None:
-        """Taking its memory in one call costs half as much as a page fault for every 4 KB."""
+        """One call for the whole page costs half as much as a page fault for every 4 KB."""
         if sys.platform == "linux":
             with contextlib.suppress(OSError):  # Kernels before 5.14 lack it.
                 for memory, size in zip(self._maps, self._sizes, strict=True):
                     skew = page * size % mmap.PAGESIZE
                     memory.madvise(_MADV_POPULATE_WRITE, page * size - skew, size + skew)
 
+    def release(self, page: int) -> None:
+        if sys.platform != "win32":  # Windows pages unused memory out instead.
+            for memory, size in zip(self._maps, self._sizes, strict=True):
+                start = -(-page * size // mmap.PAGESIZE) * mmap.PAGESIZE
+                if (length := (page + 1) * size // mmap.PAGESIZE * mmap.PAGESIZE - start) > 0:
+                    memory.madvise(mmap.MADV_DONTNEED, start, length)
+
     def read(self, page: int, into: Bytes) -> None:
-        np.concatenate([array[page] for array in self.arrays], out=into)
+        for array, part in zip(self.arrays, self._parts(into), strict=True):
+            copy_bytes(part, array[page])
 
     def write(self, page: int, data: Bytes) -> None:
         for array, part in zip(self.arrays, self._parts(data), strict=True):
-            array[page] = part
+            copy_bytes(array[page], part)
 
 
 class _PluginPages(_Pages):
-    """As OpenVINO's paged attention has them: one tensor for each layer's keys, and one for its values."""
+    """OpenVINO's paged attention has a tensor for each layer's keys, and one for its values."""
 
     _key_token_axis: int
     """Where tokens are in a page of keys. The plugins differ."""

@@ -1,7 +1,7 @@
 """The block pool: which block has which page, and what is evicted when pages run out."""
 
 import itertools
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, Protocol
@@ -10,9 +10,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from kvactors.events import BlockChanged, KvUse, Tier
-from kvactors.kvcache.base import Bytes, CacheKey
+from kvactors.kvcache.base import Bytes, CacheKey, copy_bytes
 from kvactors.kvcache.offload import OffloadedBlock, OffloadStore
-from kvactors.kvcache.prefix_tree import Block
+from kvactors.kvcache.prefix_tree import Attachment, Block, Entry, Place
+
+ALIGNMENT = 64
 
 
 class Pages(Protocol):
@@ -21,23 +23,37 @@ class Pages(Protocol):
     capacity: int
     page_tokens: int
     page_bytes: int
+    state_bytes: int
+    """The size of one conversation's recurrent state, or 0 if the model has none."""
+    window_bytes: int
+    """The size of one page of the sliding-window layers, or 0 if `page_bytes` covers every layer."""
+    window: int
+    """The longest sliding window, in tokens."""
 
     def prepare(self, page: int) -> None:
-        """Called before a page's first use, in rising order."""
+        """Takes a page's memory, before its first use and again after `release`."""
+
+    def release(self, page: int) -> None:
+        """Gives the memory of an unused page back to the system."""
 
     def read(self, page: int, into: Bytes) -> None: ...
 
     def write(self, page: int, data: Bytes) -> None: ...
 
     def erase(self, data: Bytes, keep: int) -> None:
-        """In a page that was read, zero the KV of all but the first `keep` tokens."""
+        """In a page that was read, zeroes the KV of all but the first `keep` tokens."""
+
+    def erase_window(self, data: Bytes, keep: int) -> None:
+        """As `erase`, for a page of the sliding-window layers."""
 
 
 class Pool:
-    """Blocks that nobody holds are evicted first, then those of idle conversations are parked.
+    """Entries that nobody holds are evicted first, and then those of idle conversations are parked.
 
     Both go least recently used first. Block tables release their last block first, so the end of a log
-    is evicted before its start. Pinned blocks, which running sequences use, stay.
+    is evicted before its start. Pinned entries, which running sequences use, stay.
+
+    An attachment has memory of its own, for which it borrows as many pages as it weighs.
     """
 
     def __init__(
@@ -45,16 +61,21 @@ class Pool:
     ) -> None:
         self.pages, self.offload = pages, offload
         self.roots: WeakValueDictionary[CacheKey, Block] = WeakValueDictionary()
-        """A prefix tree for each cache key. It lasts while a block or a block table refers to it."""
+        """A prefix tree for each cache key. It lasts while an entry or a block table refers to it."""
         self.can_offload = True
         self.pinned = 0
-        """Pinned blocks, and pages taken for a step that is not yet committed."""
+        """The weight of pinned entries, plus the pages taken for a step that is not yet committed."""
         self._report = report
         self._ids = itertools.count(1)
         self._free: list[int] = []
-        self._touched = 0
-        self._unheld: OrderedDict[Block, None] = OrderedDict()
-        self._idle: OrderedDict[Block, None] = OrderedDict()
+        self._released: list[int] = []
+        """Unused pages whose memory went back to the system, so that attachments could have it."""
+        self._touched = self._lent = self._cached = 0
+        """Pages ever used; pages that attachments have borrowed; the weight of what nobody holds."""
+        self._buffers: defaultdict[int, list[Bytes]] = defaultdict(list)
+        """By size, the memory of removed attachments. Reusing it spares the page faults of new memory."""
+        self._unheld: OrderedDict[Entry, None] = OrderedDict()
+        self._idle: OrderedDict[Entry, None] = OrderedDict()
         if report:
             report(BlockChanged(change="created", capacity=pages.capacity))
 
@@ -63,15 +84,19 @@ class Pool:
         return self.pages.capacity - self.pinned
 
     def root(self, key: CacheKey) -> Block:
-        return self.roots.setdefault(key, Block(0, None, [], None))
+        return self.roots.get(key) or self.roots.setdefault(key, Block(0, None, [], None))
+
+    def weigh(self, size: int) -> int:
+        """How many pages `size` bytes count as."""
+        return -(-size // self.pages.page_bytes)
 
     def use(self) -> KvUse:
-        size, cached = self.pages.page_bytes, len(self._unheld)
-        held = self._touched - len(self._free) - cached
+        size, cached = self.pages.page_bytes, self._cached
+        held = self.pages.capacity - self._vacant() - cached
         return KvUse(held * size, self.offload.host_bytes, self.offload.disk_bytes, cached * size)
 
     def take_page(self) -> int:
-        """There must be `room`."""
+        """Pins a page for a coming block. There must be `room`."""
         page = self._vacant_page()
         self.pinned += 1
         return page
@@ -81,128 +106,206 @@ class Pool:
         self.pinned -= 1
 
     def add(self, parent: Block, tokens: list[int], page: int) -> Block:
-        """A new block on a page that was taken, held and pinned once."""
+        """Returns a new block on a page from `take_page`, held and pinned once."""
         block = Block(next(self._ids), parent, tokens, page)
         block.ref_count = block.pins = 1
         self._announce(block, "stored")
         return block
 
+    def new_attachment(self, size: int) -> Attachment:
+        """Returns an attachment with no place yet, held and pinned once. There must be `room`."""
+        attachment = Attachment(self._vacant_buffer(size), self.weigh(size))
+        attachment.ref_count = attachment.pins = 1
+        self.pinned += attachment.weight
+        return attachment
+
+    def attach(self, attachment: Attachment, place: Place) -> None:
+        """Hangs `attachment` at `place`, unless an equal one is there and on the device."""
+        if (equal := place.find()) and equal.on_device:
+            equal.lasting |= attachment.lasting
+            return
+        if equal:
+            self.remove(equal)
+        attachment.move(place)
+
     def grow(self, block: Block, tokens: list[int]) -> None:
         block.grow(tokens)
         self._announce(block, "stored")
 
-    def hold(self, block: Block) -> None:
-        block.ref_count += 1
-        if block in self._unheld:
-            del self._unheld[block]
-            self._idle[block] = None
+    def hold(self, entry: Entry) -> None:
+        entry.ref_count += 1
+        if self._leave_unheld(entry):
+            self._idle[entry] = None
 
-    def release(self, block: Block) -> None:
-        block.ref_count -= 1
-        if block.ref_count or block.lost:
+    def release(self, entry: Entry, *, evict_first: bool = False) -> None:
+        entry.ref_count -= 1
+        if entry.ref_count or entry.lost:
             return
-        self._idle.pop(block, None)
-        if block.page is None or (not block.children and block.cover()):
-            self.remove(block)
+        self._idle.pop(entry, None)
+        if not entry.on_device or entry.redundant:
+            self.remove(entry)
         else:
-            self._unheld[block] = None
+            self._unheld[entry] = None
+            self._unheld.move_to_end(entry, last=not evict_first)
+            self._cached += entry.weight
 
-    def pin(self, block: Block) -> None:
-        self.pinned += not block.pins
-        block.pins += 1
-        self._idle.pop(block, None)
-        if block.offloaded is not None:
-            self.offload.touch(block.offloaded)
+    def pin(self, entry: Entry) -> None:
+        if not entry.pins:
+            self.pinned += entry.weight
+        entry.pins += 1
+        self._idle.pop(entry, None)
+        if entry.offloaded is not None:
+            self.offload.touch(entry.offloaded)
 
-    def unpin(self, block: Block) -> None:
-        block.pins -= 1
-        if not block.pins:
-            self.pinned -= 1
-            if block.page is not None:
-                self._idle[block] = None
+    def unpin(self, entry: Entry) -> None:
+        entry.pins -= 1
+        if not entry.pins:
+            self.pinned -= entry.weight
+            if entry.on_device:
+                self._idle[entry] = None
 
-    def read(self, block: Block, into: Bytes) -> bool:
-        """Copy a block out of whichever tier has it."""
-        if block.page is not None:
-            self.pages.read(block.page, into)
+    def read(self, entry: Entry, into: Bytes) -> bool:
+        """Copies an entry out of whichever tier has it. Returns False if it is lost."""
+        if isinstance(entry, Block) and entry.page is not None:
+            self.pages.read(entry.page, into)
             return True
-        data = self.offload.read(block.offloaded) if block.offloaded else None
+        data = entry.data if isinstance(entry, Attachment) else None
+        if entry.offloaded:
+            data = self.offload.read(entry.offloaded)
         if data is not None:
-            into[:] = data
+            copy_bytes(into, data)
         return data is not None
 
-    def park(self, block: Block) -> None:
-        assert block.page is not None
-        if not self.can_offload:
-            self.remove(block)
-            return
-        data = np.empty(self.pages.page_bytes, np.uint8)
-        self.pages.read(block.page, data)
-        del self._idle[block]
-        self._free.append(block.page)
-        block.offloaded = OffloadedBlock(data, partial(self._moved, block))
-        block.page = None
-        self._announce(block, "updated")
-        self.offload.put(block.offloaded)
+    def write(self, entry: Entry, data: Bytes) -> None:
+        """Fills an entry that is on the device."""
+        if isinstance(entry, Block) and entry.page is not None:
+            self.pages.write(entry.page, data)
+        elif isinstance(entry, Attachment) and entry.data is not None:
+            copy_bytes(entry.data, data)
 
-    def wake(self, block: Block) -> bool:
-        """Bring a pinned block back, unless it is lost or every page is pinned."""
-        if block.page is not None:
+    def park(self, entry: Entry) -> None:
+        """Moves an idle entry off the device."""
+        if not self.can_offload:
+            self.remove(entry)
+            return
+        data = np.empty(entry.size if isinstance(entry, Attachment) else self.pages.page_bytes, np.uint8)
+        self.read(entry, data)
+        self._vacate(entry)
+        entry.offloaded = OffloadedBlock(data, partial(self._moved, entry))
+        self._announce(entry, "updated")
+        self.offload.put(entry.offloaded)
+
+    def wake(self, entry: Entry) -> bool:
+        """Brings a pinned entry back to the device, unless it is lost or every page is pinned."""
+        if entry.on_device:
             return True
-        offloaded = block.offloaded
-        if offloaded is None or not (
-            self._free or self._unheld or self._idle or self._touched < self.pages.capacity
-        ):
+        if (offloaded := entry.offloaded) is None:
             return False
-        data = self.offload.read(offloaded)
-        if data is None:
-            self.remove(block)
+        if (data := self.offload.read(offloaded)) is None:
+            self.remove(entry)
             return False
-        self.offload.discard(offloaded)  # First, so that the block it displaces can have its place.
-        page = self._vacant_page()
-        self.pages.write(page, data)
-        block.page, block.offloaded = page, None
-        self._announce(block, "updated")
+        spare = self._vacant() + self._cached
+        idle = itertools.accumulate((each.weight for each in self._idle), initial=spare)
+        if not any(total >= entry.weight for total in idle):
+            return False
+        self.offload.discard(offloaded)  # First, so that what it displaces can have its place.
+        if isinstance(entry, Block):
+            entry.page = self._vacant_page()
+        elif isinstance(entry, Attachment):
+            entry.use(self._vacant_buffer(entry.size))
+        self.write(entry, data)
+        entry.offloaded = None
+        self._announce(entry, "updated")
         return True
 
-    def remove(self, top: Block) -> None:
-        """Forget a block and all that follows it. Slots that hold them find them lost."""
+    def remove(self, top: Entry) -> None:
+        """Forgets an entry and all that depends on it. Slots that hold them find them lost."""
         top.detach()
-        for block in top.subtree():
-            if block.page is not None:
-                self._free.append(block.page)
-            if block.offloaded is not None:
-                self.offload.discard(block.offloaded)
-            self._unheld.pop(block, None)
-            self._idle.pop(block, None)
-            block.page, block.offloaded, block.children = None, None, []
-            self._announce(block, "removed")
+        for entry in list(top.dependents()):
+            if entry.offloaded is not None:
+                self.offload.discard(entry.offloaded)
+            self._vacate(entry)
+            entry.forget()
+            self._announce(entry, "removed")
 
     def reset_prefix_cache(self) -> None:
         while self._unheld:
             self.remove(next(iter(self._unheld)))
+        while self._drop_buffer():
+            pass
 
-    def _vacant_page(self) -> int:
-        """Reuses a freed page before it touches a new one."""
-        if not self._free and self._touched < self.pages.capacity:
-            self.pages.prepare(self._touched)
-            self._touched += 1
-            return self._touched - 1
-        while not self._free:
+    def _vacant(self) -> int:
+        return self.pages.capacity - self._touched + len(self._free) + len(self._released) - self._lent
+
+    def _make_room(self, weight: int) -> None:
+        while self._vacant() < weight:
+            if self._drop_buffer():
+                continue
             if self._unheld:
                 self.remove(next(iter(self._unheld)))
             else:
                 self.park(next(iter(self._idle)))
-        return self._free.pop()
 
-    def _moved(self, block: Block, tier: Tier | None) -> None:
+    def _vacant_page(self) -> int:
+        """Reuses a freed page before it touches a new one."""
+        self._make_room(1)
+        if self._free:
+            return self._free.pop()
+        page = self._released.pop() if self._released else self._touched
+        self.pages.prepare(page)
+        self._touched = max(self._touched, page + 1)
+        return page
+
+    def _vacant_buffer(self, size: int) -> Bytes:
+        weight = self.weigh(size)
+        while self._unheld and not self._buffers[size] and self._vacant() < weight:
+            self.remove(next(iter(self._unheld)))
+        if self._buffers[size]:
+            self._cached -= weight
+            return self._buffers[size].pop()
+        self._make_room(weight)
+        self._lent += weight
+        while self._touched - len(self._released) + self._lent > self.pages.capacity:
+            self._released.append(self._free.pop())
+            self.pages.release(self._released[-1])
+        memory = np.frombuffer(bytearray(size + ALIGNMENT), np.uint8)  # np.zeros would release the GIL.
+        return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+
+    def _drop_buffer(self) -> bool:
+        for size, buffers in self._buffers.items():
+            if buffers:
+                buffers.pop()
+                self._lent -= self.weigh(size)
+                self._cached -= self.weigh(size)
+                return True
+        return False
+
+    def _vacate(self, entry: Entry) -> None:
+        """Frees the device memory of `entry`, if it has any."""
+        self._leave_unheld(entry)
+        self._idle.pop(entry, None)
+        if isinstance(entry, Block) and entry.page is not None:
+            self._free.append(entry.page)
+            entry.page = None
+        elif isinstance(entry, Attachment) and entry.data is not None:
+            self._buffers[entry.size].append(entry.data)
+            self._cached += entry.weight
+            entry.data = None
+
+    def _leave_unheld(self, entry: Entry) -> bool:
+        if found := entry in self._unheld:
+            del self._unheld[entry]
+            self._cached -= entry.weight
+        return found
+
+    def _moved(self, entry: Entry, tier: Tier | None) -> None:
         if tier is None:
-            self.remove(block)
+            self.remove(entry)
         else:
-            self._announce(block, "updated")
+            self._announce(entry, "updated")
 
-    def _announce(self, block: Block, change: Literal["stored", "updated", "removed"]) -> None:
-        if self._report:
+    def _announce(self, block: Entry, change: Literal["stored", "updated", "removed"]) -> None:
+        if self._report and isinstance(block, Block):
             parent = (block.parent and block.parent.id) or None
             tier = block.offloaded.tier if block.offloaded else "device"
             self._report(

@@ -1,6 +1,7 @@
 """The paged KV cache: a conversation is a block table, whose blocks it may share with others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -21,13 +22,11 @@ from kvactors.kvcache.base import (
 )
 from kvactors.kvcache.block_pool import Pages, Pool
 from kvactors.kvcache.offload import OffloadStore
-from kvactors.kvcache.prefix_tree import Block
+from kvactors.kvcache.prefix_tree import Attachment, Block, Entry
 
 
 class BlockTable(SequenceCache):
     """Every block but the last is full. The last may have more tokens than this table uses."""
-
-    __slots__ = ("active", "blocks", "parked", "root", "spare")
 
     def __init__(self, key: CacheKey, root: Block) -> None:
         super().__init__(key)
@@ -36,6 +35,19 @@ class BlockTable(SequenceCache):
         self.spare: list[int] = []
         """Pages reserved for the coming step."""
         self.active = self.parked = False
+        self.branch = 0
+        """How far the tree matched at the last `align`, if only a shorter length could be restored."""
+
+        # The rest stays empty unless the cache is a HybridCache.
+        self.needed: list[Attachment] = []
+        """What the next step reads: the state, then window pages. They are pinned along with the blocks."""
+        self.anchors: list[int] = []
+        self.anchored: list[Attachment] = []
+        """What going back to one of the lengths in `anchors` would need. They are held, but not pinned."""
+        self.new_states: dict[int, Attachment] = {}
+        """The states that the coming step writes, by the length that each is for."""
+        self.new_windows: dict[int, Attachment] = {}
+        """The window pages that the coming step starts, by their index in the table."""
 
 
 class PagedCache(KvCache[BlockTable]):
@@ -50,7 +62,7 @@ class PagedCache(KvCache[BlockTable]):
         self.pool = Pool(pages, offload, report)
         self._size = pages.page_tokens
         self._writers: dict[Block, BlockTable] = {}
-        """Who appends to each shared block in the coming step."""
+        """The table that appends to each shared block in the coming step."""
         self._scratch = np.empty(pages.page_bytes, np.uint8)
 
     def distrust(self, *, trims: bool, copies: bool) -> None:
@@ -58,6 +70,11 @@ class PagedCache(KvCache[BlockTable]):
         if trims or copies:
             super().distrust(trims=True, copies=True)
             self.pool.can_offload = False
+
+    def set_budget(self, budget: int) -> None:
+        pages = self.pool.pages
+        pages.capacity = min(pages.capacity, budget // pages.page_bytes)
+        super().set_budget(pages.capacity * pages.page_bytes)
 
     def open(self, key: CacheKey = NO_KEY) -> BlockTable:
         return BlockTable(key, self.pool.root(key))
@@ -68,35 +85,40 @@ class PagedCache(KvCache[BlockTable]):
 
     def align(self, slot: BlockTable, tokens: Tokens) -> None:
         self._unpark(slot)
-        tokens, size = list(tokens), self._size
-        own = 0
+        tokens, size, own = list(tokens), self._size, 0
         for block in slot.blocks:
-            shared = 0 if block.lost else common_prefix(block.tokens, tokens[own : own + size])
+            part = tokens[own : own + size]
+            shared = (
+                0 if block.lost else len(part) if block.tokens == part else common_prefix(block.tokens, part)
+            )
             own += shared
             if shared < size:
                 break
+        if slot.next_logits and own < slot.next_logits[0]:
+            slot.next_logits = None
         if not self.can_trim:
             self._keep(slot, self.restorable(slot.length, own))
             return
+        blocks, length = slot.blocks, self._restorable(slot.root, slot.blocks, own)
         whole = own // size
-        path, length = self._match(slot.blocks[whole - 1] if whole else slot.root, tokens, whole * size)
-        if length <= own:
-            self._keep(slot, own)
-            return
-        for block in path:  # Hold these first, or letting go of the others might remove them.
-            self._take(slot, block)
-        self._keep(slot, whole * size)
-        slot.blocks, slot.length = slot.blocks + path, length
-        if slot.active:
-            self._wake(slot)
+        path, matched = self._match(blocks[whole - 1] if whole else slot.root, tokens, whole * size)
+        if matched > length:
+            path = blocks[:whole] + path
+            if (further := self._restorable(slot.root, path, matched)) > length:
+                blocks, length = path, further
+        slot.branch = max(own, matched) if max(own, matched) > length else 0
+        if blocks is not slot.blocks or length != slot.length or slot.needed:
+            self._hold(slot, blocks, length)
+            if slot.active:
+                self._wake(slot)
 
     def activate(self, slot: BlockTable, length: int, promised: int) -> bool:
         if self._pages(length + promised) - sum(block.pins > 0 for block in slot.blocks) > self.pool.room:
             return False
         self._unpark(slot)
         slot.active = True
-        for block in reversed(slot.blocks):
-            self.pool.pin(block)
+        for entry in (*slot.needed, *reversed(slot.blocks)):
+            self.pool.pin(entry)
         self._wake(slot)
         return True
 
@@ -104,59 +126,50 @@ class PagedCache(KvCache[BlockTable]):
         if slot.active:
             self._end_step(slot)
             slot.active = False
-            for block in reversed(slot.blocks):
-                self.pool.unpin(block)
+            for entry in (*slot.needed, *reversed(slot.blocks)):
+                self.pool.unpin(entry)
 
     def reserve(self, slot: BlockTable, count: int) -> bool:
-        needed = self._pages(slot.length + count) - len(slot.blocks)
-        used = slot.length % self._size
-        tip = slot.blocks[-1] if used else None
-        # A table may append in place, even to a shared block, if it is at the block's end and alone there.
-        copy = tip is not None and (len(tip.tokens) > used or tip in self._writers)
-        if needed + (copy and tip is not None and tip.pins > 1) > self.pool.room:
+        return self.reserve_draft(slot, count, 0)
+
+    def reserve_draft(self, slot: BlockTable, count: int, drafted: int) -> bool:
+        if self._demand(slot, count + drafted) > self.pool.room:
             return False
-        if copy:
-            self._copy_tip(slot, used)
-        if used:
+        if self._must_copy(slot):
+            self._copy_tip(slot)
+        if slot.length % self._size:
             self._writers[slot.blocks[-1]] = slot
-        slot.spare = [self.pool.take_page() for _ in range(needed)]
+        for _ in range(len(slot.blocks), self._pages(slot.length + count + drafted)):
+            slot.spare.append(self.pool.take_page())
         return True
 
     def locate(self, row: Row) -> PageTable:
         return PageTable([block.page for block in row.slot.blocks] + row.slot.spare)
 
     def commit(self, slot: BlockTable, tokens: list[int]) -> None:
-        self._release_tip(slot)
-        while tokens:
-            used = slot.length % self._size
-            part, tokens = tokens[: self._size - used], tokens[self._size - used :]
-            if used:
-                self.pool.grow(slot.blocks[-1], part)
-            else:
-                slot.blocks.append(self.pool.add(self._last(slot), part, slot.spare.pop(0)))
-            slot.length += len(part)
-            tip = slot.blocks[-1]
-            if self.can_trim and len(tip.tokens) == self._size and (twin := tip.cover()):
-                # Two sequences computed the same block. Keep one, so that a prefix has one path.
-                self._take(slot, twin)
-                slot.blocks[-1] = twin
-                self._drop(slot, tip)
+        self._append(slot, tokens)
         self._end_step(slot)
 
     def cost(self, length: int) -> int:
         return self._pages(length) * self.pool.pages.page_bytes
 
+    def fork(self, slot: BlockTable, twin: BlockTable, tokens: Tokens) -> None:
+        if self.can_trim and slot.next_logits and not any(block.lost for block in slot.blocks):
+            self._hold(twin, slot.blocks, self._restorable(slot.root, slot.blocks, slot.length))
+            twin.next_logits = slot.next_logits
+        self.align(twin, tokens)
+
     def park(self, slot: BlockTable) -> None:
-        """Blocks that an unparked conversation shares stay on the device."""
+        """What an unparked conversation shares stays on the device."""
         self._unpark(slot)
         slot.parked = True
-        for block in reversed(slot.blocks):
-            block.parkers += 1
-            if block.page is not None and block.parkers == block.ref_count:
-                self.pool.park(block)
+        for entry in _entries(slot):
+            entry.parkers += 1
+            if entry.on_device and entry.parkers == entry.ref_count:
+                self.pool.park(entry)
 
     def export_kv(self, slot: BlockTable) -> Copying[KvImage | None]:
-        # Blocks only grow, so these need not be held: each keeps its first tokens until it is lost.
+        # Blocks only grow, so the copy need not hold them: each keeps its first tokens until it is lost.
         blocks, length = slot.blocks[:] if self.can_copy else [], slot.length
         pages = np.empty((len(blocks), self._scratch.size), np.uint8)
         tokens: list[int] = []
@@ -175,23 +188,16 @@ class PagedCache(KvCache[BlockTable]):
         )
 
     def import_kv(self, slot: BlockTable, image: KvImage) -> None:
-        tokens = image.tokens
-        self.align(slot, tokens)
-        if slot.length == len(tokens) or image.data.size != self.cost(image.length) or not self.can_copy:
-            return
-        self._keep(slot, slot.length - slot.length % self._size)
-        if self.activate(slot, slot.length, 0):
-            data = image.data.reshape(-1, self._scratch.size)
-            while slot.length < len(tokens) and self.reserve(slot, 1):
-                self.pool.pages.write(slot.spare[0], data[len(slot.blocks)])
-                self.commit(slot, tokens[slot.length : slot.length + self._size])
-            self.deactivate(slot)
+        self.align(slot, image.tokens)
+        if slot.length < image.length and image.data.size == self.cost(image.length) and self.can_copy:
+            with self._imported(slot.root, image):
+                self.align(slot, image.tokens)
 
     def reset_prefix_cache(self) -> None:
         self.pool.reset_prefix_cache()
 
     def usage(self, slot: BlockTable) -> CacheUsage:
-        total = slot.length
+        total, needed = slot.length, slot.needed[:]
         length = shared = parked = 0
         use = {"device": 0, "host": 0, "disk": 0}
         for block in slot.blocks[:]:
@@ -202,11 +208,17 @@ class PagedCache(KvCache[BlockTable]):
             shared += count * (block.ref_count > 1)
             parked += count * (offloaded is not None)
             use[offloaded.tier if offloaded else "device"] += self._scratch.size
+        for attachment in {*needed, *slot.anchored}:
+            if not attachment.lost:
+                offloaded = attachment.offloaded
+                use[offloaded.tier if offloaded else "device"] += attachment.weight * self._scratch.size
+        if any(attachment.lost for attachment in needed):
+            length = shared = parked = 0
         return CacheUsage(length, shared, parked, KvUse(**use))
 
     def match_prefix(self, tokens: Tokens, key: CacheKey = NO_KEY) -> int:
         root = self.pool.roots.get(key)
-        return self._match(root, list(tokens), 0)[1] if root and self.can_trim else 0
+        return self._restorable(root, *self._match(root, list(tokens), 0)) if root and self.can_trim else 0
 
     def total_use(self) -> KvUse:
         return self.pool.use()
@@ -231,34 +243,81 @@ class PagedCache(KvCache[BlockTable]):
             length += shared
         return path, length
 
-    def _take(self, slot: BlockTable, block: Block) -> None:
-        self.pool.hold(block)
-        if slot.active:
-            self.pool.pin(block)
+    def _restorable(self, root: Block, blocks: list[Block], length: int) -> int:
+        """The longest prefix, of the `length` tokens in `blocks`, from which a log can be continued."""
+        return length
 
-    def _drop(self, slot: BlockTable, block: Block) -> None:
+    @contextmanager
+    def _imported(self, root: Block, image: KvImage) -> Iterator[list[Block]]:
+        """Puts an image's pages into the tree as far as there is room, and pins their blocks meanwhile."""
+        pool, blocks, parent = self.pool, [], root
+        for index, at in enumerate(range(0, image.length, self._size)):
+            part = image.tokens[at : at + self._size]
+            block, _ = parent.best_child(part)
+            if pool.room < 1 and not (block and block.pins and block.tokens == part):
+                break
+            if block and block.tokens == part:
+                pool.hold(block)
+                pool.pin(block)
+            else:
+                page = pool.take_page()
+                if blocks and parent.lost:  # It was parked, and has been dropped to make room.
+                    pool.return_page(page)
+                    break
+                block = pool.add(parent, part, page)
+                pool.write(block, image.data[index * self._scratch.size :][: self._scratch.size])
+            blocks.append(parent := block)
+        yield blocks
+        for block in reversed(blocks):
+            pool.unpin(block)
+            pool.release(block)
+
+    def _take(self, slot: BlockTable, entry: Entry) -> None:
+        self.pool.hold(entry)
         if slot.active:
-            self.pool.unpin(block)
-        self.pool.release(block)
+            self.pool.pin(entry)
+
+    def _drop(self, slot: BlockTable, entry: Entry) -> None:
+        if slot.active:
+            self.pool.unpin(entry)
+        self.pool.release(entry)
+
+    def _hold(self, slot: BlockTable, blocks: list[Block], length: int) -> None:
+        """Makes `slot` hold the first `length` tokens of `blocks`, which must be restorable."""
+        old, new = slot.blocks, blocks[: self._pages(length)]
+        same = common_prefix(old, new)
+        for block in new[same:]:  # These come first, as letting go of the others might remove them.
+            self._take(slot, block)
+        slot.blocks, slot.length = new, length
+        for block in reversed(old[same:]):
+            self._drop(slot, block)
 
     def _keep(self, slot: BlockTable, length: int) -> None:
-        slot.length = length
-        while len(slot.blocks) > self._pages(length):
-            self._drop(slot, slot.blocks.pop())
+        self._hold(slot, slot.blocks, self._restorable(slot.root, slot.blocks, length))
 
     def _wake(self, slot: BlockTable) -> None:
         for index, block in enumerate(slot.blocks):
-            if not self.pool.wake(block):
+            if block.page is None and not self.pool.wake(block):
                 self._keep(slot, index * self._size)
                 return
 
     def _unpark(self, slot: BlockTable) -> None:
         if slot.parked:
             slot.parked = False
-            for block in slot.blocks:
-                block.parkers -= 1
+            for entry in _entries(slot):
+                entry.parkers -= 1
 
-    def _copy_tip(self, slot: BlockTable, used: int) -> None:
+    def _must_copy(self, slot: BlockTable) -> bool:
+        """A table appends in place, even to a shared block, if it is at the block's end and alone there."""
+        used = slot.length % self._size
+        return used > 0 and (len(slot.blocks[-1].tokens) > used or slot.blocks[-1] in self._writers)
+
+    def _demand(self, slot: BlockTable, count: int) -> int:
+        """How many more pages `slot` must pin to add `count` tokens."""
+        copy = self._must_copy(slot) and slot.blocks[-1].pins > 1
+        return self._pages(slot.length + count) - len(slot.blocks) + copy
+
+    def _copy_tip(self, slot: BlockTable) -> None:
         """Copy-on-write. It goes through a buffer, so that in a full pool it can take the original's page."""
         tip = slot.blocks[-1]
         assert tip.parent is not None
@@ -266,7 +325,26 @@ class PagedCache(KvCache[BlockTable]):
         self._drop(slot, tip)
         page = self.pool.take_page()
         self.pool.pages.write(page, self._scratch)
-        slot.blocks[-1] = self.pool.add(tip.parent, tip.tokens[:used], page)
+        slot.blocks[-1] = self.pool.add(tip.parent, tip.tokens[: slot.length % self._size], page)
+
+    def _append(self, slot: BlockTable, tokens: list[int]) -> None:
+        self._release_tip(slot)
+        while tokens:
+            used = slot.length % self._size
+            part, tokens = tokens[: self._size - used], tokens[self._size - used :]
+            if used:
+                self.pool.grow(slot.blocks[-1], part)
+            else:
+                slot.blocks.append(self.pool.add(self._last(slot), part, slot.spare.pop(0)))
+            slot.length += len(part)
+            if self.can_trim and slot.length % self._size == 0 and (twin := slot.blocks[-1].cover()):
+                self._merge(slot, twin)
+
+    def _merge(self, slot: BlockTable, twin: Block) -> None:
+        """Swaps a full last block for an equal one that was there before, so that a prefix has one path."""
+        self._take(slot, twin)
+        tip, slot.blocks[-1] = slot.blocks[-1], twin
+        self._drop(slot, tip)
 
     def _release_tip(self, slot: BlockTable) -> None:
         if self._writers.get(self._last(slot)) is slot:
@@ -276,3 +354,8 @@ class PagedCache(KvCache[BlockTable]):
         self._release_tip(slot)
         while slot.spare:
             self.pool.return_page(slot.spare.pop())
+
+
+def _entries(slot: BlockTable) -> list[Entry]:
+    """All that `slot` holds, in the order in which it should leave the device."""
+    return [*slot.anchored, *slot.needed, *reversed(slot.blocks)]

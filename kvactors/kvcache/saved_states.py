@@ -17,7 +17,7 @@ from kvactors.kvcache.base import Bytes, CacheKey, Logits, SequenceCache, Tokens
 INTERVAL = 256
 """Tokens between two saved states, at most."""
 MIN_KEPT = 4
-_LAST_TURN = 3
+LAST_TURN = 3
 """A turn has up to this many boundaries: its two messages' starts, and the prompt's end."""
 _NUMBER = np.dtype("<u4")
 
@@ -49,7 +49,7 @@ def without_one(saved_states: list[SavedState], length: int) -> list[SavedState]
     if saved_states[-1].length > length:
         return saved_states[:-1]
     lengths = [each.length for each in saved_states]
-    last_turn = [at for at in lengths if at % INTERVAL and at < length][-_LAST_TURN:]
+    last_turn = [at for at in lengths if at % INTERVAL and at < length][-LAST_TURN:]
     worth = [
         (at == length or at in last_turn, (at - before) / (length - at) if at < length else math.inf)
         for before, at in zip([0, *lengths], lengths, strict=False)

@@ -142,7 +142,7 @@ def test_running_replies_that_outgrow_the_budget_take_turns(tiny, engine, oracle
 def test_a_conversation_can_fill_the_budget_but_not_exceed_it(tiny, engine, oracle):
     with kv.start(tiny, engine=engine, kv_budget=room_for(engine, 1, 128)) as rt:
         chat = rt.spawn()
-        with pytest.raises(kv.ContextOverflow, match=r"limit 128.*kv_budget"):
+        with pytest.raises(kv.ContextOverflow, match=r"128 tokens.*kv_budget"):
             chat.generate(tokens=ids(200))
         chat.feed(ids(128))
         twin = chat.fork(to=120)
