@@ -42,14 +42,6 @@ class DeviceBinding:
         need = Need(tokens, options.max_tokens, options.workload_type == "Efficient", len(tokens), key=key)
         return cls(router, router.choose(need, pin) or router.workers[0], pin, key)
 
-    @property
-    def salt(self) -> str:
-        return self.key.salt
-
-    @salt.setter
-    def salt(self, salt: str) -> None:
-        self.key = self.key._replace(salt=salt)
-
     def beside(self) -> "DeviceBinding":
         return DeviceBinding(self._router, self.worker, self.pin, self.key)
 

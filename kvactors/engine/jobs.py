@@ -40,8 +40,6 @@ class GenerateJob(Job, frozen=True, kw_only=True):
     """The most tokens that the log may have."""
     reply_start: int
     """Where the open reply begins in `tokens`. Penalties and the grammar count from there."""
-    reply_index: int = 0
-    """Which reply of its conversation this is. Each gets other noise from the same seed."""
     noise_start: int | None = None
     """Where in `tokens` the noise's positions count from, if not from `reply_start`."""
     lead_start: int | None = None

@@ -15,7 +15,7 @@ from kvactors.replies import FinishReason, TokenLogprob
 from kvactors.sampling.constraint import Constraint, Opened
 from kvactors.sampling.grammar import Grammars
 from kvactors.sampling.ngram import Drafter, Guess
-from kvactors.sampling.sampler import Sampler, describe, noise_position
+from kvactors.sampling.sampler import Sampler, describe
 from kvactors.tokenizer.tokenizer import Tokenizer
 
 
@@ -179,9 +179,7 @@ class Generation(Sequence):
         self._limit = self.prompt_length + job.room
         self._eos = frozenset() if options.ignore_eos and not options.constrained else eos_tokens
         self._sampler = Sampler(options, self.tokens, job.reply_start)
-        noise_start = job.reply_start if job.noise_start is None else job.noise_start
-        self._noise_shift = noise_position(job.reply_index, -noise_start)
-        """Added to the log's length, it gives the position that keys the next token's noise."""
+        self._noise_start = job.reply_start if job.noise_start is None else job.noise_start
         self._text = ReplyText(job, form, self._eos)
         self._drafter = None if job.hints is None else Drafter(self.tokens, job.hints)
         self._constraint = constraint
@@ -211,7 +209,7 @@ class Generation(Sequence):
     def _next(self, logits: Logits) -> bool:
         """Draw one token. Returns whether the reply goes on."""
         banned = self._constraint.banned() if self._constraint else None
-        token = self._sampler.draw(logits, self._noise_shift + len(self.tokens), banned)
+        token = self._sampler.draw(logits, len(self.tokens) - self._noise_start, banned)
         self.tokens.append(token)
         self.wanted += 1
         if self._constraint:

@@ -39,11 +39,6 @@ class TokenMask:
         return token >> 3 >= len(self.allowed) or not self.allowed[token >> 3] >> (token & 7) & 1
 
 
-def noise_position(reply_index: int, offset: int) -> int:
-    """The position that keys the noise for token `offset` of a conversation's reply `reply_index`."""
-    return (reply_index << 32) + offset
-
-
 class Sampler:
     def __init__(self, options: Options, log: Tokens, reply_start: int) -> None:
         """Repetition counts the whole log; presence and frequency count from `reply_start`."""
