@@ -15,7 +15,12 @@ def run(runtime, round_, other_load=0.0, **figures):
     )
     sizes = {"135M": {runtime: 10**8}}
     return Results(
-        "CPU (avx_vnni)", 2, bandwidth=[20e9], weight_bytes=sizes, accuracy={"135M": {}}, processes=[process]
+        "CPU (avx_vnni)",
+        2,
+        bandwidth={"135M": [20e9]},
+        weight_bytes=sizes,
+        accuracy={"135M": {}},
+        processes=[process],
     )
 
 
@@ -32,7 +37,7 @@ def test_slices_make_one_table_with_wins_and_losses():
     )
     assert "| solo, 135M | tok/s | 1 | 100 ±10% | 50.0 | - | 2.00x | 2.4x |" in table
     assert "| prefill, 135M | s | 1 | 4.00 | 2.00 | - | 0.50x | 2x |" in table
-    assert "| 10.0 (50%) |" in table
+    assert "| 10.0 of 20.0 |" in table
     assert "Disturbed" not in table
 
 

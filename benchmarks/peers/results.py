@@ -49,8 +49,8 @@ class Results(msgspec.Struct):
     threads: int
     prompts: str | None = None
     """Where the chat workload's questions come from, if it ran."""
-    bandwidth: list[float] = []
-    """Bytes that `threads` threads read from memory in a second, before each round that has solo."""
+    bandwidth: dict[str, list[float]] = {}
+    """By model, the bytes that `threads` threads read in a second, before each round that has solo."""
     weight_bytes: dict[str, dict[str, int]] = {}
     """By model and runtime, as is `accuracy`."""
     accuracy: dict[str, dict[str, Accuracy]] = {}
@@ -72,7 +72,8 @@ def merge(parts: Sequence[Results]) -> Results:
     whole = Results(parts[0].machine, parts[0].threads)
     for part in parts:
         whole.prompts = part.prompts or whole.prompts
-        whole.bandwidth += part.bandwidth
+        for model, rates in part.bandwidth.items():
+            whole.bandwidth.setdefault(model, []).extend(rates)
         whole.failures += part.failures
         for model, sizes in part.weight_bytes.items():
             whole.weight_bytes.setdefault(model, {}).update(sizes)

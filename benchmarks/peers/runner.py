@@ -84,7 +84,8 @@ def run(plan: Plan, path: Path) -> Results:
                 results.write(path)
             for round_ in plan.rounds:
                 if WORKLOADS["solo"] in plan.workloads:
-                    results.bandwidth.append(read_bandwidth(plan.threads))
+                    size = min(results.weight_bytes[model].values())
+                    results.bandwidth.setdefault(model, []).append(read_bandwidth(plan.threads, size))
                 for job in _jobs(plan, model, files, round_, Path(scratch)):
                     _time(job, results)
                     results.write(path)

@@ -89,7 +89,6 @@ def _figure(figure: Figure | None) -> str:
 
 def _costs(results: Results, rows: list[Row]) -> str:
     solo = {(r.model, name): f for r in rows if r.workload.name == "solo" for name, f in r.plain.items()}
-    bandwidth = Figure([rate / 1e9 for rate in results.bandwidth])
     lines = []
     for model, runtime in product(MODELS, RUNTIMES):
         processes = [p for p in results.processes if (p.model, p.runtime) == (model, runtime)]
@@ -101,7 +100,7 @@ def _costs(results: Results, rows: list[Row]) -> str:
         reading = MISSING
         if (rate := solo.get((model, runtime))) and model != "experts":  # A step reads only some experts.
             gigabytes = rate.median * results.weight_bytes[model][runtime] / 1e9
-            reading = f"{number(gigabytes)} ({gigabytes / bandwidth.median:.0%})"
+            reading = f"{number(gigabytes)} of {number(max(results.bandwidth[model]) / 1e9)}"
         lines.append([model, runtime, _figure(Figure(usual) if usual else None), _figure(peak), reading])
     caption = (
         "Start-up runs from before the runtime's import to its first token, with its caches warm. "
@@ -109,8 +108,8 @@ def _costs(results: Results, rows: list[Row]) -> str:
     )
     if solo:
         caption += (
-            " The last column is solo's rate times the size of the weights, and its share of the "
-            f"{number(bandwidth.median)} GB/s at which {results.threads} threads read memory."
+            " The last column is solo's rate times the size of the weights, beside the rate at which "
+            f"{results.threads} threads read as much memory."
         )
     return _table(["Model", "Runtime", "Start-up (s)", "Peak memory (MiB)", "Solo (GB/s)"], lines, caption)
 

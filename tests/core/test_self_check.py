@@ -16,7 +16,7 @@ from kvactors.backends.check.measure import logprob_error
 from kvactors.backends.inference import Caller
 from kvactors.backends.stateful import StatefulRunner
 from kvactors.kvcache.paged import PagedCache
-from kvactors.models import cache_dir, load_model
+from kvactors.models import cache_dir, convert_model, load_model
 from tests.helpers import exactly, ids
 
 STOCK = {"devices": ["CPU"], "kernels": "stock"}
@@ -169,7 +169,7 @@ def test_a_kept_verdict_costs_no_trial(tiny, monkeypatch):
 
 
 def test_it_checks_where_the_cache_cannot_be_written(tiny, tmp_path, monkeypatch):
-    model = load_model(tiny)
+    model = load_model(convert_model(tiny, output=tmp_path / "converted"))
     (tmp_path / "file").touch()
     monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path / "file" / "cache"))
     ignore_positions(monkeypatch)
