@@ -12,6 +12,7 @@ from kvactors.errors import InvalidRequest, ModelError
 from kvactors.events import BlockChanged, Kernels
 from kvactors.kvcache.base import Capabilities
 from kvactors.kvcache.block_pool import Pages
+from kvactors.kvcache.hybrid import paged_cache
 from kvactors.kvcache.offload import OffloadStore
 from kvactors.kvcache.paged import PagedCache
 from kvactors.models import Model, cache_dir
@@ -58,7 +59,7 @@ class Candidate(ABC):
             rows=self.settings.max_batch,
             shares=True,
         )
-        return PagedCache(pages, capabilities, self._offload(pages.page_bytes), self.report)
+        return paged_cache(pages, capabilities, self._offload(pages.page_bytes), self.report)
 
     def _capabilities(self, *, context: int, layout: str, **given: Any) -> Capabilities:
         usual: dict[str, Any] = {
