@@ -1,12 +1,12 @@
 import contextlib
 import os
-import shutil
 import signal
+import uuid
+from types import SimpleNamespace
 
 import pytest
 
 import kvactors as kv
-from kvactors.backends.native.build import Unavailable, library
 from tests.hash_engine import install_hash_engine
 from tests.helpers import Oracle
 from tests.tiny import write_tiny_model
@@ -30,23 +30,10 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory, pytestconfig):
-    """Converted models go to a folder of this run's, and not into the user's cache.
-
-    It starts with the compiled kernels, which pytest's own cache keeps between runs.
-    """
-    folder = tmp_path_factory.mktemp("cache")
-    kept = (
-        pytestconfig.cache.mkdir("kvactors")
-        if hasattr(pytestconfig, "cache")
-        else tmp_path_factory.mktemp("kept")
-    )
+def private_cache(tmp_path_factory):
+    """Converted models go to a folder of this run's, and not into the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KVACTORS_CACHE", str(kept))
-        with contextlib.suppress(Unavailable):  # tests/kernels reports it.
-            built = library().path.parent
-            shutil.copytree(built, folder / built.relative_to(kept))
-        patch.setenv("KVACTORS_CACHE", str(folder))
+        patch.setenv("KVACTORS_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
 
@@ -69,16 +56,32 @@ def smol(engine):
         yield runtime
 
 
+class TwoOracles(Oracle):
+    """The kernels and OpenVINO round differently. A reply must match a fresh one on either."""
+
+    def __init__(self, model, stack):
+        super().__init__(stack.enter_context(kv.start(model, devices=["CPU"], engine="stateful")))
+        self._native = stack.enter_context(kv.start(model, devices=["CPU"], kv_budget="256MiB"))
+
+    def check_reply(self, log, reply):
+        # With a new salt each time, no prefix cache can answer.
+        unshared = SimpleNamespace(spawn=lambda: self._native.spawn(cache_salt=uuid.uuid4().hex))
+        try:
+            Oracle(unshared).check_reply(log, reply)
+        except AssertionError:
+            super().check_reply(log, reply)
+
+
 @pytest.fixture(scope="session")
 def oracle(tiny):
-    with kv.start(tiny, devices=["CPU"], engine="stateful", kernels="stock") as runtime:
-        yield Oracle(runtime)
+    with contextlib.ExitStack() as stack:
+        yield TwoOracles(tiny, stack)
 
 
 @pytest.fixture(scope="session")
 def smol_oracle():
-    with kv.start(SMOLLM, devices=["CPU"], engine="stateful", kernels="stock") as runtime:
-        yield Oracle(runtime)
+    with contextlib.ExitStack() as stack:
+        yield TwoOracles(SMOLLM, stack)
 
 
 @pytest.fixture

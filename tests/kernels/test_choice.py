@@ -1,35 +1,24 @@
-"""Which kernels a runtime uses, how they are built and cached, and what it says when it must do without."""
+"""Which kernels a runtime uses, what it caches for them, and what it says when it must do without."""
 
 import logging
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
-import openvino as ov
 import pytest
 
 import kvactors as kv
-from kvactors.backends.native import build, graph
-from kvactors.backends.native import candidate as factory
+from kvactors.backends.native import candidate, check, library
+from kvactors.backends.native.convert import write_packed
 from kvactors.models import convert_model, load_model
-from tests.helpers import Oracle, ids
+from tests.helpers import ids
 from tests.tiny import write_tiny_model
 
 
 @pytest.fixture
 def warnings(caplog):
-    factory.warn_of_stock_kernels.cache_clear()
+    candidate.warn_of_stock_kernels.cache_clear()
     return lambda: [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
-
-
-@pytest.fixture
-def uncompiled(tmp_path, monkeypatch):
-    """An empty cache, in a process that has not yet tried to compile."""
-    monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(build, "_best_library", build.cache(build._best_library.__wrapped__))
-    return tmp_path / "cache"
 
 
 def kernels_of(model, **settings):
@@ -39,16 +28,18 @@ def kernels_of(model, **settings):
         return device.kernels, device.kernels_note
 
 
-def test_the_default_is_the_best_that_the_cpu_has(tiny, engine, warnings):
-    assert kernels_of(tiny, engine=engine) == ("native", build.cpu_isas()[0].name)
+def test_the_default_is_the_best_that_the_cpu_has(tiny, warnings, monkeypatch):
+    monkeypatch.delenv("KVACTORS_ISA", raising=False)
+    assert kernels_of(tiny) == ("native", library.library().supported[0])
+    monkeypatch.setenv("KVACTORS_ISA", "plain")
+    assert kernels_of(tiny) == ("native", "plain")
     assert not warnings()
 
 
-def test_a_cache_that_openvino_copied_is_noticed_in_spite_of_a_good_verdict(tiny, monkeypatch):
-    assert kernels_of(tiny, kv_budget="4MiB")[0] == "native"
-    monkeypatch.setattr(graph, "shared_constant", lambda array: ov.op.Constant(array.copy()).output(0))
-    kernels, note = kernels_of(tiny, kv_budget="4MiB")
-    assert (kernels, "copy of the KV cache" in note) == ("stock", True)
+def test_a_start_on_the_cpu_writes_one_copy_of_the_weights_and_no_graph(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path))
+    kernels_of(tiny)
+    assert [path.name for path in tmp_path.rglob("*") if path.suffix in (".bin", ".xml")] == ["packed.bin"]
 
 
 def test_the_stock_operations_can_be_asked_for(tiny, engine, oracle, warnings):
@@ -64,48 +55,33 @@ def test_the_stock_operations_can_be_asked_for(tiny, engine, oracle, warnings):
     assert not warnings()
 
 
-@pytest.mark.parametrize(
-    ("environment", "reason"),
-    [
-        ({"PATH": "", "CXX": ""}, "no C++ compiler was found"),
-        ({"CXX": "no-such-compiler"}, "CXX names no-such-compiler"),
-        ({"CXX": "'g++"}, "CXX is not a command"),
-        ({"CXX": "g++ --no-such-flag"}, "--no-such-flag"),
-    ],
-)
-def test_without_a_working_compiler_it_says_once_why(
-    tiny, uncompiled, monkeypatch, warnings, environment, reason
-):
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
+@pytest.mark.parametrize("reason", ["not compiled", "does not load", "this CPU has only", "self-check"])
+def test_without_working_kernels_it_says_once_why(tiny, tmp_path, monkeypatch, warnings, reason):
+    if reason == "self-check":
+        monkeypatch.setattr(check, "KNOWN_DIGEST", "another")
+    elif reason == "this CPU has only":
+        monkeypatch.setenv("KVACTORS_ISA", "mmx")
+    else:
+        monkeypatch.setattr(library, "FOLDER", tmp_path)
+        if reason == "does not load":
+            (tmp_path / "kernels.so").write_bytes(b"damaged")
     for _ in range(2):
         kernels, note = kernels_of(tiny)
         assert (kernels, reason in note) == ("stock", True)
     (warning,) = warnings()
     assert reason in warning
     assert "slower" in warning
-    assert not list(uncompiled.glob("kernels/*/*"))
-    with pytest.raises(kv.ModelError, match="kernels='native'") as raised:
+    with pytest.raises(kv.ModelError, match=reason):
         kernels_of(tiny, kernels="native")
-    assert reason in str(raised.value)
 
 
-def test_a_model_that_the_kernels_lack_runs_on_the_stock_operations(tiny, tmp_path, warnings):
+def test_a_model_that_the_kernels_lack_runs_on_the_stock_operations(tiny, warnings):
     assert kernels_of(tiny, weights="f16") == ("stock", "the kernels need int8 or int4 weights, not f16")
     assert kernels_of(load_model(tiny).read_graph(), tokenizer=tiny)[0] == "stock"
     assert len(warnings()) == 2
 
-    folder = convert_model(tiny, output=tmp_path / "ir")
-    assert kernels_of(folder)[0] == "native"
-    # The record of what was built no longer describes this graph.
-    other = load_model(write_tiny_model(tmp_path / "other", rope_theta=100.0)).read_graph()
-    ov.save_model(other, folder / "openvino_model.xml", compress_to_fp16=False)
-    assert kernels_of(folder)[0] == "stock"
-    (folder / "kvactors.json").unlink()  # As the first release converted it.
-    assert kernels_of(folder)[0] == "stock"
 
-
-def test_a_snapshot_from_the_other_kernels_loads_and_is_computed_anew(tiny, tmp_path):
+def test_a_snapshot_from_the_other_kernels_loads_and_is_computed_anew(tiny, tmp_path, oracle):
     with kv.start(tiny, kernels="stock") as stock, kv.start(tiny) as native, kv.start(tiny) as fresh:
         for source, target in (stock, native), (native, stock):
             chat = source.spawn()
@@ -115,27 +91,22 @@ def test_a_snapshot_from_the_other_kernels_loads_and_is_computed_anew(tiny, tmp_
             assert (loaded.tokens, loaded.kv_length) == (log, 0)
             if target is native:
                 assert np.array_equal(loaded.feed([5]), fresh.spawn().feed([*log, 5]))
-            Oracle(fresh).check(loaded)
+            oracle.check(loaded)
 
 
-@pytest.mark.kernels
-def test_after_convert_a_start_needs_no_compiler(tiny, tmp_path):
-    def run(*arguments, **environment):
-        command = [sys.executable, *map(str, arguments)]
-        return subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | environment, check=True
-        )
+def test_a_converted_folder_needs_no_packing_unless_its_own_is_cut_short(tiny, tmp_path, monkeypatch):
+    def logits(model):
+        with kv.start(model, kernels="native") as rt:
+            return rt.spawn().feed(ids(5))
 
-    def built():
-        return sorted([*cache.glob("kernels/*/*/*"), *cache.glob("models/*/*/*")])
-
-    run("-m", "kvactors", "convert", tiny, "-o", tmp_path / "ir")
-    cache = Path(os.environ["KVACTORS_CACHE"])
-    assert len(list(cache.glob("kernels/*/*/kernels.so"))) >= len(build.platform_isas())
-    before = built()
-    program = "import sys, kvactors as kv; kv.start(sys.argv[1], kernels='native').close()"
-    assert not run("-c", program, tmp_path / "ir", PATH="", CXX="").stderr
-    assert built() == before
+    folder, expected = convert_model(tiny, output=tmp_path / "ir"), logits(tiny)
+    (folder / "native").mkdir(exist_ok=True)
+    write_packed(load_model(tiny), folder / "native")
+    monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path / "cache"))
+    assert np.array_equal(logits(folder), expected)
+    assert not list((tmp_path / "cache").rglob("packed.bin"))
+    os.truncate(folder / "native" / "packed.bin", 1000)
+    np.testing.assert_allclose(logits(folder), expected, atol=1)
 
 
 def test_damaged_packed_weights_are_packed_again(tmp_path):

@@ -15,7 +15,7 @@ from tests.tiny import write_tiny_model
 
 # One of each family. Between them they have every feature, weight format and precision.
 CASES = {
-    "llama-biases-mqa": {"exact": False},
+    "llama-biases-mqa": {"kv_precision": "f16"},
     "mistral-window": {"weights": "int4"},
     "qwen2-mixed-windows": {},
     "qwen3": {"kv_precision": "f32"},

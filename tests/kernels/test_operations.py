@@ -1,134 +1,212 @@
-"""The extension's operations inside OpenVINO: they compute the stock graph's model, and refuse bad input."""
+"""The kernels compute what the spec says, with the same bits on every path, and refuse bad input."""
 
+import threading
+import time
+
+import gguf
 import numpy as np
-import openvino as ov
-import openvino.opset13 as ops
+import psutil
 import pytest
 from numpy.testing import assert_allclose
 
-from kvactors.backends.inference import infer
-from kvactors.backends.native.build import library
-from kvactors.backends.native.graph import replace_linears
-from kvactors.backends.native.operations import Operations, node_factory
-from kvactors.backends.native.runner import NativeRunner
+from kvactors.backends.native import convert
+from kvactors.backends.native import operations as ops
+from kvactors.backends.native.check import known_answer
+from kvactors.backends.native.formats import GGML, Rounding, input_factors, rearrange, round_matrix
+from kvactors.backends.native.library import Program, Step, library
+from kvactors.backends.native.operations import Format, Precision
+from kvactors.backends.native.pages import block_layout
+from kvactors.backends.runner import Fault
 from kvactors.kvcache.base import Row, SequenceCache
 from kvactors.models import load_model
-from kvactors.settings import Settings
-from tests.models.drive import Stateful, some_tokens
-from tests.models.variants import VARIANTS
-from tests.tiny import write_tiny_model
+from kvactors.models.sources import Blocks
+from tests.kernels.conftest import NAMES
+from tests.kernels.drive import Log, Native
+from tests.kernels.reference import Reference, attend
+from tests.models.drive import some_tokens
 
 TOKENS = some_tokens(300)
+"""More than one call takes, and than one segment of attention."""
 
 
-def compile_(graph):
-    return ov.Core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-@pytest.mark.parametrize(
-    ("variant", "weights"),
-    [*((name, ("int8", "int4")[i % 2]) for i, name in enumerate(VARIANTS)), ("phi3-window", "int4-sym")],
-)
-def test_both_graphs_compute_what_the_stock_graph_does(tmp_path, variant, weights):
-    model = load_model(write_tiny_model(tmp_path / variant, **VARIANTS[variant]), weights=weights)
-    expected, operations = Stateful(model.read_graph()).feed(TOKENS), Operations(model)
-
-    runner = NativeRunner(operations, Settings(kv_precision="f32"), compile_, budget=2**23, context=512)
-    table = list(range(12, 2, -1))
-    assert_allclose(runner.forward([Row(SequenceCache(), TOKENS, len(TOKENS))], [table]), expected, atol=0.01)
-
-    replace_linears(operations, graph := model.read_graph())
-    assert sum(op.get_type_name() == "KvLinear" for op in graph.get_ops()) == 9
-    assert_allclose(Stateful(graph).feed(TOKENS), expected, atol=0.01)
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
-LINEAR = (
-    "KvLinear",
-    {
-        "inputs": 70,
-        "outputs": 33,
-        "weight_bits": 8,
-        "counted": True,
-        "normed": True,
-        "post_normed": True,
-        "post_epsilon": 1e-6,
-        "adds": True,
-    },
-    {
-        "x": np.ones((4, 70), np.float32),
-        "matrix": np.zeros(2 * (256 + 2 * 2048), np.uint8),
-        "rows": np.int32([4]),
-        "gain": np.ones(70, np.float32),
-        "post_gain": np.ones(33, np.float32),
-        "residual": np.ones((4, 33), np.float32),
-    },
-)
-ATTENTION = (
-    "KvAttention",
-    {"heads": 2, "kv_heads": 1, "head_size": 32, "rotated": 16, "layers": 1, "normed": True},
-    {
-        "qkv": np.ones((2, 128), np.float32),
-        "rows": np.int32([2]),
-        "queries": np.int32([2]),
-        "places": np.int32([[63, 0], [0, 2]]),
-        "tables": np.int32([0, 1, 2]),
-        "rope": np.ones((2, 16), np.float32),
-        "cache": np.zeros((3, 4096), np.uint8),
-        "gains": np.ones(64, np.float32),
-    },
-)
+def tokens_at(positions):
+    return [field for at in positions for field in (at, at, 1, 0, 0, 0, 0)]
 
 
-def run(operation, **changes):
-    name, attributes, inputs = operation
-    arrays = [changes.pop(key, array) for key, array in inputs.items()]
-    parameters = [ops.parameter(array.shape, array.dtype) for array in arrays]
-    node = node_factory(library().path).create(name, [p.output(0) for p in parameters], attributes | changes)
-    request = compile_(ov.Model([ov.op.Result(node.output(0))], parameters)).create_infer_request()
-    for index, array in enumerate(arrays):
-        request.set_input_tensor(index, ov.Tensor(array))
-    infer(request, 60)  # With one thread, OpenVINO's own blocking call swallows an operation's error.
-    return request.get_output_tensor(0).data.copy()
-
-
-def test_the_inputs_that_the_other_tests_spoil_are_good():
-    assert_allclose(run(LINEAR), np.ones((4, 33)))
-    assert_allclose(run(ATTENTION)[1], np.ones(64))
+@pytest.mark.parametrize("name", NAMES)
+def test_with_wide_weights_a_program_computes_its_spec(name, folder_of, monkeypatch, tmp_path):
+    """Rounding to bytes would hide a small mistake, so every matrix is f16 here."""
+    monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path))
+    monkeypatch.setattr(convert, "_FORMATS", {"int8": Format.f16})
+    model = load_model(folder_of(name))
+    found, expected = Native(model, "f32").feed(TOKENS[:80]), Reference(model.built).logits(TOKENS[:80])
+    # Now and then, rounding makes the router choose another expert.
+    assert np.quantile(np.abs(found - expected).max(axis=1), 0.9) < 0.04
 
 
 @pytest.mark.parametrize(
-    ("operation", "name"),
-    [(operation, name) for operation in (LINEAR, ATTENTION) for name in operation[2]],
-    ids=lambda value: value if isinstance(value, str) else value[0],
-)
-def test_an_input_that_is_short_or_of_another_type_is_refused(operation, name):
-    good = operation[2][name]
-    other = np.float32 if good.dtype != np.float32 else np.int32
-    for wrong in good[..., :-1] if good.size > 1 else np.tile(good, 2), good.astype(other):
-        with pytest.raises(RuntimeError, match=r"must have|outside"):
-            run(operation, **{name: np.ascontiguousarray(wrong)})
-
-
-@pytest.mark.parametrize(
-    ("operation", "changes", "cause"),
+    ("name", "weights", "precision"),
     [
-        (LINEAR, {"rows": np.int32([5])}, "5 rows do not fit in 4"),
-        (LINEAR, {"rows": np.int32([-1])}, "do not fit"),
-        (LINEAR, {"weight_bits": 4}, "the matrix must have"),
-        (LINEAR, {"weight_bits": 2}, "attributes or inputs are wrong"),
-        (LINEAR, {"outputs": 0}, "attributes or inputs are wrong"),
-        (LINEAR, {"adds": False}, "attributes or inputs are wrong"),
-        (ATTENTION, {"rows": np.int32([1])}, "2 rows do not fit in 1"),
-        (ATTENTION, {"places": np.int32([[96, 0], [0, 2]])}, "outside its block table"),
-        (ATTENTION, {"places": np.int32([[0, 0], [32, 2]])}, "outside its block table"),
-        (ATTENTION, {"places": np.int32([[-1, 0], [0, 2]])}, "outside its block table"),
-        (ATTENTION, {"tables": np.int32([0, 3, 2])}, "page outside the cache"),
-        (ATTENTION, {"tables": np.int32([-1, 1, 2])}, "page outside the cache"),
-        (ATTENTION, {"layer": 1}, "attributes or inputs are wrong"),
-        (ATTENTION, {"kv_heads": 0}, "attributes or inputs are wrong"),
-        (ATTENTION, {"rotated": 34}, "attributes or inputs are wrong"),
+        ("awkward-sizes", "int4", "int8"),
+        ("gemma4", "int8", "int8"),
+        ("lfm2", "int8", "f16"),
+        ("qwen3_5_moe", "int4", "f32"),
     ],
 )
-def test_what_would_lead_out_of_bounds_is_refused(operation, changes, cause):
-    with pytest.raises(RuntimeError, match=cause):
-        run(operation, **changes)
+def test_bits_depend_on_no_chunking_batch_threads_or_instruction_set(
+    name, weights, precision, folder_of, monkeypatch
+):
+    model = load_model(folder_of(name), weights=weights)
+    expected = Native(model, precision, context=0).feed(TOKENS)
+    for threads, isa in enumerate(library().supported, 1):
+        monkeypatch.setenv("KVACTORS_ISA", isa)
+        native, log, other = Native(model, precision, threads), Log(), Log()
+        for size, wanted in (1, 1), (2, 1), (61, 61), (13, 0), (190, 3), (1, 1), (32, 32):
+            end = log.length + size
+            found = native.step((other, [7, 8, 9], 1), (log, TOKENS[log.length : end], wanted))
+            assert np.array_equal(found[1:], expected[end - wanted : end]), isa
+
+
+def test_every_instruction_set_gives_the_known_answer(monkeypatch):
+    for isa in library().supported:
+        monkeypatch.setenv("KVACTORS_ISA", isa)
+        known_answer()
+
+
+def multiply(matrix, x):
+    y = np.full((len(x), matrix.rows + 1), 7, np.float32)
+    Program([ops.Linear(x, y, matrix, matrix.rows)]).run(Step.of_rows(len(x)))
+    assert (y[:, -1] == 7).all()
+    return y[:, :-1]
+
+
+def rows_of(matrix):
+    y = np.empty((matrix.rows, matrix.inputs), np.float32)
+    Program([ops.Embed(y, matrix)]).run(Step(tokens_at(range(matrix.rows))))
+    return y
+
+
+@pytest.mark.parametrize(("kind", "error"), [("f16", 4e-4), ("int8", 0.012), ("int4", 0.085)])
+@pytest.mark.parametrize(("rows", "inputs"), [(33, 70), (100, 1536)])
+def test_a_rounded_matrix_is_as_close_as_its_bits_allow(kind, error, rows, inputs):
+    weights, bias, x = normal(rows, inputs), normal(rows, seed=1), normal(29, inputs, seed=2)
+    factors = np.exp(normal(inputs, seed=3) / 20)
+    matrix = round_matrix(weights, bias, Rounding(Format[kind], factors))
+    assert relative_error(rows_of(matrix), weights) < error
+    assert relative_error(multiply(matrix, x), x @ weights.T + bias) < error
+
+
+@pytest.mark.parametrize("kind", GGML)
+def test_a_gguf_matrix_keeps_its_values_and_about_its_size(kind):
+    kind_id, rng = gguf.GGMLQuantizationType[kind], np.random.default_rng(0)
+    span, size = gguf.GGML_QUANT_SIZES[kind_id]
+    data = rng.integers(0, 256, (45 * 512 // span, size), np.uint8)
+    halves = slice(208, 210) if kind == "Q6_K" else slice(0, 2 if kind.endswith("0") else 4)
+    data[:, halves] = normal(len(data), (halves.stop - halves.start) // 2).astype(np.float16).view(np.uint8)
+    data, bias, x = data.reshape(45, -1), normal(45), normal(13, 512)
+    packed = np.concatenate(
+        [input_factors(Rounding(Format[kind]), 512), rearrange(Blocks(kind, data, 0.5), bias)]
+    )
+    matrix, weights = (
+        ops.Matrix(packed, len(packed), Format[kind], 512, 45),
+        gguf.dequantize(data, kind_id) / 2,
+    )
+    assert np.array_equal(rows_of(matrix), weights)
+    assert relative_error(multiply(matrix, x), x @ weights.T + bias) < 0.007
+    assert len(packed) - 4 * 512 - 8 * 64 <= 1.03 * 64 * data.shape[1]
+
+
+def attention(precision, size, window, count):
+    """Returns the program, its result and the right one."""
+    x, y = normal(count, 10 * size), np.empty((count, 6 * size), np.float32)
+    block = block_layout(size, precision).itemsize
+    cache = ops.Cache(np.zeros(40 * block, np.uint8), 20, 2 * block, 0, block, precision, 2, size, window)
+    q, k, v = np.split(x, [6 * size, 8 * size], axis=1)
+    remember = ops.Remember(cache, ops.Heads(k, size), ops.Heads(v, size))
+    program = Program([remember, ops.Attend(cache, ops.Heads(q, size), 6, size**-0.5, y)])
+    return program, y, attend(*(each.reshape(count, -1, size) for each in (q, k, v)), size**-0.5, window)
+
+
+@pytest.mark.parametrize(("precision", "error"), [("f32", 1e-5), ("f16", 5e-4), ("int8", 0.015)])
+@pytest.mark.parametrize(("size", "window"), [(6, 0), (80, 100), (512, 0)])
+def test_attention_is_as_close_as_its_cache_allows(precision, error, size, window):
+    program, y, expected = attention(Precision[precision], size, window, 270)
+    program.run(Step(tokens_at(range(270)), range(19, 10, -1)))
+    assert relative_error(y, expected.reshape(270, -1)) < error
+
+
+@pytest.mark.parametrize(
+    ("positions", "table", "cause"),
+    [
+        ([32], [0], "outside its block table"),
+        ([-1], [0], "outside its block table"),
+        ([32], [20, 0], "outside the cache"),
+        ([31, 32], [0, -1], "outside the cache"),
+    ],
+)
+def test_a_table_that_leads_outside_the_cache_is_refused(positions, table, cause):
+    program, *_ = attention(Precision.int8, 32, 0, 2)
+    with pytest.raises(Fault, match=cause):
+        program.run(Step(tokens_at(positions), table))
+    assert not program.operations[0].cache.memory.any()
+
+
+def test_wrong_shapes_and_tokens_are_refused(folder_of):
+    matrix = round_matrix(normal(32, 64), normal(32), Rounding(Format.int8))
+    for wrong in {"inputs": 128}, {"rows": 33}, {"format": Format.int4}, {"experts": 2}:
+        with pytest.raises(Fault, match="wrong size"):
+            multiply(matrix._replace(**wrong), normal(1, 128))
+    native = Native(load_model(folder_of("llama")))
+    for token in -1, 10**6:
+        with pytest.raises(Fault, match="outside the vocabulary"):
+            native.feed([token])
+    with pytest.raises(Fault, match="outside its block table"):
+        native.runner.forward(
+            [Row(SequenceCache(), TOKENS[:33], 1), Row(SequenceCache(), [5], 1)], [[0], [1]]
+        )
+
+
+def test_the_watchdog_ends_a_step_but_forgives_one_pause():
+    scale = ops.Scale(normal(64, 4096), 4096, 1)
+    Program([scale] * 3).run(Step(tokens_at(range(64)), watchdog=1e-9))
+    with pytest.raises(Fault, match="hung"):
+        Program([scale] * 9).run(Step(tokens_at(range(64)), watchdog=1e-9))
+
+
+@pytest.mark.parametrize("precision", ["int8", "f16"])
+def test_erasing_leaves_just_the_first_tokens_of_a_page(precision, folder_of):
+    model = load_model(folder_of("llama"))
+    long, short = Native(model, precision), Native(model, precision)
+    long.feed(TOKENS[:30]), short.feed(TOKENS[:13])
+    long.pages.erase(long.pages.arrays[0][0], 13)
+    assert np.array_equal(long.pages.arrays[0][0], short.pages.arrays[0][0])
+
+
+def test_a_threads_helpers_sleep_when_idle_and_end_with_it():
+    def threads():
+        return {each.id: each.user_time + each.system_time for each in psutil.Process().threads()}
+
+    def work():
+        before, x = threads(), normal(64, 4096)
+        Program([ops.Scale(x, 4096, 2)], threads=4).run(Step.of_rows(64))
+        assert_allclose(x, 2 * normal(64, 4096))
+        time.sleep(0.2)
+        helpers.update({key: spent for key, spent in threads().items() if key not in before})
+
+    helpers = {}
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    assert len(helpers) >= 3
+    assert sum(helpers.values()) < 0.05
+    deadline = time.monotonic() + 10
+    while helpers.keys() & threads().keys() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not helpers.keys() & threads().keys()

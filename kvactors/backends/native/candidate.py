@@ -3,41 +3,42 @@
 from dataclasses import replace
 from functools import cache
 
-import openvino as ov
-
+from kvactors.backends import host
 from kvactors.backends.candidate import Candidate, logger
-from kvactors.backends.check.self_check import probe
-from kvactors.backends.compile import compile_properties
-from kvactors.backends.native.build import Unavailable
-from kvactors.backends.native.operations import Operations
+from kvactors.backends.native.check import known_answer
+from kvactors.backends.native.convert import VERSION, built_for_kernels, packed_weights
+from kvactors.backends.native.library import Unavailable, library
+from kvactors.backends.native.pages import NativePages
 from kvactors.backends.native.runner import NativeRunner
-from kvactors.backends.runner import Backend, Fault
+from kvactors.backends.runner import Backend
 
 
 class NativeCandidate(Candidate):
     engine, kernels, title = "paged", "native", "kvactors' kernels"
 
     def obstacle(self) -> str | None:
-        built = self.model.built
-        return "it has recurrent layers" if built and not built.spec.only_attends else None
+        try:
+            spec = built_for_kernels(self.model).spec
+        except Unavailable as reason:
+            return str(reason)
+        # Plain C++ is many times slower than OpenVINO, so it serves only for experts, or on request.
+        if library().supported == ["plain"] and self.settings.kernels == "auto" and not spec.has_experts:
+            return "this CPU has neither AVX2 nor NEON"
+        return None if spec.only_attends else "it has recurrent layers"
 
     def build(self) -> Backend:
-        budget, properties = self.plan.kv_budget, compile_properties(self.plan, self.settings)
-        try:
-            operations = Operations(self.model, activation_bits=16 if self.settings.exact else 8)
-            runner = NativeRunner(
-                operations,
-                self.settings,
-                lambda graph: ov.Core().compile_model(graph, "CPU", properties),
-                budget=budget,
-                context=self.model.max_context,
-            )
-            noted = replace(self, kernels_note=operations.isa)
-            probe(backend := Backend(noted._paged_cache(runner.pages, runner.layout, budget), runner))
-            runner.check_shared()
-        except Unavailable as reason:
-            raise Fault(str(reason)) from reason
-        return backend
+        known_answer()
+        spec, budget, precision = (
+            built_for_kernels(self.model).spec,
+            self.plan.kv_budget,
+            self.settings.kv_precision,
+        )
+        threads = self.plan.threads or host.cpu_count()
+        weights = packed_weights(self.model, threads)
+        pages = NativePages(spec, precision, budget, 0, weights.index.wide_kv)
+        runner = NativeRunner(spec, weights, pages, threads, self.settings.watchdog)
+        layout = f"native{VERSION}/{weights.index.digest}/{precision}/{pages.window_bytes}"
+        return Backend(replace(self, kernels_note=library().isa)._paged_cache(pages, layout, budget), runner)
 
     def warn_of_fallback(self, reason: str) -> None:
         warn_of_stock_kernels(reason)

@@ -1,213 +1,179 @@
-"""Rearranges a built graph's quantised weights into the panels that `src/kernels.h` describes.
+"""Writes the packed weights that a lowering asks for, reading the source a few rows at a time."""
 
-No weight changes its value, so the kernels and the stock operations run the same model.
-"""
-
-import contextlib
-import json
-import mmap
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, groupby
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import openvino as ov
 from numpy.typing import NDArray
 
-from kvactors.backends.native.build import Unavailable
-from kvactors.errors import ModelError
+from kvactors.backends.native.formats import (
+    GGML,
+    PANEL,
+    Rounding,
+    input_factors,
+    pad_rows,
+    rearrange,
+    round_matrix,
+    round_up,
+)
+from kvactors.backends.native.operations import Format, Matrix
+from kvactors.backends.native.weights import Entry, Index, PackedWeights, Product
 from kvactors.kvcache.base import Bytes
-from kvactors.models.cache import cached
-from kvactors.models.model import Built
-from kvactors.models.spec import Attention, Decoder, Norm, Projection
+from kvactors.models.sources import Blocks, Floats, Source
+from kvactors.models.spec import Projection
 
-VERSION = 1
-"""Raise this with any change to the packed format."""
-GROUP, PANEL, STEPS = 64, 32, 16
-_HEADER_BYTES = 2 * PANEL * 4
-_PANELS_AT_ONCE = 32
 _HUGE_PAGE = 2 * 2**20
-_DATA, _INDEX = "packed.bin", "packed.json"
+_RUN_VALUES = 1 << 19
+_SAMPLED_ROWS = 256
 
 
-class Packed(NamedTuple):
-    data: Bytes
-    bits: int
-    """Of each weight: 4 or 8 in a matrix, and 32 in a norm's gain."""
+class Sample(NamedTuple):
+    """What calibration needs to know about a matrix that was rounded."""
+
+    columns: list[Floats]
+    """For each expert, the mean square of each input's weights, with every row scaled to the same length."""
+    rows: Floats
+    """A few rows of the first expert."""
 
 
-def packed_weights(built: Built, read_graph: Callable[[], ov.Model]) -> dict[str, Packed]:
-    """Maps them from the cache, by the name of the norm or of the first projection."""
-    try:
-        folder = cached(
-            f"{built.weights}-packed",
-            built.origin,
-            [VERSION, built.fingerprint],
-            lambda folder: _write(built.spec, read_graph(), folder),
-        )
-    except ModelError as error:
-        raise Unavailable(f"the weights cannot be packed in the cache ({error.__cause__})") from error
-    with (folder / _DATA).open("rb") as file:
-        # Copy-on-write only because OpenVINO refuses a read-only array. Nothing writes to it.
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    if sys.platform == "linux":
-        # Fewer TLB misses make a step about a tenth quicker. Linux may be built without huge pages.
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    data = np.frombuffer(memory, np.uint8)
-    index = json.loads((folder / _INDEX).read_bytes())
-    return {name: Packed(data[start:stop], bits) for name, (start, stop, bits) in index.items()}
+@dataclass
+class Choices:
+    """What calibration changes in the first packing."""
+
+    first: PackedWeights
+    roundings: dict[tuple[str, int], list[Rounding]] = field(default_factory=dict)
+    """By the product's name and the matrix's place in it. There is one for each expert."""
+    vectors: dict[str, Floats] = field(default_factory=dict)
 
 
-class Embedding:
-    """Looks rows up in a packed int8 matrix, which in a tied model is also the LM head."""
+class Packer:
+    """Stands in for the weights while a model is lowered, and writes each as it is asked for."""
 
-    def __init__(self, matrix: Packed, width: int) -> None:
-        groups = -(-width // GROUP)
-        panels = matrix.data.reshape(-1, _HEADER_BYTES + groups * GROUP * PANEL)
-        self._scales = panels[:, : 4 * PANEL].view(np.float32)
-        self._words = panels[:, _HEADER_BYTES:].view(np.uint32).reshape(-1, groups * STEPS, PANEL)
-        self._width = width
+    def __init__(
+        self, source: Source, file: IO[bytes], index: Index, narrowest: Format, threads: int
+    ) -> None:
+        self._source, self._file, self._narrowest, self._threads = source, file, narrowest, threads
+        self._pending, self._hash = bytearray(), hashlib.sha256()
+        self.index = index
+        self.choices: Choices | None = None
+        self.samples: dict[tuple[str, int], Sample] = {}
 
-    def __call__(self, tokens: Sequence[int], into: NDArray[np.float32]) -> None:
-        panel, column = np.divmod(tokens, PANEL)
-        codes = np.ascontiguousarray(self._words[panel, :, column] ^ np.uint32(0x80808080)).view(np.int8)
-        rows = codes.reshape(len(tokens), -1, STEPS, 4).swapaxes(2, 3).reshape(len(tokens), -1)
-        np.multiply(rows[:, : self._width], self._scales[panel, column, None], out=into)
+    def vector(self, name: str, size: int, read: Callable[[Source], Floats]) -> Floats:
+        if name not in self.index.entries:
+            chosen: Mapping[str, Floats] = self.choices.vectors if self.choices else {}
+            values = np.ascontiguousarray(chosen[name] if name in chosen else read(self._source), np.float32)
+            self.index.entries[name] = [Entry(*self._write([values.reshape(-1).view(np.uint8)]))]
+        return np.ones(size, np.float32)
 
+    def matrices(self, product: Product) -> list[Matrix]:
+        if product.name not in self.index.entries:
+            pieces = enumerate(self._split_by_format(product))
+            self.index.entries[product.name] = [self._pack(place, product, *piece) for place, piece in pieces]
+        entries = self.index.entries[product.name]
+        return [Matrix(np.empty(0, np.uint8), 0, Format.int8, product.inputs, each.rows) for each in entries]
 
-class _Matrix(NamedTuple):
-    """As the stock graph stores it. Each array has a row for each output."""
+    def finish(self) -> None:
+        self._file.write(self._pending)
+        self._file.flush()
+        self.index.digest = self._hash.hexdigest()[:16]
 
-    values: Bytes
-    """int8, or two 4-bit codes to a byte."""
-    scales: NDArray[np.float16]
-    zeros: Bytes
-    """With no columns in an int8 matrix."""
-    bias: NDArray[np.float32]
+    def _split_by_format(self, product: Product) -> Iterator[tuple[Format | None, list[list[Projection]]]]:
+        """Yields runs of parts that are stored in the same format, or None for those that must be rounded."""
+        experts = [
+            [each._replace(parts={name: rows}) for each in stacked for name, rows in each.parts.items()]
+            for stacked in product.experts
+        ]
 
-    def rows(self, start: int, stop: int) -> "_Matrix":
-        return _Matrix._make(array[start:stop] for array in self)
+        def stored(part: int) -> Format | None:
+            blocks = self._source.blocks(experts[0][part])
+            return Format[blocks[0].type] if blocks and blocks[0].type in GGML else None
 
+        runs = [(kind, list(parts)) for kind, parts in groupby(range(len(experts[0])), stored)]
+        if product.gated and len(runs) > 1:  # A panel holds gates and their values in one format.
+            yield Format.int8, experts
+        else:
+            yield from ((kind, [[parts[at] for at in run] for parts in experts]) for kind, run in runs)
 
-class _Writer:
-    def __init__(self, graph: ov.Model, file: IO[bytes]) -> None:
-        self._constants = {op.friendly_name: op for op in graph.get_ops() if op.get_type_name() == "Constant"}
-        self._file, self._pending = file, bytearray()
-        self.index: dict[str, tuple[int, int, int]] = {}
+    def _pack(
+        self, place: int, product: Product, kind: Format | None, experts: list[list[Projection]]
+    ) -> Entry:
+        key, rows = (product.name, place), sum(part.rows for part in experts[0])
+        rows = 2 * round_up(rows // 2, PANEL // 2) if product.gated else rows
+        pieces: Iterable[Bytes]
+        if self.choices and key not in self.choices.roundings:
+            old = self.choices.first.index.entries[product.name][place]
+            kind, data = old.format, self.choices.first.data[old.start : old.stop]
+            pieces = (data[at : at + _HUGE_PAGE] for at in range(0, len(data), _HUGE_PAGE))
+        elif kind is not None and kind.name in GGML:
+            pieces = chain.from_iterable(self._rearranged(parts, product.gated) for parts in experts)
+        else:
+            if kind is None:
+                kind = max(self._narrowest, Format[product.least])
+            roundings = self.choices.roundings[key] if self.choices else [Rounding(kind)] * len(experts)
+            kind = roundings[0].format
+            each = zip(experts, roundings, strict=True)
+            pieces = chain.from_iterable(self._rounded(key, parts, product.gated, how) for parts, how in each)
+        return Entry(*self._write(pieces), kind, rows)
 
-    def norms(self, *norms: Norm | None) -> None:
-        if names := [norm.name for norm in norms if norm]:
-            self._add(names[0], (self._constants[f"{name}.weight"].data for name in names), 32)
+    def _rounded(
+        self, key: tuple[str, int], parts: Sequence[Projection], gated: bool, rounding: Rounding
+    ) -> Iterator[Bytes]:
+        yield (factors := input_factors(rounding, parts[0].columns))
+        # An odd stride meets every kind of row, however heads and gates alternate.
+        stride, sampled = sum(part.rows for part in parts) // _SAMPLED_ROWS | 1, []
+        for rows, bias in self._runs(parts, chain.from_iterable(map(self._source.matrix, parts)), gated):
+            sampled.append(rows[::stride].copy())
+            yield round_matrix(rows, bias, rounding, self._threads).data[len(factors) :]
+        if not self.choices:
+            rows = np.concatenate(sampled)
+            squares = np.square(rows, dtype=np.float64)
+            columns = (squares / (squares.sum(axis=1, keepdims=True) + 1e-300)).mean(axis=0)
+            few = rows[:: len(rows) // (4 * PANEL) | 1][: 4 * PANEL].copy()
+            self.samples.setdefault(key, Sample([], few)).columns.append(columns.astype(np.float32))
 
-    def matrix(self, projection: Projection) -> None:
-        self._add_panels(projection.name, [self._read(projection)])
+    def _rearranged(self, parts: Sequence[Projection], gated: bool) -> Iterator[Bytes]:
+        stored: list[Blocks] = [blocks for part in parts for blocks in self._source.blocks(part) or ()]
+        yield input_factors(Rounding(Format[stored[0].type]), parts[0].columns)
+        for rows, bias in self._runs(parts, (blocks.data for blocks in stored), gated):
+            yield rearrange(stored[0]._replace(data=rows), bias)
 
-    def gated(self, gate_up: Sequence[Projection]) -> None:
-        halves = [self._read(projection) for projection in gate_up]
-        if len(halves) == 1:
-            size = gate_up[0].rows // 2
-            halves = [halves[0].rows(0, size), halves[0].rows(size, 2 * size)]
-        self._add_panels(gate_up[0].name, halves)
+    def _runs(
+        self, parts: Sequence[Projection], arrays: Iterable[NDArray[Any]], gated: bool
+    ) -> Iterator[tuple[NDArray[Any], Floats]]:
+        """Regroups a matrix's rows into runs of whole panels, each with its biases."""
+        biases = [self._source.bias(part) if part.bias else np.zeros(part.rows, np.float32) for part in parts]
+        bias = np.concatenate([each for each in biases if each is not None])
+        if gated:
+            arrays, bias = [_interleaved(np.concatenate(list(arrays)))], _interleaved(bias)
+        size, done = round_up(_RUN_VALUES // parts[0].columns + 1, PANEL), 0
+        held: list[NDArray[Any]] = []
+        for array in arrays:
+            while len(array):
+                room = size - sum(map(len, held))
+                held, array = [*held, array[:room]], array[room:]
+                if (count := sum(map(len, held))) in (size, len(bias) - done):
+                    yield np.concatenate(held), bias[done : done + count]
+                    held, done = [], done + count
 
-    def flush(self, size: int | None = None) -> None:
-        self._file.write(self._pending[:size])
-        del self._pending[:size]
-
-    def _read(self, projection: Projection) -> _Matrix:
-        values, scales, zeros, bias = (
-            self._constants.get(f"{projection.name}.{part}") for part in ("weight", "scales", "zeros", "bias")
-        )
-        assert values is not None
-        assert scales is not None
-        rows, count = projection.rows, 0 if zeros is None else scales.data.size
-        matrix = _Matrix(
-            values.data.reshape(-1).view(np.uint8).reshape(rows, -1),
-            scales.data.reshape(rows, -1),
-            (np.empty(0, np.uint8) if zeros is None else _nibbles(zeros.data))[:count].reshape(
-                rows, count // rows
-            ),
-            np.zeros(rows, np.float32) if bias is None else bias.data.reshape(rows),
-        )
-        if values.get_element_type() != ov.Type.i4:
-            return matrix
-        # A signed code is an unsigned one with the zero point 8, and a long group is several short ones.
-        spread = matrix.scales.repeat(projection.columns // GROUP // matrix.scales.shape[1], axis=1)
-        return _Matrix(
-            matrix.values ^ np.uint8(0x88), spread, np.full(spread.shape, 8, np.uint8), matrix.bias
-        )
-
-    def _add_panels(self, name: str, parts: Sequence[_Matrix]) -> None:
-        step = _PANELS_AT_ONCE * PANEL // len(parts)
-        starts = range(0, len(parts[0].values), step)
-        pieces = (_panels([part.rows(start, start + step) for part in parts]) for start in starts)
-        self._add(name, pieces, 4 if parts[0].zeros.size else 8)
-
-    def _add(self, name: str, pieces: Iterable[NDArray[Any]], bits: int) -> None:
+    def _write(self, pieces: Iterable[Bytes]) -> tuple[int, int]:
         self._pending += bytes(-len(self._pending) % 64)
         start = self._file.tell() + len(self._pending)
         for piece in pieces:
-            self._pending += piece.tobytes()
+            self._hash.update(piece.data)
+            self._pending += piece.data
             # Written in whole huge pages, the file is also cached and mapped in them.
-            self.flush(len(self._pending) // _HUGE_PAGE * _HUGE_PAGE)
-        self.index[name] = start, self._file.tell() + len(self._pending), bits
+            if whole := len(self._pending) // _HUGE_PAGE * _HUGE_PAGE:
+                self._file.write(memoryview(self._pending)[:whole])
+                del self._pending[:whole]
+        return start, self._file.tell() + len(self._pending)
 
 
-def _write(spec: Decoder, graph: ov.Model, folder: Path) -> None:
-    """In the order in which they run, so that the prefetching of one matrix carries on into the next."""
-    with (folder / _DATA).open("wb") as file:
-        writer = _Writer(graph, file)
-        for layer in spec.layers:
-            writer.norms(layer.mixer_norm)
-            if isinstance(layer.mixer, Attention):
-                writer.norms(*layer.mixer.qk_norms)
-            for projection in layer.mixer.projections:
-                writer.matrix(projection)
-            writer.norms(layer.mixer_post_norm)
-            writer.norms(layer.mlp_norm)
-            writer.gated(layer.mlp.gate_up)
-            writer.matrix(layer.mlp.down)
-            writer.norms(layer.mlp_post_norm)
-        writer.norms(spec.final_norm)
-        writer.matrix(spec.head)
-        if not spec.tied:
-            writer.matrix(spec.embedding)
-        writer.flush()
-    (folder / _INDEX).write_text(json.dumps(writer.index), encoding="utf-8")
-
-
-def _panels(parts: Sequence[_Matrix]) -> Bytes:
-    """[panels, bytes]. Each of `parts` fills an equal share of every panel."""
-    share = PANEL // len(parts)
-    values, scales, zeros, bias = (
-        np.concatenate([_split(array, 0, share) for array in arrays], axis=1)
-        for arrays in zip(*parts, strict=True)
-    )
-    codes = _nibbles(values).reshape(len(values), PANEL, -1) if zeros.size else values ^ np.uint8(128)
-    # From [panel, output, group, quarter, step] to [panel, group, step, output, quarter].
-    codes = _split(_split(codes, 2, GROUP), 3, STEPS).transpose(0, 2, 4, 1, 3)
-    if not zeros.size:
-        return _join([scales.astype(np.float32), bias, codes], axis=1)
-    pairs = codes[:, :, 0::2] | codes[:, :, 1::2] << 4
-    blocks = _join([pairs, scales.swapaxes(1, 2), zeros.astype(np.float16).swapaxes(1, 2)], axis=2)
-    return _join([np.ones_like(bias), bias, blocks], axis=1)
-
-
-def _nibbles(packed: NDArray[Any]) -> Bytes:
-    data = packed.reshape(-1).view(np.uint8)
-    return np.stack([data & 15, data >> 4], axis=1).reshape(-1)
-
-
-def _split(array: NDArray[Any], axis: int, size: int) -> NDArray[Any]:
-    """Makes two axes of one, the second of `size`, after padding it with zeros to a multiple of that."""
-    count = -(-array.shape[axis] // size)
-    if missing := count * size - array.shape[axis]:
-        array = np.pad(array, [(0, missing * (each == axis)) for each in range(array.ndim)])
-    return array.reshape(*array.shape[:axis], count, size, *array.shape[axis + 1 :])
-
-
-def _join(arrays: Sequence[NDArray[Any]], axis: int) -> Bytes:
-    """Concatenates the bytes of all that lies in `axis` and behind it."""
-    flat = (np.ascontiguousarray(array).reshape(*array.shape[:axis], -1) for array in arrays)
-    return np.concatenate([array.view(np.uint8) for array in flat], axis=axis)
+def _interleaved(rows: NDArray[Any]) -> NDArray[Any]:
+    """Alternates half a panel of the first half's rows with as many of the second's."""
+    halves = [
+        pad_rows(half, PANEL // 2).reshape(-1, PANEL // 2, *rows.shape[1:]) for half in np.split(rows, 2)
+    ]
+    return np.stack(halves, axis=1).reshape(-1, *rows.shape[1:])

@@ -1,113 +1,146 @@
-// The vector layer. KV_ISA names a header in isa/, which gives:
+// The vector layer. KV_HEADER names a header in isa/, which gives:
 //
-// - fma, widen, narrow: a fused multiply-add, and conversions from and to f16.
-// - dot2: adds the two int16 products in each lane to Sums, which starting_at() and total() convert.
-// - dot4: the same for four products of uint8 and int8, if HAS_DOT4.
-// - MULTIPLIES_SLOWLY: whether it pays to trade an integer multiplication for additions.
-// - LINEAR_ROWS, ATTENTION_ROWS: how many rows of a tile fit in the registers.
+// - fma, larger: a fused multiply-add, and `a > b ? a : b`.
+// - widen, narrow: conversions from and to f16, and the store of each lane's low byte.
+// - dot: adds to each lane its four products of (unsigned code - CODE_BIAS) and signed byte within ±127.
+// - dot_small: the same without CODE_BIAS, for codes below 128.
+// - ACCUMULATORS, STRIP: how many vectors of sums fit in the registers, and how many go side by side.
 //
-// What follows is built on those, and gives the same bits at any width.
+// What follows is built on those, and gives the same bits at any width. Each source is compiled once for each
+// instruction set, so all of it has internal linkage, and no C++ header is included: the linker would be free
+// to keep the AVX-512 copy of a shared template.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
-#include <type_traits>
-
-#include KV_ISA
+#include KV_HEADER
 
 #define KV_UNROLL _Pragma("GCC unroll 16")
-#define KV_KEEP_LOOP _Pragma("GCC unroll 1")
+#define KV_LAMBDA __attribute__((always_inline))
 
-namespace kvactors {
+namespace {
 
-inline Floats splat(float x) { return x - Floats{}; }
-inline Words splat(uint32_t x) { return x + Words{}; }
-
-inline Floats widen(const float* from) { return load<Floats>(from); }
-inline void narrow(float* to, Floats x) { store(to, x); }
-inline Floats to_floats(Words x) { return __builtin_convertvector(Ints(x), Floats); }
-
-inline constexpr auto add = [](auto a, auto b) { return a + b; };
-inline constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
-
-// Combines each lane of the first half with the same lane of the second, until one is left.
-template <class V, class Combine>
-inline auto fold(V x, Combine combine) {
-    using Lane = std::decay_t<decltype(x[0])>;
-    if constexpr (sizeof x == 16) {
-        return combine(combine(x[0], x[2]), combine(x[1], x[3]));
-    } else {
-        typedef Lane Part __attribute__((vector_size(sizeof x / 2)));
-        const char* bytes = reinterpret_cast<const char*>(&x);
-        return fold(combine(load<Part>(bytes), load<Part>(bytes + sizeof(Part))), combine);
-    }
-}
-
-// The same across several vectors, so the order depends on the number of lanes in all and not in each.
-template <int COUNT, class V, class Combine>
-inline auto fold(const V (&parts)[COUNT], Combine combine) {
-    if constexpr (COUNT == 1) {
-        return fold(parts[0], combine);
-    } else {
-        V halves[COUNT / 2];
-        KV_UNROLL for (int i = 0; i < COUNT / 2; i++) halves[i] = combine(parts[i], parts[i + COUNT / 2]);
-        return fold(halves, combine);
-    }
-}
-
+constexpr float LOG2_E = 1.44269504f;
 // Adding this rounds a small number to the nearest integer, and leaves that in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-inline Words rounded(Floats x) { return Words(x + ROUNDER) - Words(splat(ROUNDER)); }
+constexpr int min(int a, int b) { return a < b ? a : b; }
+constexpr int max(int a, int b) { return a > b ? a : b; }
+constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
 
-// Within 2e-7 of e^x for x <= 0, and 0 below -60, which keeps slow subnormal numbers out of later sums.
-inline Floats exp(Floats x) {
-    const Floats shifted = fma(x, splat(1.44269504f), splat(ROUNDER)), twos = shifted - ROUNDER;
-    const Floats rest = fma(twos, splat(-0.69314718f), x);
-    Floats series = splat(1.f / 720);
-    KV_UNROLL for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
-        series = fma(series, rest, splat(term));
-    }
-    const Floats power = Floats((Words(shifted) + 127) << 23);
-    return x < -60.f ? Floats{} : series * power;
+KV_INLINE Floats splat(float x) { return x - Floats{}; }
+KV_INLINE Words splat(uint32_t x) { return x + Words{}; }
+KV_INLINE Floats widen(const float* from) { return load<Floats>(from); }
+KV_INLINE void narrow(float* to, Floats x) { store(to, x); }
+KV_INLINE Floats to_floats(Words x) { return __builtin_convertvector(Ints(x), Floats); }
+KV_INLINE Words rounded(Floats x) { return Words(x + ROUNDER) - Words(splat(ROUNDER)); }
+KV_INLINE Floats magnitude(Floats x) { return Floats(Words(x) & 0x7FFFFFFF); }
+KV_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+KV_INLINE Floats clamp(Floats x, Floats low, Floats high) { return smaller(larger(x, low), high); }
+
+KV_INLINE Ints lane_numbers() {
+    static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load<Ints>(numbers);
 }
 
-// What RMSNorm multiplies by. Squares are summed in 16 interleaved series.
-inline float inverse_rms(const float* x, int count, float epsilon) {
-    Floats sums[16 / LANES] = {};
-    const auto take = [&](const float* sixteen) {
-        KV_UNROLL for (int i = 0; i < 16 / LANES; i++) {
-            const Floats value = widen(sixteen + i * LANES);
-            sums[i] = fma(value, value, sums[i]);
+// These two stop at the end of a row that has `left` values to go. The missing lanes read as zeros.
+KV_INLINE Floats load_some(const float* from, int left) {
+    if (__builtin_expect(left >= LANES, 1)) return widen(from);
+    float some[LANES] = {};
+    if (left > 0) __builtin_memcpy(some, from, left * sizeof(float));
+    return widen(some);
+}
+KV_INLINE void store_some(float* to, Floats x, int left) {
+    if (__builtin_expect(left >= LANES, 1)) return store(to, x);
+    float some[LANES];
+    store(some, x);
+    if (left > 0) __builtin_memcpy(to, some, left * sizeof(float));
+}
+
+// Exchanges each lane with the one whose number differs by the bit `distance`.
+template <class V>
+KV_INLINE V swapped(V x, int distance) {
+#ifdef __clang__
+    return __builtin_shufflevector(x, lane_numbers() ^ distance);
+#else
+    return __builtin_shuffle(x, lane_numbers() ^ distance);
+#endif
+}
+
+KV_INLINE float largest(Floats x) {
+    KV_UNROLL for (int distance = LANES / 2; distance; distance /= 2) x = larger(x, swapped(x, distance));
+    return x[0];
+}
+
+template <class V>
+KV_INLINE auto lane_sum(V x) {
+    KV_UNROLL for (int distance = LANES / 2; distance; distance /= 2) x += swapped(x, distance);
+    return +x[0];
+}
+
+// A floating-point sum in 16 interleaved series, so that its order does not depend on LANES.
+struct Series {
+    static constexpr int PARTS = 16 / LANES;
+    Floats parts[PARTS] = {};
+
+    KV_INLINE float sum() const {
+        Series folded = *this;
+        KV_UNROLL for (int half = PARTS / 2; half; half /= 2) {
+            KV_UNROLL for (int i = 0; i < half; i++) folded.parts[i] += folded.parts[i + half];
         }
-    };
-    const int whole = count / 16 * 16;
-    for (int at = 0; at < whole; at += 16) take(x + at);
-    if (whole < count) {
-        float tail[16] = {};
-        std::copy(x + whole, x + count, tail);
-        take(tail);
+        return lane_sum(folded.parts[0]);
     }
-    return 1 / std::sqrt(fold(sums, add) / float(count) + epsilon);
+};
+
+// 2^x for x within ±120, from a Taylor series. It is exact for integers.
+template <int DEGREE>
+KV_INLINE Floats exp2_series(Floats x) {
+    constexpr float terms[] = {
+        1, 0.693147181f, 0.240226507f, 0.0555041087f, 9.618129e-3f, 1.333356e-3f, 1.540353e-4f};
+    const Floats shifted = x + ROUNDER, rest = x - (shifted - ROUNDER);
+    Floats series = splat(terms[DEGREE]);
+    KV_UNROLL for (int i = DEGREE - 1; i >= 0; i--) series = fma(series, rest, splat(terms[i]));
+    return Floats(Words(series) + (Words(shifted) << 23));
 }
 
-template <int N, class Body>
-inline void with_constant(int value, Body body) {
-    if constexpr (N > 1) {
-        if (value < N) return with_constant<N - 1>(value, body);
-    }
-    body(std::integral_constant<int, N>{});
+// Within 3e-7 of 2^x for x <= 120, and 0 below -60, which keeps slow subnormal numbers out of later sums.
+KV_INLINE Floats exp2(Floats x) { return x < -60.f ? Floats{} : exp2_series<6>(x); }
+KV_INLINE Floats exp(Floats x) { return exp2(x * LOG2_E); }
+KV_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp2(smaller(x * -LOG2_E, splat(60.f)))); }
+
+enum Activation : int64_t { IDENTITY, SILU, GELU, SIGMOID };
+
+KV_INLINE Floats activate(Activation activation, Floats x) {
+    if (activation == IDENTITY) return x;
+    // GELU's x (1 + tanh(u)) / 2 equals x sigmoid(2u).
+    const Floats gate =
+        sigmoid(activation == GELU ? x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)) : x);
+    return activation == SIGMOID ? gate : x * gate;
 }
 
-// Calls body(first row, rows as a compile-time constant) for tiles of at most MOST rows.
+// What RMSNorm multiplies by.
+inline float inverse_rms(const float* x, int count, float epsilon) {
+    Series squares;
+    for (int at = 0; at < count; at += 16) {
+        KV_UNROLL for (int i = 0; i < Series::PARTS; i++) {
+            const Floats value = load_some(x + at + i * LANES, count - at - i * LANES);
+            squares.parts[i] = fma(value, value, squares.parts[i]);
+        }
+    }
+    return 1 / __builtin_sqrtf(squares.sum() / float(count) + epsilon);
+}
+
+template <int N>
+struct Constant {
+    static constexpr int value = N;
+};
+
+// Calls body(Constant<value>), for a value from 1 to MOST.
 template <int MOST, class Body>
-inline void for_each_tile(int rows, Body body) {
-    for (int first = 0; first < rows;) {
-        // The last two tiles share evenly, as a very short one would waste most of its loads.
-        const int left = rows - first, size = left >= 2 * MOST ? MOST : left > MOST ? (left + 1) / 2 : left;
-        with_constant<MOST>(size, [&](auto constant) { body(first, constant); });
-        first += size;
+KV_INLINE void with_constant(int value, Body body) {
+    if constexpr (MOST > 1) {
+        if (value < MOST) return with_constant<MOST - 1>(value, body);
     }
+    body(Constant<MOST>{});
 }
 
-}  // namespace kvactors
+}  // namespace

@@ -6,36 +6,40 @@
 #define KV_LANES 8
 #include "types.h"
 
-namespace kvactors {
+namespace {
 
-constexpr int LINEAR_ROWS = 4, ATTENTION_ROWS = 3;
-
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-inline Floats widen(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-inline void narrow(Half* to, Floats x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-
-using Sums = Words;
-inline Sums starting_at(Words start) { return start; }
-inline Words total(Sums sums) { return sums; }
-
-#ifdef __AVXVNNI__
-constexpr bool HAS_DOT4 = true, MULTIPLIES_SLOWLY = false;
-
-inline Sums dot2(Sums sums, Words a, Words b) {
-    return Sums(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+KV_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+KV_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+KV_INLINE Floats widen(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+KV_INLINE void narrow(Half* to, Floats x) { store(to, _mm256_cvtps_ph(x, 0)); }
+KV_INLINE void narrow(uint8_t* to, Words x) {
+    const Words low = Words(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0C080400)));
+    store(to, low[0]), store(to + 4, low[4]);
 }
-inline Sums dot4(Sums sums, Words codes, Words bytes) {
-    return Sums(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(bytes)));
+
+#ifdef KV_VNNI
+constexpr int ACCUMULATORS = 12, STRIP = 2, CODE_BIAS = 0;
+
+KV_INLINE Words dot(Words sums, Words codes, Words bytes) {
+    // With the intrinsic, GCC copies the sums to another register and back.
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(bytes));
+    return sums;
 }
+KV_INLINE Words dot_small(Words sums, Words codes, Words bytes) { return dot(sums, codes, bytes); }
 #else
-constexpr bool HAS_DOT4 = false, MULTIPLIES_SLOWLY = true;
+constexpr int ACCUMULATORS = 8, STRIP = 2, CODE_BIAS = 128;
 
-inline Sums dot2(Sums sums, Words a, Words b) {
-    sums += Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+KV_INLINE Words dot_small(Words sums, Words codes, Words bytes) {
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(bytes));
+    sums += Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
     asm("" : "+x"(sums));  // Or the compiler regroups a run of these additions, and runs out of registers.
     return sums;
 }
-Sums dot4(Sums, Words, Words);
+// A pair of products saturates at 16 bits, so each code's sign moves to the other factor.
+KV_INLINE Words dot(Words sums, Words codes, Words bytes) {
+    const __m256i centred = __m256i(codes ^ 0x80808080u);
+    return dot_small(sums, Words(_mm256_abs_epi8(centred)), Words(_mm256_sign_epi8(__m256i(bytes), centred)));
+}
 #endif
 
-}  // namespace kvactors
+}  // namespace

@@ -6,27 +6,22 @@
 #define KV_LANES 16
 #include "types.h"
 
-namespace kvactors {
+namespace {
 
-constexpr int LINEAR_ROWS = 8, ATTENTION_ROWS = 8;
-constexpr bool HAS_DOT4 = true, MULTIPLIES_SLOWLY = false;
+constexpr int ACCUMULATORS = 24, STRIP = 4, CODE_BIAS = 0;
 
-inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 // The masks are full. Without one, GCC 12 warns about its own header.
-inline Floats widen(const Half* from) { return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from)); }
-inline void narrow(Half* to, Floats x) {
-    store(to, _mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT));
-}
+KV_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+KV_INLINE Floats larger(Floats a, Floats b) { return _mm512_maskz_max_ps(0xFFFF, a, b); }
+KV_INLINE Floats widen(const Half* from) { return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from)); }
+KV_INLINE void narrow(Half* to, Floats x) { store(to, _mm512_maskz_cvtps_ph(0xFFFF, x, 0)); }
+KV_INLINE void narrow(uint8_t* to, Words x) { store(to, _mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(x))); }
 
-using Sums = Words;
-inline Sums starting_at(Words start) { return start; }
-inline Words total(Sums sums) { return sums; }
-
-inline Sums dot2(Sums sums, Words a, Words b) {
-    return Sums(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+KV_INLINE Words dot(Words sums, Words codes, Words bytes) {
+    // With the intrinsic, GCC copies the sums to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(bytes));
+    return sums;
 }
-inline Sums dot4(Sums sums, Words codes, Words bytes) {
-    return Sums(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(bytes)));
-}
+KV_INLINE Words dot_small(Words sums, Words codes, Words bytes) { return dot(sums, codes, bytes); }
 
-}  // namespace kvactors
+}  // namespace

@@ -1,4 +1,4 @@
-// The NEON of every 64-bit ARM processor.
+// The NEON of every 64-bit ARM processor, with the dot product where the compiler is told to use it.
 #pragma once
 
 #include <arm_neon.h>
@@ -6,28 +6,31 @@
 #define KV_LANES 4
 #include "types.h"
 
-namespace kvactors {
+namespace {
 
-constexpr int LINEAR_ROWS = 4, ATTENTION_ROWS = 3;
-constexpr bool HAS_DOT4 = false, MULTIPLIES_SLOWLY = false;
+constexpr int ACCUMULATORS = 20, STRIP = 4, CODE_BIAS = 128;
 
-inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-inline Floats widen(const Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
-inline void narrow(Half* to, Floats x) { store(to, vcvt_f16_f32(x)); }
-
-// NEON has no pairwise multiply-add, so the two products of a lane stay apart until the end.
-struct Sums {
-    int32x4_t low, high;
-};
-inline Sums starting_at(Words start) {
-    return {vzip1q_s32(int32x4_t(start), int32x4_t{}), vzip2q_s32(int32x4_t(start), int32x4_t{})};
+KV_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+KV_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+KV_INLINE Floats widen(const Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+KV_INLINE void narrow(Half* to, Floats x) { store(to, vcvt_f16_f32(x)); }
+KV_INLINE void narrow(uint8_t* to, Words x) {
+    const uint16x4_t shorts = vmovn_u32(x);
+    store(to, vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(shorts, shorts))), 0));
 }
-inline Words total(Sums sums) { return Words(vpaddq_s32(sums.low, sums.high)); }
 
-inline Sums dot2(Sums sums, Words a, Words b) {
-    return {vmlal_s16(sums.low, vget_low_s16(int16x8_t(a)), vget_low_s16(int16x8_t(b))),
-            vmlal_high_s16(sums.high, int16x8_t(a), int16x8_t(b))};
+KV_INLINE Words dot_small(Words sums, Words codes, Words bytes) {
+    const int8x16_t a = int8x16_t(codes), b = int8x16_t(bytes);
+#ifdef __ARM_FEATURE_DOTPROD
+    return Words(vdotq_s32(int32x4_t(sums), a, b));
+#else
+    // A pair of products fits in 16 bits, since no byte of `b` is -128.
+    const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+    return Words(vpadalq_s16(int32x4_t(sums), pairs));
+#endif
 }
-Sums dot4(Sums, Words, Words);
+KV_INLINE Words dot(Words sums, Words codes, Words bytes) {
+    return dot_small(sums, codes ^ 0x80808080u, bytes);
+}
 
-}  // namespace kvactors
+}  // namespace
