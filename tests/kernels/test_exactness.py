@@ -10,8 +10,6 @@ import kvactors as kv
 from kvactors.backends.cost_model import StepCostModel
 from tests.conftest import SMOLLM
 from tests.helpers import exactly, ids
-from tests.models.variants import VARIANTS
-from tests.tiny import write_tiny_model
 
 # One of each family. Between them they have every feature, weight format and precision.
 CASES = {
@@ -24,6 +22,9 @@ CASES = {
     "granite4": {"weights": "int4"},
     "smollm3": {},
     "awkward-sizes": {},
+    "lfm2": {},
+    "qwen3_5_moe": {},
+    "gemma4": {},
     "SmolLM2": {},
 }
 
@@ -49,12 +50,12 @@ class Subject:
 
 
 @pytest.fixture(scope="module", params=CASES)
-def subject(request, tmp_path_factory):
+def subject(request, folder_of):
     name = request.param
     if name == "SmolLM2":
         return Subject(SMOLLM, CASES[name], 90)
     # Longer than one inference takes, and than one split of attention.
-    return Subject(write_tiny_model(tmp_path_factory.mktemp(name), **VARIANTS[name]), CASES[name], 300)
+    return Subject(folder_of(name), CASES[name], 300)
 
 
 @pytest.mark.parametrize(("chunk", "threads"), [(1, 2), (7, 1), (40, 3)])

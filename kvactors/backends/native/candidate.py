@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import cache
 
+import openvino as ov
+
 from kvactors.backends import host
 from kvactors.backends.candidate import Candidate, logger
 from kvactors.backends.native.check import known_answer
@@ -24,7 +26,7 @@ class NativeCandidate(Candidate):
         # Plain C++ is many times slower than OpenVINO, so it serves only for experts, or on request.
         if library().supported == ["plain"] and self.settings.kernels == "auto" and not spec.has_experts:
             return "this CPU has neither AVX2 nor NEON"
-        return None if spec.only_attends else "it has recurrent layers"
+        return None
 
     def build(self) -> Backend:
         known_answer()
@@ -33,9 +35,11 @@ class NativeCandidate(Candidate):
             self.plan.kv_budget,
             self.settings.kv_precision,
         )
-        threads = self.plan.threads or host.cpu_count()
+        if properties := self.plan.properties:
+            ov.Core().set_property("CPU", properties)  # The kernels need none, but a wrong one is refused.
+        threads = int(properties.get("INFERENCE_NUM_THREADS", 0)) or self.plan.threads or host.cpu_count()
         weights = packed_weights(self.model, threads)
-        pages = NativePages(spec, precision, budget, 0, weights.index.wide_kv)
+        pages = NativePages(spec, precision, budget, self.model.max_context, weights.index.wide_kv)
         runner = NativeRunner(spec, weights, pages, threads, self.settings.watchdog)
         layout = f"native{VERSION}/{weights.index.digest}/{precision}/{pages.window_bytes}"
         return Backend(replace(self, kernels_note=library().isa)._paged_cache(pages, layout, budget), runner)
