@@ -82,11 +82,7 @@ def calls_of(message: Mapping[str, Any] | None) -> list[Fields]:
 
 def _from_reply(given: Any) -> Any:
     """A `Reply` is the message that it wrote. Its timings and counts must never reach a prompt."""
-    if not hasattr(given, "finish_reason") or not hasattr(given, "tool_calls"):
-        return given
-    return {"role": "assistant"} | {
-        key: getattr(given, key) for key in ("content", "reasoning", "tool_calls")
-    }
+    return given.to_message() if hasattr(given, "to_message") else given
 
 
 def _as_data(value: Any) -> Any:

@@ -8,7 +8,7 @@ from kvactors.schemas.tools import check_tool_choice
 
 
 def offered_tools(options: Options) -> Tools:
-    """Those in `template_args` are unchecked, and may have any shape."""
+    """Returns each tool's schema. Tools in `template_args` are unchecked, and may have any shape."""
     given = options.tools or (options.template_args or {}).get("tools")
     tools = {}
     for tool in given if isinstance(given, list) else ():
@@ -19,20 +19,20 @@ def offered_tools(options: Options) -> Tools:
     return tools
 
 
+def strict_tools(options: Options) -> list[str]:
+    """Returns the names of the tools whose calls must fit their schemas even under "auto"."""
+    return [tool["function"]["name"] for tool in options.tools or () if tool["function"].get("strict")]
+
+
 def tools_are_template_args(options: Options) -> bool:
-    """Those are only shown to the model, so they are taken whatever the form of its calls."""
+    """Tools in `template_args` are only shown to the model, so no grammar offers it a call to one."""
     return "tools" in (options.template_args or {})
 
 
 def check_tools(form: ReplyFormat, options: Options) -> None:
-    """Raises if a reply in `form` could not honour `tools` and `tool_choice`."""
-    tools, choice = offered_tools(options), options.tool_choice
-    check_tool_choice(choice, tools)
-    needs_form = options.forces_call or (choice == "auto" and tools and not tools_are_template_args(options))
+    """Raises if a reply in `form` could not honour `tool_choice`."""
+    check_tool_choice(options.tool_choice, offered_tools(options))
     if options.forces_call and not form.chat:
         raise InvalidRequest("Only a reply can call a tool, not bare token ids or another message.")
-    if needs_form and form.chat and form.calls is None:
-        raise InvalidRequest(
-            "This model writes tool calls in a form that kvactors cannot read, so none would be found. "
-            "To show it tools anyway, give template_args={'tools': [...]} and read reply.text yourself."
-        )
+    if options.forces_call and form.calls is None:
+        raise InvalidRequest("A call is required, and kvactors cannot read the form of this model's calls.")

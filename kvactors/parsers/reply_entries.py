@@ -10,7 +10,7 @@ from kvactors.replies import Part
 
 
 def parsed(form: ReplyFormat, log: Transcript, before: Transcript, options: Options | None) -> Transcript:
-    """`log` with its last message read into parts, if that is a reply which `before` had otherwise."""
+    """Returns `log` with its last message read into parts, if that is a reply and differs from `before`'s."""
     index = len(log.entries) - 1
     if form.plain or index < 0 or (last := log.entries[index]).role != "assistant":
         return log
@@ -20,13 +20,13 @@ def parsed(form: ReplyFormat, log: Transcript, before: Transcript, options: Opti
     parts = reader.read(log.tokens[last.body : last.stop], ended=ended)
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in reader.calls
+        for call in filter(None, (part.call for part in parts))
     ]
     return log.parsed(joined(parts, "content"), joined(parts, "reasoning"), calls)
 
 
 def past_reasoning(form: ReplyFormat, log: Transcript) -> Transcript:
-    """`log`, whose open reply is ready for its answer even if it was cut off while reasoning."""
+    """Returns `log` with the reasoning of its open reply closed, if it was cut off while reasoning."""
     if form.reasoning is None or log.entries[-1].role != "assistant":
         return log
     parser, (_, closer, gap, answer) = ReplyReader(form, log, None).parser, form.reasoning
@@ -37,7 +37,7 @@ def past_reasoning(form: ReplyFormat, log: Transcript) -> Transcript:
 
 
 def cut(form: ReplyFormat, log: Transcript, length: int) -> Transcript:
-    """The first `length` tokens of `log`. A reply that they leave open has the parts that are left of it."""
+    """Returns the first `length` tokens of `log`. A reply that is cut is read into its parts again."""
     kept = log.cut(length, form.tokenizer)
     if not kept.entries or not (last := kept.entries[-1]).open or last is log.entries[len(kept.entries) - 1]:
         return kept
@@ -49,7 +49,7 @@ def cut(form: ReplyFormat, log: Transcript, length: int) -> Transcript:
 
 
 def message_parts(form: ReplyFormat, log: Transcript, index: int) -> list[Part]:
-    """The parts of entry `index`, with offsets in the decoded text of all its tokens."""
+    """Returns the parts of entry `index`, with offsets in the decoded text of all its tokens."""
     entry, tokens, decode = log.entries[index], log.tokens, form.tokenizer.decode
     if form.plain or entry.role != "assistant":
         text = decode(tokens[entry.start : entry.stop])

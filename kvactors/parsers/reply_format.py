@@ -1,11 +1,13 @@
 """How a model marks its reasoning and its tool calls. Its chat template tells which way that is."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvactors.parsers import call_forms
 from kvactors.parsers.call_forms import CallForm
+from kvactors.parsers.cursor import flagged
 from kvactors.tokenizer.tokenizer import Tokenizer, any_of
 
 
@@ -20,6 +22,7 @@ class ReasoningForm(NamedTuple):
 
 THINK = ReasoningForm("<think>", "</think>", "\n\n")
 MISTRAL_THINK = ReasoningForm("[THINK]", "[/THINK]")
+GEMMA_THOUGHT = ReasoningForm("<|channel>thought", "<channel|>")
 CHANNELS = ReasoningForm(
     "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
 )
@@ -31,12 +34,16 @@ _CALL_FORMS = (
     ((r"\[TOOL_CALLS\]", r"\[ARGS\]"), call_forms.MISTRAL),
     ((r"\[TOOL_CALLS\]",), call_forms.MISTRAL_LIST),
     (("<tool_call>", "<function=", "<parameter="), call_forms.QWEN_XML),
+    (("<tool_call>", "<arg_key>"), call_forms.GLM),
+    ((r"<\|tool_call>", "call:"), call_forms.GEMMA_4),
+    ((r"<\|tool_(call|list)_start\|>|List of tools: \[",), call_forms.LFM2),
     (("<tool_call>", r'"arguments\\?"'), call_forms.HERMES),
     ((r"<\|tool_call\|>", "JSON list"), call_forms.GRANITE_3),
     ((r"<\|start_header_id\|>", r'"parameters\\?": '), call_forms.LLAMA_3),
 )
 _REASONING_FORMS = (
     ((r"<\|channel\|>", r"<\|message\|>"), CHANNELS),
+    ((r"<\|channel>thought",), GEMMA_THOUGHT),
     (("</?think>",), THINK),
     ((r"\[THINK\]",), MISTRAL_THINK),
 )
@@ -56,35 +63,37 @@ class ReplyFormat:
         )
         texts = [*(self.reasoning or ()), "<|constrain|>" * (self.reasoning is CHANNELS)]
         if self.calls:
-            texts += [self.calls.opener, self.calls.layout]
+            texts += self.calls.markup
         names = {name for text in texts for name in _MARKER.findall(text)}
         self.markers = {tokenizer.controls[name]: name for name in names if name in tokenizer.controls}
         """The control tokens that belong to a reply's text, where all others add nothing to it."""
         self._pattern = re.compile(f"({any_of(self.markers.values()).pattern})")
+        self.flagged = functools.lru_cache(256)(functools.partial(self._pattern.sub, lambda m: flagged(m[0])))
+        """Gives some of a form's own text as it stands in a `Cursor`."""
 
     @property
     def plain(self) -> bool:
         return self.calls is None and self.reasoning is None
 
     def split(self, markup: str) -> list[str | int]:
-        """Some of a form's own text, with the id of each control token in place of its name."""
+        """Returns some of a form's own text, with the id of each control token in place of its name."""
         parts = enumerate(self._pattern.split(markup))
         return [self.tokenizer.controls[part] if index % 2 else part for index, part in parts if part]
 
     def encode(self, markup: str) -> list[int]:
-        """The ids with which the model would write some of a form's own text."""
+        """Returns the ids with which the model would write some of a form's own text."""
         tokenizer, tokens = self.tokenizer, list[int]()
         for index, part in enumerate(re.split(f"({tokenizer.marker_pattern.pattern})", markup)):
             tokens += [tokenizer.markers[part]] if index % 2 else tokenizer.spell(part.encode())
         return tokens
 
     def lead(self, head: Sequence[int]) -> int:
-        """How many of the last tokens before a message's content may be part of it, as `<think>` is."""
+        """Returns how many of the last tokens of a reply's header belong to the reply, as `<think>` does."""
         foreign = (n for n, token in enumerate(reversed(head)) if self.ends_turn(token))
         return 0 if self.plain else next(foreign, len(head))
 
     def ends_turn(self, token: int) -> bool:
-        """Whether it is a control token that has no place within a reply."""
+        """Whether `token` is a control token that has no place within a reply."""
         return token in self.tokenizer.control_ids and token not in self.markers
 
 

@@ -1,31 +1,26 @@
 """Splits a reply into reasoning, content and tool calls, as its tokens arrive.
 
-The result depends on the text alone, and not on how it was cut: text is held back until what follows
-has settled what it is. The parser is a generator that yields whenever it needs more.
+Text is held back until what follows has settled what it is.
 """
 
 import codecs
+import contextlib
 import re
-from collections.abc import Callable, Generator, Sequence
-from typing import Literal, TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
 
-from kvactors.errors import InvalidRequest
-from kvactors.parsers.call_forms import CallForm, Tools, WrittenCall, recipient
+from kvactors.parsers.call_forms import CallForm, Tools
+from kvactors.parsers.call_reader import FUNCTION, CallReader, WrittenCall
+from kvactors.parsers.cursor import Cursor, Malformed, Parsing, flagged
 from kvactors.parsers.reply_format import CHANNELS, ReplyFormat
-from kvactors.replies import Part, ToolCall
-from kvactors.tokenizer.detokenizer import overlap
+from kvactors.replies import CallPiece, Part, ToolCall
 
-T = TypeVar("T")
-Parsing = Generator[None, None, T]
 Kind = Literal["reasoning", "content"]
-MAX_QUOTED_MARKERS = 64
-"""In one call's arguments. It keeps the cost linear when a model repeats an unclosed call for ever."""
-
-# A control token counts as a marker, and the same characters from ordinary tokens do not. To tell them
-# apart in one string, a control token's first character is swapped for a surrogate, which no text holds.
-_FLAG = {ord("<"): 0xD800, ord("["): 0xD801}
-_UNFLAG = {flag: character for character, flag in _FLAG.items()}
+Identify = Callable[[WrittenCall, Sequence[ToolCall]], str | None]
+"""Gives the id of a call that follows those others, or None if the reply may have no more calls."""
 _HEADER = re.compile(r"<\|channel\|>[a-z]{0,10} ?(<\|constrain\|>)?[a-zA-Z]{0,10}")
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 
 
 class ReplyParser:
@@ -34,29 +29,33 @@ class ReplyParser:
         form: ReplyFormat,
         lead: Sequence[int],
         tools: Tools | None = None,
-        identify: Callable[[WrittenCall], ToolCall | None] = lambda call: None,
+        identify: Identify = lambda call, earlier: "",
     ) -> None:
-        """`lead` is what the template wrote just before the content. Without `tools`, calls are content.
-
-        `identify` gives a call its id, or None if the reply may have no more calls.
-        """
+        """`lead` is what the template wrote just before the content. Without `tools`, calls are content."""
         self._form, self._tools, self._identify = form, tools or {}, identify
-        self._calls = form.calls if tools else None
+        self._call_form = form.calls if tools else None
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._opening = False
-        self._text = self._decode(lead)
+        self._cursor = Cursor(self._decode(lead), form.flagged)
         self._opening = form.tokenizer.chats
         self._parts: list[Part] = []
-        self._final = self._ended = False
+        self._calls: list[ToolCall] = []
+        self._pieces: list[CallPiece] = []
+        self._reader: CallReader | None = None
+        """While it reads calls that are given out as they are written."""
+        self._announced: tuple[WrittenCall, str, int] | None = None
+        """The last call of which pieces were given, its id, and how many."""
         self.thinking = False
         """Whether it is inside a reasoning block."""
+        self.before_answer = False
+        """The same, but it stays true through the markers and line breaks that follow the block."""
         self.reasoned = self.answering = False
         """Whether a reasoning block has begun, and whether the content has."""
-        openers = [each.opener for each in (form.reasoning, self._calls) if each]
+        openers = [each.opener for each in (form.reasoning, self._call_form) if each]
         if form.reasoning is CHANNELS:
             openers.append("<|channel|>")
-        starts = [at for opener in openers if (at := self._text.find(self._flagged(opener))) >= 0]
-        self._at = min(starts, default=len(self._text))
+        starts = [at for opener in openers if (at := self._cursor.text.find(form.flagged(opener))) >= 0]
+        self._at = min(starts, default=self.length)
         """All the text before it has been given as parts, or is markup."""
         self._parsing = self._channels() if form.reasoning is CHANNELS else self._tagged()
         next(self._parsing, None)
@@ -64,70 +63,94 @@ class ReplyParser:
     @property
     def length(self) -> int:
         """In characters, as the parts' offsets are. It includes the lead."""
-        return len(self._text)
+        return len(self._cursor.text)
+
+    @property
+    def open_call(self) -> tuple[str, str] | None:
+        """The name of the call that is being written, and the text of its arguments so far."""
+        if self._reader is None or not self._reader.calls:
+            return None
+        call = self._reader.calls[-1]
+        return call.name, self._cursor.plain(call.body, self.length).lstrip()
 
     def feed(self, tokens: Sequence[int]) -> list[Part]:
-        """The parts, or stretches of them, that `tokens` make certain."""
-        self._text += self._decode(tokens)
+        """Returns the parts, or stretches of them, that `tokens` make certain."""
+        self._cursor.text += self._decode(tokens)
         next(self._parsing, None)
+        if self._reader:
+            self._give_calls(self._reader)
         parts, self._parts = self._parts, []
         return parts
 
     def finish(self, *, ended: bool) -> list[Part]:
-        """All that is still held. If the reply has `ended` by itself, its last call needs no closer."""
-        self._final, self._ended = True, ended
+        """Returns all that is still held. A reply that has `ended` by itself needs no last closer."""
+        self._cursor.final, self._cursor.ended = True, ended
         return self.feed(())
 
+    def take_pieces(self) -> list[CallPiece]:
+        """Returns what has been written of calls' arguments since it was last asked."""
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
     def _tagged(self) -> Parsing[None]:
-        """A reasoning block, and then content with calls in it."""
+        """Parses a reasoning block, and then content with calls in it."""
+        cursor, form = self._cursor, self._call_form
         if reasoning := self._form.reasoning:
-            start, found = yield from self._peek(self._at, reasoning.opener)
+            start, found = yield from cursor.peek(self._at, reasoning.opener)
             if found:
                 self._at = start + len(found)
-                yield from self._block("reasoning", reasoning.closer)
+                yield from self._block("reasoning", reasoning.closer, form)
                 yield from self._skip("\n")
-        if (calls := self._calls) and calls.bare:
-            start, found = yield from self._peek(self._at, "{")
-            if found and (yield from self._peek(start + 1, '"name"', '"type"', '"parameters"'))[1]:
-                yield from self._read_calls(calls, start, start)
+                self.before_answer = False
+        if form:
+            start, found = yield from cursor.peek(self._at, form.opener, FUNCTION)
+            if not found and form.bare:
+                yield from self._read_calls(form, start)
+            elif not found:
+                yield from self._read_last_calls(form, start)
         search = self._at
-        while calls:
-            start, found = yield from self._find(search, [calls.opener], "content")
+        while form:
+            # Qwen3-Coder often leaves its opener out.
+            openers = [form.opener, FUNCTION * (form.syntax == "xml")]
+            start, found = yield from self._find(search, openers, "content")
             if not found:
                 break
             self._give("content", self._before_space(start))
-            called = yield from self._read_calls(calls, start, start + len(found))
-            search = self._at if called else start + len(found)
+            yield from self._read_calls(form, start)
+            # Only JSON escapes its strings. In other forms, a later opener may be quoted in an argument.
+            failed_at = cursor.at if form.syntax != "json" else 0
+            search = max(self._at, failed_at, start + len(found))
         yield from self._find(self._at, [], "content")
-        self._give("content", len(self._text))
+        self._give("content", self.length)
 
     def _channels(self) -> Parsing[None]:
         """gpt-oss writes messages of its own within a reply, each with a header that says what it is."""
-        while not (self._final and self._at == len(self._text)):
-            start, found = yield from self._peek(self._at, CHANNELS.gap, "<|channel|>", "to=")
-            if (
-                not found
-                and start < self.length
-                and self._flagged(CHANNELS.gap).startswith(self._text[start:])
-            ):
-                return  # It was cut off between two messages.
+        cursor = self._cursor
+        while not (cursor.final and self._at == self.length):
+            start, found = yield from cursor.peek(self._at, CHANNELS.gap, "<|channel|>", "to=")
             if not found:
+                if start < self.length and self._form.flagged(CHANNELS.gap).startswith(cursor.text[start:]):
+                    return  # It was cut off between two messages.
+                self.before_answer = False
                 yield from self._block("content", CHANNELS.closer)
                 continue
             if found == CHANNELS.gap:
                 self._at = start + len(found)
                 continue
-            end, found = yield from self._find(start, ["<|message|>"])
-            header = self._plain(start, end)
-            if recipient(header):
-                self._at = start
-                end, found = yield from self._find(end, [CHANNELS.closer])
-                calls = self._calls and self._parsed(self._calls, start, end)
-                if not (calls and self._give_calls(calls, start)):
+            end, found = yield from cursor.find(start, ["<|message|>"])
+            header = cursor.plain(start, end)
+            if recipient := _RECIPIENT.search(header):
+                self._at, self.before_answer = start, False
+                if self._call_form and found:
+                    reader = CallReader(cursor, self._call_form, self._tools, start)
+                    reading = reader.read_addressed(recipient[1], end + len(found), CHANNELS.closer)
+                    yield from self._give_while(reader, reading)
+                end, found = yield from cursor.find(max(end, self._at), [CHANNELS.closer])
+                if self._at == start:
                     self._give("content", end)
                 self._at = end + len(found)
             elif found and _HEADER.fullmatch(header):
-                self._at = end + len(found)
+                self._at, self.before_answer = end + len(found), False
                 kind: Kind = "reasoning" if "analysis" in header else "content"
                 self.answering |= kind == "content"
                 yield from self._block(kind, CHANNELS.closer)
@@ -136,120 +159,104 @@ class ReplyParser:
             else:
                 self._give("content", end)
 
-    def _block(self, kind: Kind, closer: str) -> Parsing[None]:
-        """Gives the text up to `closer`, and moves past that."""
+    def _block(self, kind: Kind, closer: str, form: CallForm | None = None) -> Parsing[None]:
+        """Gives the text up to `closer`, and moves past that. Calls in `form` count if they end the reply."""
         if kind == "reasoning":
-            self.thinking = self.reasoned = True
+            self.thinking = self.reasoned = self.before_answer = True
             yield from self._skip(None)
-        end, found = yield from self._find(self._at, [closer], kind)
-        self._give(kind, self._before_space(end) if found else end)
+        search = self._at
+        while True:
+            end, found = yield from self._find(search, [closer, form.opener if form else ""], kind)
+            self._give(kind, self._before_space(end) if found else end)
+            if not form or found != form.opener:
+                break
+            if (yield from self._read_last_calls(form, end, closer)):
+                return
+            # The block's closer may lie within what was read, if that was a call that broke off.
+            inner = self._cursor.text.find(self._form.flagged(closer), end, self._cursor.at)
+            search = inner if inner >= 0 else max(self._cursor.at, end + len(found))
         self._at, self.thinking = end + len(found), self.thinking and not found
 
-    def _read_calls(self, form: CallForm, opener: int, start: int) -> Parsing[bool]:
-        """Gives the calls whose text begins at `start`. If they are malformed it gives nothing."""
-        search = start
-        for _ in range(MAX_QUOTED_MARKERS):
-            end, found = yield from self._find(search, [form.opener, form.closer])
-            if calls := self._parsed(form, start, end):
-                break
-            if not found or not form.inside_value(self._plain(start, end)):
-                return False
-            search = end + len(found)
-        else:
-            return False
-        if form.closer:
-            if self._text[start + calls[-1].end : end].strip() or not (found or self._ended):
-                return False
-            calls[-1] = calls[-1]._replace(end=end - start + len(found) * (found == form.closer))
-        calls[0] = calls[0]._replace(start=opener - start)
-        if not self._give_calls(calls, start):
-            return False
-        # Space after a call stays only where it parts two stretches of content.
-        following, _ = yield from self._peek(self._at)
-        if not self.answering or following == len(self._text):
-            self._at = following
-        return True
+    def _read_calls(self, form: CallForm, start: int) -> Parsing[None]:
+        """Gives the calls that begin at `start`, as far as they are well formed."""
+        reader, given = CallReader(self._cursor, form, self._tools, start), len(self._calls)
+        yield from self._give_while(reader, reader.read())
+        if len(self._calls) > given:
+            # Space after a call stays only where it parts two stretches of content.
+            following, _ = yield from self._cursor.peek(self._at)
+            if not self.answering or following == self.length:
+                self._at = following
 
-    def _parsed(self, form: CallForm, start: int, end: int) -> list[WrittenCall]:
-        try:
-            return form.read(self._plain(start, end), self._tools)
-        except (ValueError, RecursionError, InvalidRequest):
-            return []
+    def _read_last_calls(self, form: CallForm, start: int, closer: str = "") -> Parsing[bool]:
+        """Gives the calls at `start` only if the reply ends with them, or with them and `closer`.
 
-    def _find(self, start: int, markers: list[str], kind: Kind | None = None) -> Parsing[tuple[int, str]]:
-        """The first of `markers` and its place, or the text's end. Meanwhile it gives text as `kind`."""
-        flagged = {self._flagged(marker): marker for marker in markers if marker}
-        while True:
-            if found := [
-                (at, flagged[each]) for each in flagged if (at := self._text.find(each, start)) >= 0
-            ]:
-                return min(found)
-            if self._final:
-                return len(self._text), ""
-            unsure = max((overlap(self._text, each) for each in flagged), default=0)
-            start = max(start, len(self._text) - unsure)
-            if kind:
-                self._give(kind, self._before_space(start) if flagged else start)
-            yield
+        That is what tells a call from a quoted example, where it has no markers or stands in the reasoning.
+        """
+        cursor, given = self._cursor, len(self._calls)
+        reader = CallReader(cursor, form, self._tools, start)
+        with contextlib.suppress(Malformed):
+            yield from reader.read()
+            while (yield from cursor.sees(form.opener, "```json")):
+                yield from reader.read()
+            yield from cursor.take(closer)
+            if (yield from cursor.comes()):
+                self._give_calls(reader)
+        if called := len(self._calls) > given:
+            self._at = self._at if reader.calls else self.length
+        return called
 
-    def _peek(self, start: int, *markers: str) -> Parsing[tuple[int, str]]:
-        """Where the text goes on after any space at `start`, and which of `markers` stands there."""
-        flagged = {self._flagged(marker): marker for marker in markers}
-        while True:
-            while self._text[start : start + 1].isspace():
-                start += 1
-            for each, marker in flagged.items():
-                if self._text.startswith(each, start):
-                    return start, marker
-            unsure = start == len(self._text) or any(
-                each.startswith(self._text[start : start + len(each)]) for each in flagged
-            )
-            if self._final or not unsure:
-                return start, ""
-            yield
+    def _give_while(self, reader: CallReader, reading: Parsing[None]) -> Parsing[None]:
+        self._reader = reader
+        with contextlib.suppress(Malformed):
+            yield from reading
+        self._give_calls(reader)
+        self._reader = None
+
+    def _give_calls(self, reader: CallReader) -> None:
+        """Gives what is new of the arguments of the reader's calls, and each call that is whole."""
+        while reader.calls:
+            written = reader.calls[0]
+            if self._announced is None or self._announced[0] is not written:
+                if (new_id := self._identify(written, self._calls)) is None:
+                    return
+                self._announced = written, new_id, 0
+            _, call_id, count = self._announced
+            if text := "".join(written.pieces[count:]):
+                self._pieces.append(CallPiece(call_id, written.name, text))
+            self._announced = written, call_id, len(written.pieces)
+            if written.arguments is None:
+                return
+            self._calls.append(call := ToolCall(call_id, written.name, written.arguments))
+            text, self._at = self._cursor.plain(written.start, written.end), written.end
+            self._parts.append(Part("tool_call", text, written.start, call))
+            reader.calls.popleft()
+
+    def _find(self, start: int, markers: list[str], kind: Kind) -> Parsing[tuple[int, str]]:
+        """As the cursor's `find`. Meanwhile it gives the text as `kind`, but for space before a marker."""
+        give = partial(self._give, kind)
+        passed = (lambda end: give(self._before_space(end))) if markers else give
+        return self._cursor.find(start, markers, passed)
 
     def _skip(self, characters: str | None) -> Parsing[None]:
         while True:
-            self._at = len(self._text) - len(self._text[self._at :].lstrip(characters))
-            if self._final or self._at < len(self._text):
+            self._at = self.length - len(self._cursor.text[self._at :].lstrip(characters))
+            if self._cursor.final or self._at < self.length:
                 return
             yield
 
     def _give(self, kind: Kind, end: int) -> None:
         if end > self._at:
-            self._parts.append(Part(kind, self._plain(self._at, end), self._at))
+            self._parts.append(Part(kind, self._cursor.plain(self._at, end), self._at))
             self._at, self.answering = end, self.answering or kind == "content"
 
-    def _give_calls(self, calls: list[WrittenCall], offset: int) -> bool:
-        given = False
-        for written in calls:
-            if (call := self._identify(written)) is None:
-                break
-            start, self._at, given = offset + written.start, offset + written.end, True
-            self._parts.append(Part("tool_call", self._plain(start, self._at), start, call))
-        return given
-
     def _before_space(self, end: int) -> int:
-        return self._at + len(self._text[self._at : end].rstrip())
-
-    def _plain(self, start: int, end: int) -> str:
-        text = self._text[start:end]
-        return text.translate(_UNFLAG) if self._form.markers else text
-
-    def _flagged(self, markup: str) -> str:
-        return "".join(
-            part if isinstance(part, str) else self._marker(part) for part in self._form.split(markup)
-        )
-
-    def _marker(self, token: int) -> str:
-        name: str = self._form.markers[token]
-        return name[0].translate(_FLAG) + name[1:]
+        return self._at + len(self._cursor.text[self._at : end].rstrip())
 
     def _decode(self, tokens: Sequence[int]) -> str:
         tokenizer, texts = self._form.tokenizer, []
         for token in tokens:
             if token in self._form.markers:
-                texts += [self._utf8.decode(b"", final=True), self._marker(token)]
+                texts += [self._utf8.decode(b"", final=True), flagged(self._form.markers[token])]
             elif token not in tokenizer.control_ids:
                 piece = tokenizer.opening_piece(token) if self._opening else tokenizer.piece(token)
                 texts.append(self._utf8.decode(piece))

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from kvactors._base.chat_messages import calls_of
 from kvactors.history.transcript import Entry, Transcript
 from kvactors.options import Options
-from kvactors.parsers.call_forms import WrittenCall
+from kvactors.parsers.call_reader import WrittenCall
 from kvactors.parsers.offered_tools import offered_tools
 from kvactors.parsers.reply_format import ReplyFormat
 from kvactors.parsers.reply_parser import ReplyParser
@@ -31,7 +31,6 @@ class ReplyReader:
         """Without `options`, it finds no calls but those that the message has."""
         self._log, self._index, entry = log, index % len(log.entries), log.entries[index]
         self._known = list(tool_calls_of(entry))
-        self.calls: list[ToolCall] = []
         tools = offered_tools(options) if options and options.tool_choice != "none" else {}
         self._most = 0 if not (options and tools) else math.inf if options.parallel_tool_calls else 1
         tools = {call.name: {} for call in self._known} | dict(tools)
@@ -40,28 +39,30 @@ class ReplyReader:
         self._history: tuple[bytes, set[str]] | None = None
 
     def read(self, tokens: Sequence[int], *, ended: bool) -> list[Part]:
-        """The parts of the whole message, whose content is `tokens`."""
+        """Returns the parts of the whole message, whose content is `tokens`."""
         parts: list[Part] = []
+        known = iter(self._known)
         for part in (*self.parser.feed(tokens), *self.parser.finish(ended=ended)):
-            if parts and (last := parts[-1]).kind == part.kind != "tool_call" and last.end == part.start:
+            # A known call keeps its arguments, whose types may have come from a schema that is gone.
+            if part.call and (call := next(known, None)) and call.name == part.call.name:
+                parts.append(replace(part, call=call))
+            elif parts and (last := parts[-1]).kind == part.kind != "tool_call" and last.end == part.start:
                 parts[-1] = replace(last, text=last.text + part.text)
             else:
                 parts.append(part)
         return parts
 
-    def _identify(self, written: WrittenCall) -> ToolCall | None:
-        number = len(self.calls)
-        known = self._known[number] if number < len(self._known) else None
-        if known and known.name == written.name:
-            self.calls.append(known)
-        elif number < self._most:
-            self.calls.append(ToolCall(self._new_id(written), written.name, written.arguments))
-        else:
-            return None
-        return self.calls[-1]
+    def _identify(self, written: WrittenCall, before: Sequence[ToolCall]) -> str | None:
+        number = len(before)
+        if number < len(self._known) and self._known[number].name == written.name:
+            return self._known[number].id
+        return self._new_id(written, before) if number < self._most else None
 
-    def _new_id(self, written: WrittenCall) -> str:
-        """The model's own, if it is fit for use. Otherwise a digest, so that a seeded run repeats its ids."""
+    def _new_id(self, written: WrittenCall, before: Sequence[ToolCall]) -> str:
+        """Returns the model's own id, if it is fit for use. Otherwise a digest, so that a seeded run repeats.
+
+        The digest leaves out the arguments, as a stream needs the id before they are written.
+        """
         if self._history is None:
             earlier = self._log.entries[: self._index]
             messages = msgspec.msgpack.encode(
@@ -71,18 +72,18 @@ class ReplyReader:
             self._history = hashlib.blake2b(messages).digest(), ids
         history, taken = self._history
         if (
-            isinstance(written.id, str)
-            and re.fullmatch(f"[{_ID_CHARACTERS}]{{{_ID_LENGTH}}}", written.id)
-            and written.id not in taken | {call.id for call in self.calls}
+            isinstance(written.written_id, str)
+            and re.fullmatch(f"[{_ID_CHARACTERS}]{{{_ID_LENGTH}}}", written.written_id)
+            and written.written_id not in taken | {call.id for call in before}
         ):
-            return written.id
-        data = msgspec.msgpack.encode([history, len(self.calls), written.name, written.arguments])
+            return written.written_id
+        data = msgspec.msgpack.encode([history, written.start, written.name])
         digest_bytes = hashlib.blake2b(data, digest_size=_ID_LENGTH).digest()
         return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest_bytes)
 
 
 class DeltaReader:
-    """Gives deltas their parts. They continue the reply that is open in `prompt`, from its prefill on."""
+    """Adds content, reasoning and calls to the deltas that continue the reply that is open in `prompt`."""
 
     def __init__(self, form: ReplyFormat, prompt: Transcript, options: Options) -> None:
         reader = ReplyReader(form, prompt, options)
@@ -92,7 +93,7 @@ class DeltaReader:
         self._prefill = options.prefill or ""
         self._waiting = [] if form.plain else reader.parser.feed(prompt.tokens[prompt.reply_start :])
         self._start = reader.parser.length - len(self._prefill)
-        """Text before it was given by an earlier call. Calls are given again, as none has a result yet."""
+        """An earlier `generate` gave the text before it. Calls come again, as none has a result yet."""
         self._finished = False
 
     def read(self, delta: Delta) -> Delta:
@@ -102,43 +103,39 @@ class DeltaReader:
         thinking = self._parser.thinking
         parts = self._parser.feed(delta.tokens)
         self.reasoning_tokens += len(delta.tokens) * (thinking or self._parser.thinking)
-        return self._with(Delta(text, delta.tokens, delta.logprobs), parts)
+        return self._with(Delta(text, delta.tokens, delta.logprobs), parts, self._parser)
 
     def finish(self, last: list[Delta], *, ended: bool) -> list[Delta]:
-        """`last`, the last deltas that were read, with all that was still held back."""
+        """Returns `last`, the last deltas that were read, with all that the parser still held back."""
         if self._finished:
             return last
         self._finished, nothing = True, Delta("", [])
         *others, final = last or [self.read(nothing)]
         if self._parser is not None:
-            final = self._with(final, self._parser.finish(ended=ended))
+            final = self._with(final, self._parser.finish(ended=ended), self._parser)
         return others if final == nothing else [*others, final]
 
     def again(self, deltas: list[Delta]) -> list[Delta]:
-        """The start of what another reader has read, as a reply that was cut off there."""
+        """Reads the first of another reader's deltas anew, as a reply that was cut off after them."""
         self._prefill = ""
         return self.finish([self.read(delta) for delta in deltas], ended=False) if deltas else []
 
-    def _with(self, delta: Delta, parts: list[Part]) -> Delta:
+    def _with(self, delta: Delta, parts: list[Part], parser: ReplyParser) -> Delta:
         parts, self._waiting = [*self._waiting, *parts], []
         return replace(
             delta,
             content=delta.content + joined(parts, "content", self._start),
             reasoning=delta.reasoning + joined(parts, "reasoning", self._start),
             tool_calls=[*delta.tool_calls, *(part.call for part in parts if part.call)],
+            call_pieces=[*delta.call_pieces, *parser.take_pieces()],
         )
 
 
 def joined(parts: Iterable[Part], kind: str, start: int = 0) -> str:
-    """The text of those of one kind, from offset `start` on."""
+    """Returns the text of the parts of one kind, from offset `start` on."""
     return "".join(part.text[max(0, start - part.start) :] for part in parts if part.kind == kind)
 
 
 def tool_calls_of(entry: Entry) -> Iterator[ToolCall]:
     for call in calls_of(entry.fields):
-        arguments = deepcopy(call["function"].get("arguments"))
-        yield ToolCall(
-            str(call.get("id", "")),
-            call["function"]["name"],
-            arguments if isinstance(arguments, dict) else {},
-        )
+        yield ToolCall(call.get("id", ""), call["function"]["name"], deepcopy(call["function"]["arguments"]))

@@ -1,20 +1,19 @@
 """Which tokens a constrained reply may take next. Its reasoning is free; grammars hold what follows."""
 
 from collections.abc import Sequence
+from string import Template
 from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from kvactors.errors import InvalidRequest
 from kvactors.kvcache.base import Tokens
+from kvactors.parsers.call_forms import Tools
 from kvactors.parsers.reply_format import ReplyFormat
 from kvactors.parsers.reply_parser import ReplyParser
+from kvactors.sampling.sampler import TokenMask
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-Mask = NDArray[np.bool_]
 MAX_RESERVE = 1024
 """Reasoning is closed by force when this many tokens are left, or half of those that the reply had."""
 
@@ -28,8 +27,12 @@ class Rules(NamedTuple):
     """Whether the model may open a reasoning block by itself."""
     whole: bool = False
     """Whether `answer` covers the reasoning too."""
+    lazy: bool = False
+    """Whether the reply is free until a call begins. From there on, `calls` holds it."""
     trigger: int | None = None
-    """If given, the reply is free until it writes this token, with which `calls` begins."""
+    """The token with which a call begins, if the form has one."""
+    watched: Tools | None = None
+    """The tools whose calls are also noticed without the trigger, where their arguments begin."""
     forbidden: int | None = None
 
 
@@ -49,15 +52,14 @@ class _Path:
     def __init__(self, fixed: Sequence[int], matcher: "LLMatcher | None" = None) -> None:
         self.fixed, self.matcher = list(fixed), matcher and matcher.deep_copy()
 
-    def allow(self, allowed: Mask) -> None:
-        if self.fixed:
-            allowed[self.fixed[0]] = True
-        elif self.matcher:
-            words = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
-            if self.matcher.is_error():
-                problem = self.matcher.get_error()[:500]
-                raise InvalidRequest(f"The schema or regex cannot be followed: {problem}")
-            allowed |= np.unpackbits(words, count=len(allowed), bitorder="little").view(np.bool_)
+    def allowed(self) -> int:
+        """Returns a bit for each token that may come next. Unlike an array, an int keeps the GIL."""
+        if self.fixed or not self.matcher:
+            return 1 << self.fixed[0] if self.fixed else 0
+        bits = int.from_bytes(self.matcher.compute_bitmask(), "little")
+        if self.matcher.is_error():
+            raise InvalidRequest(f"The schema or regex cannot be followed: {self.matcher.get_error()[:500]}")
+        return bits
 
     def follow(self, tokens: Tokens) -> bool:
         """Takes `tokens`, if they fit."""
@@ -74,16 +76,16 @@ class Constraint:
     def __init__(
         self, rules: Rules, form: ReplyFormat, eos: Sequence[int], vocab_size: int, opened: Opened
     ) -> None:
-        """It picks up after what is written, if that fits the rules; else it starts afresh."""
+        """Picks up after what the reply has written, if that fits the rules, and else starts afresh."""
         lead, written, room = opened
         form = ReplyFormat(form.tokenizer, chat=False) if rules.whole else form
         self._rules, self._form, self._eos, self._room = rules, form, list(eos), room
         self._vocab_size = vocab_size
         self._reserve = min(room // 2, MAX_RESERVE)
-        self._parser, self._paths = ReplyParser(form, lead), list[_Path]()
+        self._parser, self._paths = ReplyParser(form, lead, rules.watched), list[_Path]()
         self._answer_is_open = self._parser.answering
-        self._waiting = rules.trigger is not None
-        self._strict = bool(rules.answer or rules.calls) and not self._waiting
+        self._waiting = rules.lazy
+        self._holds_answer = bool(rules.answer or rules.calls) and not self._waiting
         start = 0
         for index, token in enumerate(written):
             start = index + 1 if self._closes_reasoning(token) else start
@@ -92,27 +94,27 @@ class Constraint:
         if not self._parser.thinking:
             self._resume(list(written[start:]), after_reasoning=start > 0)
 
-    def banned(self) -> Mask | None:
+    def banned(self) -> TokenMask | None:
         reasoning, forbidden = self._form.reasoning, self._rules.forbidden
-        thinking = self._strict and self._parser.thinking
+        thinking = self._holds_answer and self._parser.thinking
         if reasoning and thinking and not self._paths and self._room <= self._reserve:
             self._paths = [_Path(self._form.encode(reasoning.closer))]
         if not self._paths and not thinking and forbidden is None:
             return None
-        allowed = np.full(self._vocab_size, not self._paths)
+        everything, allowed = (1 << self._vocab_size) - 1, 0
         for path in self._paths:
-            path.allow(allowed)
-        if thinking:
-            allowed[self._eos] = False
-        if forbidden is not None and not self._paths:
-            allowed[forbidden] = False
-        return ~allowed
+            allowed |= path.allowed()
+        if not self._paths:
+            allowed = everything if forbidden is None else everything & ~(1 << forbidden)
+        for token in self._eos if thinking else ():
+            allowed &= ~(1 << token)
+        return TokenMask((allowed & everything).to_bytes((self._vocab_size + 7) // 8, "little"))
 
     def accept(self, token: int) -> None:
         self._room -= 1
         thinking = self._parser.thinking
         if self._closes_reasoning(token):
-            self._paths = self._fresh(after_reasoning=True) if self._strict else []
+            self._paths = self._fresh(after_reasoning=True) if self._holds_answer else []
         elif self._parser.thinking and not thinking:
             self._paths = []
         elif self._waiting and not thinking:
@@ -130,12 +132,12 @@ class Constraint:
         return thinking and not self._parser.thinking
 
     def _resume(self, written: list[int], *, after_reasoning: bool) -> None:
-        """`written` is what follows any reasoning."""
+        """Finds the paths that fit `written`, the tokens that follow any reasoning."""
         rules, form, parser = self._rules, self._form, self._parser
-        if not self._strict:
-            if rules.trigger is not None and rules.trigger in written:
+        if not self._holds_answer:
+            if self._waiting and (begun := self._begun_call(written)):
                 call, self._waiting = _Path([], rules.calls), False
-                self._paths = [call] * call.follow(written[written.index(rules.trigger) :])
+                self._paths = [call] * call.follow(begun)
             return
         paths = self._fresh(after_reasoning=after_reasoning)
         if form.reasoning and rules.may_reason and not (parser.reasoned or parser.answering):
@@ -145,6 +147,17 @@ class Constraint:
         if not self._paths:
             self._answer_is_open = parser.answering
             self._paths = self._fresh(after_reasoning=False)
+
+    def _begun_call(self, written: list[int]) -> list[int]:
+        """Returns the start of a call that has begun in `written`, in tokens that the grammar knows."""
+        form, trigger = self._form, self._rules.trigger
+        if trigger is not None and trigger in written:
+            return written[written.index(trigger) :]
+        name, arguments = self._parser.open_call or ("", "")
+        if not (form.calls and arguments and name in (self._rules.watched or ())):
+            return []
+        head = Template(form.calls.layout.partition("$arguments")[0]).substitute(name=name, id="0" * 9)
+        return form.encode(form.calls.brackets[0] + head) + form.tokenizer.spell(arguments.encode())
 
     def _fresh(self, *, after_reasoning: bool) -> list[_Path]:
         form, rules, paths = self._form, self._rules, []

@@ -1,6 +1,6 @@
 """Restates a schema that was derived from a type in the keywords that llguidance can enforce.
 
-A schema that a caller wrote is never rewritten: what cannot be enforced in it is refused.
+A schema that a caller wrote goes through `simplify` instead.
 """
 
 import re
@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator
 from kvactors.schemas.queries import Schema
 
 FORMATS = frozenset(("date-time", "date", "time", "uuid", "email", "hostname", "ipv4", "ipv6", "uri"))
-"""Those that llguidance knows."""
+"""The formats that llguidance knows."""
 _LEAP_YEAR = "(?:[1-9][0-9](?:0[48]|[2468][048]|[13579][26])|(?:[2468][048]|[13579][26])00)"
 _DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
 _DATE = f"(?:[1-9][0-9]{{3}}-{_DAY}|{_LEAP_YEAR}-02-29)"
@@ -35,7 +35,7 @@ _PATTERNS = {
 
 
 def subschemas(schema: Schema) -> Iterator[Schema]:
-    """It and every schema in it, each before its parts."""
+    """Yields `schema` and every schema in it, each before its parts."""
     yield schema
     inside = [schema.get("items"), schema.get("additionalProperties")]
     for keyword in ("anyOf", "oneOf", "allOf", "prefixItems"):
@@ -57,7 +57,7 @@ def restate(schema: Schema, *, readable: Container[str] = ()) -> None:
             for member in part.get("anyOf", ()):
                 required = _followed(member, schema).setdefault("required", [])
                 required += [tag] * (tag not in required)
-        if names := _key_pattern(_followed(part.pop("propertyNames", {}), schema)):
+        if names := key_pattern(_followed(part.pop("propertyNames", {}), schema)):
             part["patternProperties"] = {names: part.get("additionalProperties", True)}
         if "patternProperties" in part:
             part["additionalProperties"] = False
@@ -74,15 +74,16 @@ def _followed(part: Schema, root: Schema) -> Schema:
     return definition
 
 
-def _key_pattern(keys: Schema) -> str | None:
-    if "enum" in keys or "const" in keys:
-        names = keys["enum"] if "enum" in keys else [keys["const"]]
+def key_pattern(keys: Schema) -> str | None:
+    """Returns the pattern of the keys that a `propertyNames` admits, if there is one."""
+    if isinstance(keys.get("enum"), list) or "const" in keys:
+        names = [keys["const"]] if "const" in keys else keys["enum"]
         escaped = (re.sub(r"[\\^$.|?*+()[\]{}]", r"\\\g<0>", str(name)) for name in names)
         return f"^(?:{'|'.join(escaped)})$"
     if keys.get("type") == "integer":
         return "^(?:0|-?[1-9][0-9]{0,17})$"
-    if keys.get("format") in _PATTERNS:
+    if str(keys.get("format")) in _PATTERNS:
         return f"^{_PATTERNS[keys['format']]}$"
     if "pattern" not in keys and ("minLength" in keys or "maxLength" in keys):
         return f"^.{{{keys.get('minLength', 0)},{keys.get('maxLength', '')}}}$"
-    return keys.get("pattern")
+    return pattern if isinstance(pattern := keys.get("pattern"), str) else None

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from kvactors._base.notices import log_once
 from kvactors.errors import InvalidRequest
 from kvactors.schemas.functions import describe
 
@@ -15,7 +16,10 @@ _PARAMETERS = ("parameters", "input_schema", "inputSchema")
 
 
 def as_tools(given: Any) -> list[dict[str, Any]] | None:
-    """Each as {"type": "function", "function": {"name": ..., "parameters": ...}}. None if there are none."""
+    """Returns each tool as {"type": "function", "function": {"name": ..., "parameters": ...}}, or None.
+
+    A provider's built-in tools, such as web search, are left out.
+    """
     if given is None:
         return None
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
@@ -24,7 +28,8 @@ def as_tools(given: Any) -> list[dict[str, Any]] | None:
     for index, each in enumerate(given):
         if index == MAX_TOOLS:
             raise InvalidRequest(f"There are more than the limit of {MAX_TOOLS:,} tools.")
-        function = _function(each, index)
+        if (function := _function(each, index)) is None:
+            continue
         name = function.get("name")
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise InvalidRequest(
@@ -42,7 +47,7 @@ def as_tools(given: Any) -> list[dict[str, Any]] | None:
 
 
 def as_tool_choice(given: Any) -> Any:
-    """A mode or a tool's name."""
+    """Returns a mode or a tool's name."""
     match given:
         case None:
             return "auto"
@@ -73,22 +78,23 @@ def check_tool_choice(choice: str, names: Collection[str]) -> None:
         )
 
 
-def _function(tool: Any, index: int) -> dict[str, Any]:
-    """Keys keep their order, since templates write them into the prompt as they come."""
+def _function(tool: Any, index: int) -> dict[str, Any] | None:
+    """A tool's keys keep their order, since templates write them into the prompt as they come."""
     if callable(tool):
         return describe(tool)
     if hasattr(tool, "model_dump"):  # An SDK's object
         tool = tool.model_dump(exclude_none=True)
     if not isinstance(tool, Mapping):
         raise InvalidRequest(f"Tool {index} must be a function or a dict, not a {type(tool).__name__}.")
-    if tool.get("type", "function") != "function":
-        raise InvalidRequest(f"Tool {index} has the type {tool['type']!r:.80}; only 'function' is supported.")
+    if (kind := tool.get("type") or "function") != "function" and "input_schema" not in tool:
+        log_once(f"Tools of the type {kind!r:.80} are left out, as kvactors offers only functions.")
+        return None
     if not isinstance(given := tool.get("function", tool), Mapping):
         raise InvalidRequest(f"`function` in tool {index} must be a dict with its name and parameters.")
     function = {
         "parameters" if key in _PARAMETERS else key: value
         for key, value in given.items()
-        if value is not None and key != "type"
+        if value is not None and key not in ("type", "cache_control")
     }
     if "parameters" not in function and (odd := [k for k, v in function.items() if isinstance(v, Mapping)]):
         raise InvalidRequest(f"Tool {index} has {odd[0]!r:.80}. Its schema belongs under 'parameters'.")

@@ -1,27 +1,30 @@
-"""Keeping a marker that was pasted into content apart from one that the template wrote.
+"""Keeps a marker that was pasted into content apart from one that the template wrote.
 
 Content is escaped before it is rendered, so each marker in the rendered text is the template's.
 """
 
 import re
 import secrets
-from collections.abc import Mapping
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kvactors.tokenizer.tokenizer import Tokenizer
 
 
 def sentinel() -> str:
-    """A string that no text holds. It is digits, as they pass through `tojson`, `upper` and `repr`."""
+    """Returns a string that no text holds. Its digits pass through `tojson`, `upper` and `repr`."""
     return str(10**23 + secrets.randbelow(9 * 10**23))
 
 
+_CHUNK = 2**15
+"""Characters to tokenize at a time. The tokenizer takes hundreds of bytes for each while it works."""
 _ESCAPE = sentinel()
 _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-fA-F]+?){_ESCAPE}")
 
 
 def escape(value: Any, tokenizer: Tokenizer) -> Any:
-    """Plain data with the markers in all its strings hidden."""
+    """Returns plain data with the markers in all its strings hidden."""
     if isinstance(value, str):
         return tokenizer.marker_pattern.sub(lambda m: _ESCAPE + m[0].encode().hex() + _ESCAPE, value)
     if isinstance(value, Mapping):
@@ -33,19 +36,46 @@ def unescape(text: str) -> str:
     return _ESCAPED.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
 
 
-def encode_escaped(text: str, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The ids of escaped text, and the offset at which each ends once `text` is unescaped."""
-    if _ESCAPE not in text:
-        return tokenizer.encode_with_ends(text)
-    tokens, ends, offset = [], [], 0
-    for index, part in enumerate(re.split(f"({tokenizer.marker_pattern.pattern})", text)):
-        part = unescape(part)
-        ids, part_ends = tokenizer.encode_with_ends(part, controls=index % 2 == 1)
-        if index % 2 == 0 and not tokenizer.marker_ids.isdisjoint(ids):
-            # Some vocabularies list their markers as ordinary pieces too.
-            ids = tokenizer.spell(part.encode())
-            part_ends = [len(part) * (n + 1) // len(ids) for n in range(len(ids))]
+def encode_escaped(text: str, tokenizer: Tokenizer) -> tuple[list[int], Sequence[int]]:
+    """Returns the ids of escaped text, and the offset at which each ends once `text` is unescaped."""
+    tokens, ends, offset = list[int](), array("q"), 0
+    for chunk in _chunks(text, tokenizer):
+        plain = unescape(chunk)
+        ids, chunk_ends = tokenizer.encode_with_ends(plain) if plain == chunk else _spelled(chunk, tokenizer)
         tokens += ids
-        ends += [offset + end for end in part_ends]
-        offset += len(part)
+        ends.extend(offset + end for end in chunk_ends)
+        offset += len(plain)
     return tokens, ends
+
+
+def _chunks(text: str, tokenizer: Tokenizer) -> Iterator[str]:
+    """Splits `text` before markers, which no token spans. A chunk with escapes has at most one marker."""
+    start = previous = 0
+    cuts = (match.start() for match in tokenizer.marker_pattern.finditer(text))
+    for cut in (*cuts, len(text)) if len(text) > _CHUNK or _ESCAPE in text else ():
+        if _ESCAPE in text[previous:cut]:
+            yield from filter(None, [text[start:previous], text[previous:cut]])
+            start = cut
+        elif (
+            cut - start > _CHUNK and not text[cut - 1].isspace()
+        ):  # A marker may swallow the space before it.
+            yield text[start:cut]
+            start = cut
+        previous = cut
+    yield text[start:]
+
+
+def _spelled(chunk: str, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Encodes a chunk of which only the start may be a marker. The markers escaped in the rest are text."""
+    marker = match[0] if (match := tokenizer.marker_pattern.match(chunk)) else ""
+    whole, head = unescape(chunk), [tokenizer.markers[marker]] if marker else []
+    rest = whole.removeprefix(marker)
+    if marker and tokenizer.encode(marker + " \n") == head:  # Phi-3's markers swallow the space after them.
+        rest = rest.lstrip()
+    ids, ends = tokenizer.encode_with_ends(rest, controls=False)
+    if not tokenizer.marker_ids.isdisjoint(ids):
+        # Some vocabularies list their markers as ordinary pieces too.
+        ids = tokenizer.spell(rest.encode())
+        ends = [len(rest) * (n + 1) // len(ids) for n in range(len(ids))]
+    start = len(whole) - len(rest)
+    return [*head, *ids], [*[start] * len(head), *(start + end for end in ends)]

@@ -15,6 +15,24 @@ _SOUGHT, _QUESTION = sentinel(), sentinel()
 _USER = {"role": "user", "content": _QUESTION}
 _ANSWER = {"role": "assistant", "content": "b"}
 _RESULT = {"role": "tool", "content": "c"}
+_LEADS_TO = {
+    "start": (),
+    "system": ("system",),
+    "user": ("user",),
+    "assistant": ("user", "assistant"),
+    "call": ("user", "call"),
+    "tool": ("user", "call", "tool"),
+}
+"""The shortest usual history that ends in each kind of message."""
+_FOLLOWS = {
+    "system": ("user",),
+    "user": (),
+    "assistant": ("user",),
+    "call": ("tool", "assistant", "user"),
+    "tool": ("assistant", "user"),
+}
+"""What usually follows each kind, up to the next question."""
+_TOOL = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
 
 
 def _calling(*names: str, call_id: str = "abcdefghi", arguments: Any = None, **fields: Any) -> ChatMessage:
@@ -24,8 +42,11 @@ def _calling(*names: str, call_id: str = "abcdefghi", arguments: Any = None, **f
 
 
 class TemplateFeatures:
+    """Each probe runs when it is first needed. "Shows" means that a text reaches the rendered prompt."""
+
     def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
         self._template, self._tokenizer = template, tokenizer
+        self._allowed: dict[tuple[str, str, bool], bool] = {}
         form = ReplyFormat(tokenizer)
         self.call_form = form.calls
         self.thinking = form.reasoning if form.reasoning and form.reasoning is not CHANNELS else THINK
@@ -37,14 +58,39 @@ class TemplateFeatures:
         self.end_of_turn = self.closing(self._text([_USER, _ANSWER | {"content": _SOUGHT}], after=_SOUGHT))
 
     def closing(self, text: str) -> str:
-        """The start of `text` that ends the message before it: up to a control marker, with its spaces."""
+        """Returns the start of `text` that ends the last message: up to a control marker and its spaces."""
         marker = self._tokenizer.control_pattern.search(text)
         return text[: len(text) - len(text[marker.end() :].lstrip())] if marker else ""
 
     def heads(self, variables: Mapping[str, Any]) -> tuple[str, str]:
-        """What follows a user's content: before a reply to be written, and before a given one's content."""
+        """Returns the text from a question up to a new reply, and that up to a given reply's content."""
         given = self._text([_USER, _ANSWER | {"content": _SOUGHT}], variables=variables, after=_QUESTION)
         return self._text([_USER], reply=True, variables=variables, after=_QUESTION), given.split(_SOUGHT)[0]
+
+    def allows(self, before: str, kind: str, has_tools: bool) -> bool:
+        """Whether a message of `kind` may follow one of the kind `before`, with both of them shown."""
+        if (key := (before, kind, has_tools)) not in self._allowed:
+            kinds = [*_LEADS_TO[before], kind, *_FOLLOWS[kind]]
+            self._allowed[key] = before == kind == "tool" or self._shows_all(kinds, has_tools)
+        return self._allowed[key]
+
+    @cached_property
+    def takes_later_system(self) -> bool:
+        """Whether a system message may stand anywhere, without pushing out the first."""
+        return all(
+            self._shows_all(["system", *_LEADS_TO[before], "system", *after], False)
+            for before in ("user", "assistant")
+            for after in (["user"], ["assistant", "user"])
+        )
+
+    @cached_property
+    def needs_question(self) -> bool:
+        """Whether it refuses a history that has no user's message, or shows no system prompt in one."""
+        return not self._shows_all(["system"], False) or not self._text([_ANSWER])
+
+    @cached_property
+    def takes_empty_reply(self) -> bool:
+        return bool(self._text([_USER, _ANSWER | {"content": ""}, _USER]))
 
     @cached_property
     def reply_header(self) -> str:
@@ -59,8 +105,10 @@ class TemplateFeatures:
 
     @cached_property
     def call_shape(self) -> tuple[str | None, bool] | None:
-        """The content of a message that only calls, and whether arguments are JSON text. None if no shape
-        makes it show a call."""
+        """The content that a message needs if it only calls, and whether arguments must be JSON text.
+
+        None if the template shows no call in any shape.
+        """
         for content, as_text in (("", False), ("", True), (None, False), (None, True)):
             if self._shows([_USER, _calling(_SOUGHT, arguments=as_text and '{"a": 1}', content=content)]):
                 return content, as_text
@@ -79,7 +127,7 @@ class TemplateFeatures:
 
     @cached_property
     def tells_results_apart(self) -> bool:
-        """Whether it shows which call a result answers, other than by its place."""
+        """Whether the template shows which call a result answers, other than by its place."""
         calls = [*_calling("f")["tool_calls"], *_calling("g", call_id="jklmnopqr")["tool_calls"]]
         asked = [_USER, _calling(tool_calls=calls)]
         first, second = (self._text([*asked, _RESULT | {"tool_call_id": call["id"]}]) for call in calls)
@@ -102,6 +150,12 @@ class TemplateFeatures:
         return bool(self._text([_USER, _calling("f", content="b", **{self.reasoning_field or "_": "c"})]))
 
     @cached_property
+    def moves_text_behind_results(self) -> bool:
+        """Gemma 4's template does, and then ends the turn before the model has answered."""
+        result = _RESULT | {"content": f"{_SOUGHT}r", "tool_call_id": "abcdefghi"}
+        return _SOUGHT in self._text([_USER, _calling("f", content=_SOUGHT), result], after=f"{_SOUGHT}r")
+
+    @cached_property
     def keeps_inline_reasoning(self) -> tuple[bool, bool]:
         """Whether reasoning in a reply's content is shown: in an earlier message, and in the last."""
         reply = _ANSWER | {"content": f"{self.thinking.opener}{_SOUGHT}{self.thinking.closer}b"}
@@ -109,7 +163,7 @@ class TemplateFeatures:
 
     @cached_property
     def named_roles(self) -> frozenset[str]:
-        """Those whose `name` it shows."""
+        """The roles in which the template shows a message's `name`."""
         system = {"role": "system", "content": "s", "name": _SOUGHT}
         probes = {
             "system": [system, _USER],
@@ -118,6 +172,25 @@ class TemplateFeatures:
             "tool": [_USER, _ANSWER, _RESULT | {"name": _SOUGHT}],
         }
         return frozenset(role for role, messages in probes.items() if self._shows(messages))
+
+    def _shows_all(self, kinds: Sequence[str], has_tools: bool) -> bool:
+        """Whether the prompt for a history of these kinds shows every message, and the first reply as one."""
+        if self.call_shape is None:  # Calls are then given as text.
+            kinds = ["assistant" if kind == "call" else kind for kind in kinds]
+        content, as_text = self.call_shape or ("", False)
+        texts, messages = [f"{_SOUGHT}{index}." for index in range(len(kinds))], list[ChatMessage]()
+        for kind, text in zip(kinds, texts, strict=True):
+            call_id = {"tool_call_id": "abcdefghi"} if kind == "tool" else {}
+            calling = _calling(text, arguments=as_text and "{}", content=content)
+            messages.append(calling if kind == "call" else {"role": kind, "content": text, **call_id})
+        tools = [{"type": "function", "function": _TOOL}] if has_tools else None
+        prompt = self._text(messages, reply=True, tools=tools)
+        # Llama 3 puts its tools into the first message, which it takes for the user's whatever its role.
+        first = next((text for kind, text in zip(kinds, texts, strict=True) if kind != "system"), None)
+        opens_with_reply = first is not None and kinds[texts.index(first)] in ("assistant", "call")
+        if first and opens_with_reply and self.reply_header.strip() not in prompt.partition(first)[0]:
+            return False
+        return all(text in prompt for text in texts)
 
     def _shows(self, messages: Sequence[ChatMessage]) -> bool:
         return _SOUGHT in self._text(messages)
@@ -131,7 +204,7 @@ class TemplateFeatures:
         tools: list[Any] | None = None,
         after: str | None = None,
     ) -> str:
-        """Empty if the template refuses."""
+        """Returns the rendering, or its part past `after`. It is empty if the template refuses."""
         variables = {"tools": self.no_tools if tools is None else tools, **(variables or {})}
         try:
             text = self._template.render(messages, reply, variables)

@@ -1,4 +1,4 @@
-"""A conversation's messages and tools, put the way in which one chat template takes them."""
+"""Puts a conversation's messages and tools into the shape that one chat template takes."""
 
 import hashlib
 import json
@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from kvactors._base.chat_messages import calls_of
 from kvactors.history.transcript import Entry
+from kvactors.parsers.call_forms import PLAIN
 from kvactors.templates.escaping import escape
 from kvactors.templates.features import TemplateFeatures
+from kvactors.templates.role_order import RoleOrder
 from kvactors.templates.template import ChatMessage, Template
 from kvactors.tokenizer.tokenizer import Tokenizer
 
@@ -28,7 +30,7 @@ class TemplateContext(NamedTuple):
 
 
 class MessageAdapter:
-    """All that it returns is escaped."""
+    """Every text that its methods return has its pasted markers escaped."""
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.template, self._tokenizer = Template(source, tokenizer), tokenizer
@@ -48,7 +50,7 @@ class MessageAdapter:
         return variables
 
     def messages(self, entries: Sequence[Entry], *, reply: bool) -> list[dict[str, Any]]:
-        """One for each entry."""
+        """Returns one message for each entry."""
         messages: list[dict[str, Any]] = []
         unanswered: list[str] = []
         called = False
@@ -70,6 +72,7 @@ class MessageAdapter:
         return messages
 
     def render(self, messages: Sequence[ChatMessage], reply: bool, variables: Mapping[str, Any]) -> str:
+        """Renders what `messages` returned, in an order that the template takes."""
         arranged: list[ChatMessage] = []
         index = 0
         while index < len(messages):
@@ -81,10 +84,11 @@ class MessageAdapter:
             else:
                 arranged.append(message)
             index += 1 + len(results)
-        return self.template.render(arranged, reply, variables)
+        order = RoleOrder(self.features, bool(variables.get("tools")))
+        return self.template.render(order.arranged(arranged, reply), reply, variables)
 
     def reply_text(self, text: str) -> str:
-        """An assistant's given text, in which only the markers around its leading reasoning count."""
+        """Escapes an assistant's given text, but for the markers around its leading reasoning."""
         opening, closing, *_ = self.features.thinking
         before, opened, rest = text.partition(opening)
         if not opened or before.strip():
@@ -95,7 +99,7 @@ class MessageAdapter:
         return f"{before}{opened}{self._escape(thought)}{closed}{self._escape(content)}"
 
     def answer_head(self, head: str, context: TemplateContext, *, spaced: bool) -> str:
-        """`head`, which opens a reply, taken on to where content begins: past any reasoning.
+        """Extends `head`, which opens a reply, to where content begins: past any reasoning.
 
         With `spaced`, it includes whitespace that a model would write as part of its first token.
         """
@@ -110,7 +114,7 @@ class MessageAdapter:
         return head
 
     def _with_results(self, message: ChatMessage, results: list[ChatMessage]) -> list[ChatMessage]:
-        """A message with several calls and what answers it, so that each result is seen with its call."""
+        """Arranges a message of several calls and its results, so that each result is seen with its call."""
         calls, features = calls_of(message), self.features
         if features.shows_several_calls and features.tells_results_apart:
             return [message, *results]
@@ -140,9 +144,11 @@ class MessageAdapter:
         answer = "" if calls else self._as_written(entry).partition(features.thinking.closer)[2]
         if self._tokenizer.marker_pattern.search(answer):  # Such as those of a call that was not read
             content = answer.lstrip()
+        if calls and content and features.reasoning_field:
+            crowded = reasoning and not features.takes_reasoning_beside_text_and_calls
+            if crowded or features.moves_text_behind_results:
+                reasoning, content = "\n\n".join(filter(None, [reasoning, content])), ""
         if reasoning and features.reasoning_field:
-            if calls and content and not features.takes_reasoning_beside_text_and_calls:
-                reasoning, content = f"{reasoning}\n\n{content}", ""
             message[features.reasoning_field] = reasoning
         elif reasoning and features.keeps_inline_reasoning[last]:
             opening, closing, gap, _ = features.thinking
@@ -153,9 +159,9 @@ class MessageAdapter:
         if calls and features.call_shape:
             content = content or features.call_shape[0]
             self._put_calls(calls, as_text=features.call_shape[1])
-        elif calls and (form := features.call_form) and not form.xml:
-            # It teaches the model to call tools, and leaves earlier calls to be given as text.
-            content += form.write(message.pop("tool_calls"))
+        elif calls:  # The template leaves earlier calls to be given as text.
+            form = features.call_form or PLAIN
+            content += "\n" * bool(content and form is PLAIN) + form.write(message.pop("tool_calls"))
         message["content"] = content
 
     def _put_calls(self, calls: list[dict[str, Any]], *, as_text: bool) -> None:
@@ -163,12 +169,13 @@ class MessageAdapter:
             function = call["function"]
             if self.features.needs_short_ids:
                 call["id"] = _short_id(call.get("id") or json.dumps(function))
-            if as_text and not isinstance(function["arguments"], str):
+            if as_text:
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
 
     def _put_call_id(self, message: dict[str, Any], unanswered: list[str]) -> None:
         """A result that names no call answers the first one that is left."""
-        if (call_id := message.get("tool_call_id", unanswered[0] if unanswered else None)) is not None:
+        fallback = unanswered[0] if unanswered else "0" if self.features.needs_short_ids else None
+        if (call_id := message.get("tool_call_id", fallback)) is not None:
             message["tool_call_id"] = _short_id(str(call_id)) if self.features.needs_short_ids else call_id
             if message["tool_call_id"] in unanswered:
                 unanswered.remove(message["tool_call_id"])

@@ -5,23 +5,23 @@ from typing import Any
 
 from kvactors.errors import InvalidRequest
 from kvactors.parsers.reply_format import ReplyFormat
-from kvactors.templates.composer import Composer
+from kvactors.templates.log_writer import LogWriter
 from kvactors.templates.template import COMPLETION
 from kvactors.tokenizer.tokenizer import Tokenizer
 
 
 class ModelText:
     def __init__(self, tokenizer: Any, eos_tokens: Iterable[int]) -> None:
-        """`tokenizer` is what `Tokenizer.load` takes. `eos_tokens` are those of the model's config."""
+        """`tokenizer` is what `Tokenizer.load` takes. `eos_tokens` come from the model's config."""
         self._has_tokenizer = tokenizer is not None
         self.tokenizer = loaded = Tokenizer.load(tokenizer)
         named = loaded.controls.get(loaded.named().get("eos_token", ""))
         eos_tokens = [*eos_tokens, *([] if named is None else [named])]
         sources = loaded.templates
         default = sources.get("default") or sources.get("tool_use") or COMPLETION
-        self._plain = self._with_tools = Composer(default, loaded, eos_tokens)
+        self._plain = self._with_tools = LogWriter(default, loaded, eos_tokens)
         if sources.get("tool_use", default) != default:
-            self._with_tools = Composer(sources["tool_use"], loaded, eos_tokens)
+            self._with_tools = LogWriter(sources["tool_use"], loaded, eos_tokens)
         marker = loaded.encode(self._plain.end_of_turn.strip())
         self.end_of_turn = [token for token in marker[-1:] if token in loaded.control_ids]
         self.reply_format = ReplyFormat(loaded)
@@ -29,8 +29,11 @@ class ModelText:
         self.eos_tokens = frozenset([*eos_tokens, *self.end_of_turn]) - self.reply_format.markers.keys()
         self.fingerprint = loaded.fingerprint
 
-    def composer(self, tools: bool) -> Composer:
+    def writer(self, tools: bool) -> LogWriter:
         return self._with_tools if tools else self._plain
+
+    def reads_variable(self, name: str) -> bool:
+        return name in self.writer(name == "tools").adapter.template.variables
 
     def require_tokenizer(self, what: str) -> None:
         if not self._has_tokenizer:
@@ -41,7 +44,7 @@ class ModelText:
 
     def require_variable(self, name: str) -> None:
         """Raises unless the chat template reads `name`, such as "tools"."""
-        if name not in self.composer(name == "tools").adapter.template.variables:
+        if not self.reads_variable(name):
             raise InvalidRequest(
                 f"The model's chat template has no place for {name}, so the model would not see "
                 f"them. Use a model that was trained with {name}, or describe them in the system prompt."

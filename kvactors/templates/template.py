@@ -36,7 +36,7 @@ class Template:
         try:
             tree = environment.parse(_portable(source))
             self.variables = frozenset(name.name for name in tree.find_all(nodes.Name) if name.ctx == "load")
-            """Those that it reads."""
+            """The names that the template reads."""
             self._compiled = environment.from_string(tree)
         except jinja2.TemplateError as error:
             raise ModelError(f"The model's chat template does not parse: {error}") from None
@@ -50,7 +50,7 @@ class Template:
 
 
 def _portable(source: str) -> str:
-    """Without transformers' generation tag, which only marks text for training."""
+    """Removes transformers' generation tag, which only marks text for training."""
     return re.sub(
         r"(\{%-?\s*)(end)?generation(\s*-?%\})", lambda m: m[1] + ("endif" if m[2] else "if 1") + m[3], source
     )

@@ -1,12 +1,14 @@
 """Compiling a grammar is bounded, and happens once."""
 
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 
 import kvactors as kv
+from kvactors._base.fair_pool import FairPool
 from kvactors.models import load_model
 from kvactors.parsers.reply_format import ReplyFormat
 from kvactors.sampling import grammar
@@ -23,6 +25,11 @@ def grammars(tiny):
 def follow(grammars, options):
     form = grammars._form
     return Constraint(grammars.rules(options, form), form, [2], grammars._vocab_size, Opened())
+
+
+def allowed(constraint):
+    mask = constraint.banned()
+    return {token for token in range(8 * len(mask.allowed)) if not mask[token]}
 
 
 def chain(length, link):
@@ -57,7 +64,7 @@ HOSTILE = {
 def test_a_grammar_past_a_limit_is_refused_and_the_next_is_served(grammars, options, cause):
     with pytest.raises(kv.InvalidRequest, match=cause):
         follow(grammars, kv.Options(**options))
-    assert (~follow(grammars, kv.Options(regex="[ab]")).banned()).sum() == 2
+    assert len(allowed(follow(grammars, kv.Options(regex="[ab]")))) == 2
 
 
 @pytest.mark.parametrize(
@@ -69,15 +76,15 @@ def test_a_grammar_past_a_limit_is_refused_and_the_next_is_served(grammars, opti
     ],
 )
 def test_large_and_recursive_grammars_are_taken(grammars, options):
-    assert not follow(grammars, kv.Options(**options)).banned().all()
+    assert allowed(follow(grammars, kv.Options(**options)))
 
 
 def test_ids_without_text_match_no_pattern(tiny):
     tokenizer = Tokenizer.load(tiny)
     size = tokenizer.backend.get_vocab_size()
     grammars = grammar.Grammars(ReplyFormat(tokenizer), size + 5, frozenset([2]))
-    banned = follow(grammars, kv.Options(regex="(?s:.+)")).banned()
-    assert banned[[*tokenizer.control_ids, *range(size, size + 5)]].all()
+    tokens = allowed(follow(grammars, kv.Options(regex="(?s:.+)")))
+    assert tokens.isdisjoint([*tokenizer.control_ids, *range(size, size + 5)])
 
 
 def test_each_is_compiled_once_and_the_cache_is_bounded(grammars, monkeypatch):
@@ -85,8 +92,8 @@ def test_each_is_compiled_once_and_the_cache_is_bounded(grammars, monkeypatch):
     monkeypatch.setattr(grammars, "_compile", lambda *key: compiled.append(key[1]) or real(*key))
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(partial(follow, grammars), [kv.Options(regex="ab")] * 20)
-    first.accept(int(first.banned().argmin()))
-    assert all((other.banned() != first.banned()).any() for other in others)
+    first.accept(min(allowed(first)))
+    assert all(allowed(other) != allowed(first) for other in others)
     for _ in range(2):
         with pytest.raises(kv.InvalidRequest):
             follow(grammars, kv.Options(regex="(a"))
@@ -107,3 +114,14 @@ def test_the_trial_process_comes_back_after_it_exits_and_goes_with_its_owner():
     del trial
     gc.collect()
     assert (first.returncode, second.returncode is not None) == (0, True)
+
+
+def test_a_tenants_queue_of_grammars_holds_up_no_other_tenant():
+    pool, gate, served, done = FairPool("test", 2), threading.Event(), threading.Event(), []
+    for number in range(5):
+        pool.start(lambda: done.append(gate.wait(60)), f"a/{number}")
+    pool.start(served.set, "b")
+    assert (served.wait(60), done) == (True, [])
+    gate.set()
+    pool.close()
+    assert done == [True] * 5

@@ -200,7 +200,6 @@ def unresolved(x: "Decimal"): ...
         ({"tools": ["price"]}, "Tool 0 must be a function or a dict"),
         ({"tools": [price, lambda: 0]}, "Tool 1 needs a name.*<lambda>"),
         ({"tools": [price, price]}, "Two tools"),
-        ({"tools": [{"type": "web_search"}]}, "'web_search'; only 'function'"),
         ({"tools": [BARE | {"parameters": {"type": "string"}}]}, "schema of an object"),
         ({"tools": [BARE | {"parameters": []}]}, "schema of an object"),
         ({"tools": [{"name": "f", "params": {}}]}, "belongs under 'parameters'"),

@@ -79,6 +79,14 @@ _ELEMENTS = (
     "<tool_call>\n<function=NAME>\n{% for key, value in c.function.arguments.items() %}"
     "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
 )
+_ARG_TAGS = (
+    "{% for key, value in c.function.arguments.items() %}"
+    "<arg_key>{{ key }}</arg_key>\n<arg_value>{{ value }}</arg_value>\n{% endfor %}"
+)
+_PAIRS = (
+    "{% for key, value in c.function.arguments | dictsort %}{{ ',' if not loop.first }}{{ key }}:"
+    """{{ '<|"|>' ~ value ~ '<|"|>' if value is string else value }}{% endfor %}"""
+)
 _HARMONY = (
     "{% if tools %}<|start|>developer<|message|>" + _NAMES + "<|end|>{% endif %}"
     "{% for m in messages %}{% if m.role != 'assistant' %}"
@@ -145,6 +153,38 @@ FORMS = {
         [f"[TOOL_CALLS]tide[ARGS]{_ARGUMENTS}", "[TOOL_CALLS]tides[ARGS]{}"],
         special=("[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"),
         think="[THINK]{}[/THINK]",
+    ),
+    "glm": Form(
+        chat_template(
+            _THINK + _CONTENT + each_call(f"<tool_call>NAME{{{{ '\\n' }}}}{_ARG_TAGS}</tool_call>", "\\n")
+        ),
+        [
+            "<tool_call>tide\n<arg_key>port</arg_key>\n<arg_value>Hull</arg_value>\n"
+            "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>",
+            "<tool_call>tides\n</tool_call>",
+        ],
+        "{}\n{}",
+        added=(*_TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        think=_HERMES.think,
+    ),
+    "gemma 4": Form(
+        chat_template(
+            reasoning("<|channel>thought\\n", "\\n<channel|>")
+            + _CONTENT
+            + each_call(f"<|tool_call>call:NAME{{{{ '{{' }}}}{_PAIRS}}}<tool_call|>")
+        ),
+        [
+            '<|tool_call>call:tide{days:2,port:<|"|>Hull<|"|>}<tool_call|>',
+            "<|tool_call>call:tides{}<tool_call|>",
+        ],
+        special=("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+        think="<|channel>thought\n{}\n<channel|>",
+    ),
+    "lfm2": Form(
+        "{# List of tools: [ #}" + chat_template(_CONTENT),
+        ['tide(port="Hull", days=2)', "tides()"],
+        "<|tool_call_start|>[{}, {}]<|tool_call_end|>",
+        ("<|tool_call_start|>", "<|tool_call_end|>"),
     ),
     "gpt-oss": Form(
         _HARMONY,

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 import kvactors as kv
-from tests.replies.forms import CALLS, FORMS, TOOLS, one_call
+from tests.replies.forms import CALLS, FORMS, TIDE, TOOLS, one_call
 
 Short = Annotated[str, msgspec.Meta(min_length=1, max_length=6)]
 
@@ -35,9 +35,11 @@ RANDOM = {"temperature": 2, "seed": 0, "max_tokens": 400}
 @pytest.mark.parametrize("name", [name for name in FORMS if not name.startswith("hermes, ")])
 def test_a_forced_call_always_validates(wearing, name):
     rt = wearing(name)
-    closer = {token: 10 for token in rt.encode("</think>[/THINK]<|end|>") if token > 297}
+    closer = {token: 10 for token in rt.encode("</think>[/THINK]<|end|><channel|>") if token > 297}
     with rt.spawn(tools=BOOK, logit_bias=closer, **RANDOM) as chat:
-        for reply in chat.sample("Book.", n=8 if name == "xml" else 2, tool_choice="book"):
+        for reply in chat.sample(
+            "Book.", n=6 if name in ("xml", "glm", "gemma 4", "lfm2") else 2, tool_choice="book"
+        ):
             (call,) = reply.tool_calls
             assert (reply.finish_reason, reply.content, call.name) == ("tool_calls", "", "book"), reply.text
             msgspec.convert(call.arguments, Booking)
@@ -57,13 +59,56 @@ def test_a_forced_call_may_be_written_as_the_model_would(wearing, script, name):
     assert (reply.text, len(reply.tool_calls)) == (text, 1 + several)
 
 
-def test_a_schema_that_elements_cannot_keep_is_refused(wearing):
-    tool = {"name": "f", "parameters": {"type": "object", "minProperties": 1}}
+def test_a_strict_schema_that_elements_cannot_keep_is_refused(wearing):
+    tool = {"name": "f", "parameters": {"type": "object", "minProperties": 1}, "strict": True}
     with pytest.raises(kv.InvalidRequest, match="each argument of 'f'"):
         wearing("xml").spawn().generate("Go.", tools=[tool], tool_choice="f")
 
 
-@pytest.mark.parametrize("name", ["hermes", "xml", "mistral", "gpt-oss"])
+@pytest.mark.parametrize("name", FORMS)
+def test_a_strict_tool_is_held_to_its_schema_and_leaves_the_model_free(wearing, script, name):
+    rt, form = wearing(name), FORMS[name]
+    tools, think = [TIDE | {"strict": True}, TOOLS[1]], form.think.format("Hm.")
+    both = form.joined.format(*form.calls) if name not in ("llama", "gpt-oss") else one_call(form)
+    for text in (form.answer + "No call.", both):
+        script(rt, think + text + "<|im_end|>")
+        assert rt.complete([("user", "Go.")], tools=tools).text == think + text
+    script(rt, think + one_call(form).replace("Hull", "H" * 13))
+    (call, *_) = rt.complete([("user", "Go.")], tools=tools, **RANDOM).tool_calls
+    assert call.arguments["port"] == "H" * 12
+
+
+TEXT = {"type": "string", "maxLength": 4}
+RESTATED = [
+    {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": TEXT},
+    {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": TEXT},
+    {"anyOf": [{"not": {}}, TEXT]},
+    TEXT | {"format": "path", "contentEncoding": "base64", "readOnly": True},
+    {"type": "integer", "minimum": -(2**53) + 1, "maximum": 2**53 - 1},
+]
+UNENFORCEABLE = [
+    {"type": "array", "items": TEXT, "uniqueItems": True},
+    {"type": "string", "pattern": "^(?!x).+$"},
+    {"oneOf": [{"type": "integer"}, {"type": "number"}]},
+    {"$ref": "#/nowhere"},
+]
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "gemma 4", "lfm2"])
+def test_keywords_of_zod_and_pydantic_fail_no_list_of_tools(wearing, script, name):
+    def tool(number, schema):
+        return {"name": f"f{number}", "parameters": {"type": "object", "properties": {"value": schema}}}
+
+    rt, form = wearing(name), FORMS[name]
+    tools = [tool(*each) | {"strict": each[1] in RESTATED} for each in enumerate(RESTATED + UNENFORCEABLE)]
+    script(rt, form.think.format("Hm.") + one_call(form).replace("Hull", "H" * 13))
+    (call, *_) = rt.complete(
+        [("user", "Go.")], tools=[TIDE, *tools], tool_choice="required", **RANDOM
+    ).tool_calls
+    assert call.arguments["port"] == "H" * 12
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "mistral", "gpt-oss", "gemma 4"])
 def test_a_schema_applies_after_the_reasoning(wearing, script, name):
     rt, form = wearing(name), FORMS[name]
     script(rt, form.think.format("Hm {.") + form.answer + '{"name": "a", "depth": 1}<|im_end|>')

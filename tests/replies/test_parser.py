@@ -1,5 +1,6 @@
 """Reading replies, with no model."""
 
+import collections
 import json
 import random
 import sys
@@ -8,7 +9,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.parsers.offered_tools import offered_tools
-from kvactors.parsers.reply_parser import MAX_QUOTED_MARKERS, ReplyParser
+from kvactors.parsers.reply_parser import ReplyParser
 from kvactors.parsers.reply_reader import joined
 from tests.replies.forms import CALLS, FORMS, TOOLS, one_call, reply_format
 
@@ -18,8 +19,17 @@ SCHEMAS = offered_tools(kv.Options(tools=TOOLS))
 
 def parts_of(name, chunks, tools=SCHEMAS, ended=True):
     lead = FORMATS[name].encode("assistant\n<think>\n") if name == "xml" else []
-    parser = ReplyParser(FORMATS[name], lead, tools, lambda call: kv.ToolCall("", call.name, call.arguments))
-    return [part for chunk in chunks for part in parser.feed(chunk)] + parser.finish(ended=ended)
+    parser = ReplyParser(FORMATS[name], lead, tools, lambda call, earlier: str(call.start))
+    parts = [part for chunk in chunks for part in parser.feed(chunk)] + parser.finish(ended=ended)
+    streamed = collections.defaultdict(str)
+    for piece in parser.take_pieces():
+        streamed[piece.id] += piece.arguments
+    for call in filter(None, (part.call for part in parts)):
+        assert json.loads(streamed.pop(call.id)) == call.arguments
+    for unfinished in streamed.values():
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(unfinished)
+    return parts
 
 
 def summed(parts):
@@ -95,7 +105,10 @@ def test_any_text_reads_the_same_however_it_is_cut_and_loses_no_word(name):
         "",
         '{"name": "tide", "arguments": {"port": }}',
         '{"name": "tide", "arguments": [1]}',
-        '{"name": "tide", "arguments": {}}}',
+        '{"name": "tide", "arguments": {"port": "Hull"}, "days": 2}',
+        '{"name": "tide", "arguments": {"port": "Hull"}}, "days": 2}',
+        '{"name": "tide", "harbour": "Hull"}',
+        '{"name": "tide", "arguments": {"port": "C:\\new\\dir"}}',
         '{"arguments": {}}',
         '{"name": "tide", "arguments": {"port": "open}}',
         '{"name": "tide", "arguments": {"days": NaN}}',
@@ -128,13 +141,93 @@ def test_arguments_as_models_write_them(body, arguments):
     )
 
 
+HULL = [("tide", {"port": "Hull"})]
+BARE = '{"name": "tide", "arguments": {"port": "Hull"}}'
+PORT, DAYS = "<parameter=port>\nHull\n", "<parameter=days>\n2\n"
+ELEMENTS = f"</think><tool_call>\n<function=tide>\n{PORT}"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "calls"),
+    [
+        *(
+            ("hermes", f"<tool_call>{body}</tool_call>", HULL)
+            for body in (
+                BARE + "}",
+                BARE[:-1],
+                "{" + BARE + "}",
+                BARE.replace('"', "'"),
+                f"```json\n{BARE}\n```",
+                '{"arguments": {"port": "Hull",}, "name": "tide",}',
+                '{"name": "tide", "port": "Hull"}',
+                f'{{"type": "function", "function": {BARE}}}',
+                f"<function=tide>{PORT}</parameter></function>",
+            )
+        ),
+        *(("hermes", text, HULL) for text in (BARE, f"```json\n{BARE}\n```\n", f"<tools>{BARE}</tools>")),
+        ("hermes", f"{BARE}\n{BARE}", HULL * 2),
+        ("hermes", f"<think>Hm.<tool_call>{BARE}</tool_call>", HULL),
+        ("hermes", f"<think>Hm.<tool_call>{BARE}</tool_call>\n</think>\n", HULL),
+        ("hermes", f"<think><tool_call>{BARE}</tool_call></think><tool_call>{BARE}</tool_call>", HULL),
+        ("xml", f"{ELEMENTS}{DAYS}</parameter>\n</function>\n</tool_call>", CALLS[:1]),
+        ("xml", f"{ELEMENTS}</function>\n</tool_call>\n{FORMS['xml'].calls[0]}", [*HULL, CALLS[0]]),
+        ("xml", f"{ELEMENTS}</parameter>\n</tool_call>", HULL),
+        ("xml", f"</think><function=tide>\n{PORT}</parameter>\n</function>\n</tool_call>", HULL),
+        ("glm", FORMS["glm"].calls[0].replace("</arg_value>", ""), CALLS[:1]),
+        ("glm", FORMS["glm"].calls[0].replace("\n", ""), CALLS[:1]),
+        ("gemma 4", '<|tool_call>call:tide{port: "Hull"}<tool_call|>', HULL),
+        ("lfm2", "[tide(port='Hull',)]", HULL),
+        ("lfm2", f"<|tool_call_start|>[{BARE}]<|tool_call_end|>", HULL),
+        ("mistral", '[TOOL_CALLS]tide{"port": "Hull"}', HULL),
+    ],
+)
+def test_a_slip_that_leaves_one_meaning_is_read(name, text, calls):
+    assert read(name, text)[1:] == ("", calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("hermes", f"{BARE} is how a call looks."),
+        ("hermes", f"Like this: {BARE}"),
+        ("hermes", BARE.replace("tide", "Ada")),
+        ("hermes", json.dumps({"name": "tide", "description": "A tool.", "parameters": {"type": "object"}})),
+        ("hermes", f"<think><tool_call>{BARE}</tool_call> would do.</think>"),
+        ("xml", f"{ELEMENTS}<parameter=wind>\n2\n</parameter>\n</function>\n</tool_call>"),
+        ("xml", f"{ELEMENTS}{PORT}</parameter>\n</function>\n</tool_call>"),
+        ("xml", f"{ELEMENTS}Write:\n{FORMS['xml'].calls[0]}\n</parameter>\n</function>\n</tool_call>"),
+        ("lfm2", '<|tool_call_start|>[tide("Hull")]<|tool_call_end|>'),
+        ("lfm2", '<|tool_call_start|>[tide(port=open("f"))]<|tool_call_end|>'),
+    ],
+)
+def test_what_may_mean_something_else_is_no_call(name, text):
+    reasoning, content, calls = read(name, text)
+    assert calls == []
+    assert "Hull" in reasoning + content or "tide" in content
+
+
+def test_nested_values_in_the_notations_of_gemma_and_python():
+    wanted = [("tide", {"a": [1.5, True, None, {"b": 'x"\\n}'}], "c": {}})]
+    gemma = '<|tool_call>call:tide{a:[1.5,true,None,{b:<|"|>x"\\n}<|"|>}],c:{}}<tool_call|>'
+    python = """<|tool_call_start|>[tide(a=[1.5, True, None, {'b': 'x"\\\\n}'}], c={})]<|tool_call_end|>"""
+    assert read("gemma 4", gemma)[2] == read("lfm2", python)[2] == wanted
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if name != "mistral, list"])
+def test_arguments_are_given_while_they_are_written(name):
+    text = FORMS[name].think.format("x") + one_call(FORMS[name]).partition("Hull")[0] + "a long "
+    parser = ReplyParser(FORMATS[name], FORMATS[name].encode("<think>" * (name == "xml")), SCHEMAS)
+    parser.feed(FORMATS[name].tokenizer.encode(text))
+    assert "".join(piece.arguments for piece in parser.take_pieces()).endswith('"port": "a long ')
+
+
 def test_the_closer_may_be_missing_before_the_next_call_and_at_the_end():
     text = "".join(call.removesuffix("</tool_call>") for call in FORMS["hermes"].calls)
     assert read("hermes", text) == ("", "", CALLS)
 
 
 def test_an_unclosed_call_repeated_for_ever_is_given_up():
-    text = "<tool_call><function=a><parameter=b>" * (2 * MAX_QUOTED_MARKERS)
+    text = "<tool_call><function=a><parameter=b>" * 128
     assert read("xml", "</think>" + text) == ("", text, [])
 
 
@@ -144,6 +237,12 @@ def test_an_unclosed_call_repeated_for_ever_is_given_up():
         ({"type": "string"}, "12", "12"),
         ({"type": "string"}, '"quoted"', '"quoted"'),
         ({"type": "string"}, "\n  a\n</tool_call>\n", "\n  a\n</tool_call>\n"),
+        (
+            {"type": "string"},
+            "<parameter>a</parameter>\n</function>",
+            "<parameter>a</parameter>\n</function>",
+        ),
+        ({"type": "array"}, "['a', None]", ["a", None]),
         ({"type": "integer"}, "12", 12),
         ({"type": "integer"}, "twelve", "twelve"),
         ({"type": "boolean"}, "True", True),

@@ -1,5 +1,6 @@
 """Calls and reasoning through a conversation, on tiny models whose sampler follows a script."""
 
+import json
 import re
 
 import pytest
@@ -27,6 +28,9 @@ def in_message(calls):
 def assert_sums(deltas, reply):
     for part in ("text", "content", "reasoning"):
         assert "".join(getattr(delta, part) for delta in deltas) == getattr(reply, part)
+    for call in reply.tool_calls:
+        pieces = [piece.arguments for delta in deltas for piece in delta.call_pieces if piece.id == call.id]
+        assert json.loads("".join(pieces)) == call.arguments
     for part in ("tokens", "tool_calls"):
         assert [each for delta in deltas for each in getattr(delta, part)] == getattr(reply, part)
 
@@ -87,9 +91,9 @@ def test_a_reader_that_leaves_within_a_call_finds_it_in_content(wearing, script)
 
 
 def test_a_cancel_within_a_call_gives_the_rest_in_a_last_delta(wearing, script):
-    script(rt := wearing("hermes"), "<tool_call>")
+    script(rt := wearing("hermes"), '<tool_call>{"')
     pending = rt.spawn(tools=TOOLS).submit("How high?", logit_bias={67: 100}, **LONG)
-    until(lambda: len(pending.deltas()) > 2)
+    until(lambda: len(pending.deltas()) > 4)
     pending.cancel()
     reply = pending.result()
     assert_sums(pending.deltas(), reply)
@@ -225,12 +229,14 @@ def test_parallel_calls_can_be_turned_off(wearing, script, name):
     assert ("tides" in reply.content) == (name in ("hermes, spelled", "llama"))
 
 
-def test_one_call_needs_no_schema_that_a_grammar_can_hold(wearing, script):
+def test_only_a_strict_tool_needs_a_schema_that_a_grammar_can_hold(wearing, script):
     script(rt := wearing("hermes"), CALL + END)
     tool = {"name": "tide", "parameters": {"type": "object", "not": {"required": ["wind"]}}}
     assert named(rt.spawn(tools=[tool]).generate("Hi", parallel_tool_calls=False).tool_calls) == CALLS[:1]
-    with pytest.raises(kv.InvalidRequest, match="Unsupported tools"):
-        rt.spawn(tools=[tool]).generate("Hi", tool_choice="required")
+    script(rt, CALL + END)
+    assert named(rt.spawn(tools=[tool]).generate("Hi", tool_choice="required").tool_calls) == CALLS[:1]
+    with pytest.raises(kv.InvalidRequest, match="strict tool 'tide' cannot be enforced"):
+        rt.spawn(tools=[TOOLS[1], tool | {"strict": True}]).generate("Hi")
 
 
 def test_what_follows_bare_ids_is_plain_text(wearing, script):
@@ -240,12 +246,14 @@ def test_what_follows_bare_ids_is_plain_text(wearing, script):
     assert (reply.content, reply.tool_calls, reply.finish_reason) == (CALL, [], "eos")
 
 
-def test_a_form_of_call_that_cannot_be_read_is_refused(tmp_path):
+def test_a_form_of_call_that_cannot_be_read_is_refused_if_required(tmp_path):
     with kv.start(write_model(tmp_path, Form(chat_template("{{ m.content }}"), [])), kv_budget="8MiB") as rt:
         chat = rt.spawn(max_tokens=1)
         with pytest.raises(kv.InvalidRequest, match="cannot read"):
-            chat.generate("How high?", tools=TOOLS)
+            chat.generate("How high?", tools=TOOLS, tool_choice="required")
         assert chat.tokens == []
+        chat.generate("How high?", tools=TOOLS)
+        assert "tide" not in rt.decode(chat.tokens)
         chat.generate("How high?", template_args={"tools": TOOLS})
         assert "tide tides" in rt.decode(chat.tokens)
 

@@ -60,7 +60,10 @@ class Reference:
         message = dict(message)
         if "tool_calls" in message and not self.shows_calls:
             [made] = message.pop("tool_calls")
-            message["content"] += f"<|tool_call|>[{json.dumps(made['function'])}]"
+            if "List of tools" in self.source:
+                message["content"] += '<|tool_call_start|>[tide(port="Cork")]<|tool_call_end|>'
+            else:
+                message["content"] += f"<|tool_call|>[{json.dumps(made['function'])}]"
         if (thought := message.pop("reasoning_content", None)) is None:
             return message
         for key in ("reasoning_content", "thinking"):

@@ -10,13 +10,16 @@ import pytest
 import kvactors as kv
 from kvactors.templates.model_text import ModelText
 from tests.templates.reference import SYSTEM, Reference, template_files
+from tests.templates.shapes import SHAPES, check_shape
 from tests.templates.wearing import TOOLS, assistant, call, result, start, user, write_tokenizer
 
 pytestmark = pytest.mark.templates
 
 CONTEXT = 6000
 THOUGHT = "Tides follow the moon."
-READABLE_CALL = re.compile(r'"(arguments|parameters)": \{"port|<function=tide>|\[TOOL_CALLS]|to=functions')
+READABLE_CALL = re.compile(
+    r'"(arguments|parameters)": \{"port|<function=tide>|\[TOOL_CALLS]|to=functions|tide[{(\n]'
+)
 """How the forms that the manual lists write a call."""
 
 
@@ -46,18 +49,15 @@ def thinking(ref, monkeypatch):
 @pytest.fixture
 def tools(rt, ref):
     """TOOLS, if the model can be left to call them."""
-    if not ref.lists_tools:
-        with pytest.raises(kv.InvalidRequest, match="no place for tools"):
-            rt.spawn(tools=TOOLS)
-        return None
     try:
-        rt.complete([user("a")], tools=TOOLS, max_tokens=1)
+        rt.complete([user("a")], tools=TOOLS, tool_choice="required", max_tokens=1)
     except kv.InvalidRequest as error:
         refusal = str(error)
     else:
         return TOOLS
-    assert "tool calls" in refusal
-    assert not READABLE_CALL.search(ref.text([user("a"), assistant(tool_calls=[call()])], TOOLS, False))
+    assert ("tool calls" if ref.lists_tools else "no place for tools") in refusal
+    shown = ref.text([user("a"), assistant(tool_calls=[call()])], TOOLS, False)
+    assert not (ref.lists_tools and READABLE_CALL.search(shown))
     return None
 
 
@@ -79,24 +79,29 @@ def test_plain_turns(rt, ref):
             ref.turn(twin, "And one more.")
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_any_ordinary_history_is_shown_whole(rt, ref, shape):
+    for tools in (None, TOOLS)[: 1 + ref.lists_tools]:
+        check_shape(rt, shape, tools)
+
+
 @pytest.mark.parametrize(
     "messages",
     [
         [SYSTEM, user("Go.")],
-        [user("Q?"), assistant("A."), SYSTEM, user("Go.")],
         [{"role": "system", "content": "ZEBRA"}, SYSTEM, user("Go.")],
         [user("Q?"), {"role": "narrator", "content": "ZEBRA"}, user("Go.")],
         [user("Q?"), user("ZEBRA")],
-        [user("Q?"), assistant("A."), result("ZEBRA")],
+        [assistant("ZEBRA"), user("Q?")],
     ],
-    ids=["system", "late system", "two systems", "unknown role", "two questions", "result of no call"],
+    ids=["system", "two systems", "unknown role", "two questions", "greeting"],
 )
-def test_a_message_is_refused_only_if_the_template_would_lose_it(rt, ref, messages):
+def test_a_history_that_the_template_shows_is_not_adapted(rt, ref, messages):
     given = [message | {"role": "developer"} if message is SYSTEM else message for message in messages]
     if all(message["content"] in ref.text(messages) for message in messages):
         with rt.spawn(messages=given) as chat:
             ref.check(chat, chat.generate(max_tokens=1), messages=messages)
-    else:
+    elif any(message["role"] == "narrator" for message in messages):
         with pytest.raises(kv.InvalidRequest, match="chat template"):
             rt.complete(given, max_tokens=1)
 
@@ -119,17 +124,8 @@ def test_given_calls_and_results(rt, ref, count):
                     chat, chat.generate("Thanks."), tools, [*messages, chat.messages[-3], user("Thanks.")]
                 )
         return
-    try:
-        with rt.spawn(messages=messages, **options) as chat:
-            said = chat.decode(chat.tokens)
-    except kv.InvalidRequest as error:
-        said = str(error)
-    if ref.shows_calls:
-        assert all(needle in said for needle in needles)
-    else:
-        assert (
-            all(needle in said for needle in needles) or "no form for tool_calls" in said or "refuses" in said
-        )
+    with rt.spawn(messages=messages, **options) as chat:
+        assert all(needle in chat.decode(chat.tokens) for needle in needles)
 
 
 @pytest.mark.parametrize("thought", [{}, {"reasoning_content": THOUGHT}], ids=["at once", "after thought"])
@@ -149,7 +145,7 @@ def test_the_models_own_call_its_result_and_the_next_turn(rt, ref, tools, thinki
 
 
 def reasons(ref):
-    return any(marker in ref.source for marker in ("</think>", "[THINK]", "<|channel|>"))
+    return any(marker in ref.source for marker in ("</think>", "[THINK]", "<|channel"))
 
 
 def test_given_reasoning(rt, ref):
@@ -183,16 +179,6 @@ def test_edit_regenerate_and_rewind(rt, ref, tools):
         chat.select(-2, 0)
         ref.check(chat, chat.edit(-2, "Six"), tools)
         ref.check(chat, chat.edit(len(ref.system), "First"), tools)
-
-
-@pytest.mark.parametrize("messages", [[SYSTEM], [user("Q?"), assistant("A.")]], ids=["system", "reply"])
-def test_a_reply_to_no_question_is_refused_only_if_the_template_could_not_go_on(rt, ref, messages):
-    if messages[0]["content"] in ref.text([*messages, assistant("B.")], None, False):
-        with rt.spawn(messages=messages) as chat:
-            ref.check(chat, chat.generate(max_tokens=1))
-    else:
-        with pytest.raises(kv.InvalidRequest, match="chat template"), rt.spawn(messages=messages) as chat:
-            chat.generate(max_tokens=1)
 
 
 def test_overflow(rt, ref, tools):

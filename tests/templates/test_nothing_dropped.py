@@ -6,6 +6,7 @@ import re
 import pytest
 
 import kvactors as kv
+from kvactors._base.notices import log_once
 from tests.templates.wearing import TOOLS, assistant, call, log, result, say, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -34,43 +35,44 @@ def test_what_has_another_place_is_put_there(wearing, template, message, shown):
         assert shown in log(chat)
 
 
-@pytest.mark.parametrize(
-    ("template", "message", "error"),
-    [
-        ("grouped", {"role": "narrator", "content": "ZEBRA"}, "leaves out a 'narrator' message.*ZEBRA"),
-        ("always_thinks", result("4 m"), "leaves out a 'tool' message"),
-        ("always_thinks", {"role": "system", "content": "Be kind."}, "'system' message.*Be brief"),
-        ("moving", {"role": "system", "content": "Be kind."}, "'system' message.*Be kind"),
-        ("grouped", user("Hi", mood="glad"), "ignores the field 'mood'"),
-        ("chatml", assistant(tool_calls=[call()]), "no form for tool_calls.*'tide'"),
-        ("grouped", user("Hi", reasoning_content="Hm."), "ignores the field 'reasoning_content'"),
-    ],
-)
-def test_what_the_model_would_not_see_is_refused(wearing, template, message, error):
-    with wearing(template).spawn(messages=[SYSTEM, user("Go.")]) as chat:
+def test_a_message_that_the_model_would_not_see_is_refused(wearing):
+    with wearing("grouped").spawn(messages=[SYSTEM, user("Go.")]) as chat:
         before = chat.tokens
-        with pytest.raises(kv.InvalidRequest, match=error):
-            chat.append(**message)
+        with pytest.raises(kv.InvalidRequest, match=r"leaves out a 'narrator' message.*ZEBRA"):
+            chat.append("ZEBRA", role="narrator")
         assert (chat.tokens, len(chat.history)) == (before, 2)
 
 
+@pytest.mark.parametrize("name", ["tools", "documents"])
+def test_template_args_need_a_template_that_reads_them(wearing, name):
+    with pytest.raises(kv.InvalidRequest, match=f"no place for {name}"):
+        wearing("chatml").spawn(template_args={name: TOOLS})
+
+
+def test_tools_that_cannot_be_shown_are_left_out_unless_a_call_is_required(wearing):
+    rt, tools = wearing("chatml"), [*TOOLS, {"type": "web_search"}]
+    plain = rt.complete([user("Hi")], max_tokens=1)
+    assert rt.complete([user("Hi")], tools=tools, max_tokens=1).tokens == plain.tokens
+    for choice in ("required", "tide"):
+        with pytest.raises(kv.InvalidRequest, match="no place for tools"):
+            rt.complete([user("Hi")], tools=tools, tool_choice=choice)
+
+
 @pytest.mark.parametrize(
-    "options",
-    [{"tools": TOOLS}, {"template_args": {"tools": TOOLS}}, {"template_args": {"documents": ["a"]}}],
+    ("message", "warning"),
+    [
+        (assistant("ZEBRA", tool_calls=[call()]), "leaves out the content of a message that has tool_calls"),
+        (assistant("Yes.", mood="ZEBRA"), "ignores the field 'mood'"),
+    ],
 )
-def test_tools_and_documents_need_a_template_that_reads_them(wearing, options):
-    rt = wearing("chatml")
-    with rt.spawn() as chat:
-        for verb in (rt.spawn, chat.set_options, lambda **given: chat.generate("Hi", **given)):
-            with pytest.raises(kv.InvalidRequest, match=r"no place for (tools|documents)"):
-                verb(**options)
-
-
-def test_text_beside_calls_that_the_template_drops_is_logged(wearing, caplog):
-    messages = [user("Go."), assistant("Let me see.", tool_calls=[call()])]
-    with caplog.at_level(logging.WARNING), wearing("dated").spawn(messages=messages) as chat:
-        assert "Let me see" not in log(chat)
-    assert "leaves out the content of a message that has tool_calls" in caplog.text
+def test_what_the_template_drops_beside_a_message_is_logged_once(wearing, caplog, message, warning):
+    log_once.cache_clear()
+    with (
+        caplog.at_level(logging.WARNING),
+        wearing("dated").spawn(messages=[user("Go."), message] * 2) as chat,
+    ):
+        assert "ZEBRA" not in log(chat)
+    assert caplog.text.count(warning) == 1
 
 
 def test_tools_and_documents_are_none_when_there_are_none(wearing):

@@ -105,11 +105,11 @@ def test_tool_choice_none_lists_no_tools_unless_there_are_calls(wearing):
             assert "wind" in log(chat)
 
 
-def test_tools_that_would_have_to_go_before_bare_ids_are_refused(wearing):
+def test_required_tools_that_would_have_to_go_before_bare_ids_are_refused(wearing):
     with wearing("grouped").spawn("Be brief.") as chat:
         chat.feed([5, 6])
         with pytest.raises(kv.InvalidRequest, match=r"would not see the tool 'tide'.*bare token ids"):
-            chat.generate("Hi", tools=TOOLS)
+            chat.generate("Hi", tools=TOOLS, tool_choice="required")
 
 
 @pytest.mark.parametrize("template", WRITTEN)

@@ -18,14 +18,6 @@ def test_after_a_whole_reply_generate_opens_another(wearing, given):
         assert log(chat).endswith("Yes<|im_end|>\n<|im_start|>assistant\nNo" + chat.decode(chat.tokens[-1:]))
 
 
-@pytest.mark.parametrize("messages", [[user("Hi"), assistant("Yes")], [{"role": "system", "content": "Hi"}]])
-def test_a_reply_that_nobody_asked_for_is_refused_if_the_template_would_lose_by_it(wearing, messages):
-    with wearing("moving").spawn(messages=messages) as chat:
-        with pytest.raises(kv.InvalidRequest, match=r"cannot follow .* give a prompt"):
-            chat.generate()
-        assert chat.generate("Go on.", max_tokens=1).tokens
-
-
 def test_after_a_rewind_to_anywhere_between_question_and_reply_generate_replies(wearing):
     with wearing("chatml").spawn(messages=[user("Hi"), assistant("Yes")]) as chat:
         question, reply = chat.spans
@@ -114,7 +106,7 @@ def test_after_an_overflow_the_log_is_the_templates(wearing, template):
 def test_a_conversation_keeps_the_date_of_its_first_message(weights, tmp_path, monkeypatch):
     def move_to(day):
         clock = type("Clock", (datetime,), {"now": classmethod(lambda _: datetime(2030, 1, day))})
-        monkeypatch.setattr("kvactors.templates.prompter.datetime", clock)
+        monkeypatch.setattr("kvactors.templates.prompt_builder.datetime", clock)
 
     tokenizer = write_tokenizer(tmp_path / "tokenizer", (OWN / "dated.jinja").read_text("utf-8"))
     settings = {"store": tmp_path / "store", "max_context": 256}

@@ -1,4 +1,4 @@
-"""From rendered text to ids at the end of a log, with the place of each message among them."""
+"""Tokenizes rendered segments onto the end of a log, and records where each message lies among the ids."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -13,23 +13,23 @@ from kvactors.templates.features import TemplateFeatures
 from kvactors.tokenizer.tokenizer import Tokenizer
 
 
-class Layout:
+class SegmentEncoder:
     def __init__(self, features: TemplateFeatures, tokenizer: Tokenizer) -> None:
         self._features, self._tokenizer = features, tokenizer
 
     def append(
         self, log: Transcript, pending: Sequence[Entry], segments: Sequence[str], *, last_open: bool
     ) -> Transcript:
-        """`segments` are the text of each of `pending`, and what follows the last.
+        """Returns `log` with `pending` added. `segments` has the text of each, and what follows the last.
 
-        They are encoded in one piece, as the model saw them in training.
+        The segments are encoded as one text, as the model saw them in training.
         """
         log, present, lead = self._joint(log, segments[0])
-        tokens, ends = self._encode_after(log, lead + "".join(segments)[present:])
+        tokens, ends, origin = self._encode_after(log, lead + "".join(segments)[present:])
         base = len(log.tokens)
         plain = [unescape(segment) for segment in segments]
         bodies = [self._body(entry, text) for entry, text in zip(pending, plain, strict=False)]
-        entries, offset, start = [], len(lead) - present, base
+        entries, offset, start = [], origin + len(lead) - present, base
         for index, (entry, shown) in enumerate(zip(pending, bodies, strict=True)):
             last = index == len(pending) - 1
             offset += len(plain[index])
@@ -38,7 +38,7 @@ class Layout:
                 closing = unescape(self._features.closing(segments[index + 1]))
                 following = closing[: len(following) - len(bodies[index + 1])]
             body = max(start, base + bisect_right(ends, offset - len(shown)))
-            stop = max(body, base + _covering(ends, offset))
+            stop = max(body, base + _covering(ends, offset, origin))
             entries.append(
                 replace(
                     entry,
@@ -52,20 +52,25 @@ class Layout:
                     logprobs=(),
                 )
             )
-            start = max(stop, base + _covering(ends, offset + len(following)))
+            start = max(stop, base + _covering(ends, offset + len(following), origin))
         return Transcript((*log.tokens, *tokens), (*log.entries, *entries))
 
     def _body(self, entry: Entry, segment: str) -> str:
-        """The end of `segment` that the message says. For a reply, that includes its reasoning and calls."""
+        """Returns the end of `segment` that the message says, with a reply's reasoning and calls."""
         if entry.role != "assistant" or not (entry.written or (entry.fields or {}).keys() & REPLY_PARTS):
             return _shown(entry.content, segment)
         if (header := self._features.reply_header).strip() and header in segment:
             return segment.partition(header)[2]
+        # Gemma 4 goes on after a result without a header.
+        openers = [each.opener for each in (self._features.thinking, self._features.call_form) if each]
+        starts = [at for opener in openers if (at := segment.find(opener)) >= 0]
+        if starts and not entry.content:
+            return segment[min(starts) :]
         closing = self._features.closing(segment)
         return segment.removeprefix(closing) if len(closing) + len(entry.content) <= len(segment) else segment
 
     def _joint(self, log: Transcript, segment: str) -> tuple[Transcript, int, str]:
-        """Where new text joins on: the log, how much of `segment` it holds, and text to put first."""
+        """Returns the log to extend, how many characters of `segment` it has, and text to put first."""
         if not log.entries:
             return log, 0, ""
         last = log.entries[-1]
@@ -81,28 +86,32 @@ class Layout:
             )
         if segment.startswith(last.after):
             return log, len(last.after), ""
-        # It ended some other way than the template ends it, such as with a second kind of EOS.
+        # The reply ended some other way than the template ends it, such as with a second kind of EOS.
         last = replace(last, after="", logprobs=last.logprobs[: last.stop - last.body])
         return Transcript(log.tokens[: last.stop], (*log.entries[:-1], last)), 0, ""
 
-    def _encode_after(self, log: Transcript, text: str) -> tuple[list[int], list[int]]:
-        """At the start of a text, SentencePiece would add a space, and no marker could swallow one."""
+    def _encode_after(self, log: Transcript, text: str) -> tuple[list[int], Sequence[int], int]:
+        """Returns the ids of `text`, their ends, and the offset at which `text` begins among those ends.
+
+        It is encoded after the log's last tokens. At the start of a text, SentencePiece would add a space,
+        and no marker could swallow one.
+        """
         before = self._tokenizer.decode(log.tokens[-2:], opening=False)
         known, (tokens, ends) = self._tokenizer.encode(before), encode_escaped(before + text, self._tokenizer)
         if tokens[: len(known)] != known:
-            return encode_escaped(text, self._tokenizer)
-        return tokens[len(known) :], [end - len(before) for end in ends[len(known) :]]
+            return *encode_escaped(text, self._tokenizer), 0
+        return tokens[len(known) :], ends[len(known) :], len(before)
 
 
 def _shown(content: str, segment: str) -> str:
-    """The end of `segment` that is `content`, or what the template left of it."""
+    """Returns the end of `segment` that is `content`, or what the template left of it."""
     if segment.endswith(content):
         return content
     pairs = zip(reversed(content.rstrip()), reversed(segment), strict=False)
     return segment[len(segment) - sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs)) :]
 
 
-def _covering(ends: list[int], offset: int) -> int:
-    """How many tokens it takes to cover the text up to `offset`. Bytes of one character share an end."""
+def _covering(ends: Sequence[int], offset: int, origin: int) -> int:
+    """Returns how many tokens cover the text up to `offset`. Bytes of one character share an end."""
     index = bisect_left(ends, offset)
-    return bisect_right(ends, ends[index]) if offset > 0 and index < len(ends) else index
+    return bisect_right(ends, ends[index]) if offset > origin and index < len(ends) else index

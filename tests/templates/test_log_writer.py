@@ -7,8 +7,8 @@ import pytest
 from tokenizers import AddedToken
 
 from kvactors.history.transcript import Transcript
-from kvactors.templates.composer import Composer
-from kvactors.templates.rendering import Rendering
+from kvactors.templates.log_writer import LogWriter
+from kvactors.templates.split_rendering import SplitRendering
 from kvactors.tokenizer.tokenizer import Tokenizer
 from tests.core.test_stream_text import sentencepiece
 from tests.tiny import CHATML, tiny_tokenizer
@@ -60,14 +60,14 @@ def test_turn_by_turn_gives_the_ids_of_the_whole(family, backend):
     markers = ["<|im_start|>", "<|im_end|>", "<s>", "</s>", "<h>", "</h>"]
     backend.add_special_tokens([*markers, AddedToken("<end>", rstrip=True, special=True)])
     tokenizer = Tokenizer(backend, {"chat_template": source})
-    composer, whole = (
-        Composer(source, tokenizer),
+    writer, whole = (
+        LogWriter(source, tokenizer),
         jinja2.Template(source, trim_blocks=True, lstrip_blocks=True),
     )
     generator = random.Random(0)
 
     def say(log, role, *, reply=False):
-        return composer.add(log, [{"role": role, "content": generator.choice(WORDS)}], reply=reply)
+        return writer.add(log, [{"role": role, "content": generator.choice(WORDS)}], reply=reply)
 
     for _ in range(30):
         log = say(Transcript(), "system") if generator.random() < 0.5 else Transcript()
@@ -93,16 +93,17 @@ def test_a_long_log_gives_the_ids_of_the_whole_and_is_rendered_whole_only_if_nee
     backend = tiny_tokenizer()
     backend.add_special_tokens(["<s>", "</s>", "<h>", "</h>", AddedToken("<end>", rstrip=True, special=True)])
     tokenizer = Tokenizer(backend, {"chat_template": source})
-    composer, sizes = Composer(source, tokenizer), []
+    writer, sizes = LogWriter(source, tokenizer), []
     whole = jinja2.Template(source, trim_blocks=True, lstrip_blocks=True)
     monkeypatch.setattr(
-        "kvactors.templates.composer.Rendering", lambda *a, **k: sizes.append(len(a[1])) or Rendering(*a, **k)
+        "kvactors.templates.log_writer.SplitRendering",
+        lambda *a, **k: sizes.append(len(a[1])) or SplitRendering(*a, **k),
     )
     past = [{"role": ("user", "assistant")[i % 2], "content": WORDS[i % 5]} for i in range(100)]
-    log = composer.add(Transcript(), past, reply=False)
+    log = writer.add(Transcript(), past, reply=False)
     for message in past[:4]:
-        log = composer.add(log, [message], reply=False)
-    log = composer.add(log, past[:1], reply=True)
+        log = writer.add(log, [message], reply=False)
+    log = writer.add(log, past[:1], reply=True)
     expected = whole.render(messages=[*past, *past[:4], past[0]], add_generation_prompt=True)
     assert list(log.tokens) == tokenizer.encode(expected)
     assert (sizes[-1] > 100) == (source is NUMBERED or "<think>" in source)

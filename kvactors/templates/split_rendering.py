@@ -1,20 +1,18 @@
 """One rendering of a conversation: where each message ends in it, and what the template left out."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
 from kvactors._base.chat_messages import calls_of
+from kvactors._base.notices import log_once
 from kvactors.errors import InvalidRequest
 from kvactors.history.transcript import REPLY_PARTS, Entry
 from kvactors.templates.escaping import sentinel
 from kvactors.templates.message_adapter import MessageAdapter, TemplateContext
 from kvactors.templates.template import ChatMessage
 
-logger = logging.getLogger("kvactors")
 _MARK = sentinel()
 _MARKED = re.compile(f"{_MARK}([0-9]+?){_MARK}")
 _CALLS = 10**7
@@ -25,7 +23,7 @@ _USER = {"role": "user", "content": "a"}
 _ANCHOR = 16
 
 
-class Rendering:
+class SplitRendering:
     """Messages are found by rendering again, with a mark after each content and each call's name."""
 
     def __init__(
@@ -64,34 +62,23 @@ class Rendering:
             if self._labels[index] in self._places or not (message["content"] or "").strip():
                 continue
             if calls:
-                _warn_of_text_beside_calls(self._adapter.template.source)
+                # Models do write such text, so a client that sends it back is not refused.
+                log_once("The model's chat template leaves out the content of a message that has tool_calls.")
             elif not self._is_ever_shown(index):
                 raise _loss(
                     f"leaves out a {entry.role!r} message in this place, so the model would not see "
                     f"{entry.content[:40]!r}"
                 )
-        unplaced = (
-            key
-            for entry in self._entries[first_new:]
-            for key, value in (entry.fields or {}).items()
-            if value and key not in _PLACED.get(entry.role, ("name",))
-        )
-        for key in dict.fromkeys(unplaced):
-            without = [
-                {k: v for k, v in m.items() if k != key or k in _PLACED.get(m["role"], ())}
-                for m in self._messages[first_new:]
-            ]
-            if self._same([*self._messages[:first_new], *without], self._reply, self._text):
-                raise _loss(
-                    f"ignores the field {key!r:.80}, so the model would not see it. "
-                    "Put it in the content, or leave it out"
-                )
+        for entry in self._entries[first_new:]:
+            for key in (entry.fields or {}).keys() - _PLACED.get(entry.role, ("name",)):
+                if key not in self._adapter.template.source:
+                    log_once(f"The model's chat template ignores the field {key!r:.80} of a message.")
 
     def _is_ever_shown(self, index: int) -> bool:
         """Some templates show a system prompt only once there is a user's message, or while it is last."""
         messages, reply, sought = self._messages, self._reply, self._messages[index]
         roles = [message["role"] for message in messages]
-        if sought["role"] == "system" and ("user" in roles or "assistant" not in roles):
+        if sought["role"] == "system":
             last = max((i for i, role in enumerate(roles) if role == "user"), default=len(roles))
             later = [message for message in messages[last:] if message["role"] == "system"]
             messages, reply = [*messages[:last], *later, _USER], True
@@ -108,7 +95,7 @@ class Rendering:
         return self._adapter.render(messages, reply, self._variables)
 
     def _find_marks(self) -> dict[int, list[int]]:
-        """Each label's offsets in the text. A mark in blank content may disturb a template's test for it."""
+        """Returns each label's offsets in the text. Blank content gets no mark if that changes the text."""
         blank = any(not (m["content"] or "").strip() and not calls_of(m) for m in self._messages)
         for mark_blank in (True, False) if blank else (False,):
             marked = [_marked(*pair, mark_blank) for pair in zip(self._messages, self._labels, strict=True)]
@@ -121,7 +108,7 @@ class Rendering:
         return places
 
     def _ends_backwards(self, stops: re.Pattern[str]) -> Iterator[int]:
-        """A message that the template leaves out, or moves behind a later one, ends at 0."""
+        """Yields each message's end, last first: 0 for one that is left out or moved behind a later one."""
         text, limit = self._text, len(self._text)
         unused = {label: list(offsets) for label, offsets in self._places.items()}
         for index in reversed(range(len(self._messages))):
@@ -156,7 +143,7 @@ def _marked(message: dict[str, Any], label: int, mark_blank: bool) -> ChatMessag
 
 
 def _aligned(parts: Sequence[str], text: str) -> Iterator[int]:
-    """Where each of `parts` ends in `text`. If marks disturbed the template, they are only nearly `text`."""
+    """Yields where each of `parts` ends in `text`. They add up to it, unless marks disturbed the template."""
     offset = 0
     for part in parts:
         if text.startswith(part, offset):
@@ -168,9 +155,3 @@ def _aligned(parts: Sequence[str], text: str) -> Iterator[int]:
 
 def _loss(what: str) -> InvalidRequest:
     return InvalidRequest(f"The model's chat template {what}.")
-
-
-@cache
-def _warn_of_text_beside_calls(source: str) -> None:
-    """Once for each template. Models do write such text, so a client that sends it back is not refused."""
-    logger.warning("The model's chat template leaves out the content of a message that has tool_calls.")

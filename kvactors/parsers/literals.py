@@ -1,0 +1,123 @@
+"""Reads a value as a model writes it, and writes it out as strict JSON while it arrives.
+
+One reader takes JSON, Python's literals and Gemma 4's notation, as models mix them: any of their quotes, keys
+without quotes, line breaks within strings, and a comma after the last item.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from kvactors._base.validation import MAX_DEPTH
+from kvactors.parsers.cursor import FLAGS, Cursor, Malformed, Parsing
+
+Write = Callable[[str], object]
+GEMMA_QUOTE = '<|"|>'
+"""Stands on both sides of a string that has no escapes."""
+_QUOTES = (GEMMA_QUOTE, '"""', "'''", '"', "'")
+_BARE_KEY = re.compile(rf"""[^:=,{{}}\[\]()<"'\n{FLAGS}]{{1,256}}""")
+_SCALAR = re.compile(r"[\w.+-]{1,400}")
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def parse_value(text: str) -> Any:
+    """Returns the one value that a complete `text` holds. Raises Malformed."""
+    cursor = Cursor(text, final=True)
+    try:
+        next(read_value(cursor))
+    except StopIteration as done:
+        if not text[cursor.at :].strip():
+            return done.value
+    raise Malformed
+
+
+def read_value(cursor: Cursor) -> Parsing[Any]:
+    pieces: list[str] = []
+    yield from _copy_value(cursor, pieces.append, 1)
+    return json.loads("".join(pieces))
+
+
+def read_key(cursor: Cursor, separator: str = ":") -> Parsing[str]:
+    """Returns a member's key, and moves past the `separator` after it."""
+    quoted = yield from cursor.sees(*_QUOTES)
+    key: str = yield from read_value(cursor) if quoted else cursor.word(_BARE_KEY)
+    yield from cursor.expect(separator)
+    return key
+
+
+def copy_members(
+    cursor: Cursor, write: Write, closer: str = "}", separator: str | None = ":", depth: int = 1
+) -> Parsing[None]:
+    """Writes the members of an object whose opening bracket has been read, and moves past its `closer`.
+
+    Without a `separator` they are the items of an array. It writes neither bracket.
+    """
+    comma = ""
+    while not (yield from cursor.take(closer)):
+        write(comma if separator is None else f"{comma}{as_json((yield from read_key(cursor, separator)))}: ")
+        yield from _copy_value(cursor, write, depth + 1)
+        if not (yield from cursor.take(",")):
+            return (yield from cursor.expect(closer))
+        comma = ", "
+    return None
+
+
+def _copy_value(cursor: Cursor, write: Write, depth: int) -> Parsing[None]:
+    if depth > MAX_DEPTH:
+        raise Malformed
+    opener = yield from cursor.take("{", "[", *_QUOTES)
+    if opener in ("{", "["):
+        closer, separator = ("}", ":") if opener == "{" else ("]", None)
+        write(opener)
+        yield from copy_members(cursor, write, closer, separator, depth)
+        write(closer)
+    elif opener:
+        write('"')
+        yield from _copy_string(cursor, write, opener)
+        write('"')
+    else:
+        write(_scalar((yield from cursor.word(_SCALAR))))
+
+
+def _copy_string(cursor: Cursor, write: Write, quote: str) -> Parsing[None]:
+    def copy(end: int) -> None:
+        write(as_json(cursor.plain(cursor.at, end))[1:-1])
+        cursor.at = end
+
+    has_stray_backslash = has_control_escape = False
+    while True:
+        end, found = yield from cursor.find(cursor.at, [quote, "\\" * (quote != GEMMA_QUOTE)], copy)
+        copy(end)
+        cursor.at += len(found)
+        # In "C:\new\dir", no rule tells which backslashes the model meant as escapes.
+        if not found or (has_stray_backslash and has_control_escape):
+            raise Malformed
+        if found == quote:
+            return
+        if (escape := (yield from cursor.characters(1))) == "u":
+            escape = yield from cursor.characters(5)
+        if re.fullmatch(r"""["'\\/bfnrt]|u[0-9a-fA-F]{4}""", escape):
+            has_control_escape |= escape in "bfnrt"
+            write(escape if escape == "'" else "\\" + escape)
+            cursor.at += len(escape)
+        else:
+            has_stray_backslash = True
+            write("\\\\")
+
+
+def _scalar(word: str) -> str:
+    """A number is kept within what a snapshot can hold: an integer of 64 bits, or a finite float."""
+    if (constant := _CONSTANTS.get(word, word)) in _CONSTANTS.values():
+        return constant
+    if not _NUMBER.fullmatch(word):
+        raise Malformed
+    if word.lstrip("-").isdigit() and -(2**63) <= int(word) < 2**64:
+        return word
+    return repr(max(-sys.float_info.max, min(float(word), sys.float_info.max)))

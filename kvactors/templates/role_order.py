@@ -1,0 +1,74 @@
+"""Puts any ordinary history into an order of roles that a chat template takes.
+
+Each repair depends only on a message and the one before it, so a growing history keeps its KV.
+"""
+
+from collections.abc import Sequence
+
+from kvactors._base.chat_messages import calls_of
+from kvactors.templates.features import TemplateFeatures
+from kvactors.templates.template import ChatMessage
+
+_GAP = "\n\n"
+_GO_ON = "Continue."
+"""What the user says between two replies. Asked nothing at all, a model answers that it was asked nothing."""
+
+
+class RoleOrder:
+    """Serves one rendering. A message's kind is its role, or "call" for an assistant's that calls tools."""
+
+    def __init__(self, features: TemplateFeatures, has_tools: bool) -> None:
+        self._features, self._has_tools = features, has_tools
+        self._messages: list[ChatMessage] = []
+        self._last = "start"
+        """The kind of the last message. Later system messages and unknown roles do not count."""
+
+    def arranged(self, messages: Sequence[ChatMessage], reply: bool) -> list[ChatMessage]:
+        """Returns `messages` as the template takes them, before a new reply if `reply`."""
+        for message in messages:
+            self._add(message)
+        if reply and self._messages and not self._allows("assistant"):
+            self._insert_question()
+        roles = [message["role"] for message in self._messages]
+        if (
+            (reply or "assistant" in roles)
+            and roles
+            and "user" not in roles
+            and self._features.needs_question
+        ):
+            first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
+            self._messages.insert(first, {"role": "user", "content": ""})
+        return self._messages
+
+    def _add(self, message: ChatMessage) -> None:
+        kind = "call" if calls_of(message) else message["role"]
+        is_later_system = kind == "system" and self._last not in ("start", "system")
+        if is_later_system and not self._features.takes_later_system:
+            self._add({"role": "user", "content": message["content"]})
+        elif is_later_system or kind not in ("system", "user", "assistant", "call", "tool"):
+            self._messages.append(message)
+        elif self._allows(kind):
+            self._append(message, kind)
+        elif kind == self._last == self._messages[-1]["role"] and kind in ("system", "user"):
+            texts = filter(None, [self._messages[-1]["content"], message["content"]])
+            self._messages[-1] = {**self._messages[-1], "content": _GAP.join(texts)}
+        elif kind in ("system", "tool"):
+            self._add({"role": "user", "content": "Tool result: " * (kind == "tool") + message["content"]})
+        else:
+            if kind == "user":
+                self._append({"role": "assistant", "content": ""}, "assistant")
+            else:
+                self._insert_question()
+            self._append(message, kind)
+
+    def _allows(self, kind: str) -> bool:
+        return self._features.allows(self._last, kind, self._has_tools)
+
+    def _insert_question(self) -> None:
+        self._append({"role": "user", "content": "" if self._last in ("start", "system") else _GO_ON}, "user")
+
+    def _append(self, message: ChatMessage, kind: str) -> None:
+        if kind == "assistant" and not message["content"] and not self._features.takes_empty_reply:
+            message = {**message, "content": " "}
+        self._messages.append(message)
+        self._last = kind
