@@ -3,8 +3,9 @@
 from kvactors._base import no_telemetry  # noqa: F401  # isort: skip  # Before anything else imports OpenVINO.
 from kvactors import ort
 from kvactors._base.option_keywords import OptionKeywords
-from kvactors.api.blocking import BlockingConversation, BlockingRuntime, BlockingTurn, start
+from kvactors.api.blocking import BlockingConversation, BlockingGroup, BlockingRuntime, BlockingTurn, start
 from kvactors.api.conversation import Conversation
+from kvactors.api.group import Group
 from kvactors.api.runtime import Restored, Runtime, open_runtime
 from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.api.stream import Pending, Turn
@@ -27,6 +28,7 @@ from kvactors.messages import (
     Cancel,
     Choose,
     Close,
+    Compact,
     Delete,
     Edit,
     Feed,
@@ -39,22 +41,26 @@ from kvactors.messages import (
     Redo,
     Regenerate,
     Rewind,
+    RunProbe,
     Sample,
     Save,
     Score,
+    ScoreTokens,
     Select,
     SetDynamicOptions,
     SetMeta,
     SetOptions,
 )
 from kvactors.options import Options
-from kvactors.replies import CallPiece, Delta, Node, Part, Reply, Span, TokenLogprob, ToolCall, Usage
+from kvactors.replies import CallPiece, Delta, Node, Part, Probe, Reply, Span, TokenLogprob, ToolCall, Usage
 from kvactors.settings import Device
+from kvactors.store.catalog import StoredConversation
 
 __all__ = [
     "ActorStats",
     "Append",
     "BlockingConversation",
+    "BlockingGroup",
     "BlockingRuntime",
     "BlockingTurn",
     "CallPiece",
@@ -62,6 +68,7 @@ __all__ = [
     "Choose",
     "Close",
     "Closed",
+    "Compact",
     "ContextOverflow",
     "Conversation",
     "Delete",
@@ -76,6 +83,7 @@ __all__ = [
     "Feed",
     "Fork",
     "Generate",
+    "Group",
     "InvalidRequest",
     "KvActorsError",
     "Message",
@@ -88,6 +96,7 @@ __all__ = [
     "Park",
     "Part",
     "Pending",
+    "Probe",
     "Prune",
     "Redo",
     "Regenerate",
@@ -97,10 +106,12 @@ __all__ = [
     "Restored",
     "Result",
     "Rewind",
+    "RunProbe",
     "Runtime",
     "Sample",
     "Save",
     "Score",
+    "ScoreTokens",
     "Select",
     "SetDynamicOptions",
     "SetMeta",
@@ -110,6 +121,7 @@ __all__ = [
     "Span",
     "Stats",
     "StoreError",
+    "StoredConversation",
     "TimedOut",
     "TokenLogprob",
     "ToolCall",

@@ -1,8 +1,17 @@
 """The error tree. Every error says what was wrong and, where it can, what to do."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
 
 class KvActorsError(Exception):
     """Base of everything kvactors raises."""
+
+    failures: Mapping[str, "KvActorsError"] = MappingProxyType({})
+    """From a group: the error of each member that failed."""
+    results: Mapping[str, Any] = MappingProxyType({})
+    """From a group: the result of each member that did not fail."""
 
 
 class InvalidRequest(KvActorsError, ValueError):

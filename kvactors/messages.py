@@ -1,7 +1,7 @@
 """What a mailbox takes. Every message round-trips through JSON and MessagePack as `Message`."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 
@@ -50,13 +50,14 @@ class Rewind(_Verb, frozen=True, kw_only=True):
     """Drop the last `turns` exchanges (one by default), or keep the first `to` tokens.
 
     With `revision`, it is refused unless that is still the conversation's revision. With `keep`,
-    what it drops stays as an alternative.
+    what it drops stays as an alternative. With a `mark` from a group, or a node's id, it goes there.
     """
 
     turns: int | None = None
     to: int | None = None
     revision: int | None = None
     keep: bool = False
+    mark: str | None = None
 
 
 class Select(_Verb, frozen=True):
@@ -119,9 +120,35 @@ class Choose(_Verb, frozen=True):
 
 
 class Score(_Verb, frozen=True):
-    """The log-probability of `text` as a continuation."""
+    """Return the log-probability of `text` as a continuation."""
 
     text: str
+
+
+class ScoreTokens(_Verb, frozen=True):
+    """Score `text`, or ids, token by token, each with its `top` likeliest alternatives."""
+
+    text: str | list[int]
+    top: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 0
+
+
+class RunProbe(_Verb, frozen=True):
+    """Weigh `choices` as answers to `prompt`, and leave no trace.
+
+    Each follows `prefill`. With `end`, each includes its end of turn.
+    """
+
+    prompt: str | None
+    choices: list[str]
+    prefill: str | None = None
+    end: bool = False
+
+
+class Compact(_Verb, frozen=True):
+    """Put a summary in place of all but the last `keep_turns` turns. The model writes it if none is given."""
+
+    summary: str | None = None
+    keep_turns: Annotated[int, msgspec.Meta(ge=0)] = 2
 
 
 class SetDynamicOptions(_Verb, frozen=True):
@@ -163,10 +190,15 @@ class Delete(_Verb, frozen=True):
 Message = (
     Generate | SetOptions | Rewind | Redo | Fork | Append | Feed | Choose | Score
     | SetDynamicOptions | Save | Park | Move | Cancel | Close
-    | Regenerate | Edit | Sample | Select | Prune | Delete | SetMeta
+    | Regenerate | Edit | Sample | Select | Prune | Delete
+    | SetMeta | ScoreTokens | RunProbe | Compact
 )  # fmt: skip
 Generating = Generate | Regenerate | Edit | Sample
 """The messages that can be streamed."""
+Writing = Generating | Compact
+"""The messages that have the model write, and that Cancel stops."""
+Computing = Writing | Feed | Choose | Score | ScoreTokens | RunProbe
+"""The messages that run the model."""
 Overtaking = Cancel | Close | Delete
 """The messages that take effect at once, ahead of those that are queued."""
 MAX_SAMPLES = 128

@@ -172,6 +172,17 @@ class Reply(Exportable, Generic[Value], frozen=True, kw_only=True, dict=True):
         return value
 
 
+class Probe(Exportable, frozen=True, kw_only=True):
+    """How a conversation would answer, from `probe`."""
+
+    probabilities: dict[str, float]
+    """Each choice's share of `mass`. They add up to 1."""
+    logprobs: dict[str, float]
+    """Each choice's log-probability under the unmodified model."""
+    mass: float
+    """The choices' share of all that the model could say. If it is small, they do not fit the question."""
+
+
 class Span(msgspec.Struct, frozen=True):
     """Where a message lies in the token log. Ids added outside any message have the role "raw"."""
 

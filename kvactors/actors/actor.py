@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -31,7 +32,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("kvactors")
 READER_TICK = 0.25
 STALLED_SECONDS = 1.0
-_COMPUTING = messages.Generating | messages.Feed | messages.Choose | messages.Score
+M = TypeVar("M")
+T = TypeVar("T")
 _latest_revision = 0
 
 
@@ -145,6 +147,11 @@ class Actor:
         device = self.binding.worker.label
         self.ctx.events.emit(ActorChanged(device=device, actor=self.name, change=change, tokens=self.length))
 
+    async def prepare(self, step: Callable[[History, Options, int, M], T], message: M) -> T:
+        """Runs one of the input processor's `for_` methods, off the loop if it has much to read."""
+        work = partial(step, self.history, self.options, self.ctx.router.context, message)
+        return await self.ctx.processor.run(work, self.history, (message, self.options))
+
     def begin_reply(self, replying: Replying) -> None:
         """From now until its message ends, the conversation shows what `replying` has delivered."""
         self.replying, self.revision = replying, _next_revision(self.revision)
@@ -168,12 +175,12 @@ class Actor:
                 and not isinstance(message, messages.Close | Unload | Capture)
             ):
                 await self._load(self.persistence)
-            if isinstance(message, _COMPUTING):
+            if isinstance(message, messages.Computing):
                 own = message.changes() if isinstance(message, messages.Generating) else {}
                 self._use_cache_key(replace(self.options, **own))
             outcome = await self.ctx.verbs[type(message)](self, message, envelope)
             # A cancelled reply keeps what was delivered. Any other cancelled verb leaves nothing.
-            replied = outcome.replies and isinstance(message, messages.Generating)
+            replied = outcome.replies and isinstance(message, messages.Writing)
             if envelope.withdrawn and not (replied or isinstance(message, messages.Fork)):
                 outcome = Outcome(realign=True)
             await commit([(self, outcome)])
@@ -224,7 +231,7 @@ class Actor:
         if not envelope.watched or error is not raised:
             logger.warning("%s: %s failed: %r", self.name, kind, raised, exc_info=error is not raised)
         self.ctx.events.emit(MessageFailed(device=device, actor=self.name, message=kind, error=str(error)))
-        if isinstance(envelope.message, _COMPUTING):
+        if isinstance(envelope.message, messages.Computing):
             self.binding.align(self.history.log.tokens)
         return error
 
@@ -248,7 +255,7 @@ class Actor:
     def _timeout(self, message: object) -> float | None:
         if isinstance(message, messages.Generating) and isinstance(message.timeout, float | None):
             return message.timeout
-        return self.options.timeout if isinstance(message, _COMPUTING) else None
+        return self.options.timeout if isinstance(message, messages.Computing) else None
 
     async def watch_reader(self, envelope: Envelope) -> None:
         """Waits until a stream has been read. A lagging reader delays no save, and other mail only briefly.

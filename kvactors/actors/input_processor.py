@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from kvactors._base.chat_messages import RAW
 from kvactors._base.fair_pool import FairPool
 from kvactors._base.threads import ThreadPool
@@ -17,19 +19,32 @@ from kvactors.engine.sequence import SequenceFactory
 from kvactors.errors import ContextOverflow, InvalidRequest
 from kvactors.history.transcript import Transcript
 from kvactors.history.tree import History
-from kvactors.messages import Append, Choose, Edit, Feed, Generate, Regenerate, Sample, Score, SetOptions
+from kvactors.messages import (
+    Append,
+    Compact,
+    Edit,
+    Feed,
+    Generate,
+    Regenerate,
+    RunProbe,
+    Sample,
+    ScoreTokens,
+    SetOptions,
+)
 from kvactors.models import Model
 from kvactors.options import OptionPatch, Options
 from kvactors.parsers.reply_entries import message_parts
 from kvactors.replies import Delta, Part
-from kvactors.store.record import Record
-from kvactors.store.snapshot import Origin
+from kvactors.store.record import Origin, Record
 from kvactors.templates.model_text import ModelText
 from kvactors.templates.prompter import Prompter, check_size, size
 from kvactors.templates.template import ChatMessage
 
 T = TypeVar("T")
 MAX_CHOICES, MAX_CHOICE_CHARS, MAX_STOP_TOKENS = 1024, 2**20, 2**16
+MAX_SUMMARY_TOKENS = 256
+SUMMARY_REQUEST = "Summarize our conversation so far in a few sentences. Keep names, facts and decisions."
+SUMMARY_HEADING = "Summary of the conversation so far:\n"
 _QUICK_BYTES, _QUICK_MESSAGES, _QUICK_TOKENS = 2500, 50, 4096
 
 
@@ -93,7 +108,7 @@ class InputProcessor:
     def for_edit(
         self, history: History, options: Options, limit: int, message: Edit
     ) -> tuple[History, Options | None]:
-        """The options are None if the new version is not to be answered."""
+        """Returns the edited history and the reply's options, or None for those if no reply follows."""
         node = history.message(message.index)
         prompter = self._prompter(history, options, limit, message)
         prompter.take_back(node)
@@ -112,7 +127,7 @@ class InputProcessor:
         return Prompter(self._text, history, options, limit).appended([added])
 
     def for_feed(self, history: History, options: Options, limit: int, message: Feed) -> tuple[History, int]:
-        """The new history, and the first position whose logits are wanted."""
+        """Returns the new history, and the first position whose logits are wanted."""
         self.check_tokens(message.tokens)
         fed = Prompter(self._text, history, options, limit).with_tokens(message.tokens, reply=False)
         count = {"last": 1, "all": len(message.tokens), None: 0}[message.logits]
@@ -120,27 +135,56 @@ class InputProcessor:
             raise InvalidRequest("The conversation is empty, so there are no logits to return.")
         return fed, len(fed.log.tokens) - count
 
-    def for_choose(
-        self, history: History, options: Options, limit: int, message: Choose
+    def for_probe(
+        self, history: History, options: Options, limit: int, message: RunProbe
     ) -> tuple[History, list[list[int]]]:
+        """Returns the history with the question asked, and each choice's ids."""
         choices = message.choices
         if not 0 < len(choices) <= MAX_CHOICES or not all(choices) or len(set(choices)) < len(choices):
-            raise InvalidRequest(f"choose needs 1 to {MAX_CHOICES} different choices, none of them empty.")
+            raise InvalidRequest(f"Give 1 to {MAX_CHOICES} different choices, none of them empty.")
         if (total := sum(map(len, choices))) > MAX_CHOICE_CHARS:
             raise InvalidRequest(
                 f"The choices have {total} characters in all; the limit is {MAX_CHOICE_CHARS}."
             )
-        prompt = _replying_to(Prompter(self._text, history, options, limit), message.prompt, answer=True)
-        # With its end of turn, a choice is not favoured for being the start of another.
-        return prompt, [
-            self._spelled(prompt.log, choice, self._text.end_of_turn, limit) for choice in choices
-        ]
+        prompter = self._prompter(history, options, limit, Generate(prefill=message.prefill))
+        prompt = _replying_to(prompter, message.prompt, answer=not message.prefill)
+        ending = self._text.end_of_turn if message.end else []
+        return prompt, [self._spelled(prompt.log, choice, ending, limit) for choice in choices]
 
     def for_score(
-        self, history: History, options: Options, limit: int, message: Score
+        self, history: History, options: Options, limit: int, message: ScoreTokens
     ) -> tuple[Transcript, list[int]]:
         prompt = Prompter(self._text, history, options, limit).ready()
-        return prompt, self._spelled(prompt, message.text, [], limit, markers=True)
+        if isinstance(message.text, str):
+            return prompt, self._spelled(prompt, message.text, [], limit, markers=True)
+        self.check_tokens(message.text)
+        return prompt, self._spelled(prompt, "", message.text, limit)
+
+    def for_summary(
+        self, history: History, options: Options, limit: int, message: Compact
+    ) -> tuple[History, Options]:
+        """Asks for a summary right after the turns that are to leave, whose KV is therefore reused."""
+        log, starts = history.log, history.log.turns()
+        older = log.before(starts[-message.keep_turns]) if message.keep_turns else log
+        leaving = len(older.tokens) - log.entries[starts[0]].start
+        most = min(MAX_SUMMARY_TOKENS, limit // 4, max(32, leaving // 2))
+        # The summary is plain, greedy text. Only what frames or schedules a prompt is the conversation's.
+        kept = ("template_args", "tools", "cache_salt", "encoder_tokens", "priority", "workload_type")
+        plain = Options(**{name: getattr(options, name) for name in kept}, on_overflow="drop_oldest")
+        # It makes do with a quarter of its room, as making more would cost turns that it should tell of.
+        asking = replace(plain, tool_choice="none", max_tokens=max(1, most // 4))
+        prompter = Prompter(self._text, history.forked(older), asking, limit)
+        prompt = _replying_to(prompter, SUMMARY_REQUEST, answer=True)
+        return prompt, replace(prompter.options, max_tokens=most)
+
+    def for_compact(self, history: History, options: Options, limit: int, message: Compact) -> History:
+        text = f"{SUMMARY_HEADING}{message.summary}"
+        check_size(len(text), 0, limit)
+        return Prompter(self._text, history, options, limit).compacted(text, message.keep_turns)
+
+    def fitted(self, history: History, options: Options, limit: int) -> History:
+        """Returns `history` with as many old messages dropped as its log needs to fit."""
+        return Prompter(self._text, history, replace(options, on_overflow="drop_oldest"), limit).appended([])
 
     def for_set_options(self, history: History, options: Options, limit: int, message: SetOptions) -> Options:
         return self.merge(options, message.changes())
@@ -159,7 +203,7 @@ class InputProcessor:
         return options
 
     def check_options(self, options: Options) -> None:
-        """Raises if they do not suit this model."""
+        """Raises if `options` do not suit this model."""
         self.check_tokens(list(options.logit_bias or ()), "logit_bias")
         self.check_tokens([token for stop in options.stop_tokens for token in stop], "stop_tokens")
         if options.stop or options.constrained:
@@ -188,7 +232,7 @@ class InputProcessor:
         return self.tokenizer.chats and last.role == "assistant" and last.body == len(prompt.tokens)
 
     def answered(self, prompt: Transcript, deltas: Sequence[Delta]) -> Transcript:
-        """`prompt` with a reply, or the start of one."""
+        """Returns `prompt` with a reply, or the start of one."""
         tokens = [token for delta in deltas for token in delta.tokens]
         return prompt.extended(
             tokens,
@@ -198,7 +242,7 @@ class InputProcessor:
         )
 
     def parts(self, log: Transcript, index: int) -> list[Part]:
-        """Those of entry `index`. It only reads `log`, so any thread can call it."""
+        """Returns the parts of entry `index`. It only reads `log`, so any thread can call it."""
         return message_parts(self.reply_format, log, index)
 
     @property
@@ -231,7 +275,7 @@ class InputProcessor:
     def _spelled(
         self, prompt: Transcript, text: str, ending: list[int], limit: int, *, markers: bool = False
     ) -> list[int]:
-        """With `markers`, those that a reply's text can hold are their own tokens."""
+        """Returns the ids of `text` and `ending`. With `markers`, one that a reply may hold is one token."""
         if text:
             self._text.require_tokenizer("Text")
         check_size(len(text), used := len(prompt.tokens), limit)

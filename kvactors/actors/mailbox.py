@@ -18,7 +18,7 @@ from msgspec import Struct
 from kvactors._base.threads import Promise, check_process
 from kvactors.actors.output_stream import OutputStream
 from kvactors.errors import Closed, Overloaded
-from kvactors.messages import Close, Generating, Message, Sample
+from kvactors.messages import Close, Message, Sample, Writing
 from kvactors.replies import FinishReason, Reply, Usage
 
 
@@ -36,12 +36,19 @@ class Unload(Struct, frozen=True):
     """The runtime's own message. It has a stored conversation put its KV away, and leave memory if it can."""
 
 
+class Hold(Struct, frozen=True):
+    """The runtime's own message. The actor calls `arrive`, and takes no more mail until `released`."""
+
+    arrive: Callable[[], None]
+    released: Promise[None]
+
+
 class Envelope:
     """A message with the promise of its one outcome."""
 
     def __init__(
         self,
-        message: Message | Capture | Load | Unload,
+        message: Message | Capture | Load | Unload | Hold,
         lease: object = None,
         *,
         streamed: bool = False,
@@ -72,7 +79,7 @@ class Envelope:
         if isinstance(self.message, Sample):
             self.finish([nothing] * self.message.n)
         else:
-            self.finish(nothing if isinstance(self.message, Generating) else None)
+            self.finish(nothing if isinstance(self.message, Writing) else None)
 
 
 class Mailbox:
@@ -123,7 +130,7 @@ class Mailbox:
                 live = (
                     e for e in itertools.chain([self._current], self._queue) if e and not e.outcome.done()
                 )
-                if (envelope := next((e for e in live if isinstance(e.message, Generating)), None)) is None:
+                if (envelope := next((e for e in live if isinstance(e.message, Writing)), None)) is None:
                     return None
             envelope.withdrawn = True
             begun = envelope is self._current

@@ -28,9 +28,16 @@ class Replying:
     """Generates a reply for each seed. Until they are committed, the conversation shows the first."""
 
     def __init__(
-        self, ctx: RuntimeContext, envelope: Envelope, prompt: History, options: Options, seeds: Sequence[int]
+        self,
+        ctx: RuntimeContext,
+        envelope: Envelope,
+        prompt: History,
+        options: Options,
+        seeds: Sequence[int],
+        dropped: int,
     ) -> None:
-        self.envelope, self._prompt, self._options = envelope, prompt, options
+        """`dropped` is how many messages left the context to make room for the prompt."""
+        self.envelope, self._prompt, self._options, self._dropped = envelope, prompt, options, dropped
         number = reply_number(prompt)
         self._samples = [
             _Sample(ctx, envelope, prompt.log, replace(options, seed=seed), index, noise_seed(seed, number))
@@ -77,7 +84,7 @@ class Replying:
 
     def finish(self) -> tuple[list[Reply], History | None]:
         """Returns the replies as they were delivered, and the history with them: None if all are empty."""
-        replies = [sample.reply() for sample in self._samples]
+        replies = [sample.reply(self._dropped) for sample in self._samples]
         pairs = zip(self._samples, replies, strict=True)
         logs = [sample.log(reply) for sample, reply in pairs if reply.tokens or reply.stop is not None]
         return replies, self._prompt.sampled(logs) if logs else None
@@ -151,7 +158,7 @@ class _Sample:
         self._add_counts()
         self._finished_at = time.monotonic()
 
-    def reply(self) -> Reply:
+    def reply(self, dropped: int) -> Reply:
         output, prompt, options, sent = self._output, self._prompt, self._options, self._envelope.sent
         deltas, reader, reason = self._own(output.delivered()), self._reader, self._reason
         if output.unread and len(deltas) < len(self._own(output.deltas)):
@@ -183,6 +190,7 @@ class _Sample:
                 self._drafted,
                 self._accepted,
                 reader.reasoning_tokens,
+                dropped if tokens or reason == "stop" else 0,  # An empty reply commits nothing.
             ),
             ttft=self._first_at and self._first_at - sent,
             duration=self._finished_at - sent,

@@ -146,10 +146,14 @@ class Supervisor:
                 actor = await admission.place(variants(prefix + record.name), record, None, image)
                 restored.append((record.name, actor))
             renamed = {saved: actor.name for saved, actor in restored}
-            for _, actor in restored:
-                if (parent := actor.lineage.parent) in renamed:
-                    lineage = replace(actor.lineage, parent=renamed[parent])
-                    actor.committed = replace(actor.committed, lineage=lineage)
+            for saved, actor in restored:
+                lineage, options = actor.lineage, actor.options
+                lineage = replace(lineage, parent=renamed.get(lineage.parent or "", lineage.parent))
+                if actor.name != saved:  # It stays the same agent: in a group, and in what it draws.
+                    lineage = replace(lineage, member=lineage.member or saved)
+                    if self.ctx.settings.seed is not None:
+                        options = replace(options, seed_key=options.seed_key or saved)
+                actor.committed = replace(actor.committed, lineage=lineage, options=options)
         return restored, index.meta
 
     @contextmanager

@@ -1,141 +1,40 @@
-"""What each message does. A verb returns an `Outcome`, which `commit` alone makes the new state."""
+"""The table of verbs, and those that do not run the model.
 
-import asyncio
+A verb returns an `Outcome`, which `commit` alone makes the new state.
+"""
+
 import contextlib
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from kvactors import messages
+from kvactors._base.threads import until_done
 from kvactors._base.validation import checked_path
+from kvactors.actors import measuring, writing
 from kvactors.actors.actor import Actor, Outcome, commit
 from kvactors.actors.admission import admitting
-from kvactors.actors.mailbox import Capture, Envelope, Load, Unload
+from kvactors.actors.mailbox import Capture, Envelope, Hold, Load, Unload
 from kvactors.actors.registry import suffixed
-from kvactors.actors.replying import Replying
-from kvactors.actors.seeds import reply_seeds
-from kvactors.engine.jobs import FeedJob, Job, ScoreJob, Update
-from kvactors.errors import Closed, InvalidRequest, StoreError, TimedOut
+from kvactors.errors import InvalidRequest, StoreError
+from kvactors.history.marks import find_mark
 from kvactors.history.transcript import Transcript
 from kvactors.history.tree import History
-from kvactors.kvcache.base import KvImage, common_prefix
-from kvactors.options import Options
-from kvactors.parsers.reply_entries import cut, parsed
-from kvactors.replies import Delta, Reply, Usage
+from kvactors.kvcache.base import KvImage
+from kvactors.parsers.reply_entries import cut
 from kvactors.store import snapshot
 from kvactors.store.record import Lineage, Record
 
-M = TypeVar("M")
-T = TypeVar("T")
-
-
-async def _generate(actor: Actor, message: messages.Generate, envelope: Envelope) -> Outcome:
-    prompt, options = await _prepare(actor, actor.ctx.processor.for_generate, message)
-    return await _reply(actor, envelope, prompt, options)
-
-
-async def _regenerate(actor: Actor, message: messages.Regenerate, envelope: Envelope) -> Outcome:
-    prompt, options = await _prepare(actor, actor.ctx.processor.for_regenerate, message)
-    return await _reply(actor, envelope, prompt, options, vary=message.seed is UNSET)
-
-
-async def _edit(actor: Actor, message: messages.Edit, envelope: Envelope) -> Outcome:
-    history, options = await _prepare(actor, actor.ctx.processor.for_edit, message)
-    if options is None:
-        return Outcome(history=history, realign=True)
-    again = message.content == actor.history.message(message.index).entry.content
-    return await _reply(actor, envelope, history, options, vary=again and message.seed is UNSET)
-
-
-async def _sample(actor: Actor, message: messages.Sample, envelope: Envelope) -> Outcome:
-    prompt, options = await _prepare(actor, actor.ctx.processor.for_sample, message)
-    again = message.prompt is None and actor.history.log.ends_in_reply
-    outcome = await _reply(actor, envelope, prompt, options, message.n, vary=again and message.seed is UNSET)
-    return outcome._replace(result=list(outcome.replies), realign=True)
-
-
-async def _reply(
-    actor: Actor,
-    envelope: Envelope,
-    prompt: History,
-    options: Options,
-    count: int = 1,
-    *,
-    vary: bool = False,
-) -> Outcome:
-    """`vary` says that the conversation's own seed would only repeat a reply that it has."""
-    seeds = reply_seeds(count, prompt, actor.name, options, actor.ctx.settings.seed, vary=vary)
-    if prompt.tips is not actor.history.tips:  # A new version may well repeat much of the old.
-        actor.hints.note(actor.history.log, common_prefix(actor.history.log.tokens, prompt.log.tokens))
-    actor.begin_reply(replying := Replying(actor.ctx, envelope, prompt, options, seeds))
-    output, hints = envelope.output, tuple(actor.hints.recent) if actor.ctx.settings.speculate else None
-    watching = asyncio.create_task(actor.watch_reader(envelope)) if output.reader else None
-    try:
-        await replying.run(actor.name, actor.binding, hints)
-    except BaseException:
-        output.released.set("cancelled")
-        raise
-    finally:
-        output.end()
-        if watching is not None:
-            await watching
-    replies, history = replying.finish()
-    whole = replies[0].finish_reason in ("eos", "tool_calls", "length") and replies[0].stop is None
-    realign = not whole or history is None
-    return Outcome(replies[0], history, realign=realign, replies=replies)
-
-
-async def _feed(actor: Actor, message: messages.Feed, envelope: Envelope) -> Outcome:
-    fed, wanted = await _prepare(actor, actor.ctx.processor.for_feed, message)
-    job = FeedJob(**_job_fields(actor, fed.log), wanted=wanted)
-    logits = np.asarray((await _run(actor, job, envelope)).result)
-    result = None if message.logits is None else logits if message.logits == "all" else logits[0]
-    return Outcome(result, fed if message.tokens else None)
-
-
-async def _choose(actor: Actor, message: messages.Choose, envelope: Envelope) -> Outcome:
-    processor, choices = actor.ctx.processor, message.choices
-    asked, answers = await _prepare(actor, processor.for_choose, message)
-    prompt = asked.log
-    job = ScoreJob(**_job_fields(actor, prompt), continuations=answers)
-    last = await _run(actor, job, envelope)
-    totals, used, elapsed = np.asarray(last.result), len(prompt.tokens), time.monotonic() - envelope.sent
-    best, shares = int(totals.argmax()), np.exp(totals - totals.max())
-    reply = Reply(
-        text=choices[best],
-        content=choices[best],
-        tokens=answers[best],
-        finish_reason="eos",
-        usage=Usage(used, min(used, last.cached), len(answers[best])),
-        ttft=elapsed,
-        duration=elapsed,
-        probabilities=dict(zip(choices, (shares / shares.sum()).tolist(), strict=True)),
-    )
-    log = processor.answered(prompt, [Delta(reply.text, reply.tokens)])
-    log = parsed(processor.reply_format, log, prompt, None)
-    return Outcome(reply, asked.advanced(log), realign=True, replies=[reply])
-
-
-async def _score(actor: Actor, message: messages.Score, envelope: Envelope) -> Outcome:
-    prompt, tokens = await _prepare(actor, actor.ctx.processor.for_score, message)
-    if not tokens:
-        return Outcome(0.0)
-    job = ScoreJob(**_job_fields(actor, prompt), continuations=[tokens])
-    return Outcome(float(np.sum((await _run(actor, job, envelope)).result or 0)), realign=True)
-
 
 async def _append(actor: Actor, message: messages.Append, envelope: Envelope) -> Outcome:
-    return Outcome(history=await _prepare(actor, actor.ctx.processor.for_append, message), realign=True)
+    return Outcome(history=await actor.prepare(actor.ctx.processor.for_append, message), realign=True)
 
 
 async def _set_options(actor: Actor, message: messages.SetOptions, envelope: Envelope) -> Outcome:
     processor = actor.ctx.processor
-    options = await _prepare(actor, processor.for_set_options, message)
+    options = await actor.prepare(processor.for_set_options, message)
     if message.json_schema or message.regex:
         await processor.check_grammar(options)
     return Outcome(options=options)
@@ -152,21 +51,29 @@ async def _set_dynamic_options(
 
 
 async def _rewind(actor: Actor, message: messages.Rewind, envelope: Envelope) -> Outcome:
-    log = actor.history.log
     if message.revision not in (None, actor.revision):
         raise InvalidRequest(
             "The conversation has changed since that rewind was chosen, so nothing was rewound."
         )
-    if message.to is None:
-        starts, turns = log.turns(), 1 if message.turns is None else message.turns
-        if not 0 <= turns <= len(starts):
-            raise InvalidRequest(f"Cannot rewind {turns} turns: the conversation has {len(starts)}.")
-        log = log.before(starts[-turns]) if turns else log
-    elif message.turns is None:
-        log = _first(actor, message.to)
+    history = (await rewound(actor, message)).undoing(actor.history)
+    return Outcome(history=history, change="rewound", realign=True)
+
+
+async def rewound(actor: Actor, message: messages.Rewind) -> History:
+    """Returns the history that `message` would leave."""
+    history, keep = actor.history, message.keep
+    if sum(each is not None for each in (message.turns, message.to, message.mark)) > 1:
+        raise InvalidRequest("Give rewind turns= or to= or a mark, not both.")
+    if message.to is not None:
+        return history.cut(_first(actor, message.to), keep=keep)
+    if message.mark is not None:
+        history, length = find_mark(history, message.mark)
+        history = history.cut(cut(actor.ctx.processor.reply_format, history.log, length), keep=True)
+    elif message.turns is None and history.just_compacted:
+        history = history.at(history.head)
     else:
-        raise InvalidRequest("Give rewind turns= or to=, not both.")
-    return Outcome(history=actor.history.rewound(log, keep=message.keep), change="rewound", realign=True)
+        history = history.without_turns(1 if message.turns is None else message.turns, keep=keep)
+    return await _fitted(actor, history)
 
 
 async def _redo(actor: Actor, message: messages.Redo, envelope: Envelope) -> Outcome:
@@ -176,7 +83,7 @@ async def _redo(actor: Actor, message: messages.Redo, envelope: Envelope) -> Out
 
 
 async def _select(actor: Actor, message: messages.Select, envelope: Envelope) -> Outcome:
-    history = actor.history.selected(message.index, message.n)
+    history = await _fitted(actor, actor.history.selected(message.index, message.n))
     await actor.binding.recall(history.log.tokens)
     return Outcome(history=history, change="selected")
 
@@ -245,6 +152,12 @@ async def _move(actor: Actor, message: messages.Move, envelope: Envelope) -> Out
     return Outcome()
 
 
+async def _hold(actor: Actor, message: Hold, envelope: Envelope) -> Outcome:
+    message.arrive()
+    await until_done(message.released)
+    return Outcome()
+
+
 async def _loaded(actor: Actor, message: Load, envelope: Envelope) -> Outcome:
     return Outcome()
 
@@ -276,24 +189,12 @@ async def _leave_device(actor: Actor) -> None:
         await actor.binding.leave()
 
 
-async def _prepare(actor: Actor, prepare: Callable[[History, Options, int, M], T], message: M) -> T:
-    history, options = actor.history, actor.options
-    work = partial(prepare, history, options, actor.ctx.router.context, message)
-    return await actor.ctx.processor.run(work, history, (message, options))
-
-
-def _job_fields(actor: Actor, log: Transcript) -> dict[str, Any]:
-    return {"name": actor.name, "tokens": log.tokens, "starts": log.starts(), "options": actor.options}
-
-
-async def _run(actor: Actor, job: Job, envelope: Envelope) -> Update:
-    """Runs a job whose result is of use only whole, and raises if it is stopped."""
-    if (last := await actor.binding.run(lambda: job, envelope.halted, lambda _: None)) is not None:
-        return last
-    verb = type(envelope.message).__name__.lower()
-    if envelope.halted.result() == "timeout":
-        raise TimedOut(f"{verb} was not done after its timeout of {job.options.timeout:g} s.")
-    raise Closed(f"{verb} was cancelled, or its conversation closed, before it was done.")
+async def _fitted(actor: Actor, history: History) -> History:
+    """A node's own log is over the limit if its message was the one that made older ones leave."""
+    processor, limit = actor.ctx.processor, actor.ctx.router.context
+    if len(history.log.tokens) <= limit:
+        return history
+    return await processor.run(partial(processor.fitted, history, actor.options, limit), history, None)
 
 
 def _first(actor: Actor, count: int | None) -> Transcript:
@@ -305,15 +206,18 @@ def _first(actor: Actor, count: int | None) -> Transcript:
 
 
 VERBS: dict[type, Callable[[Actor, Any, Envelope], Awaitable[Outcome]]] = {
-    messages.Generate: _generate,
-    messages.Regenerate: _regenerate,
-    messages.Edit: _edit,
-    messages.Sample: _sample,
+    messages.Generate: writing.generate,
+    messages.Regenerate: writing.regenerate,
+    messages.Edit: writing.edit,
+    messages.Sample: writing.sample,
+    messages.Compact: writing.compact,
     messages.Select: _select,
     messages.Prune: _prune,
-    messages.Feed: _feed,
-    messages.Choose: _choose,
-    messages.Score: _score,
+    messages.Feed: measuring.feed,
+    messages.Choose: measuring.choose,
+    messages.RunProbe: measuring.probe,
+    messages.Score: measuring.score,
+    messages.ScoreTokens: measuring.score_tokens,
     messages.Append: _append,
     messages.SetOptions: _set_options,
     messages.SetDynamicOptions: _set_dynamic_options,
@@ -323,6 +227,7 @@ VERBS: dict[type, Callable[[Actor, Any, Envelope], Awaitable[Outcome]]] = {
     messages.Fork: _fork,
     messages.Save: _save,
     Capture: _capture,
+    Hold: _hold,
     Load: _loaded,
     Unload: _unload,
     messages.Park: _park,

@@ -24,6 +24,7 @@ from kvactors._base.threads import run_blocking
 from kvactors.actors.supervisor import Supervisor
 from kvactors.api import notebook
 from kvactors.api.conversation import Conversation, ConversationBase, Ids, Prompt
+from kvactors.api.group import Group, GroupBase, GroupMembers
 from kvactors.api.openai_options import CompletionKeywords
 from kvactors.api.runtime import Messages, Restored, Runtime, RuntimeBase
 from kvactors.api.setting_keywords import SettingKeywords
@@ -45,7 +46,7 @@ def _blocking(verb: Verb[P, T]) -> Callable[Concatenate[Any, P], T]:
     return call
 
 
-# These two only retype `_blocking`, for the verbs whose result changes type on the way.
+# These three only retype `_blocking`, for the verbs whose result changes type on the way.
 def _blocking_chat(verb: Verb[P, Conversation]) -> "Callable[Concatenate[Any, P], BlockingConversation]":
     return _blocking(verb)  # type: ignore[arg-type]
 
@@ -53,6 +54,10 @@ def _blocking_chat(verb: Verb[P, Conversation]) -> "Callable[Concatenate[Any, P]
 def _blocking_chats(
     verb: Verb[P, Restored[Conversation]],
 ) -> "Callable[Concatenate[Any, P], Restored[BlockingConversation]]":
+    return _blocking(verb)  # type: ignore[arg-type]
+
+
+def _blocking_group(verb: Verb[P, Group]) -> "Callable[Concatenate[Any, P], BlockingGroup]":
     return _blocking(verb)  # type: ignore[arg-type]
 
 
@@ -84,6 +89,8 @@ def _unasync(value: Any) -> Any:
         return Restored(map(_unasync, value), by_name, value.meta)
     if isinstance(value, Turn):
         return BlockingTurn(value)
+    if isinstance(value, Group):
+        return BlockingGroup(value._supervisor, value._actors, value.name)
     if isinstance(value, list):
         return [_unasync(item) for item in value]
     return BlockingConversation.of(value._actor) if isinstance(value, Conversation) else value
@@ -143,6 +150,9 @@ class BlockingConversation(ConversationBase):
     feed = _blocking(Conversation.feed)
     choose = _blocking(Conversation.choose)
     score = _blocking(Conversation.score)
+    score_tokens = _blocking(Conversation.score_tokens)
+    probe = _blocking(Conversation.probe)
+    compact = _blocking(Conversation.compact)
     save = _blocking(Conversation.save)
     park = _blocking(Conversation.park)
     move = _blocking(Conversation.move)
@@ -156,6 +166,26 @@ class BlockingConversation(ConversationBase):
     ) -> BlockingTurn[Value]:
         """Generate, as a context manager over deltas. The log keeps only the deltas that are read."""
         return BlockingTurn(self.aio.stream(prompt, tokens=tokens, **options))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class BlockingGroup(GroupBase[BlockingConversation]):
+    """Several conversations that act together, from `BlockingRuntime.group`. Any thread may use it."""
+
+    _handle = BlockingConversation
+    generate = _blocking(Group.generate)
+    probe = _blocking(Group.probe)
+    ask = _blocking(Group.ask)
+    append = _blocking(Group.append)
+    rewind = _blocking(Group.rewind)
+    fork = _blocking_group(Group.fork)
+    close = _blocking(Group.close)
+    delete = _blocking(Group.delete)
 
     def __enter__(self) -> Self:
         return self
@@ -228,6 +258,10 @@ class BlockingRuntime(RuntimeBase):
     def get(self, name: str) -> BlockingConversation | None:
         """Return the conversation of that name, if it is among `conversations`."""
         return None if (chat := self.aio.get(name)) is None else BlockingConversation.of(chat._actor)
+
+    def group(self, members: GroupMembers) -> BlockingGroup:
+        """Return a handle on several conversations. Give them, or a dict that names each."""
+        return BlockingGroup(self._supervisor, self.aio.group(members)._actors)
 
     def __enter__(self) -> Self:
         return self

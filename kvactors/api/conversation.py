@@ -22,7 +22,7 @@ from kvactors.errors import InvalidRequest, KvActorsError
 from kvactors.events import ActorStats
 from kvactors.kvcache.base import Logits
 from kvactors.options import OptionPatch, Options
-from kvactors.replies import Node, Part, Reply, Span
+from kvactors.replies import Node, Part, Probe, Reply, Span, TokenLogprob
 
 P = TypeVar("P", bound=OptionPatch)
 Ids = Sequence[int] | Any
@@ -307,9 +307,9 @@ class Conversation(ConversationBase):
         await self.ask(parse_dynamic_options(options))
 
     async def rewind(self, *, turns: int | None = None, to: int | None = None, keep: bool = False) -> None:
-        """Drop the last `turns` exchanges (one by default), or all but the first `to` tokens.
+        """Undo the last `turns` turns (one by default), or drop all but the first `to` tokens.
 
-        With `keep`, what is dropped stays as an alternative.
+        With `keep`, what is dropped stays as an alternative. Right after `compact`, the default undoes that.
         """
         await self.ask(mail.Rewind(turns=turns, to=to, keep=keep))
 
@@ -351,6 +351,29 @@ class Conversation(ConversationBase):
         """Return the summed log-probability of `text` as the model's next words. The log is unchanged."""
         total: float = await self.ask(mail.Score(text))
         return total
+
+    async def score_tokens(self, text: str | Ids, *, top: int = 0) -> list[TokenLogprob]:
+        """Score `text`, or ids, token by token, each with its `top` alternatives. The log is unchanged."""
+        scores: list[TokenLogprob] = await self.ask(mail.ScoreTokens(text, top))  # type: ignore[arg-type]
+        return scores
+
+    async def probe(
+        self, prompt: str | None, choices: Sequence[str], *, prefill: str | None = None, end: bool = False
+    ) -> Probe:
+        """Weigh `choices` as answers to `prompt`, and leave no trace.
+
+        Each follows `prefill`. With `end`, each includes its end of turn, as in `choose`.
+        """
+        probe: Probe = await self.ask(mail.RunProbe(prompt, choices, prefill, end))  # type: ignore[arg-type]
+        return probe
+
+    async def compact(self, summary: str | None = None, *, keep_turns: int = 2) -> Reply:
+        """Put a summary in place of all but the last `keep_turns` turns. `history` stays whole.
+
+        The model writes the summary if none is given. It is the `content` of the reply.
+        """
+        reply: Reply = await self.ask(mail.Compact(summary, keep_turns))
+        return reply
 
     async def save(self, path: str | os.PathLike[str], *, kv: bool = True) -> None:
         """Write a snapshot. Without `kv` it is small, and loading recomputes."""

@@ -16,6 +16,7 @@ from kvactors.actors import checkpoints, lifecycle
 from kvactors.actors.supervisor import Supervisor
 from kvactors.api.conversation import Conversation, ConversationBase, Ids
 from kvactors.api.display import Displayable
+from kvactors.api.group import Group, GroupMembers, keyed
 from kvactors.api.map import Progress, derive_seed, map_replies, question
 from kvactors.api.openai_options import CompletionKeywords, from_openai_chat
 from kvactors.api.setting_keywords import SettingKeywords
@@ -25,6 +26,7 @@ from kvactors.events import Event, Stats
 from kvactors.options import Options, converted
 from kvactors.replies import Reply
 from kvactors.settings import Count, Settings
+from kvactors.store.catalog import StoredConversation
 
 Messages = Iterable[Any]
 """Dicts in OpenAI's form, or the messages that its client returns."""
@@ -102,6 +104,12 @@ class RuntimeBase(Displayable):
         """Return the name of every conversation in the store, oldest first."""
         self._ctx.registry.check_open()
         return self._ctx.persistence.database.names() if self._ctx.persistence else []
+
+    def catalog(self, search: str = "") -> list[StoredConversation]:
+        """List the stored conversations, or those whose name or meta has each word of `search`."""
+        self._ctx.registry.check_open()
+        words, persistence = checked(search, str, "search"), self._ctx.persistence
+        return persistence.database.catalog(words) if persistence else []
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of `text`. Unlike in a message, a marker such as <|im_end|> is a control token."""
@@ -242,6 +250,12 @@ class Runtime(RuntimeBase):
             return (await self._one_off(opening + history, plain | own)).submit().then_close()
 
         return map_replies(prompts, start, window, progress)
+
+    def group(self, members: GroupMembers) -> Group:
+        """Return a handle on several conversations. Give them, or a dict that names each."""
+        return Group(
+            self._supervisor, keyed(members.by_name if isinstance(members, Restored) else members, self._ctx)
+        )
 
     async def load(
         self, path: PathLike, *, name: str | None = None, device: str | None = None

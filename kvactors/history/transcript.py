@@ -51,11 +51,11 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Whether it was cut off, so that further tokens continue it."""
     logprobs: tuple[PackedLogprob, ...] = ()
     written: tuple[str, ...] = ()
-    """Of a reply that has markers: its text and the markers that the model wrote as tokens, by turns."""
+    """For a reply with markers: stretches of its text, alternating with the markers written as tokens."""
     tools: list[dict[str, Any]] | None = None
-    """Of a reply: the tools that were given for it, in place of the conversation's own."""
+    """For a reply: the tools that were given for it, in place of the conversation's own."""
     template_args: dict[str, Any] | None = None
-    """Likewise."""
+    """For a reply: the template's arguments that were given for it, in place of the conversation's own."""
     started: str | None = None
     """When the conversation began, in ISO form, if the template prints the date."""
     finish_reason: FinishReason | None = None
@@ -72,7 +72,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return {"role": self.role, "content": self.content, **(deepcopy(self.fields) if self.fields else {})}
 
     def saying(self, tokens: Sequence[int], tokenizer: Tokenizer) -> "Entry":
-        """With `tokens` as its body, taken as plain text."""
+        """Returns the entry with `tokens` as its body, taken as plain text."""
         stop = self.body + len(tokens)
         if self.role == RAW:
             return replace(self, stop=stop, given=min(self.given, len(tokens)))
@@ -89,6 +89,12 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             finish_reason=None,
             stop_string=None,
         )
+
+
+def turn_starts(entries: Sequence[Entry]) -> list[int]:
+    starts = [i for i, entry in enumerate(entries) if entry.role in ("user", RAW)]
+    first = next((i for i, entry in enumerate(entries) if entry.role != "system"), None)
+    return starts if first is None or first in starts else [first, *starts]
 
 
 class Transcript(msgspec.Struct, frozen=True):
@@ -112,11 +118,8 @@ class Transcript(msgspec.Struct, frozen=True):
         return [entry.start for entry in self.entries]
 
     def turns(self) -> list[int]:
-        """The index of the entry that starts each exchange."""
-        roles = [entry.role for entry in self.entries]
-        starts = [i for i, role in enumerate(roles) if role in ("user", RAW)]
-        first = next((i for i, role in enumerate(roles) if role != "system"), None)
-        return starts if first is None or first in starts else [first, *starts]
+        """Returns the index of the entry that starts each turn."""
+        return turn_starts(self.entries)
 
     @property
     def can_continue(self) -> bool:
@@ -138,18 +141,18 @@ class Transcript(msgspec.Struct, frozen=True):
         return last.body if last and last.open and last.role == "assistant" else len(self.tokens)
 
     def before(self, index: int) -> "Transcript":
-        """As it was before entry `index` was added."""
+        """Returns the log as it was before entry `index` was added."""
         if index >= len(self.entries):
             return self
         return Transcript(self.tokens[: self.entries[index].start], self.entries[:index])
 
     def without_half_header(self) -> "Transcript":
-        """Without the piece of a message's header that a rewind left at its end, if there is one."""
+        """Returns the log without the piece of a header that a rewind left at its end, if there is one."""
         half = self.entries and self.entries[-1].role == RAW and self.entries[-1].body == len(self.tokens)
         return self.before(len(self.entries) - 1) if half else self
 
     def cut(self, length: int, tokenizer: Tokenizer) -> "Transcript":
-        """The first `length` tokens."""
+        """Returns the log's first `length` tokens."""
         if length >= len(self.tokens):
             return self
         kept = self.before(sum(entry.start < length for entry in self.entries))
@@ -171,7 +174,7 @@ class Transcript(msgspec.Struct, frozen=True):
         return Transcript(tokens, (*entries, last))
 
     def with_raw(self, tokens: Sequence[int], tokenizer: Tokenizer, *, new_turn: bool) -> "Transcript":
-        """With ids from the caller. They continue a reply that is open, or else stand outside any message."""
+        """Adds ids from the caller. They continue a reply that is open, or else stand outside any message."""
         last = self.entries[-1] if self.entries else None
         log, at = self, len(self.tokens)
         if not (last and ((last.role == RAW and not new_turn) or (last.role == "assistant" and last.open))):
@@ -191,7 +194,7 @@ class Transcript(msgspec.Struct, frozen=True):
         ended: bool = False,
         logprobs: Sequence[TokenLogprob] = (),
     ) -> "Transcript":
-        """With its last entry continued. `ended` says that the last of `tokens` is an end of turn."""
+        """Continues the last entry. `ended` says that the last of `tokens` is an end of turn."""
         if not tokens:
             return self
         log, (*entries, last) = (*self.tokens, *tokens), self.entries
@@ -206,14 +209,14 @@ class Transcript(msgspec.Struct, frozen=True):
         return Transcript(log, (*entries, last))
 
     def broken_off(self, reason: FinishReason, stop_string: str | None) -> "Transcript":
-        """With the reason why its last entry, a reply, is still open."""
+        """Notes why the last entry, a reply, is still open."""
         if (last := self.entries[-1]).role == RAW:
             return self
         last = replace(last, finish_reason=reason, stop_string=stop_string)
         return Transcript(self.tokens, (*self.entries[:-1], last))
 
     def parsed(self, content: str, reasoning: str, tool_calls: list[dict[str, Any]]) -> "Transcript":
-        """With its last entry, a reply that was taken as plain text, read into these parts."""
+        """Splits the last entry, a reply that was taken as plain text, into these parts."""
         last = self.entries[-1]
         parts = {key: part for key, part in zip(REPLY_PARTS, (reasoning, tool_calls), strict=True) if part}
         if not parts and content == last.content:

@@ -6,14 +6,14 @@ a verb works out the next `History`, and nothing changes until the actor commits
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Annotated, NamedTuple
 
 import msgspec
 
 from kvactors._base.chat_messages import RAW
 from kvactors.errors import InvalidRequest
-from kvactors.history.transcript import Entry, Transcript
+from kvactors.history.transcript import Entry, Transcript, turn_starts
 from kvactors.replies import Node
 
 MAX_REDOS = 64
@@ -31,19 +31,19 @@ class Splice(msgspec.Struct, frozen=True, omit_defaults=True):
     entries: tuple[Entry, ...] = ()
     tokens: tuple[int, ...] = ()
     dropped: Natural = 0
-    """How many of the path's nodes the log lacks: its first ones, system messages apart."""
+    """How many fewer entries the log has than the path has nodes. `History.in_context` tells which."""
     version: Natural = 0
     """For a node, its rank by age among its siblings."""
 
     @classmethod
     def of(cls, log: Transcript, keep: int, stop: int, dropped: int, version: int = 0) -> "Splice":
-        """For the first `stop` entries of `log`."""
+        """Returns the splice that ends a log as the first `stop` entries of `log` do."""
         entries = log.entries[keep:stop]
         end = log.entries[stop].start if stop < len(log.entries) else None
         return cls(keep, entries, log.tokens[entries[0].start : end] if entries else (), dropped, version)
 
     def onto(self, node: "TreeNode | None") -> Transcript:
-        """The log that it makes of `node`'s."""
+        """Returns the log that this splice makes of `node`'s."""
         entries, tokens, wanted = [self.entries], [self.tokens], self.keep
         for each in ancestry(node):
             if not wanted:
@@ -85,7 +85,7 @@ class TreeNode:
         return self._id
 
     def encoded(self) -> bytes:
-        """The bytes that its id is a digest of."""
+        """Returns the bytes that the node's id is a digest of."""
         return self._source or msgspec.msgpack.encode(self.splice)
 
     def log(self) -> Transcript:
@@ -109,7 +109,7 @@ def node_id(parent: bytes | None, encoded_splice: bytes) -> bytes:
 
 
 def ancestry(node: TreeNode | None) -> Iterator[TreeNode]:
-    """`node`, its parent, and so on."""
+    """Yields `node`, its parent, and so on."""
     while node is not None:
         yield node
         node = node.parent
@@ -126,17 +126,28 @@ class History(NamedTuple):
     tips: tuple[TreeNode, ...] = ()
     """The ends of the other paths, in the order in which they were left."""
     undone: tuple["History", ...] = ()
+    """The histories that the latest rewinds left, for redo."""
 
     @property
     def splice(self) -> Splice:
-        """What makes `log` of the head's."""
+        """The change from the head's own log to `log`."""
         return Splice.of(self.log, self.kept, len(self.log.entries), self.dropped)
+
+    @property
+    def just_compacted(self) -> bool:
+        """Whether the context was compacted after the last message was added."""
+        return bool(self.head and (own := _summaries(self.log)) and own != _summaries(self.head.log()))
+
+    def lost_since(self, earlier: "History") -> int:
+        """Returns how many more of the path's messages are out of the context than in `earlier`."""
+        now, then = (each.dropped + len(_summaries(each.log)) for each in (self, earlier))
+        return max(0, now - then)
 
     def path(self) -> list[TreeNode]:
         return [*ancestry(self.head)][::-1]
 
     def said(self) -> list[TreeNode]:
-        """The path's messages, without ids that stand outside any."""
+        """Returns the path's messages, without ids that stand outside any."""
         return [node for node in self.path() if node.entry.role != RAW]
 
     def in_context(self) -> list[TreeNode | None]:
@@ -154,7 +165,7 @@ class History(NamedTuple):
             yield None if entry.summary else next(node for node in nodes if node.entry.role == entry.role)
 
     def nodes(self) -> list[TreeNode]:
-        """The whole tree, depth first, with older versions first."""
+        """Returns the whole tree, depth first, with older versions first."""
         children: dict[TreeNode | None, list[TreeNode]] = {}
         seen: set[TreeNode] = set()
         for tip in (self.head, *self.tips):
@@ -176,7 +187,7 @@ class History(NamedTuple):
         return said[index]
 
     def versions(self, index: int) -> list[tuple[TreeNode, TreeNode]]:
-        """Each version of that message, oldest first, with the end of the path that last went through it.
+        """Returns each version of a message, oldest first, with the end of the last path through it.
 
         One past the last message, they are the versions of what might follow.
         """
@@ -186,7 +197,7 @@ class History(NamedTuple):
         return [(child, ends[child]) for child in _by_age(list(ends))]
 
     def advanced(self, log: Transcript) -> "History":
-        """With `log`, which is this one's with messages added, or with its last continued or replaced."""
+        """Moves on to `log`: the present log with messages added, or its last one continued or replaced."""
         old, new = self.log.entries, log.entries
         known = same = len(old)
         while same and (same > len(new) or old[same - 1] is not new[same - 1]):
@@ -206,14 +217,27 @@ class History(NamedTuple):
         return History(log, head, keep, self.dropped, self.tips)
 
     def narrowed(self, log: Transcript) -> "History":
-        """With a log that lacks the oldest messages. They stay on the path."""
+        """Takes `log`, which lacks older messages, as the context. They stay on the path."""
         dropped = self.dropped + len(self.log.entries) - len(log.entries)
         return self if log is self.log else self._replace(log=log, kept=0, dropped=dropped)
 
-    def rewound(self, log: Transcript, *, keep: bool = False) -> "History":
-        """With `log`, a start of this one's. What is cut off stays as an alternative, or is forgotten."""
-        undone = (*self.undone[1 - MAX_REDOS :], self._replace(undone=()))
-        return self._cut(log, keep)._replace(undone=undone)
+    def undoing(self, left: "History") -> "History":
+        """Returns this history as the result of a rewind from `left`, to which redo goes back."""
+        return self._replace(undone=(*left.undone[1 - MAX_REDOS :], left._replace(undone=())))
+
+    def without_turns(self, count: int, *, keep: bool) -> "History":
+        """Goes back `count` turns, to the context as it was before them. With `keep`, they stay as a tip."""
+        path = self.path()
+        starts = turn_starts([node.entry for node in path])
+        if not 0 <= count <= len(starts):
+            raise InvalidRequest(f"Cannot rewind {count} turns: the conversation has {len(starts)}.")
+        if not count:
+            return self
+        first = path[starts[-count]]
+        before, plain = self.before(first), self.at(first.parent)
+        # The parent's log has what the template rewrote for that turn, but not what left just before it.
+        same_messages = before.dropped == plain.dropped and _summaries(before.log) == _summaries(plain.log)
+        return (plain if same_messages else before)._replace(tips=self._tips_after_cut(first, keep))
 
     def redone(self) -> "History":
         if not self.undone:
@@ -221,14 +245,14 @@ class History(NamedTuple):
         return self.undone[-1]._replace(undone=self.undone[:-1])
 
     def forked(self, log: Transcript) -> "History":
-        """The current path alone, as far as `log` goes."""
-        return self.pruned()._cut(log, False)
+        """Returns the current path alone, as far as `log` goes."""
+        return self.pruned().cut(log)
 
     def pruned(self) -> "History":
         return self._replace(tips=(), undone=())
 
     def before(self, node: TreeNode) -> "History":
-        """Ready for another version of `node`, with the log that it was added to."""
+        """Goes back to the log that `node` was added to, ready for another version of it."""
         log, splice = node.log(), node.splice
         return History(
             log.before(len(log.entries) - 1), node.parent, splice.keep, splice.dropped, self._left()
@@ -238,13 +262,18 @@ class History(NamedTuple):
         versions = self.versions(index)
         if not -len(versions) <= number < len(versions):
             raise InvalidRequest(f"Message {index} has no version {number}: it has {len(versions)}.")
-        if (end := versions[number][1]) is self.head:
-            return self
-        log, tips = end.log(), tuple(tip for tip in self._left() if tip is not end)
-        return History(log, end, len(log.entries), end.splice.dropped, tips)
+        return self if (end := versions[number][1]) is self.head else self.at(end)
+
+    def at(self, node: TreeNode | None) -> "History":
+        """Goes to `node` and its own log. The current path stays as a tip."""
+        tips = tuple(tip for tip in self._left() if tip is not node)
+        if node is None:
+            return History(tips=tips)
+        log = node.log()
+        return History(log, node, len(log.entries), node.splice.dropped, tips)
 
     def sampled(self, logs: Sequence[Transcript]) -> "History":
-        """As `advanced` with the first of `logs`. The rest become its alternatives."""
+        """Moves on to the first of `logs`. The rest become its alternatives."""
         first = self.advanced(logs[0])
         ends = [first.head]
         for log in logs[1:]:
@@ -252,38 +281,45 @@ class History(NamedTuple):
         return first._replace(tips=(*self.tips, *filter(None, ends[1:])))
 
     def _left(self) -> tuple[TreeNode, ...]:
-        """The tips, once the current path has been left."""
+        """Returns the tips as they are once the current path has been left."""
         head = self.head
         return self.tips if head is None else (*(tip for tip in self.tips if tip is not head), head)
 
-    def _cut(self, log: Transcript, keep: bool) -> "History":
+    def cut(self, log: Transcript, *, keep: bool = False) -> "History":
+        """Goes back to `log`, a start of the present one. With `keep`, what is cut off stays as a tip."""
         old, new = self.log.entries, log.entries
         whole = len(new) - bool(new and new[-1] is not old[len(new) - 1])
         if whole == len(old):
             return self
-        head, kept, dropped, first = self.head, min(self.kept, whole), self.dropped, None
-        for entry in reversed(old[whole:]):
-            for first in ancestry(head):
-                kept, head = min(kept, first.splice.keep), first.parent
-                if entry.role != "system" or first.entry.role == "system":
-                    break
-                dropped -= 1  # It lies between the context and a system message, which is never dropped.
-        assert first is not None
-        if keep:
-            tips = self._left()
-        else:
-            gone = {tip for tip, child in _through(head, self.tips) if child is first}
-            tips = tuple(tip for tip in self.tips if tip not in gone)
-        if whole < len(new):
-            version = first.splice.version
-            if keep:
-                version = 1 + max(child.splice.version for _, child in _through(head, tips))
+        gone = [node for node in islice(self._nodes_backwards(), len(old) - whole) if node is not None]
+        head, kept = self.head, min(self.kept, whole)
+        if gone:
+            left = islice(ancestry(head), (head.depth if head else 0) - gone[-1].depth + 1)
+            head, kept = gone[-1].parent, min(kept, *(node.splice.keep for node in left))
+        tips = self._tips_after_cut(gone[-1], keep) if gone else self.tips
+        dropped = (head.depth if head else 0) - whole
+        if whole < len(new):  # What is left of a message, even of a summary, is a new node.
+            log = Transcript(log.tokens, (*new[:-1], msgspec.structs.replace(new[-1], summary=False)))
+            version = gone[-1].splice.version if gone else 0
+            if keep or not gone:
+                version = 1 + max((child.splice.version for _, child in _through(head, tips)), default=-1)
             head, kept = TreeNode(head, Splice.of(log, kept, len(new), dropped, version)), len(new)
         return History(log, head, kept, dropped, tips)
 
+    def _tips_after_cut(self, first: TreeNode, keep: bool) -> tuple[TreeNode, ...]:
+        """Without `keep`, every path through `first` is forgotten."""
+        if keep:
+            return self._left()
+        gone = {tip for tip, child in _through(first.parent, self.tips) if child is first}
+        return tuple(tip for tip in self.tips if tip not in gone)
+
+
+def _summaries(log: Transcript) -> list[str]:
+    return [entry.content for entry in log.entries if entry.summary]
+
 
 def _through(parent: TreeNode | None, tips: Sequence[TreeNode]) -> Iterator[tuple[TreeNode, TreeNode]]:
-    """Each tip that descends from `parent`, with the child of `parent` that leads to it."""
+    """Yields each tip that descends from `parent`, with the child of `parent` that leads to it."""
     depth = 1 if parent is None else parent.depth + 1
     leads_to: dict[TreeNode, TreeNode] = {}
     for tip in tips:

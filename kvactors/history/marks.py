@@ -1,0 +1,59 @@
+"""A mark names a conversation's place as text, so that it lasts across forks, checkpoints and restarts.
+
+It is the id of the path's last node. Dots join on the id of that node's parent, the log's length and a
+digest of its tokens. Those find the place after its last reply was continued, which changes a node's id,
+and tell a compacted context from the whole one.
+"""
+
+import hashlib
+from collections.abc import Iterator
+
+import msgspec
+
+from kvactors.errors import InvalidRequest
+from kvactors.history.tree import History, TreeNode
+
+
+def mark_of(history: History) -> str:
+    head, tokens = history.head, history.log.tokens
+    return f"{_id(head)}.{_id(head.parent)}.{len(tokens)}.{_digest(tokens)}" if head else ""
+
+
+def find_mark(history: History, mark: str) -> tuple[History, int]:
+    """Returns the history that has `mark` on its path, and how many of its tokens come before the mark."""
+    own, parent, length, digest = [*mark.split("."), "", "", ""][:4]
+    if not own:
+        return history.at(None), 0
+    nodes, count = history.nodes(), int(length) if length.isdecimal() and len(length) < 19 else 0
+    node = next((each for each in nodes if _id(each) == own), None)
+    if node is None:  # The reply that was last may have been continued since.
+        versions = (history.at(each) for each in nodes if _id(each.parent) == parent)
+        states: Iterator[History] = iter(sorted(versions, key=lambda state: len(state.log.tokens)))
+    else:
+        states = _states_at(history, node, nodes)
+    for state in states:
+        if _digest(state.log.tokens[:count]) == digest:
+            return state, count
+    if node is None:
+        raise InvalidRequest(
+            "That mark is not in this conversation's tree: it is another's, or was rewound past or pruned."
+        )
+    return (state := history.at(node)), len(state.log.tokens)
+
+
+def _states_at(history: History, node: TreeNode, nodes: list[TreeNode]) -> Iterator[History]:
+    """Yields each context that the conversation is known to have had while `node` was its last message."""
+    if node is history.head:
+        yield history
+    yield (plain := history.at(node))
+    for child in nodes:
+        if child.parent is node:
+            yield history.before(child)._replace(tips=plain.tips)
+
+
+def _id(node: TreeNode | None) -> str:
+    return node.id.hex() if node else ""
+
+
+def _digest(tokens: tuple[int, ...]) -> str:
+    return hashlib.blake2b(msgspec.msgpack.encode(tokens), digest_size=8).hexdigest()
