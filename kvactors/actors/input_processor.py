@@ -37,7 +37,7 @@ from kvactors.parsers.reply_entries import message_parts
 from kvactors.replies import Delta, Part
 from kvactors.store.record import Origin, Record
 from kvactors.templates.model_text import ModelText
-from kvactors.templates.prompter import Prompter, check_size, size
+from kvactors.templates.prompt_builder import PromptBuilder, check_size, size
 from kvactors.templates.template import ChatMessage
 
 T = TypeVar("T")
@@ -71,18 +71,18 @@ class InputProcessor:
             await self._grammar_pool.run(partial(self._sequences.check, options), options.cache_salt)
 
     def for_spawn(self, messages: Sequence[ChatMessage], options: Options, limit: int) -> History:
-        return Prompter(self._text, History(), options, limit).appended(messages)
+        return PromptBuilder(self._text, History(), options, limit).appended(messages)
 
     def for_generate(
         self, history: History, options: Options, limit: int, message: Generate
     ) -> tuple[History, Options]:
-        prompter = self._prompter(history, options, limit, message)
+        builder = self._builder(history, options, limit, message)
         if not message.tokens:
-            return _replying_to(prompter, message.prompt), prompter.options
+            return _replying_to(builder, message.prompt), builder.options
         if message.prompt is not None:
             raise InvalidRequest("Give a prompt or tokens, not both.")
         self.check_tokens(message.tokens)
-        return prompter.with_tokens(message.tokens, reply=True), prompter.options
+        return builder.with_tokens(message.tokens, reply=True), builder.options
 
     def for_regenerate(
         self, history: History, options: Options, limit: int, message: Regenerate | Sample
@@ -94,9 +94,9 @@ class InputProcessor:
             raise InvalidRequest(
                 "The conversation does not end in a reply, so there is none to regenerate. Use generate."
             )
-        prompter = self._prompter(history, options, limit, message)
-        prompter.take_back(last)
-        return prompter.asked([]), prompter.options
+        builder = self._builder(history, options, limit, message)
+        builder.take_back(last)
+        return builder.asked([]), builder.options
 
     def for_sample(
         self, history: History, options: Options, limit: int, message: Sample
@@ -110,8 +110,8 @@ class InputProcessor:
     ) -> tuple[History, Options | None]:
         """Returns the edited history and the reply's options, or None for those if no reply follows."""
         node = history.message(message.index)
-        prompter = self._prompter(history, options, limit, message)
-        prompter.take_back(node)
+        builder = self._builder(history, options, limit, message)
+        builder.take_back(node)
         edited = [node.entry.message() | {"content": message.content}]
         if message.tool_calls is not None:
             if node.entry.role != "assistant":
@@ -119,17 +119,17 @@ class InputProcessor:
             edited[0].pop("tool_calls", None)
             edited[0] |= {"tool_calls": message.tool_calls} if message.tool_calls else {}
         if node.entry.role == "user":
-            return prompter.asked(edited), prompter.options
-        return prompter.appended(edited), None
+            return builder.asked(edited), builder.options
+        return builder.appended(edited), None
 
     def for_append(self, history: History, options: Options, limit: int, message: Append) -> History:
         added = message.fields | {"role": message.role, "content": message.content}
-        return Prompter(self._text, history, options, limit).appended([added])
+        return PromptBuilder(self._text, history, options, limit).appended([added])
 
     def for_feed(self, history: History, options: Options, limit: int, message: Feed) -> tuple[History, int]:
         """Returns the new history, and the first position whose logits are wanted."""
         self.check_tokens(message.tokens)
-        fed = Prompter(self._text, history, options, limit).with_tokens(message.tokens, reply=False)
+        fed = PromptBuilder(self._text, history, options, limit).with_tokens(message.tokens, reply=False)
         count = {"last": 1, "all": len(message.tokens), None: 0}[message.logits]
         if count > len(fed.log.tokens):
             raise InvalidRequest("The conversation is empty, so there are no logits to return.")
@@ -146,15 +146,15 @@ class InputProcessor:
             raise InvalidRequest(
                 f"The choices have {total} characters in all; the limit is {MAX_CHOICE_CHARS}."
             )
-        prompter = self._prompter(history, options, limit, Generate(prefill=message.prefill))
-        prompt = _replying_to(prompter, message.prompt, answer=not message.prefill)
+        builder = self._builder(history, options, limit, Generate(prefill=message.prefill))
+        prompt = _replying_to(builder, message.prompt, answer=not message.prefill)
         ending = self._text.end_of_turn if message.end else []
         return prompt, [self._spelled(prompt.log, choice, ending, limit) for choice in choices]
 
     def for_score(
         self, history: History, options: Options, limit: int, message: ScoreTokens
     ) -> tuple[Transcript, list[int]]:
-        prompt = Prompter(self._text, history, options, limit).ready()
+        prompt = PromptBuilder(self._text, history, options, limit).ready()
         if isinstance(message.text, str):
             return prompt, self._spelled(prompt, message.text, [], limit, markers=True)
         self.check_tokens(message.text)
@@ -173,18 +173,20 @@ class InputProcessor:
         plain = Options(**{name: getattr(options, name) for name in kept}, on_overflow="drop_oldest")
         # It makes do with a quarter of its room, as making more would cost turns that it should tell of.
         asking = replace(plain, tool_choice="none", max_tokens=max(1, most // 4))
-        prompter = Prompter(self._text, history.forked(older), asking, limit)
-        prompt = _replying_to(prompter, SUMMARY_REQUEST, answer=True)
-        return prompt, replace(prompter.options, max_tokens=most)
+        builder = PromptBuilder(self._text, history.forked(older), asking, limit)
+        prompt = _replying_to(builder, SUMMARY_REQUEST, answer=True)
+        return prompt, replace(builder.options, max_tokens=most)
 
     def for_compact(self, history: History, options: Options, limit: int, message: Compact) -> History:
         text = f"{SUMMARY_HEADING}{message.summary}"
         check_size(len(text), 0, limit)
-        return Prompter(self._text, history, options, limit).compacted(text, message.keep_turns)
+        return PromptBuilder(self._text, history, options, limit).compacted(text, message.keep_turns)
 
     def fitted(self, history: History, options: Options, limit: int) -> History:
         """Returns `history` with as many old messages dropped as its log needs to fit."""
-        return Prompter(self._text, history, replace(options, on_overflow="drop_oldest"), limit).appended([])
+        return PromptBuilder(
+            self._text, history, replace(options, on_overflow="drop_oldest"), limit
+        ).appended([])
 
     def for_set_options(self, history: History, options: Options, limit: int, message: SetOptions) -> Options:
         return self.merge(options, message.changes())
@@ -268,9 +270,11 @@ class InputProcessor:
         else:
             self.check_tokens(tokens, "the encoder's input")
 
-    def _prompter(self, history: History, options: Options, limit: int, message: OptionPatch) -> Prompter:
+    def _builder(self, history: History, options: Options, limit: int, message: OptionPatch) -> PromptBuilder:
         changes = message.changes()
-        return Prompter(self._text, history, options, limit, self.merge(options, changes), changes.keys())
+        return PromptBuilder(
+            self._text, history, options, limit, self.merge(options, changes), changes.keys()
+        )
 
     def _spelled(
         self, prompt: Transcript, text: str, ending: list[int], limit: int, *, markers: bool = False
@@ -292,7 +296,7 @@ class InputProcessor:
         return tokens
 
 
-def _replying_to(prompter: Prompter, prompt: str | None, *, answer: bool = False) -> History:
+def _replying_to(builder: PromptBuilder, prompt: str | None, *, answer: bool = False) -> History:
     if prompt is None:
-        return prompter.carried_on(answer=answer)
-    return prompter.asked([{"role": "user", "content": prompt}], answer=answer)
+        return builder.carried_on(answer=answer)
+    return builder.asked([{"role": "user", "content": prompt}], answer=answer)

@@ -92,7 +92,7 @@ class GroupBase(Displayable, Generic[C]):
         return self._find(member) is not None
 
     def mark(self) -> dict[str, str]:
-        """Return each member's place, for `rewind`. It is JSON data that holds in forks and after restarts."""
+        """Return each member's place, for `rewind`. It is JSON data, good in forks and after restarts."""
         return {key: mark_of(actor.history) for key, actor in self._actors.items()}
 
     def diff(self, other: "GroupBase[Any]") -> dict[str, int | None]:

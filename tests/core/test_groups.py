@@ -85,7 +85,9 @@ def test_a_fork_repeats_its_original_and_an_intervention_reaches_only_its_target
 def test_a_members_own_forks_draw_afresh_but_alike_in_both_worlds(start):
     town = found(start())
     law = town.fork("law")
-    ours, theirs = ([world["ann"].fork().generate("Think.").tokens for _ in range(2)] for world in (town, law))
+    ours, theirs = (
+        [world["ann"].fork().generate("Think.").tokens for _ in range(2)] for world in (town, law)
+    )
     assert ours == theirs
     assert len({*map(tuple, ours), tuple(town["ann"].generate("Think.").tokens)}) == 3
 

@@ -84,7 +84,9 @@ def test_bad_input_changes_nothing(quick, message):
     with pytest.raises(kv.InvalidRequest):
         chat.ask(message)
     assert (chat.tokens, chat.revision) == before
-    assert msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=dict)["type"] == type(message).__name__
+    assert (
+        msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=dict)["type"] == type(message).__name__
+    )
 
 
 def talked(rt, turns=4, **options):
@@ -176,7 +178,11 @@ def test_noise_depends_on_the_replys_number_and_not_on_its_prompt(tiny, given):
         other.append("News.", name="bob")
         other.append("A reply of another's.", role="assistant", name="cy")
         second = one.generate("Hi").tokens
-        assert first.tokens != second == other.generate("Hi", max_tokens=3).tokens + other.generate(max_tokens=5).tokens
+        assert (
+            first.tokens
+            != second
+            == other.generate("Hi", max_tokens=3).tokens + other.generate(max_tokens=5).tokens
+        )
         assert one.regenerate().tokens != second
         assert one.edit(-2, "Something else").tokens == second != one.edit(-2, "Something else").tokens
 
@@ -198,7 +204,10 @@ def test_a_reply_in_a_message_is_its_content_and_holds_no_timings(quick):
     chat.append({"answers": [reply]}, role="tool")
     chat.generate(reply, max_tokens=1)
     assert [message["content"] for message in chat.messages[1:4]] == ["ok", '{"answers": ["ok"]}', "ok"]
-    assert (f"{reply}", quick.spawn(messages=[("user", "Hi"), reply]).messages[1]) == ("ok", reply.to_message())
+    assert (f"{reply}", quick.spawn(messages=[("user", "Hi"), reply]).messages[1]) == (
+        "ok",
+        reply.to_message(),
+    )
 
 
 class Vote(msgspec.Struct):

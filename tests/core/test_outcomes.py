@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kvactors as kv
-from kvactors.templates.composer import Composer
+from kvactors.templates.log_writer import LogWriter
 from tests.hash_engine import assert_balanced
 from tests.helpers import exactly
 
@@ -106,8 +106,8 @@ async def test_a_cancelled_verb_leaves_no_conversation(rt, tmp_path, verb):
 
 
 async def test_an_append_that_is_cancelled_under_way_is_not_committed(rt, monkeypatch):
-    chat, inside, gate, add = await rt.aio.spawn(), threading.Event(), threading.Event(), Composer.add
-    monkeypatch.setattr(Composer, "add", lambda *a, **k: (inside.set(), gate.wait(60), add(*a, **k))[-1])
+    chat, inside, gate, add = await rt.aio.spawn(), threading.Event(), threading.Event(), LogWriter.add
+    monkeypatch.setattr(LogWriter, "add", lambda *a, **k: (inside.set(), gate.wait(60), add(*a, **k))[-1])
     task = asyncio.create_task(chat.append("word " * 600))
     await asyncio.to_thread(inside.wait)
     task.cancel()
@@ -121,7 +121,7 @@ async def test_an_append_that_is_cancelled_under_way_is_not_committed(rt, monkey
 def test_an_unforeseen_error_arrives_as_one_of_ours_and_names_its_cause(rt, monkeypatch, error):
     chat = rt.spawn()
     with monkeypatch.context() as patch:
-        patch.setattr(Composer, "add", lambda *_, **__: (_ for _ in ()).throw(error))
+        patch.setattr(LogWriter, "add", lambda *_, **__: (_ for _ in ()).throw(error))
         with pytest.raises(kv.KvActorsError, match=r"Generate failed: \w+: no room") as raised:
             chat.generate("Hello")
     assert raised.value.__cause__ is error
