@@ -2,10 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-CPP = $(wildcard $(foreach at,kvactors/backends/native/src tests/kernels,$(at)/*.cpp $(at)/*.h $(at)/*/*.h))
+KERNELS = scripts/build_kernels.py $(wildcard $(addprefix kvactors/backends/native/src/,*.* */*.*))
+CPP = $(filter %.cpp %.h,$(KERNELS) $(wildcard tests/kernels/*.* tests/kernels/*/*.*))
+PLATFORMS = manylinux_2_28_x86_64 manylinux_2_28_aarch64 win_amd64 macosx_13_0_arm64
 
-.PHONY: demo test lab lint bench test-kernels test-gpu test-browser test-server test-trained test-processes test-cluster \
-	test-export test-templates test-wheel
+.PHONY: demo test lab lint wheels bench test-kernels test-gpu test-browser test-server test-trained test-processes \
+	test-cluster test-export test-templates test-llama-cpp test-large test-wheel test-windows
 
 demo: $(VENV)/with-base
 	$(BIN)/kvactors demo
@@ -23,8 +25,8 @@ lint: $(VENV)/with-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Needs the Debian packages that .ci/run names. It repeats the quick tests too, with all cores in one process.
-test-kernels: $(VENV)/with-test
+# Needs qemu-user. It repeats the quick tests too, with all cores in one process.
+test-kernels: $(VENV)/with-test-kernels
 	$(BIN)/pytest -m "" tests/kernels
 
 # OpenVINO's GPU plugin on a stand-in for the device. Needs the Debian packages that .ci/run names.
@@ -60,18 +62,41 @@ test-templates: VENV := .venv-export
 test-templates: .venv-export/with-test,export
 	TEMPLATES="$(TEMPLATES)" $(BIN)/pytest -m templates tests/templates
 
-# The wheel works outside the checkout, with the base dependencies alone, and its kernels compile.
+# Downloads SmolLM3-3B, of 6 GB. CI leaves it out.
+test-large: $(VENV)/with-test
+	$(BIN)/pytest -m large --timeout 1800
+
+# `pip install .` works where there is no compiler, and the package runs outside the checkout.
 test-wheel:
 	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && cd "$$scratch" && \
-	$(PYTHON) -m venv venv && venv/bin/pip wheel --quiet --no-deps "$(CURDIR)" && \
-	venv/bin/pip install --quiet kvactors-*.whl && \
-	KVACTORS_CACHE=cache venv/bin/kvactors demo --kernels native && venv/bin/python -c "import kvactors.ui"
+	$(PYTHON) -m venv venv && export PATH="$$scratch/venv/bin:$$PATH" && \
+	CXX=no-compiler pip install --quiet "$(CURDIR)" && \
+	KVACTORS_CACHE=cache kvactors demo --kernels native && python -c "import kvactors.ui"
 
-bench: VENV := .venv-bench
-bench: export CMAKE_ARGS := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF \
+# The Windows wheel, on Windows' own Python under Wine. tests/windows/with-windows says what that needs.
+test-windows: wheel-win_amd64
+	tests/windows/run dist/kvactors-*-win_amd64.whl
+
+wheels: $(addprefix wheel-,$(PLATFORMS))
+
+wheel-%: .venv-build/ready
+	KVACTORS_TARGET=$* $(subst $(VENV),.venv-build,$(BIN))/hatchling build --target wheel
+
+.venv-build/ready:
+	$(PYTHON) -m venv .venv-build
+	$(subst $(VENV),.venv-build,$(BIN))/python -m pip install --quiet hatchling ziglang
+	touch $@
+
+bench test-llama-cpp: VENV := .venv-bench
+bench test-llama-cpp: export CMAKE_ARGS := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF \
 	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/benchmarks/peers/llama.cmake
-bench: .venv-bench/with-bench,export
+
+bench: .venv-bench/with-bench,export,test
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+# llama.cpp runs the same GGUF files, as the oracle.
+test-llama-cpp: .venv-bench/with-bench,export,test
+	$(BIN)/pytest -m llama_cpp
 
 define install
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
@@ -79,11 +104,11 @@ define install
 	touch $@
 endef
 
-$(VENV)/with-%: pyproject.toml
+$(VENV)/with-%: pyproject.toml $(KERNELS)
 	$(install)
 
-.venv-export/with-%: pyproject.toml
+.venv-export/with-%: pyproject.toml $(KERNELS)
 	$(install)
 
-.venv-bench/with-%: pyproject.toml
+.venv-bench/with-%: pyproject.toml $(KERNELS)
 	$(install)

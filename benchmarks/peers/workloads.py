@@ -184,6 +184,7 @@ def open_chat(stage: Stage) -> Outcome:
             with watch.lap():
                 # Sampled, because a small model's greedy chat loops.
                 replies += stage.generate([(chat, [])], Decoding(32, 0.7, seed=seed, stop_at_eos=True))
+            watch.laps[-1] -= stage.driver.excused
             length += len(tokens) + 1 + len(replies[-1])
             stage.driver.rewind(chat, length)  # The next turn brings its own end-of-turn marker.
     return _rate(replies, watch)

@@ -6,7 +6,7 @@ from kvactors.backends.devices import KINDS as KINDS
 from kvactors.backends.devices import plan_devices
 from kvactors.backends.devices import present_devices as present_devices
 from kvactors.backends.host import cpu_count as cpu_count
-from kvactors.backends.native.build import Unavailable, library
+from kvactors.backends.native.library import Unavailable, library
 from kvactors.backends.select import PREFERENCE
 from kvactors.settings import Settings
 

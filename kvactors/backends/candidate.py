@@ -69,8 +69,8 @@ class Candidate(ABC):
             "active": self.settings.max_batch,
             "chunk": self.settings.prefill_chunk,
         }
-        kind = self.engine
-        layout = f"{kind}/{layout}/{self.model.fingerprint}" + ("" if self.settings.exact else "/rounded")
+        kind, rounded = self.engine, self.kernels == "stock" and not self.settings.exact
+        layout = f"{kind}/{layout}/{self.model.fingerprint}" + "/rounded" * rounded
         return Capabilities(
             kind=kind, context=min(context, self.model.max_context), layout=layout, **usual | given
         )

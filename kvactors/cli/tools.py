@@ -1,5 +1,6 @@
 """`kvactors devices`, `convert` and `doctor`."""
 
+import sys
 from contextlib import nullcontext
 from json import dumps
 from pathlib import Path
@@ -43,8 +44,11 @@ def convert(
     weights: flags.Weights = "int8",
     max_context: flags.Context = None,
 ) -> None:
-    """Convert a model to OpenVINO IR and prepare the CPU for it ahead of first use. Prints the folder."""
-    print(prepare(model, output=output, weights=weights, max_context=max_context))
+    """Convert a model for every device, ahead of first use. Prints the folder, and how the layers round."""
+    folder, report = prepare(model, output=output, weights=weights, max_context=max_context)
+    for line in report:
+        print(printable(line), file=sys.stderr)
+    print(folder)
 
 
 def doctor(

@@ -47,6 +47,9 @@ class Decoding:
 class Driver(Protocol[Chat]):
     """One runtime with one model loaded. A conversation is a log of token ids."""
 
+    excused: float
+    """Seconds of the last `generate` in which it computed a log again, as it must with a draft model."""
+
     def settings(self) -> dict[str, Any]:
         """The versions and settings in use, for the record."""
 

@@ -18,6 +18,8 @@ Chat = kv.BlockingConversation
 
 
 class Actors:
+    excused = 0.0
+
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._runtime = _start(setup)

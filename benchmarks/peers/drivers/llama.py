@@ -39,8 +39,8 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "unrelated sequences": {"flash_attn_type": llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, "kv_unified": False},
     "related sequences": {"flash_attn_type": llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, "kv_unified": True},
 }
-DRAFTED = 3
-"""Tokens that a draft model guesses for each step."""
+DRAFTED = 2
+"""Tokens that a draft model guesses for each step. Three are level, and five slower."""
 
 
 @dataclass(eq=False)
@@ -52,6 +52,8 @@ class Chat:
 
 
 class Llama:
+    excused = 0.0
+
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._weights = Weights(setup.model.gguf(setup.runtime.weights))
