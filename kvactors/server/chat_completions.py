@@ -5,7 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvactors.api.map import question
+from kvactors._base.chat_messages import clean_prompt
+from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
 from kvactors.messages import Generate, Sample
 from kvactors.replies import Delta, Reply, ToolCall
@@ -15,7 +16,6 @@ from kvactors.server.exchange import Answer, Exchange, Json, encode
 from kvactors.server.generation import generating
 from kvactors.server.logprobs import MAX_TOP, chat_logprobs
 from kvactors.server.params import REQUIRED, Metadata, Params
-from kvactors.tokenizer.tokenizer import Tokenizer
 
 _OPTIONS = (
     *("max_tokens", "max_completion_tokens", "logprobs", "response_format", "reasoning_effort"),
@@ -27,7 +27,7 @@ async def create(exchange: Exchange) -> Answer:
     service, params = exchange.service, Params(exchange)
     exchange.admit(n := params.take("n", choices.Count, 1))
     try:
-        messages = question(params.take("messages", list[Json], REQUIRED))
+        messages = clean_prompt(params.take("messages", list[Json], REQUIRED))
     except InvalidRequest as error:
         raise ApiError(400, str(error), param="messages") from None
     params.allow_only("modalities", ["text"])
@@ -41,7 +41,7 @@ async def create(exchange: Exchange) -> Answer:
     if top := params.take("top_logprobs", Annotated[int, Meta(ge=0, le=MAX_TOP)]):
         given["top_logprobs"] = top
     options = {"max_tokens": service.rt.max_context} | params.options(given)
-    shape = _ChatShape(service.rt._ctx.processor.tokenizer)
+    shape = _ChatShape(service.rt)
     async with generating(service) as generation:
         await generation.start(messages, options, Generate() if n == 1 else Sample(n=n))
         return await choices.answer(exchange, params, generation, shape, n=n)
@@ -50,8 +50,8 @@ async def create(exchange: Exchange) -> Answer:
 class _ChatShape:
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, rt: Runtime) -> None:
+        self._rt = rt
         self._calls_sent = Counter[int]()
 
     def whole(self, index: int, reply: Reply) -> Json:
@@ -83,7 +83,7 @@ class _ChatShape:
     def _logprobs(self, written: Reply | Delta) -> Json | None:
         if written.logprobs is None:
             return None
-        return {"content": chat_logprobs(self._tokenizer, written.logprobs), "refusal": None}
+        return {"content": chat_logprobs(self._rt, written.logprobs), "refusal": None}
 
 
 def _reasoning(written: Reply | Delta) -> Json:

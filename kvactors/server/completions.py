@@ -1,15 +1,13 @@
 """POST /v1/completions: text or ids that the model continues, with no chat template."""
 
-from functools import partial
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
-from kvactors.actors.input_processor import InputProcessor
-from kvactors.actors.seeds import derive_seed
-from kvactors.errors import ContextOverflow
-from kvactors.history.tree import History
+from kvactors.api.map import derive_seed
+from kvactors.api.runtime import Runtime
+from kvactors.api.tokens import encode_prompts
 from kvactors.messages import Generate
 from kvactors.replies import Delta, Reply
 from kvactors.server import choices
@@ -17,8 +15,6 @@ from kvactors.server.exchange import Answer, Exchange, Json
 from kvactors.server.generation import generating
 from kvactors.server.logprobs import MAX_TOP, text_logprobs
 from kvactors.server.params import REQUIRED, Params, invalid
-from kvactors.templates.prompter import check_size
-from kvactors.tokenizer.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 16
 Prompt = str | list[int]
@@ -39,11 +35,11 @@ async def create(exchange: Exchange) -> Answer:
             "echo", "this server gives no log-probabilities for a prompt, so leave out one of the two."
         )
     given = {"max_tokens": DEFAULT_MAX_TOKENS} | params.take_present("max_tokens", "response_format")
-    options, processor = params.options(given) | {"logprobs": top}, rt._ctx.processor
+    options = params.options(given) | {"logprobs": top}
     # All are checked before any starts, so that none can fail once the stream has begun.
-    encoded = await processor.run(partial(_encoded, processor, prompts, rt.max_context), History(), prompts)
-    texts = [each if isinstance(each, str) else processor.tokenizer.decode(each) for each in prompts]
-    shape = _TextShape(processor.tokenizer, [text for text in texts for _ in range(n)], echo)
+    encoded = await encode_prompts(rt, prompts)
+    texts = [each if isinstance(each, str) else rt.decode(each) for each in prompts]
+    shape = _TextShape(rt, [text for text in texts for _ in range(n)], echo)
     seed = options.get("seed")
     seeds = [seed if seed is None or index == 0 else derive_seed(seed, index) for index in range(n)]
     async with generating(exchange.service) as generation:
@@ -62,28 +58,12 @@ def _prompts(params: Params) -> list[Prompt]:
         raise invalid("prompt", "give text, a list of token ids, or a list of those.") from None
 
 
-def _encoded(processor: InputProcessor, prompts: list[Prompt], limit: int) -> list[list[int]]:
-    encoded, prefix = [], processor.tokenizer.prefix
-    for prompt in prompts:
-        if isinstance(prompt, str):
-            check_size(len(prompt), 0, limit)
-            tokens = processor.encode(prompt)
-            prompt = tokens if tokens[: len(prefix)] == prefix else prefix + tokens
-        if not prompt:
-            raise invalid("prompt", "it is empty, so there is nothing to continue.")
-        if len(prompt) >= limit:
-            raise ContextOverflow(0, len(prompt) + 1, limit)
-        processor.check_tokens(prompt, "prompt")
-        encoded.append(prompt)
-    return encoded
-
-
 class _TextShape:
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, tokenizer: Tokenizer, prompts: list[str], echo: bool) -> None:
+    def __init__(self, rt: Runtime, prompts: list[str], echo: bool) -> None:
         """`prompts` has one for each choice."""
-        self._tokenizer, self._echoes = tokenizer, prompts if echo else [""] * len(prompts)
+        self._rt, self._echoes = rt, prompts if echo else [""] * len(prompts)
         self._offsets = [len(prompt) for prompt in prompts]
 
     def whole(self, index: int, reply: Reply) -> Json:
@@ -105,4 +85,4 @@ class _TextShape:
     def _logprobs(self, index: int, written: Reply | Delta) -> Json | None:
         offset = self._offsets[index]
         self._offsets[index] += len(written.text)
-        return None if written.logprobs is None else text_logprobs(self._tokenizer, written.logprobs, offset)
+        return None if written.logprobs is None else text_logprobs(self._rt, written.logprobs, offset)

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from kvactors._base.validation import checked
-from kvactors.api.map import question
+from kvactors._base.chat_messages import clean_prompt
 from kvactors.errors import InvalidRequest
 from kvactors.server.exchange import Json
 from kvactors.server.logprobs import MAX_TOP
@@ -15,11 +14,6 @@ from kvactors.server.params import REQUIRED, Metadata, Params, invalid
 _LOGPROBS = "message.output_text.logprobs"
 _Include = Literal["message.output_text.logprobs", "reasoning.encrypted_content"]
 """Reasoning is given in the clear, which serves a client that asks for it in order to send it back."""
-_ITEMS = (None, "message", "function_call", "function_call_output", "reasoning")
-
-
-class _Part(Struct):
-    text: str
 
 
 class _Tool(Struct):
@@ -119,24 +113,7 @@ def _chat_format(form: _Format) -> Json:
 
 
 def _messages(given: str | list[Json]) -> list[Json]:
-    """A reply's reasoning is an item of its own here, and a part of its message in a chat."""
-    messages: list[Json] = []
-    reasoning = ""
     try:
-        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
-            if (kind := item.get("type")) not in _ITEMS:
-                raise InvalidRequest(f"this server takes no item of the type {kind!r:.80}.")
-            if kind == "reasoning":
-                parts = checked(item.get("content") or [], list[_Part], "reasoning")
-                reasoning += "".join(part.text for part in parts)
-                continue
-            message = {key: value for key, value in item.items() if key != "phase"}
-            if reasoning and item.get("role") == "assistant":
-                message["reasoning_content"] = reasoning
-            elif reasoning:  # Calls that follow join this message.
-                messages.append({"role": "assistant", "reasoning_content": reasoning})
-            messages.append(message)
-            reasoning = ""
-        return question(messages)
+        return clean_prompt(given)
     except InvalidRequest as error:
         raise invalid("input", str(error)) from None

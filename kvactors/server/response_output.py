@@ -4,19 +4,19 @@ import secrets
 import time
 from typing import Literal
 
+from kvactors.api.runtime import Runtime
 from kvactors.replies import Delta, Reply, ToolCall
 from kvactors.server.errors import ApiError
 from kvactors.server.exchange import Json, encode
 from kvactors.server.logprobs import chat_logprobs
-from kvactors.tokenizer.tokenizer import Tokenizer
 
 TextKind = Literal["reasoning_text", "output_text"]
 
 
 class ResponseWriter:
-    def __init__(self, fields: Json, tokenizer: Tokenizer, *, streams: bool) -> None:
+    def __init__(self, fields: Json, rt: Runtime, *, streams: bool) -> None:
         """`fields` are the response's id, and what it repeats of its request."""
-        self._tokenizer, self._streams = tokenizer, streams
+        self._rt, self._streams = rt, streams
         self._items: list[Json] = []
         self.document: Json = {
             **fields,
@@ -46,7 +46,7 @@ class ResponseWriter:
         if delta.reasoning:
             self._add_text("reasoning_text", delta.reasoning)
         if delta.content:
-            logprobs = chat_logprobs(self._tokenizer, delta.logprobs)
+            logprobs = chat_logprobs(self._rt, delta.logprobs)
             self._add_text("output_text", delta.content, logprobs=_without_bytes(logprobs))
             self._logprobs += logprobs
         for call in delta.tool_calls:

@@ -182,7 +182,7 @@ def test_clients_that_leave_at_any_moment_leave_only_whole_responses(hashed, ser
     until(lambda: sum(live.metric("kvactors_requests_total", route=path) for path in BODIES) == 151)
     assert live.metric("kvactors_requests_total", status="499") > 0
     assert live.metric("kvactors_requests_total", status="500") == 0
-    for path in (tmp_path / "responses").iterdir():
-        assert live.http.delete(f"{RESPONSES}/{path.stem}").status_code == 200
+    for name in live.rt.stored():
+        assert live.http.delete(f"{RESPONSES}/{name}").status_code == 200
     assert live.rt.stored() == []
     live.assert_nothing_left()

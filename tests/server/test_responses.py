@@ -8,6 +8,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 import kvactors as kv
 from kvactors.server import response_store
+from kvactors.store.database import Database
 from tests.helpers import computed
 from tests.server.support import HELLO, RESPONSES, refusal, serving, strictly
 from tests.server.test_completions import Order
@@ -150,7 +151,6 @@ def test_the_oldest_of_the_key_with_most_goes_first(hashed, serve, tmp_path):
     assert exists(live, few, "few")
     assert [exists(live, each, "many") for each in many] == [False, False, False, True, True]
     assert live.rt.stored() == [few.id, many[3].id, many[4].id]
-    assert {path.stem for path in (tmp_path / "responses").iterdir()} == set(live.rt.stored())
 
 
 def test_large_responses_are_bounded_by_size(hashed, serve, monkeypatch):
@@ -161,23 +161,27 @@ def test_large_responses_are_bounded_by_size(hashed, serve, monkeypatch):
     assert len(live.rt.conversations) == 2
 
 
-def test_a_restart_clears_up_after_a_kill(hashed, tiny, tmp_path, caplog):
+def test_a_restart_finds_each_response_in_its_conversation(hashed, tiny, tmp_path):
     with kv.start(tiny, devices=["CPU"], store=tmp_path) as rt, serving(rt) as live:
-        whole, unfinished, damaged = (respond(live) for _ in range(3))
-        rt.spawn(name="mine")
-    (tmp_path / "responses" / f"{unfinished.id}.json").rename(tmp_path / "responses" / ".kva-1.tmp")
-    (tmp_path / "responses" / f"{damaged.id}.json").write_bytes(b'{"tenant": "\xff')
+        kept, erased = respond(live), respond(live)
+        rt.spawn(name="mine", meta={"response": 1})
+        rt.delete(erased.id)
+        refusal(live.post(RESPONSES, input="Hello", previous_response_id=erased.id), 404)
     with kv.start(tiny, devices=["CPU"], store=tmp_path) as rt, serving(rt) as live:
-        assert [exists(live, each) for each in (whole, unfinished, damaged)] == [True, False, False]
-        later = respond(live, previous_response_id=whole.id)
-        assert rt.stored() == [whole.id, damaged.id, "mine", later.id]
-    assert len(list((tmp_path / "responses").iterdir())) == 3
-    assert f"{damaged.id}.json is damaged" in caplog.text
+        assert (live.client.responses.retrieve(kept.id).to_dict(), exists(live, erased)) == (
+            kept.to_dict(),
+            False,
+        )
+        later = respond(live, previous_response_id=kept.id)
+        assert rt.stored() == [kept.id, "mine", later.id]
 
 
-def test_a_response_that_cannot_be_written_fails_whole(hashed, serve, tmp_path):
+def test_a_response_that_cannot_be_committed_fails_whole(hashed, serve, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise kv.StoreError(f"{tmp_path} is full.")
+
     live = serve({"store": tmp_path})
-    (tmp_path / "responses").rmdir()
+    monkeypatch.setattr(Database, "create", full_disk)
     assert str(tmp_path) not in refusal(live.post(RESPONSES, input="Hello", **WORDS), 500).message
     assert live.events(RESPONSES, input="Hello", **WORDS)[-1]["type"] == "response.failed"
     assert live.rt.stored() == []

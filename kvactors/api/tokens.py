@@ -1,4 +1,4 @@
-"""Turns prompts into token ids without starting a conversation."""
+"""Spells, encodes and counts tokens without starting a conversation."""
 
 from typing import Any
 
@@ -10,8 +10,13 @@ from kvactors.messages import Generate
 from kvactors.templates.prompter import check_size
 
 
-async def encode_prompts(rt: Runtime, prompts: list[str | list[int]], room: int = 1) -> list[list[int]]:
-    """Returns the ids of prompts that have no chat template. Each must leave `room` in the context."""
+def token_bytes(rt: Runtime, token: int) -> bytes:
+    """Returns the bytes that `token` adds in the middle of a text. A control token adds none."""
+    return rt._ctx.processor.tokenizer.piece(token)
+
+
+async def encode_prompts(rt: Runtime, prompts: list[str | list[int]]) -> list[list[int]]:
+    """Returns the ids of prompts that have no chat template. Each must leave room for a reply."""
     processor, limit = rt._ctx.processor, rt.max_context
 
     def encode(prompt: str | list[int]) -> list[int]:
@@ -21,8 +26,8 @@ async def encode_prompts(rt: Runtime, prompts: list[str | list[int]], room: int 
             prompt = tokens if tokens[: len(prefix)] == prefix else prefix + tokens
         if not prompt:
             raise InvalidRequest("The prompt is empty, so there is nothing to continue.")
-        if len(prompt) + room > limit:
-            raise ContextOverflow(0, len(prompt) + room, limit)
+        if len(prompt) >= limit:
+            raise ContextOverflow(0, len(prompt) + 1, limit)
         processor.check_tokens(prompt, "prompt")
         return prompt
 
