@@ -7,7 +7,7 @@ from kvactors.api.runtime import Runtime
 from kvactors.errors import ContextOverflow, InvalidRequest
 from kvactors.history.tree import History
 from kvactors.messages import Generate
-from kvactors.templates.prompter import check_size
+from kvactors.templates.prompt_builder import check_size
 
 
 def token_bytes(rt: Runtime, token: int) -> bytes:

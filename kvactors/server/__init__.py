@@ -1,4 +1,4 @@
-"""OpenAI's HTTP API on a runtime. Requests become conversations, and the runtime schedules them."""
+"""OpenAI's and Anthropic's HTTP APIs on a runtime. Requests become conversations, which it schedules."""
 
 from importlib.util import find_spec
 

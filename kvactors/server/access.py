@@ -1,4 +1,4 @@
-"""Who may use the server: the Host and Origin that a request names, and its API key."""
+"""Decides who may use the server, by the Host and Origin that a request names, and by its API key."""
 
 import hashlib
 import ipaddress
@@ -26,13 +26,13 @@ def is_loopback(host: str | None) -> bool:
 class Sites:
     """Keeps web pages from using a local server through their visitor's browser.
 
-    A page that calls it directly sends its Origin. One that points its own DNS name here sends that as Host.
+    A page that calls directly sends its Origin. A page that points its own DNS name here sends that as Host.
     """
 
     def __init__(self, hosts: Iterable[str] | None, origins: Iterable[str]) -> None:
         self._hosts = None if hosts is None else {_host(name) or name for name in hosts}
-        self.origins = sorted({origin.lower().removesuffix("/") for origin in origins})
-        for origin in self.origins:
+        self._origins = sorted({origin.lower().removesuffix("/") for origin in origins})
+        for origin in self._origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+", origin):
                 raise InvalidRequest(f"{origin!r} is not an origin, such as https://app.example.com.")
 
@@ -42,10 +42,10 @@ class Sites:
         if (local or allowed) and not (is_loopback(name := _host(host)) or name in allowed or "*" in allowed):
             advice = "Name it with --allow-host, or in allowed_hosts."
             raise ApiError(403, f"The Host {host!r:.200} is refused. {advice}", code="host_not_allowed")
-        if (origin := headers.get("origin")) is None or "*" in self.origins:
+        if (origin := headers.get("origin")) is None or "*" in self._origins:
             return
         site = origin.lower().partition("://")[2]
-        if not (site == host or origin.lower() in self.origins or (local and is_loopback(_host(site)))):
+        if not (site == host or origin.lower() in self._origins or (local and is_loopback(_host(site)))):
             advice = "Name it with --allow-origin, or in allowed_origins."
             raise ApiError(403, f"The Origin {origin!r:.200} is refused. {advice}", code="origin_not_allowed")
 
@@ -62,24 +62,31 @@ class ApiKeys:
                 raise InvalidRequest("Give at least one API key, each of printable ASCII without spaces.")
             self._tenants = dict.fromkeys(hashlib.sha256(key.encode()).digest() for key in keys)
 
+    def __len__(self) -> int:
+        """The number of tenants. A server without keys has one."""
+        return len(self._tenants or [""])
+
     def tenant(self, headers: Headers) -> str:
-        """Empty if the server has no keys."""
+        """Returns the request's tenant, which is empty if the server has no keys."""
         if self._tenants is None:
             return ""
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.strip().encode()).digest()
-        if scheme.lower() != "bearer" or digest not in self._tenants:
-            message = "The API key is wrong." if key else "Send an API key, as `Authorization: Bearer KEY`."
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients send x-api-key, and may have a stray key of another service in the other header.
+        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = (hashlib.sha256(key.strip().encode()).digest() for key in keys)
+        if (digest := next((each for each in digests if each in self._tenants), None)) is None:
+            advice = "Send an API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            message = "The API key is wrong." if any(keys) else advice
             raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
         if (tenant := self._tenants[digest]) is None:
-            # Stretched, so that a copy of the store is of little use for guessing a weak key.
+            # The digest is stretched, so that a copy of the store is of little use for guessing a weak key.
             stretched = hashlib.pbkdf2_hmac("sha256", digest, b"kvactors tenant", _STRETCHING_ROUNDS, 16)
             tenant = self._tenants[digest] = stretched.hex()
         return tenant
 
 
 def _host(authority: str) -> str | None:
-    """Without its port or brackets."""
+    """Returns the host without its port or brackets."""
     try:
         return None if "@" in authority else urlsplit(f"//{authority}").hostname
     except ValueError:

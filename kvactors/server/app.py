@@ -1,7 +1,8 @@
-"""`create_app`, its routes, and those of them that only report."""
+"""Builds the ASGI app, and answers the routes that only report."""
 
 import time
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from typing import Annotated
 
 from msgspec import Meta
@@ -12,17 +13,18 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvactors._base.validation import checked
 from kvactors.api.blocking import BlockingRuntime
+from kvactors.api.bodies.fields import Json
 from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
-from kvactors.server import chat_completions, completions, metrics, responses
+from kvactors.server import chat_completions, completions, messages, metrics, responses
 from kvactors.server.access import ApiKeys, Sites
 from kvactors.server.admission import Admission
 from kvactors.server.errors import ApiError
-from kvactors.server.exchange import Answer, Endpoint, Exchange, Json, json_response
-from kvactors.server.params import check_model
+from kvactors.server.exchange import Answer, Endpoint, Exchange, error_response, speaks_anthropic
 from kvactors.server.response_store import ResponseStore
 from kvactors.server.service import Service
 from kvactors.settings import Count, Size, parse_size
@@ -43,9 +45,9 @@ def create_app(
     max_responses: int = 4096,
     client_timeout: float = 30.0,
 ) -> Starlette:
-    """An ASGI app with OpenAI's API on `rt`, which the caller closes. docs/server.md has the arguments.
+    """Returns an ASGI app with OpenAI's and Anthropic's APIs on `rt`. docs/server.md has the arguments.
 
-    It needs no lifespan events, so it can be mounted in another app.
+    The caller closes `rt`. The app needs no lifespan events, so it can be mounted in another.
     """
     if not isinstance(rt, Runtime | BlockingRuntime):
         raise InvalidRequest(
@@ -53,14 +55,14 @@ def create_app(
         )
     hosts = None if allowed_hosts is None else _names(allowed_hosts, "allowed_hosts")
     sites = Sites(hosts, _names(allowed_origins, "allowed_origins"))
-    admission = Admission(checked(max_requests, Count, "max_requests"))
+    keys = ApiKeys(None if api_keys is None else _names(api_keys, "api_keys"))
+    admission = Admission(checked(max_requests, Count, "max_requests"), len(keys))
     kept = ResponseStore(rt.aio, checked(max_responses, Count, "max_responses"))
     service = Service(
         rt=rt.aio,
         model_names=list(dict.fromkeys([*_names(model_names, "model_names"), rt.model])),
         created=int(time.time()),
-        sites=sites,
-        keys=ApiKeys(None if api_keys is None else _names(api_keys, "api_keys")),
+        keys=keys,
         admission=admission,
         max_body=parse_size(max_body, 0),
         client_timeout=checked(client_timeout, Seconds, "client_timeout"),
@@ -75,20 +77,43 @@ def create_app(
             ("POST", "/v1/responses", responses.create),
             ("GET", "/v1/responses/{id}", responses.retrieve),
             ("DELETE", "/v1/responses/{id}", responses.delete),
+            ("POST", "/v1/messages", messages.create),
+            ("POST", "/v1/messages/count_tokens", messages.count_tokens),
             ("GET", "/v1/models", _models),
             ("GET", "/v1/models/{model:path}", _model),
             ("GET", "/health", _health),
             ("GET", "/metrics", _metrics),
         )
     ]
-    cors = Middleware(CORSMiddleware, allow_origins=sites.origins, allow_methods=["*"], allow_headers=["*"])
-    app = Starlette(
-        routes=routes,
-        middleware=[cors] if sites.origins else [],
-        exception_handlers={HTTPException: _no_route},
-    )
+    middleware = [Middleware(_SiteGuard, sites)]
+    app = Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_route})
     app.router.redirect_slashes = False
     return app
+
+
+class _SiteGuard:
+    """Refuses foreign hosts and origins, preflights included. Every page that passes gets CORS headers."""
+
+    def __init__(self, app: ASGIApp, sites: Sites) -> None:
+        self._sites = sites
+        self._app = CORSMiddleware(
+            app,
+            allow_origin_regex=".*",
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["retry-after", "x-should-retry"],
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app: ASGIApp = self._app
+        if scope["type"] == "http":
+            request = Request(scope)
+            try:
+                self._sites.check(scope, request.headers)
+            except ApiError as error:
+                app = error_response(request, error)
+        await app(scope, receive, send)
 
 
 def _names(given: Names, what: str) -> list[str]:
@@ -99,21 +124,31 @@ def _names(given: Names, what: str) -> list[str]:
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{error.detail}: {request.method} {request.scope['path']!r:.200}"
-    return json_response(ApiError(error.status_code, message, headers=error.headers))
+    return error_response(request, ApiError(error.status_code, message, headers=error.headers))
 
 
 async def _models(exchange: Exchange) -> Answer:
-    service = exchange.service
-    return {"object": "list", "data": [_describe(service, name) for name in service.model_names]}
+    names = exchange.service.model_names
+    page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+    return {"object": "list", "data": [_describe(exchange, name) for name in names], **page}
 
 
 async def _model(exchange: Exchange) -> Answer:
-    return _describe(exchange.service, check_model(exchange.service, exchange.request.path_params["model"]))
+    return _describe(exchange, exchange.service.served(exchange.request.path_params["model"]))
 
 
-def _describe(service: Service, name: str) -> Json:
-    model = {"id": name, "object": "model", "created": service.created, "owned_by": "kvactors"}
-    return model | {"max_model_len": service.rt.max_context}
+def _describe(exchange: Exchange, name: str) -> Json:
+    created, context = exchange.service.created, exchange.service.rt.max_context
+    if speaks_anthropic(exchange.request):
+        model = {"type": "model", "display_name": name, "created_at": datetime.fromtimestamp(created, UTC)}
+        return {"id": name, **model, "lifecycle": "active", "max_input_tokens": context}
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "kvactors",
+        "max_model_len": context,
+    }
 
 
 async def _health(exchange: Exchange) -> Answer:

@@ -1,70 +1,65 @@
-"""What /v1/chat/completions and /v1/completions share: a list of choices, whole or as a stream of chunks."""
+"""The list of choices that /v1/chat/completions and /v1/completions both answer with."""
 
 import secrets
 import time
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Protocol
 
-from msgspec import Meta
-
-from kvactors.messages import MAX_SAMPLES
-from kvactors.replies import Delta, Reply
-from kvactors.server.exchange import Answer, Exchange, Json, data_events
-from kvactors.server.generation import Generation
-from kvactors.server.params import Params
-
-Count = Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
+from kvactors.api.bodies import Request
+from kvactors.api.bodies.fields import Json
+from kvactors.replies import Reply
+from kvactors.server.errors import ApiError
+from kvactors.server.exchange import Exchange
+from kvactors.server.writer import Writer
 
 
-class Shape(Protocol):
-    """How an endpoint writes its choices. Each is given without its index."""
+class ChoicesWriter(Writer):
+    """Writes `n` replies to each prompt, prompt by prompt."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+    def __init__(self, exchange: Exchange, request: Request, id_prefix: str, kind: str) -> None:
+        """`kind` is the answer's `object`."""
+        super().__init__(exchange.wants_stream)
+        self._rt, self._request, self._wants_usage = exchange.service.rt, request, exchange.wants_usage
+        self._head = {
+            "id": id_prefix + secrets.token_hex(12),
+            "object": kind,
+            "created": int(time.time()),
+            "model": exchange.model,
+        }
+        self._chunk = self._head | {"usage": None} if self._wants_usage else self._head
 
-    def whole(self, index: int, reply: Reply) -> Json: ...
+    def finish(self, replies: list[Reply]) -> None:
+        choices = [
+            {"index": index, "finish_reason": "stop" if reply.finish_reason == "eos" else reply.finish_reason}
+            | ({} if self.streams else self._whole(index, reply))
+            for index, reply in enumerate(replies)
+        ]
+        self.document = self._head | {"choices": choices, "usage": _usage(replies, self._request.n)}
 
-    def opening(self, index: int) -> Json | None: ...
+    def emit_heartbeat(self) -> None:
+        self._emit_choice(0, self._nothing())
 
-    def piece(self, delta: Delta) -> Json | None: ...
+    def emit_end(self) -> None:
+        for choice in self.document["choices"]:
+            self._emit_choice(choice["index"], self._nothing() | choice)
+        if self._wants_usage:
+            self._emit(self.document | {"choices": []})
+        self._events.append(b"data: [DONE]\n\n")
 
-    def closing(self, index: int, reply: Reply) -> Json: ...
+    def emit_error(self, error: ApiError) -> None:
+        self._emit(error.for_openai())
 
+    @abstractmethod
+    def _nothing(self) -> Json:
+        """Returns a streamed choice that adds nothing."""
 
-def finish_reason(reply: Reply) -> str:
-    return "stop" if reply.finish_reason == "eos" else reply.finish_reason
+    @abstractmethod
+    def _whole(self, index: int, reply: Reply) -> Json:
+        """Returns the fields of a choice that was not streamed."""
 
-
-async def answer(
-    exchange: Exchange, params: Params, generation: Generation, shape: Shape, *, n: int, prompts: int = 1
-) -> Answer:
-    """`generation` has `n` replies to each prompt, prompt by prompt."""
-    head = {
-        "id": shape.id_prefix + secrets.token_hex(12),
-        "object": shape.chunk_object if params.stream else shape.whole_object,
-        "created": int(time.time()),
-        "model": params.model,
-    }
-    if not params.stream:
-        replies = await generation.replies()
-        choices = [{"index": index, **shape.whole(index, reply)} for index, reply in enumerate(replies)]
-        return head | {"choices": choices, "usage": _usage(replies, n)}
-
-    chunk = head | {"usage": None} if params.include_usage else head
-
-    def chunks(choices: Sequence[tuple[int, Json | None]]) -> bytes:
-        return data_events([{**chunk, "choices": [{"index": i, **each}]} for i, each in choices if each])
-
-    events = chunks([(index, shape.opening(index)) for index in range(n * prompts)])
-    while deltas := await generation.next_deltas():
-        await exchange.write(events + chunks([(delta.index, shape.piece(delta)) for delta in deltas]))
-        events = b""
-    replies = await generation.replies()
-    events += chunks([(index, shape.closing(index, reply)) for index, reply in enumerate(replies)])
-    if params.include_usage:
-        events += data_events([head | {"choices": [], "usage": _usage(replies, n)}])
-    return events + b"data: [DONE]\n\n"
+    def _emit_choice(self, index: int, fields: Json) -> None:
+        choice = {"index": index, "logprobs": None, "finish_reason": None, **fields}
+        self._emit(self._chunk | {"choices": [choice]})
 
 
 def _usage(replies: Sequence[Reply], n: int) -> Json:

@@ -1,88 +1,115 @@
 """POST /v1/completions: text or ids that the model continues, with no chat template."""
 
-from typing import Annotated
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 
-import msgspec
-from msgspec import Meta
+from msgspec import UNSET
 
+from kvactors.api.bodies import Request
+from kvactors.api.bodies.completions import read_completion
+from kvactors.api.bodies.fields import Json
 from kvactors.api.map import derive_seed
 from kvactors.api.runtime import Runtime
-from kvactors.api.tokens import encode_prompts
-from kvactors.messages import Generate
-from kvactors.replies import Delta, Reply
-from kvactors.server import choices
-from kvactors.server.exchange import Answer, Exchange, Json
-from kvactors.server.generation import generating
-from kvactors.server.logprobs import MAX_TOP, text_logprobs
-from kvactors.server.params import REQUIRED, Params, invalid
+from kvactors.api.stream import Pending
+from kvactors.api.tokens import encode_prompts, token_bytes
+from kvactors.messages import Feed, Generate, ScoreTokens
+from kvactors.replies import Delta, Reply, TokenLogprob, Usage
+from kvactors.server.body import read_request
+from kvactors.server.choices import ChoicesWriter
+from kvactors.server.errors import ApiError
+from kvactors.server.exchange import Answer, Exchange
+from kvactors.server.generation import Generation
+from kvactors.server.logprobs import characters, text_logprobs
+from kvactors.server.writer import encode
 
-DEFAULT_MAX_TOKENS = 16
-Prompt = str | list[int]
+_MAX_COPIED = 2**24
+"""Each reply has a conversation, with its own copy of the options. This bounds the bytes of those copies."""
+_ECHO_SLICE = 128
 
 
 async def create(exchange: Exchange) -> Answer:
-    rt, params = exchange.service.rt, Params(exchange)
-    prompts, n = _prompts(params), params.take("n", choices.Count, 1)
-    exchange.admit(n * len(prompts))
-    params.allow_only("suffix", "")
-    params.allow_only("best_of", 1, n)
-    echo, top = (
-        params.take("echo", bool, False),
-        params.take("logprobs", Annotated[int, Meta(ge=0, le=MAX_TOP)]),
-    )
-    if echo and top is not None:
-        raise invalid(
-            "echo", "this server gives no log-probabilities for a prompt, so leave out one of the two."
-        )
-    given = {"max_tokens": DEFAULT_MAX_TOKENS} | params.take_present("max_tokens", "response_format")
-    options = params.options(given) | {"logprobs": top}
-    # All are checked before any starts, so that none can fail once the stream has begun.
-    encoded = await encode_prompts(rt, prompts)
-    texts = [each if isinstance(each, str) else rt.decode(each) for each in prompts]
-    shape = _TextShape(rt, [text for text in texts for _ in range(n)], echo)
-    seed = options.get("seed")
-    seeds = [seed if seed is None or index == 0 else derive_seed(seed, index) for index in range(n)]
-    async with generating(exchange.service) as generation:
-        for tokens in encoded:
-            for own in seeds:
-                await generation.start([], options, Generate(tokens=tokens, seed=own))
-        return await choices.answer(exchange, params, generation, shape, n=n, prompts=len(prompts))
+    rt, request = exchange.service.rt, await read_request(exchange, read_completion)
+    async with Generation(exchange, request, writer := _TextWriter(exchange, request)) as generation:
+        if len(encode(request.options)) * request.n * len(request.prompts) > _MAX_COPIED:
+            message = "The options are too large for so many replies. Ask for fewer at a time."
+            raise ApiError(413, message, code="request_too_large")
+        # Every prompt is checked before any starts, so that none is refused once the stream has begun.
+        prompts = await generation.prepare(partial(encode_prompts, rt, request.prompts))
+        scorings = [await _start_scoring(generation, rt, request, tokens) for tokens in prompts]
+        for number, (tokens, scoring) in enumerate(zip(prompts, scorings, strict=True)):
+            scores = None if scoring is None else [TokenLogprob(tokens[0], math.nan, []), *await scoring]
+            await generation.write(writer.begin_prompt(number, tokens, scores))
+        if request.echo and request.options["max_tokens"] == 0:
+            writer.finish([_no_reply(tokens) for tokens in prompts for _ in range(request.n)])
+            return writer
+        seed = request.options.get("seed")
+        for tokens in prompts:
+            for index in range(request.n):
+                own = derive_seed(seed, index) if index and isinstance(seed, int) else UNSET
+                await generation.start(Generate(tokens=tokens, seed=own))
+        await generation.run()
+    return writer
 
 
-def _prompts(params: Params) -> list[Prompt]:
-    given = params.take("prompt", str | list[int | Prompt], REQUIRED)
-    many = isinstance(given, list) and given and not isinstance(given[0], int)
-    try:
-        return msgspec.convert(given if many else [given], list[Prompt])
-    except msgspec.ValidationError:
-        raise invalid("prompt", "give text, a list of token ids, or a list of those.") from None
+async def _start_scoring(
+    generation: Generation, rt: Runtime, request: Request, tokens: list[int]
+) -> Pending[list[TokenLogprob]] | None:
+    """Starts to score all but the first of a prompt's tokens, if the answer is to echo their scores."""
+    if not request.echo or "logprobs" not in request.options:
+        return None
+    chat = generation.own(await rt.spawn(temporary=True, cache_salt=request.options["cache_salt"]))
+    chat.submit(Feed(tokens[:1], logits=None))
+    return chat.submit(ScoreTokens(tokens[1:], request.options["logprobs"])).then_close()
 
 
-class _TextShape:
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+def _no_reply(prompt: list[int]) -> Reply:
+    return Reply(text="", tokens=[], finish_reason="length", usage=Usage(len(prompt), 0, 0))
 
-    def __init__(self, rt: Runtime, prompts: list[str], echo: bool) -> None:
-        """`prompts` has one for each choice."""
-        self._rt, self._echoes = rt, prompts if echo else [""] * len(prompts)
-        self._offsets = [len(prompt) for prompt in prompts]
 
-    def whole(self, index: int, reply: Reply) -> Json:
-        text, reason = self._echoes[index] + reply.text, choices.finish_reason(reply)
-        return {"text": text, "logprobs": self._logprobs(index, reply), "finish_reason": reason}
+class _TextWriter(ChoicesWriter):
+    def __init__(self, exchange: Exchange, request: Request) -> None:
+        super().__init__(exchange, request, "cmpl-", "text_completion")
+        self._texts = defaultdict[int, list[str]](list)
+        self._logprobs = defaultdict[int, Json](lambda: text_logprobs(self._rt, [], 0))
+        self._offsets = defaultdict[int, int](int)
+        """For each choice, the characters before its next token, with those of the prompt."""
 
-    def opening(self, index: int) -> Json | None:
-        echo = self._echoes[index]
-        return {"text": echo, "logprobs": None, "finish_reason": None} if echo else None
+    def begin_prompt(
+        self, number: int, tokens: list[int], scores: list[TokenLogprob] | None
+    ) -> Iterator[Delta]:
+        """Sets the offsets of a prompt's choices, and yields the deltas that echo it."""
+        rt, request = self._rt, self._request
+        if not request.echo and "logprobs" not in request.options:
+            return
+        text = given if isinstance(given := request.prompts[number], str) else rt.decode(tokens)
+        for index in range(number * request.n, (number + 1) * request.n):
+            # The tokens can spell more than the text has, such as a BOS before it.
+            self._offsets[index] = len(text) - (characters(rt, tokens) if scores else 0)
+            if request.echo:
+                yield Delta(text, tokens, index=index)
+            for start in range(0, len(scores or ()), _ECHO_SLICE):
+                part = slice(start, start + _ECHO_SLICE)
+                yield Delta("", tokens[part], scores and scores[part], index)
 
-    def piece(self, delta: Delta) -> Json | None:
-        if not delta.text:
-            return None
-        return {"text": delta.text, "logprobs": self._logprobs(delta.index, delta), "finish_reason": None}
+    def add(self, delta: Delta) -> None:
+        # A client that scores takes the last entry of an echo for the reply's, so an end token stays in.
+        shown = [
+            each for each in delta.logprobs or () if self._request.echo or token_bytes(self._rt, each.token)
+        ]
+        logprobs = text_logprobs(self._rt, shown, self._offsets[delta.index]) if shown else None
+        self._offsets[delta.index] += characters(self._rt, (each.token for each in shown))
+        if not self.streams:
+            self._texts[delta.index].append(delta.text)
+            for name, column in (logprobs or {}).items():
+                self._logprobs[delta.index][name] += column
+        elif delta.text or logprobs:
+            self._emit_choice(delta.index, {"text": delta.text, "logprobs": logprobs})
 
-    def closing(self, index: int, reply: Reply) -> Json:
-        return {"text": "", "logprobs": None, "finish_reason": choices.finish_reason(reply)}
+    def _nothing(self) -> Json:
+        return {"text": ""}
 
-    def _logprobs(self, index: int, written: Reply | Delta) -> Json | None:
-        offset = self._offsets[index]
-        self._offsets[index] += len(written.text)
-        return None if written.logprobs is None else text_logprobs(self._rt, written.logprobs, offset)
+    def _whole(self, index: int, reply: Reply) -> Json:
+        logprobs = self._logprobs[index] if "logprobs" in self._request.options else None
+        return {"text": "".join(self._texts[index]), "logprobs": logprobs}

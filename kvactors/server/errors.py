@@ -1,14 +1,15 @@
-"""Errors as OpenAI's API reports them."""
+"""Turns errors into the statuses and documents that OpenAI's and Anthropic's clients expect."""
 
 import logging
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
 
+from kvactors.api.bodies.fields import InvalidField, Json
 from kvactors.errors import Closed, ContextOverflow, DeviceFailed, InvalidRequest, KvActorsError
 
 logger = logging.getLogger("kvactors.server")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
 
 
 class ApiError(KvActorsError):
@@ -24,25 +25,36 @@ class ApiError(KvActorsError):
         super().__init__(message)
         self.status, self.param, self.code, self.headers = status, param, code, dict(headers or {})
 
-    def document(self) -> dict[str, Any]:
+    def for_openai(self) -> Json:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
+    def for_anthropic(self) -> Json:
+        kind = _ANTHROPIC_TYPES.get(
+            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
+        )
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
-def as_api_error(error: Exception, parameters: Collection[str]) -> ApiError:
-    """What to tell the client. The server's own troubles are logged instead, as they can name its files."""
+
+def as_api_error(error: Exception, field_names: Collection[str]) -> ApiError:
+    """Returns what to tell the client. The server's own faults are only logged, as they can name its files.
+
+    A refusal by the runtime is traced to one of the body's `field_names` if it mentions just that one.
+    """
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, InvalidField):
+        return ApiError(400, str(error), param=error.name, code=error.code)
     if isinstance(error, ContextOverflow):
-        needed = error.used + error.asked
+        # Clients shorten their history when they see OpenAI's words or Anthropic's, so this has both.
         message = (
-            f"The maximum context length is {error.limit} tokens, and this request needs at least {needed}. "
-            "Send less."
+            f"This model's maximum context length is {error.limit} tokens, and the "
+            f"prompt is too long: {error.used + error.asked} tokens > {error.limit} maximum."
         )
         return ApiError(400, message, code="context_length_exceeded")
     if isinstance(error, InvalidRequest):
-        named = [name for name in parameters if re.search(rf"\b{name}\b", str(error))]
-        return ApiError(400, str(error), param=named[0] if len(named) == 1 else None)
+        named = {word for word in re.findall(r"\w+", str(error)) if word in field_names}
+        return ApiError(400, str(error), param=named.pop() if len(named) == 1 else None)
     if isinstance(error, Closed):
         return ApiError(503, "The server is shutting down.")
     logger.error("A request failed: %s", error, exc_info=None if isinstance(error, KvActorsError) else error)

@@ -1,73 +1,128 @@
-"""The replies that one request is waiting for, and their deltas in batches."""
+"""Runs a request's replies in temporary conversations, and passes their deltas to its writer."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Self, TypeVar
+
+import anyio.lowlevel
+from msgspec.structs import replace
 
 from kvactors._base.threads import until_done
+from kvactors.api.bodies import Request
+from kvactors.api.bodies.fields import InvalidField
 from kvactors.api.conversation import Conversation
 from kvactors.api.stream import DeltaCursor, Pending
 from kvactors.errors import Closed
 from kvactors.messages import Close, Generate, Sample
 from kvactors.replies import Delta, Reply
-from kvactors.server.service import Service
+from kvactors.server.exchange import Exchange
+from kvactors.server.writer import Writer
 
+T = TypeVar("T")
 PAUSE_PER_REPLY, MAX_PAUSE = 0.002, 0.2
 """Seconds between a stream's writes. A write costs far more than a delta in it, and takes that time from the
-model. So the busier the server, the more deltas share one."""
+model. So the more replies a tenant has in hand, the more of its deltas share a write."""
+MAX_LOGPROBS = 2**23
+"""The most that one request may ask for, alternatives included. They take about 250 bytes each."""
+_TOKENS_PER_PASS = 128
+"""How many tokens a request writes before it lets the event loop serve others."""
 
 
 class Generation:
-    """Replies are numbered in the order in which they were submitted, and `Delta.index` is that number."""
+    """Leaving its `async with` block cancels what is unfinished, and closes all its conversations."""
 
-    def __init__(self, service: Service) -> None:
-        self._service, self._begun = service, False
-        self.chats: list[Conversation] = []
-        self.pendings: list[Pending[Any]] = []
+    def __init__(self, exchange: Exchange, request: Request, writer: Writer) -> None:
+        self._exchange, self._request, self._writer, self._rt = exchange, request, writer, exchange.service.rt
+        self._chats: list[Conversation] = []
+        self._pendings: list[Pending[Any]] = []
+        self._known_starts: dict[int, str] = {}
+        """For each reply, the part of `request.continued` that its deltas have yet to repeat."""
+        self._unpaused_tokens = 0
+        exchange.writer = writer
+        exchange.admit(replies := request.n * max(1, len(request.prompts)))
+        request.options["max_tokens"] = _max_tokens(request, replies, self._rt.max_context)
 
-    @cached_property
-    def cursor(self) -> DeltaCursor:
-        return DeltaCursor(*self.pendings)
+    async def __aenter__(self) -> Self:
+        return self
 
-    async def start(
-        self, messages: list[dict[str, Any]], options: dict[str, Any], message: Generate | Sample
-    ) -> None:
+    async def __aexit__(self, *exception: object) -> None:
+        for chat in self._chats:
+            chat.tell(Close())
+        for chat in self._chats:
+            await chat.close()
+
+    async def prepare(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Runs work that makes or changes a conversation, within the tenant's share of the server."""
+        constrained = any(map(self._request.options.get, ("tools", "json_schema", "regex")))
+        return await self._exchange.prepare("grammar" if constrained else "prompt", work)
+
+    def own(self, chat: Conversation) -> Conversation:
+        self._chats.append(chat)
+        return chat
+
+    async def start(self, message: Generate | Sample) -> Conversation:
         """Sends `message` to a new conversation, which closes with its replies and not with a slow client."""
-        self.chats.append(chat := await self._service.rt.spawn(messages=messages, temporary=True, **options))
-        self.pendings.append(chat.submit(message).then_close())
 
-    async def next_deltas(self) -> list[Delta]:
-        """All that have come since the last call, or none at the end. Raises once a reply has failed."""
-        if self._begun:
-            # Streams pause until the same moment, so the event loop wakes once for all of them.
-            pause = min(MAX_PAUSE, PAUSE_PER_REPLY * self._service.admission.used)
-            await until_done(self.cursor.ended, pause - time.monotonic() % pause)
-        self._begun = True
-        return await self.cursor.read()
+        async def spawn() -> Conversation:
+            request = self._request
+            return self.own(
+                await self._rt.spawn(messages=request.messages, temporary=True, **request.options)
+            )
 
-    async def replies(self) -> list[Reply]:
-        await until_done(self.cursor.ended)
-        replies = self.cursor.replies()
+        chat = await self.prepare(spawn)
+        self.submit(chat, message).then_close()
+        return chat
+
+    def submit(self, chat: Conversation, message: Generate | Sample) -> Pending[Any]:
+        """Replies are numbered in the order of these calls. A `Sample` must be the only message."""
+        self._pendings.append(pending := chat.submit(message))
+        return pending
+
+    async def run(self) -> None:
+        """Writes every reply to its end."""
+        cursor, service = DeltaCursor(*self._pendings), self._exchange.service
+        while not cursor.exhausted:
+            await self.write(await cursor.read())
+            pause = PAUSE_PER_REPLY * service.admission.used_by[self._exchange.tenant]
+            pause = min(pause, MAX_PAUSE) if self._writer.streams else MAX_PAUSE
+            # Streams pause until the same moment, so that the event loop wakes once for all of them.
+            await until_done(cursor.ended, pause - time.monotonic() % pause)
+        replies: list[Reply] = cursor.replies()
         if any(reply.finish_reason == "cancelled" for reply in replies):
             raise Closed("The runtime was closed.")
         for reply in replies:
-            self._service.metrics.note_reply(reply)
-        return replies
+            service.metrics.note_reply(reply)
+        self._writer.finish(replies)
 
-    async def close(self) -> None:
-        """Cancels what is unfinished, and waits until the temporary conversations are gone."""
-        for chat in self.chats:
-            chat.tell(Close())
-        for chat in self.chats:
-            await chat.close()
+    async def write(self, deltas: Iterable[Delta]) -> None:
+        written = False
+        for delta in deltas:
+            self._writer.add(self._without_known_start(delta))
+            written, self._unpaused_tokens = True, self._unpaused_tokens + len(delta.tokens)
+            if self._unpaused_tokens >= _TOKENS_PER_PASS:
+                self._unpaused_tokens = 0
+                await self._exchange.flush()
+                await anyio.lowlevel.checkpoint()
+        if written:
+            await self._exchange.flush()
+
+    def _without_known_start(self, delta: Delta) -> Delta:
+        """A reply begins with its prefill, but a client that has a message continued wants only the rest."""
+        if not (known := self._known_starts.get(delta.index, self._request.continued)):
+            return delta
+        all_known = known.startswith(delta.content)
+        self._known_starts[delta.index] = known[len(delta.content) :] if all_known else ""
+        return replace(delta, content="" if all_known else delta.content.removeprefix(known))
 
 
-@asynccontextmanager
-async def generating(service: Service) -> AsyncIterator[Generation]:
-    generation = Generation(service)
-    try:
-        yield generation
-    finally:
-        await generation.close()
+def _max_tokens(request: Request, replies: int, context: int) -> Any:
+    """Without a limit of its own, a reply may fill the context, as far as `MAX_LOGPROBS` allows."""
+    top, limit = request.options.get("logprobs"), request.options.get("max_tokens", context)
+    if not isinstance(top, int) or not isinstance(limit, int):  # The runtime refuses what is no number.
+        return limit
+    echoed = request.n * sum(min(len(each), context) for each in request.prompts) if request.echo else 0
+    most = (MAX_LOGPROBS // (max(top, 0) + 1) - echoed) // replies
+    if most < (limit if limit < context else 1):
+        advice = "Ask for fewer tokens, replies or alternatives."
+        raise InvalidField("logprobs", f"an answer holds at most {MAX_LOGPROBS:,} of them. {advice}")
+    return min(limit, most)

@@ -1,4 +1,4 @@
-"""The figures that Prometheus collects. None has a label that a client chooses."""
+"""The figures that Prometheus collects. No label holds text that a client chose."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from kvactors.server.response_store import ResponseStore
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-# By the field of DeviceStats that each one reports.
+# Each metric's name and meaning, by the field of DeviceStats that it reports.
 _GAUGES = {
     "conversations": ("conversations", "Conversations that are bound to the device."),
     "running": ("sequences_running", "Sequences in the batch."),
@@ -37,7 +37,7 @@ def is_healthy(state: str) -> bool:
 
 
 class Metrics(Collector):
-    """It has a registry of its own, so that a process can have several apps."""
+    """One app's metrics, in a registry of their own, so that a process can have several apps."""
 
     def __init__(self, rt: Runtime, admission: Admission, responses: ResponseStore) -> None:
         self._rt, self._admission, self._responses = rt, admission, responses

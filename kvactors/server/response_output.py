@@ -1,24 +1,28 @@
-"""A response's output items, built from a reply's deltas, and the events that tell a client of each step."""
+"""Builds a response's output items from a reply's deltas, with the events that tell a client of each step."""
 
 import secrets
 import time
-from typing import Literal
 
+from msgspec import Raw
+
+from kvactors.api.bodies.fields import Json
 from kvactors.api.runtime import Runtime
-from kvactors.replies import Delta, Reply, ToolCall
+from kvactors.replies import CallPiece, Delta, Reply, TokenLogprob
 from kvactors.server.errors import ApiError
-from kvactors.server.exchange import Json, encode
-from kvactors.server.logprobs import chat_logprobs
+from kvactors.server.logprobs import ContentTokens, chat_logprobs
+from kvactors.server.writer import BlockKind, BlockWriter, encode
 
-TextKind = Literal["reasoning_text", "output_text"]
+_NAMES = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
+"""How events name the text of each kind of item."""
 
 
-class ResponseWriter:
-    def __init__(self, fields: Json, rt: Runtime, *, streams: bool) -> None:
+class ResponseWriter(BlockWriter):
+    def __init__(self, rt: Runtime, fields: Json, namespaced: dict[str, Json], *, streams: bool) -> None:
         """`fields` are the response's id, and what it repeats of its request."""
-        self._rt, self._streams = rt, streams
+        super().__init__(streams)
+        self._rt, self._namespaced, self._content_tokens = rt, namespaced, ContentTokens(rt)
         self._items: list[Json] = []
-        self.document: Json = {
+        self.document = {
             **fields,
             "object": "response",
             "created_at": int(time.time()),
@@ -29,40 +33,29 @@ class ResponseWriter:
             "output": self._items,
             "usage": None,
         }
-        self._events: list[bytes] = []
-        self._sequence_number = 0
-        self._open: TextKind | None = None
-        """The kind of text that the last item is still getting."""
-        self._pieces: list[str] = []
-        self._logprobs: list[Json] = []
-        self._emit("created", response=self.document)
-        self._emit("in_progress", response=self.document)
-
-    def take_events(self) -> bytes:
-        events, self._events = self._events, []
-        return b"".join(events)
+        self._sequence_number, self._as_created = 0, Raw(encode(self.document))
+        self._new_tokens: list[TokenLogprob] = []
+        """Those of the content that is being added."""
+        self._logprobs: list[Raw] = []
+        self._event_logprobs: list[Raw] = []
+        """The open item's log-probabilities in the form that events have, without bytes."""
+        self._emit_named("created", response=self._as_created)
+        self.emit_heartbeat()
 
     def add(self, delta: Delta) -> None:
-        if delta.reasoning:
-            self._add_text("reasoning_text", delta.reasoning)
-        if delta.content:
-            logprobs = chat_logprobs(self._rt, delta.logprobs)
-            self._add_text("output_text", delta.content, logprobs=_without_bytes(logprobs))
-            self._logprobs += logprobs
-        for call in delta.tool_calls:
-            self._add_call(call)
+        self._new_tokens = self._content_tokens.of(delta)
+        super().add(delta)
 
-    def finish(self, reply: Reply) -> None:
-        """Completes `document`. The client hears of that only through `last_events`."""
-        status, usage = "incomplete" if reply.finish_reason == "length" else "completed", reply.usage
+    def finish(self, replies: list[Reply]) -> None:
+        (reply,) = replies
+        cut_off, usage = reply.finish_reason == "length", reply.usage
         if not self._items:
-            self._open_text("output_text")
-        self._close_text(status)
-        self.document["status"] = status
-        if status == "completed":
-            self.document["completed_at"] = int(time.time())
+            self._open("content")
+        self._close(cut_off=cut_off)
+        if cut_off:
+            self.document.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
         else:
-            self.document["incomplete_details"] = {"reason": "max_output_tokens"}
+            self.document.update(status="completed", completed_at=int(time.time()))
         self.document["usage"] = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -71,77 +64,64 @@ class ResponseWriter:
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
 
-    def last_events(self) -> bytes:
-        self._emit(self.document["status"], response=self.document)
-        return self.take_events()
+    def emit_heartbeat(self) -> None:
+        self._emit_named("in_progress", response=self._as_created)
 
-    def error_events(self, error: ApiError) -> bytes:
-        self._close_text("incomplete")
-        failure = {"code": "server_error", "message": str(error)}
+    def emit_end(self) -> None:
+        self._emit_named(self.document["status"], response=self.document)
+
+    def emit_error(self, error: ApiError) -> None:
+        self._close(cut_off=True)
+        code = "server_error" if error.status >= 500 else error.code or "invalid_prompt"
+        failure = {"code": code, "message": str(error)}
         self.document.update(status="failed", error=failure, completed_at=None, incomplete_details=None)
-        return self.last_events()
+        self.emit_end()
 
-    def _add_text(self, kind: TextKind, text: str, **more: object) -> None:
-        if self._open != kind:
-            self._close_text("completed")
-            self._open_text(kind)
-        self._pieces.append(text)
-        self._emit_for_item(f"{kind}.delta", content_index=0, delta=text, **more)
-
-    def _open_text(self, kind: TextKind) -> None:
-        self._open, self._pieces, self._logprobs = kind, [], []
-        if kind == "output_text":
-            self._open_item("msg", {"type": "message", "role": "assistant", "content": []})
+    def _opened(self, kind: BlockKind, call: CallPiece | None) -> None:
+        self._logprobs, self._event_logprobs = [], []
+        item: Json
+        if call is not None:
+            named = self._namespaced.get(call.name, {"name": call.name})
+            prefix, item = "fc", {"type": "function_call", "call_id": call.id, **named, "arguments": ""}
+        elif kind == "reasoning":
+            prefix, item = "rs", {"type": "reasoning", "summary": [], "content": []}
         else:
-            self._open_item("rs", {"type": "reasoning", "summary": [], "content": []})
-        self._emit_for_item("content_part.added", content_index=0, part=self._part())
-
-    def _close_text(self, status: str) -> None:
-        if self._open is not None:
-            part = self._part()
-            more = {"logprobs": _without_bytes(self._logprobs)} if self._open == "output_text" else {}
-            self._emit_for_item(f"{self._open}.done", content_index=0, text=part["text"], **more)
-            self._emit_for_item("content_part.done", content_index=0, part=part)
-            self._close_item(content=[part], status=status)
-            self._open = None
-
-    def _part(self) -> Json:
-        part: Json = {"type": self._open, "text": "".join(self._pieces)}
-        return part | {"annotations": [], "logprobs": self._logprobs} if self._open == "output_text" else part
-
-    def _add_call(self, call: ToolCall) -> None:
-        self._close_text("completed")
-        arguments = encode(call.arguments).decode()
-        self._open_item(
-            "fc", {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""}
-        )
-        self._emit_for_item("function_call_arguments.delta", delta=arguments)
-        self._emit_for_item("function_call_arguments.done", arguments=arguments)
-        self._close_item(arguments=arguments, status="completed")
-
-    def _open_item(self, prefix: str, item: Json) -> None:
+            prefix, item = "msg", {"type": "message", "role": "assistant", "content": []}
         self._items.append({"id": f"{prefix}_{secrets.token_hex(12)}", "status": "in_progress", **item})
-        self._emit("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
+        self._emit_named("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
+        if call is None:
+            self._emit_for_item("content_part.added", content_index=0, part=self._part(kind, ""))
 
-    def _close_item(self, **changes: object) -> None:
-        self._items[-1].update(changes)
-        self._emit("output_item.done", output_index=len(self._items) - 1, item=self._items[-1])
+    def _extended(self, kind: BlockKind, text: str) -> None:
+        more: Json = {} if kind == "call" else {"content_index": 0}
+        if kind == "content":
+            self._logprobs += chat_logprobs(self._rt, self._new_tokens)
+            more["logprobs"] = chat_logprobs(
+                self._rt, self._new_tokens if self.streams else (), with_bytes=False
+            )
+            self._event_logprobs += more["logprobs"]
+        self._emit_for_item(f"{_NAMES[kind]}.delta", delta=text, **more)
+
+    def _closed(self, kind: BlockKind, text: str, complete: bool) -> None:
+        item = self._items[-1]
+        if kind == "call":
+            item["arguments"] = text
+            self._emit_for_item(f"{_NAMES[kind]}.done", arguments=text)
+        else:
+            item["content"] = [part := self._part(kind, text)]
+            more = {"logprobs": self._event_logprobs} if kind == "content" else {}
+            self._emit_for_item(f"{_NAMES[kind]}.done", content_index=0, text=text, **more)
+            self._emit_for_item("content_part.done", content_index=0, part=part)
+        item["status"] = "completed" if complete else "incomplete"
+        self._emit_named("output_item.done", output_index=len(self._items) - 1, item=item)
+
+    def _part(self, kind: BlockKind, text: str) -> Json:
+        part = {"type": _NAMES[kind], "text": text}
+        return part | {"annotations": [], "logprobs": self._logprobs} if kind == "content" else part
 
     def _emit_for_item(self, name: str, **fields: object) -> None:
-        self._emit(name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
+        self._emit_named(name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
 
-    def _emit(self, name: str, **fields: object) -> None:
-        """It is encoded now, as what it refers to goes on changing."""
-        if self._streams:
-            event = {"type": f"response.{name}", "sequence_number": self._sequence_number, **fields}
-            self._events.append(b"event: response.%b\ndata: %b\n\n" % (name.encode(), encode(event)))
-            self._sequence_number += 1
-
-
-def _without_bytes(logprobs: list[Json]) -> list[Json]:
-    """The form that events have."""
-
-    def brief(entry: Json) -> Json:
-        return {"token": entry["token"], "logprob": entry["logprob"]}
-
-    return [brief(each) | {"top_logprobs": list(map(brief, each["top_logprobs"]))} for each in logprobs]
+    def _emit_named(self, name: str, **fields: object) -> None:
+        self._emit({"type": f"response.{name}", "sequence_number": self._sequence_number, **fields})
+        self._sequence_number += 1

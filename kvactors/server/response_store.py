@@ -8,7 +8,6 @@ import secrets
 import threading
 import time
 from collections import Counter
-from typing import NoReturn
 
 import anyio
 import msgspec
@@ -43,6 +42,14 @@ class KeptResponse(msgspec.Struct, frozen=True):
     """The response as JSON text, which takes far less memory than its data."""
 
 
+class _Item(msgspec.Struct):
+    id: str
+
+
+class _Document(msgspec.Struct):
+    output: list[msgspec.Raw]
+
+
 class ResponseStore:
     """Indexes a runtime's responses, and erases the oldest beyond the limits."""
 
@@ -50,6 +57,7 @@ class ResponseStore:
         self._rt, self._limit, self._lock = rt, limit, threading.Lock()
         self._kept: dict[str, KeptResponse] = {}
         """By id, oldest first."""
+        self._response_of_item: dict[str, str] = {}
         self._counts, self._sizes = Counter[str](), Counter[str]()
         """By tenant."""
         found = {
@@ -66,7 +74,16 @@ class ResponseStore:
     def get(self, tenant: str, name: str, param: str | None = None) -> KeptResponse:
         """Another tenant's response is as absent as one that never was."""
         kept = self._kept.get(name)
-        return kept if kept is not None and kept.tenant == tenant else _not_found(name, param)
+        if kept is None or kept.tenant != tenant:
+            raise _not_found(name, param)
+        return kept
+
+    def item(self, tenant: str, item_id: str) -> msgspec.Raw:
+        """Returns an output item of one of the tenant's responses."""
+        kept = self._kept.get(self._response_of_item.get(item_id, ""))
+        if kept is None or kept.tenant != tenant:
+            raise ApiError(404, f"There is no item with the id {item_id!r:.100}.", param="input")
+        return _items(kept)[item_id]
 
     async def fork(self, name: str) -> Conversation:
         """Returns a temporary fork of a response's conversation."""
@@ -78,7 +95,7 @@ class ResponseStore:
         except Closed:
             if self._rt.closed:
                 raise
-        _not_found(name, "previous_response_id")
+        raise _not_found(name, "previous_response_id")
 
     async def add(self, tenant: str, chat: Conversation, document: Json, request_size: int) -> None:
         """Keeps a fork of the temporary `chat`. Once begun, this is finished even if the client leaves."""
@@ -117,16 +134,24 @@ class ResponseStore:
     def _remember(self, name: str, kept: KeptResponse) -> None:
         with self._lock:
             self._kept[name] = kept
+            self._response_of_item |= dict.fromkeys(_items(kept), name)
             self._counts[kept.tenant] += 1
             self._sizes[kept.tenant] += kept.size
 
     def _forget(self, name: str) -> None:
         with self._lock:
             if (kept := self._kept.pop(name, None)) is not None:
+                for item_id in _items(kept):
+                    del self._response_of_item[item_id]
                 self._counts[kept.tenant] -= 1
                 self._sizes[kept.tenant] -= kept.size
 
 
-def _not_found(name: str, param: str | None) -> NoReturn:
+def _items(kept: KeptResponse) -> dict[str, msgspec.Raw]:
+    output = msgspec.json.decode(kept.document, type=_Document).output
+    return {msgspec.json.decode(item, type=_Item).id: item for item in output}
+
+
+def _not_found(name: str, param: str | None) -> ApiError:
     code = None if param is None else "previous_response_not_found"
-    raise ApiError(404, f"There is no response with the id {name!r:.100}.", param=param, code=code)
+    return ApiError(404, f"There is no response with the id {name!r:.100}.", param=param, code=code)

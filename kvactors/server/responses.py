@@ -1,46 +1,47 @@
 """/v1/responses: create, retrieve and delete. A response that continues another is a fork of it."""
 
+from collections.abc import Callable
+from functools import partial
+
 import msgspec
 from starlette.responses import Response
 
+from kvactors.api.bodies.fields import InvalidField, Json
+from kvactors.api.bodies.responses import ResponseRequest, read_response
 from kvactors.api.conversation import Conversation
 from kvactors.messages import Generate
 from kvactors.server import response_store
-from kvactors.server.exchange import Answer, Exchange, Json
-from kvactors.server.generation import Generation, generating
-from kvactors.server.params import Params, unsupported
-from kvactors.server.response_input import ResponseRequest
+from kvactors.server.body import read_request
+from kvactors.server.errors import ApiError
+from kvactors.server.exchange import Answer, Exchange
+from kvactors.server.generation import Generation
 from kvactors.server.response_output import ResponseWriter
 
-_PREVIOUS = "previous_response_id"
 _MAX_APPENDS = 128
-"""Each renders the template. A longer input is laid out anew in one step, and relies on the prefix cache."""
+"""Each renders the template. A longer input is laid out in one step, and relies on the prefix cache."""
 
 
 async def create(exchange: Exchange) -> Answer:
-    service, params, name = exchange.service, Params(exchange), response_store.new_id()
-    request = ResponseRequest(params, service.rt.max_context)
-    options = service.rt.options(**request.options)
-    fields = {"id": name, **request.echo, "temperature": options.temperature, "top_p": options.top_p}
-    writer = ResponseWriter(fields, service.rt, streams=params.stream)
-    exchange.error_events = writer.error_events
-    async with generating(service) as generation:
-        chat = await _conversation(exchange, generation, request)
-        generation.pendings.append(chat.submit(Generate()))
-        while deltas := await generation.next_deltas():
-            for delta in deltas:
-                writer.add(delta)
-            if params.stream:
-                await exchange.write(writer.take_events())
-        writer.finish(*await generation.replies())
+    service = exchange.service
+    request = await read_request(exchange, partial(read_response, stored_item=_item_finder(exchange)))
+    sampling = {
+        name: request.options.get(name, getattr(service.rt.defaults, name))
+        for name in ("temperature", "top_p")
+    }
+    fields = {"id": response_store.new_id(), "model": exchange.model, **request.repeated, **sampling}
+    writer = ResponseWriter(service.rt, fields, request.namespaced, streams=exchange.wants_stream)
+    async with Generation(exchange, request, writer) as generation:
+        chat = await generation.prepare(partial(_conversation, exchange, generation, request))
+        generation.submit(chat, Generate())
+        await generation.run()
         if request.store:
             await service.responses.add(exchange.tenant, chat, writer.document, len(exchange.body))
-    return writer.last_events() if params.stream else writer.document
+    return writer
 
 
 async def retrieve(exchange: Exchange) -> Answer:
     if exchange.request.query_params.get("stream", "false") != "false":
-        raise unsupported("stream", [False])
+        raise InvalidField("stream", "a kept response is only given whole.", "unsupported_parameter")
     kept = exchange.service.responses.get(exchange.tenant, exchange.request.path_params["id"])
     return Response(kept.document, media_type="application/json")
 
@@ -52,22 +53,38 @@ async def delete(exchange: Exchange) -> Answer:
     return {"id": name, "object": "response", "deleted": True}
 
 
+def _item_finder(exchange: Exchange) -> Callable[[str], Json]:
+    """Returns a function from an item's id to the item. The items count towards the limit on the body."""
+    room = exchange.service.max_body - len(exchange.body)
+
+    def find(item_id: str) -> Json:
+        nonlocal room
+        item = exchange.service.responses.item(exchange.tenant, item_id)
+        if (room := room - len(item)) < 0:
+            message = "With the items that it refers to, the body is over its limit."
+            raise ApiError(413, message, code="request_too_large")
+        return msgspec.json.decode(item, type=Json)
+
+    return find
+
+
 async def _conversation(exchange: Exchange, generation: Generation, request: ResponseRequest) -> Conversation:
     """Returns a temporary conversation that ends in the request's input."""
-    rt, responses, earlier = exchange.service.rt, exchange.service.responses, list[Json]()
+    rt, responses = exchange.service.rt, exchange.service.responses
+    opening, added = request.messages[: request.instructed], request.messages[request.instructed :]
+    earlier: list[Json] = []
     if request.previous is not None:
-        instructed = responses.get(exchange.tenant, request.previous, _PREVIOUS).instructions
-        generation.chats.append(chat := await responses.fork(request.previous))
+        instructed = responses.get(exchange.tenant, request.previous, "previous_response_id").instructions
+        chat = generation.own(await responses.fork(request.previous))
         earlier = chat.messages
-        same_start = earlier[:instructed] == request.opening  # Instructions hold for one response.
+        same_start = earlier[:instructed] == opening  # Instructions hold for one response.
         truncated = len(chat.history) > len(earlier)  # A fork would keep what was dropped, for ever.
-        if same_start and not truncated and len(request.messages) <= _MAX_APPENDS:
+        if same_start and not truncated and len(added) <= _MAX_APPENDS:
             # Every option is set, as the parent's were for its own request.
             await chat.set_options(**msgspec.structs.asdict(rt.options(**request.options)))
-            for message in request.messages:
+            for message in added:
                 await chat.append(**message)
             return chat
         del earlier[:instructed]
-    messages = [*request.opening, *earlier, *request.messages]
-    generation.chats.append(chat := await rt.spawn(messages=messages, temporary=True, **request.options))
-    return chat
+    messages = [*opening, *earlier, *added]
+    return generation.own(await rt.spawn(messages=messages, temporary=True, **request.options))

@@ -1,4 +1,4 @@
-"""Running an app under uvicorn: the socket, connections that stall, and draining on a signal."""
+"""Runs an app under uvicorn: binds its socket, drops connections that stall, and drains on a signal."""
 
 import asyncio
 import contextlib
@@ -16,18 +16,21 @@ from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
 
 _BACKLOG = 2048
+KEEP_ALIVE = 120
+"""Seconds for which an idle connection stays open. A pool that reuses one for longer, as Go's and Rust's do
+for 90 s, would lose requests that it sends just as the connection closes."""
 _LAST_WORDS = 3
 """Seconds for telling clients that their replies were cut off."""
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """It does not listen yet. So a port in use is found before the model loads, and no client waits on it."""
+    """Binds without listening, so that a port in use is found before the model loads, and no client waits."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
-        family, kind, protocol, _, address = min(found)  # IPv4, if the name has both.
+        family, kind, protocol, _, address = min(found)  # This picks IPv4, if the name has both.
         with contextlib.ExitStack() as stack:
             bound = stack.enter_context(socket.socket(family, kind, protocol))
-            if sys.platform != "win32":  # There it would allow sharing a port that is in use.
+            if sys.platform != "win32":  # On Windows this would allow sharing a port that is in use.
                 bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             bound.bind(address)
             stack.pop_all()
@@ -37,7 +40,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def listen(bound: socket.socket) -> str:
-    """Returns the server's URL."""
+    """Starts to listen, and returns the server's URL."""
     host, port = bound.getsockname()[:2]
     try:
         bound.listen(_BACKLOG)
@@ -55,7 +58,7 @@ def listen(bound: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """On SIGTERM or Ctrl-C it stops listening, and gives replies `drain_timeout` seconds to finish."""
+    """Stops listening on SIGTERM or Ctrl-C, and gives replies `drain_timeout` seconds to finish."""
 
     def __init__(self, app: ASGIApp, rt: Runtime, *, client_timeout: float, drain_timeout: float) -> None:
         config = uvicorn.Config(
@@ -66,8 +69,10 @@ class Server(uvicorn.Server):
             proxy_headers=False,
             lifespan="off",
             log_config=None,
-            access_log=False,  # It would log query strings, where a client may have put its key.
+            access_log=False,  # That log has query strings, where a client may have put its key.
             server_header=False,
+            timeout_keep_alive=KEEP_ALIVE,
+            headers=[("keep-alive", f"timeout={KEEP_ALIVE}")],
             timeout_graceful_shutdown=math.ceil(drain_timeout) + _LAST_WORDS,
         )
         super().__init__(config)
@@ -97,18 +102,19 @@ def _impatient_protocol(timeout: float) -> type[asyncio.Protocol]:
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
-            self._look(None)
+            self._abort_if_stalled(None)
 
         def connection_lost(self, exc: Exception | None) -> None:
             self._timer.cancel()
             super().connection_lost(exc)
 
-        def _look(self, before: object) -> None:
-            answered = self.cycle is None or self.cycle.response_complete
+        def _abort_if_stalled(self, before: object) -> None:
+            idle = self.timeout_keep_alive_task is not None
+            awaits_headers = not idle and (self.cycle is None or self.cycle.response_complete)
             unsent = self.transport.get_write_buffer_size()
-            now = (self.cycle, answered, unsent)
-            if (answered or unsent) and now == before:
+            now = (self.cycle, awaits_headers, unsent)
+            if (awaits_headers or unsent) and now == before:
                 self.transport.abort()
-            self._timer = self.loop.call_later(timeout, self._look, now)
+            self._timer = self.loop.call_later(timeout, self._abort_if_stalled, now)
 
     return Connection

@@ -9,6 +9,7 @@ import sys
 import threading
 from contextlib import contextmanager
 
+import anthropic
 import httpx
 import openai
 import pydantic
@@ -18,9 +19,14 @@ from kvactors.server import create_app
 from kvactors.server.serving import Server, bind, listen
 from tests.hash_engine import assert_balanced
 from tests.helpers import until
+from tests.replies.forms import FORMS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+MESSAGES = "/v1/messages"
+_FORM = FORMS["hermes"]
+WRITTEN = _FORM.think.format("Tides turn.") + "One moment." + _FORM.joined.format(*_FORM.calls)
+"""A reply of `thinker`'s with reasoning, text and two calls."""
 EXTENSIONS = {"reasoning", "reasoning_content", "max_model_len", "store"}
 """The only fields that the server sends and OpenAI's types lack."""
 
@@ -43,6 +49,10 @@ class Live:
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
+
+    def anthropic_for(self, key):
+        direct = anthropic.DefaultHttpxClient(trust_env=False)
+        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0, http_client=direct)
 
     def post(self, path, **body):
         return self.http.post(path, json=body)
@@ -73,6 +83,11 @@ class Live:
         assert all(device.kv.device == device.running == 0 for device in self.rt.stats().devices)
 
 
+def call(name, **arguments):
+    """Returns a call as `thinker` writes it."""
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
 def head(path, length):
     return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
 
@@ -91,7 +106,7 @@ _adapter = functools.cache(pydantic.TypeAdapter)
 
 
 def strictly(kind, document):
-    """`document` as one of OpenAI's types, with nothing converted and nothing unknown."""
+    """`document` as one of an SDK's types, with nothing converted and nothing unknown."""
     value = _adapter(kind).validate_json(json.dumps(document), strict=True)
     assert set(_unknown(value)) <= EXTENSIONS
     return value

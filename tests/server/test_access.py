@@ -57,6 +57,19 @@ def test_hosts_and_origins_can_be_allowed(live):
         )
 
 
+def test_a_preflight_passes_exactly_where_its_request_would(live):
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
+    local = {"origin": "http://localhost:3000"}
+    for answer in (
+        live.http.options(CHAT, headers=asking | local),
+        live.http.get("/v1/nothing", headers=local),
+    ):
+        assert answer.headers["access-control-allow-origin"] == local["origin"]
+    foreign = live.http.options(CHAT, headers=asking | {"origin": "https://app.test"})
+    assert "--allow-origin" in refusal(foreign, 403).message
+    assert "access-control-allow-origin" not in foreign.headers
+
+
 def test_only_health_needs_no_key(live):
     with serving(live.rt, api_keys=KEYS) as locked:
         for given in ("Bearer", "Bearer key-of", f"Basic {KEYS[0]}", KEYS[0], "Bearer é".encode("latin-1")):

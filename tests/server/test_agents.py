@@ -47,7 +47,7 @@ def test_a_chat_calls_a_tool_and_uses_its_result(granite):
         strictly(ChatCompletionChunk, event)
     with granite.client.chat.completions.stream(messages=messages, **given) as stream:
         (streamed,) = stream.get_final_completion().choices
-    assert streamed.message.tool_calls[0].function.arguments == call.function.arguments
+    assert json.loads(streamed.message.tool_calls[0].function.arguments) == {"good": "grain"}
 
     messages += [
         streamed.message,
@@ -64,7 +64,10 @@ def test_a_response_calls_a_tool_and_uses_its_result(granite):
     first = events[-1].response
     (call,) = first.output
     assert (call.name, json.loads(call.arguments)) == ("get_price", {"good": "grain"})
-    assert [e.delta for e in events if e.type == "response.function_call_arguments.delta"] == [call.arguments]
+    assert (
+        "".join(e.delta for e in events if e.type == "response.function_call_arguments.delta")
+        == call.arguments
+    )
 
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "417"}
     with granite.client.responses.stream(input=[result], previous_response_id=first.id, **given) as stream:

@@ -11,7 +11,7 @@ import pytest
 
 from tests.cli.test_commands import run
 from tests.helpers import until
-from tests.server.support import HELLO, command
+from tests.server.support import CHAT, HELLO, command
 
 pytestmark = pytest.mark.server
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to handle.")
@@ -75,6 +75,21 @@ def test_ids_survive_a_restart_and_a_kill_and_keys_stay_secret(tiny, tmp_path):
     assert "POST /v1/responses 200" in seen
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert not any(key in seen or key.encode() in stored for key in keys)
+
+
+@posix
+def test_a_chats_prefix_survives_a_restart_for_its_key_alone(tiny, tmp_path):
+    messages, cached = [{"role": "user", "content": "The cargo is salt. " * 30}], []
+    for keys in (["alice"], ["bob", "alice"]):
+        with command(tiny, "--store", tmp_path, "--api-key", "alice", "--api-key", "bob") as live:
+            for key in keys:
+                answer = live.http.post(
+                    CHAT, json={"messages": messages, "max_tokens": 2}, headers={"x-api-key": key}
+                )
+                cached.append(answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"])
+            live.process.terminate()
+            assert live.process.wait(60) == 0
+    assert (cached[:2], cached[2] > 500) == ([0, 0], True)
 
 
 def test_mistakes_are_reported_before_the_model_is_looked_for(tmp_path, monkeypatch):

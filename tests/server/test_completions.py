@@ -3,6 +3,7 @@
 import json
 from typing import Literal
 
+import numpy as np
 import pydantic
 import pytest
 from openai.types import Completion, Model
@@ -36,8 +37,9 @@ def text(live, **body):
 
 
 def test_a_chat_completion_is_the_runtimes_reply(live):
-    expected = live.rt.complete(HELLO, **DRAWN)
-    made = live.client.chat.completions.create(model=live.model, messages=HELLO, **DRAWN)
+    expected = live.rt.complete(HELLO, **DRAWN, ignore_eos=True)
+    given = {"model": live.model, "messages": HELLO, "extra_body": {"ignore_eos": True}}
+    made = live.client.chat.completions.create(**given, **DRAWN)
     strictly(ChatCompletion, made.to_dict())
     assert (made.choices[0].message.content, made.choices[0].finish_reason) == (expected.text, "length")
     prompt = expected.usage.prompt_tokens
@@ -174,6 +176,43 @@ def test_a_text_completions_logprobs_say_where_each_token_is(live):
         assert top[token] == logprob
     parts = [event["choices"][0]["logprobs"] for event in live.events(TEXT, **body)[:-2]]
     assert [offset for part in parts for offset in part["text_offset"]] == logprobs.text_offset
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_an_echo_has_a_logprob_for_every_token_of_the_prompt(live, max_tokens):
+    """The reply is an end token, which lm-evaluation-harness cuts off as the last entry."""
+    prompts, end = [ids(200, seed=5), ids(1)], live.rt.encode("<|im_end|>")[0]
+    body = {
+        "prompt": prompts,
+        "echo": True,
+        "logprobs": 2,
+        "max_tokens": max_tokens,
+        "logit_bias": {end: 100},
+    }
+    whole = live.post(TEXT, **body).json()
+    for tokens, choice in zip(prompts, whole["choices"], strict=True):
+        with live.rt.spawn() as direct:
+            logits = direct.feed(tokens, logits="all")
+        logits = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        scores, tops = choice["logprobs"]["token_logprobs"], choice["logprobs"]["top_logprobs"]
+        assert (choice["text"], len(scores)) == (live.rt.decode(tokens), len(tokens) + max_tokens)
+        assert scores[0] is tops[0] is None
+        assert scores[1 : len(tokens)] == pytest.approx(
+            [row[t] for row, t in zip(logits, tokens[1:], strict=False)], abs=1e-4
+        )
+        assert [max(top.values()) for top in tops[1 : len(tokens)]] == pytest.approx(
+            logits.max(1)[:-1], abs=1e-4
+        )
+    assert whole["usage"]["total_tokens"] == 201 + 2 * max_tokens
+    parts = [each for event in live.events(TEXT, **body)[:-1] if (each := event["choices"][0])["index"] == 0]
+    streamed = [score for part in parts if part["logprobs"] for score in part["logprobs"]["token_logprobs"]]
+    assert streamed == whole["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def test_an_echos_offsets_point_into_its_text(live):
+    (choice,) = live.post(TEXT, prompt="né<|im_end|>b", regex="cd", echo=True, logprobs=0).json()["choices"]
+    places = zip(choice["logprobs"]["tokens"][:-1], choice["logprobs"]["text_offset"], strict=False)
+    assert all(choice["text"].startswith(token, at) for token, at in places if "\\" not in token)
 
 
 def test_models_are_listed_under_each_name(serve):

@@ -1,5 +1,6 @@
 """Clients that leave, stall or crowd, and devices that fail under them."""
 
+import http.client
 import itertools
 import json
 import random
@@ -7,14 +8,17 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import openai
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
+import kvactors as kv
+from kvactors._base.threads import Promise, until_done
+from kvactors.server import exchange
 from tests.helpers import until
-from tests.server.support import CHAT, HELLO, RESPONSES, TEXT, head, refusal, strictly
+from tests.server.support import CHAT, HELLO, MESSAGES, RESPONSES, TEXT, head, parse_events, refusal, strictly
 
 pytestmark = pytest.mark.server
 ENDLESS = {"logit_bias": {"70": 100}}
@@ -83,6 +87,78 @@ def test_past_the_admission_limit_is_a_429_at_once(held):
     live.assert_nothing_left()
     assert live.post(TEXT, prompt=["a", "b", "c"], n=2).headers["x-should-retry"] == "false"
     assert [live.post(TEXT, prompt=["a", "b"], n=2, max_tokens=1).status_code for _ in range(5)] == [200] * 5
+
+
+def test_a_key_gets_its_share_when_another_has_taken_all_the_room(held):
+    live, steps = held(api_keys=["many", "few"], max_requests=4)
+
+    def ask(key, n):
+        return live.http.post(TEXT, json={"prompt": "a", "n": n}, headers={"x-api-key": key}).status_code
+
+    live.http.headers["x-api-key"] = "few"
+    with ThreadPoolExecutor(2) as pool:
+        admitted = [pool.submit(ask, "many", 4)]
+        until(lambda: live.metric("kvactors_admitted") == 4)
+        admitted.append(pool.submit(ask, "few", 2))
+        until(lambda: live.metric("kvactors_admitted") == 6)
+        assert ask("many", 1) == ask("few", 1) == 429
+        steps.open()
+    assert [each.result() for each in admitted] == [200, 200]
+
+
+@pytest.mark.parametrize("padding", [0, 20_000])
+def test_a_keys_queued_preparations_hold_up_no_other_and_leave_with_their_clients(
+    serve, monkeypatch, padding
+):
+    live, begun, release = serve(api_keys=["many", "few"]), [], Promise()
+    spawn = kv.Runtime.spawn
+
+    async def slow_for_many(rt, **given):
+        if given["max_tokens"] == 7:
+            begun.append(given)
+            await until_done(release)
+        return await spawn(rt, **given)
+
+    monkeypatch.setattr(kv.Runtime, "spawn", slow_for_many)
+    live.http.headers["x-api-key"], body = "few", {"messages": HELLO, "user": "x" * padding}
+    with ExitStack() as stack:
+        stack.callback(release.set, None)
+        data = json.dumps(body | {"max_tokens": 7}).encode()
+        connections = [stack.enter_context(live.raw()) for _ in range(10)]
+        for each in connections:
+            each.sendall(head(CHAT, len(data)).replace(b"Host", b"x-api-key: many\r\nHost") + data)
+        until(lambda: live.metric("kvactors_admitted") == 10 and len(begun) == 2)
+        assert live.post(CHAT, **body, max_tokens=1).status_code == 200
+        assert len(begun) == 2
+        for each in connections[::-1]:
+            each.close()
+        until(lambda: live.metric("kvactors_requests_total", status="499") >= 8)
+    live.assert_nothing_left()
+
+
+@pytest.mark.parametrize("path", [*BODIES, MESSAGES])
+def test_a_stream_has_heartbeats_before_its_first_token(held, monkeypatch, path):
+    monkeypatch.setattr(exchange, "HEARTBEAT", 0.02)
+    live, steps = held()
+    body = BODIES.get(path, {"messages": HELLO}) | {"max_tokens": 2, "max_output_tokens": 2, "stream": True}
+    with live.http.stream("POST", path, json=body) as answer:
+        chunks, text = answer.iter_text(), ""
+        while text.count("data: ") < 6:
+            text += next(chunks)
+        assert live.metric("kvactors_steps_total") == 0
+        steps.open()
+        last = parse_events(text + "".join(chunks))[-1]
+    assert last == "[DONE]" or last["type"] in ("response.incomplete", "message_stop")
+
+
+def test_an_idle_connection_is_no_stall(hashed, serve):
+    live = serve(client_timeout=0.1)
+    with closing(http.client.HTTPConnection(live.url.removeprefix("http://"))) as connection:
+        for pause in (0.4, 0):
+            connection.request("GET", "/health")
+            (answer := connection.getresponse()).read()
+            time.sleep(pause)
+    assert answer.getheader("keep-alive") == "timeout=120"
 
 
 def test_past_the_body_limit_is_a_413(hashed, serve):

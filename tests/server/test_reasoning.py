@@ -6,29 +6,16 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
-import kvactors as kv
-from tests.replies.conftest import script  # noqa: F401
-from tests.replies.forms import CALLS, FORMS, TOOLS, write_model
-from tests.server.support import CHAT, HELLO, RESPONSES, serving, strictly
+from tests.replies.forms import CALLS, TOOLS
+from tests.server.support import CHAT, HELLO, RESPONSES, WRITTEN, call, strictly
 
 pytestmark = pytest.mark.server
-FORM = FORMS["hermes"]
-WRITTEN = FORM.think.format("Tides turn.") + "One moment." + FORM.joined.format(*FORM.calls) + "<|im_end|>"
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 
 
-@pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
-    with (
-        kv.start(write_model(tmp_path_factory.mktemp("thinker"), FORM), devices=["CPU"]) as rt,
-        serving(rt) as live,
-    ):
-        yield live
-
-
 @pytest.fixture
-def live(thinker, script):  # noqa: F811
-    script(thinker.rt, WRITTEN * 2)
+def live(thinker, say):
+    say(WRITTEN, WRITTEN)
     return thinker
 
 
@@ -50,8 +37,13 @@ def test_a_chat_keeps_the_parts_apart(live):
     choices = [strictly(ChatCompletionChunk, event).choices[0] for event in events]
     assert "".join(getattr(each.delta, "reasoning_content", "") for each in choices) == "Tides turn."
     assert "".join(each.delta.content or "" for each in choices) == "One moment."
-    calls = [call for each in choices for call in each.delta.tool_calls or ()]
-    assert ([call.index for call in calls], called(call.function for call in calls)) == ([0, 1], CALLS)
+    pieces = [piece for each in choices for piece in each.delta.tool_calls or ()]
+    for number, (name, arguments) in enumerate(CALLS):
+        first, *rest = own = [piece for piece in pieces if piece.index == number]
+        assert (first.id, first.function.name) == (message.tool_calls[number].id, name)
+        assert not any(piece.id or piece.function.name for piece in rest)
+        assert json.loads("".join(piece.function.arguments for piece in own)) == arguments
+    assert len(pieces) > 5
     assert choices[-1].finish_reason == "tool_calls"
 
 
@@ -78,11 +70,32 @@ def test_a_response_has_an_item_for_each_part(live):
     events = [strictly(ResponseStreamEvent, e) for e in live.events(RESPONSES, input=HELLO, tools=FLAT_TOOLS)]
     assert [e.item for e in events if e.type == "response.output_item.done"] == events[-1].response.output
     assert "".join(e.delta for e in events if e.type == "response.reasoning_text.delta") == "Tides turn."
+    pieces = [e.delta for e in events if e.type.endswith("arguments.delta") and e.output_index == 2]
+    assert (json.loads("".join(pieces)), len(pieces) > 2) == (CALLS[0][1], True)
+
+
+def test_a_call_that_is_cut_off_is_never_complete(thinker, say):
+    body = {"input": HELLO, "tools": FLAT_TOOLS, "max_output_tokens": 45}
+    say(call("tide", port="Kingston upon Hull"))
+    assert [item["type"] for item in thinker.post(RESPONSES, **body).json()["output"]] == ["message"]
+    say(call("tide", port="Kingston upon Hull"))
+    begun = thinker.events(RESPONSES, **body)[-1]["response"]["output"][0]
+    assert (begun["type"], begun["status"]) == ("function_call", "incomplete")
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(begun["arguments"])
+
+
+@pytest.mark.parametrize("text", ["High at 4.\n\nLow at 10.", "a < b, <tool and \n\n t", "né €"])
+def test_a_responses_logprobs_spell_its_text_and_nothing_else(thinker, say, text):
+    say(WRITTEN.replace("One moment.", text))
+    made = thinker.post(RESPONSES, input=HELLO, tools=FLAT_TOOLS, top_logprobs=1).json()
+    (part,) = made["output"][1]["content"]
+    assert bytes(byte for each in part["logprobs"] for byte in each["bytes"]).decode() == part["text"] == text
 
 
 @pytest.mark.parametrize("text", ["One moment.", ""])
-def test_sending_the_items_back_equals_naming_the_response(thinker, script, text):  # noqa: F811
-    script(thinker.rt, WRITTEN.replace("One moment.", text))
+def test_sending_the_items_back_equals_naming_the_response(thinker, say, text):
+    say(WRITTEN.replace("One moment.", text))
     given = {"model": thinker.model, "tools": FLAT_TOOLS}
     first = thinker.client.responses.create(input=HELLO, **given)
     results = [
@@ -105,8 +118,10 @@ def test_a_response_without_tools_calls_none_of_the_earlier_ones(live):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_a_strict_tool_is_held_to_its_schema(thinker, script, strict):  # noqa: F811
-    script(thinker.rt, FORM.calls[1].replace("tides", "moon") + "<|im_end|>")
+def test_a_strict_tool_is_held_to_its_schema(thinker, say, strict):
+    say(call("moon"))
     tools = [FLAT_TOOLS[1] | {"strict": strict}]
-    (call,) = thinker.client.responses.create(model=thinker.model, input=HELLO, tools=tools).output
-    assert call.name == ("tides" if strict else "moon")
+    made = thinker.client.responses.create(
+        model=thinker.model, input=HELLO, tools=tools, max_output_tokens=60
+    )
+    assert made.output[0].name == ("tides" if strict else "moon")

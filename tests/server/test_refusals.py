@@ -25,21 +25,17 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (CHAT, "response_format", {"type": "yaml"}),
         (CHAT, "modalities", ["text", "audio"]),
         (CHAT, "audio", {"voice": "alloy", "format": "wav"}),
-        (CHAT, "web_search_options", {}),
         (CHAT, "functions", [{"name": "f"}]),
-        (CHAT, "store", True),
-        (CHAT, "temprature", 1),
-        (CHAT, "priority", 1000),
+        (CHAT, "guided_json", {"type": "object"}),
+        (CHAT, "add_generation_prompt", False),
         *((TEXT, "prompt", each) for each in (None, "", [], [[]], [1, "a"], {"a": 1})),
         (TEXT, "suffix", "the end"),
         (TEXT, "best_of", 3),
-        (TEXT, "tools", []),
-        *((RESPONSES, "input", each) for each in (None, [], [{"type": "item_reference", "id": "a"}], IMAGE)),
+        *((RESPONSES, "input", each) for each in (None, [], [{"type": "item_reference"}], IMAGE)),
         (RESPONSES, "input", [{"type": ["message"]}]),
         (RESPONSES, "background", True),
         (RESPONSES, "conversation", "conv_1"),
-        (RESPONSES, "tools", [{"type": "web_search"}]),
-        (RESPONSES, "include", ["file_search_call.results"]),
+        (RESPONSES, "prompt", {"id": "pmpt_1"}),
         (RESPONSES, "text", {"format": {"type": "json_schema"}}),
         (RESPONSES, "max_output_tokens", 0),
         (RESPONSES, "metadata", {"a": 1}),
@@ -55,7 +51,7 @@ def test_a_bad_parameter_is_refused_by_name(live, path, name, value):
     ("path", "body", "words"),
     [
         (TEXT, {"prompt": [[5], [99999]]}, "outside the vocabulary"),
-        (TEXT, {"echo": True, "logprobs": 1}, "log-probabilities for a prompt"),
+        (TEXT, {"prompt": ["a"] * 8, "n": 128, "logprobs": 20, "max_tokens": 500}, "at most"),
         (CHAT, {"regex": "("}, "regex"),
         (CHAT, {"tool_choice": "required"}, "tool"),
         (
@@ -78,11 +74,10 @@ def test_a_refusal_comes_before_the_stream(live, path, body, words):
         b"null",
         b"{",
         b'{"user": "\xff"}',
-        b'{"user": "\\ud800"}',
         b'{"seed": NaN}',
         b'{"seed": 1e999}',
     ]
-    + [b'{"user": %b}' % nested for nested in (b"[" * 100 + b"]" * 100, b"[" * 500_000, b"9" * 5000)],
+    + [b'{"user": %b}' % nested for nested in (b"[" * 100_000, b"9" * 5000)],
     ids=lambda body: str(body[:14]) + str(len(body)),
 )
 def test_a_malformed_body_is_a_400(live, path, body):
@@ -100,8 +95,16 @@ def test_an_overflow_is_a_400(serve, stream):
             (RESPONSES, {"input": "x" * size}),
         ]
     for path, body in bodies:
-        assert refusal(live.post(path, **body, stream=stream), 400).code == "context_length_exceeded"
+        error = refusal(live.post(path, **body, stream=stream), 400)
+        assert error.code == "context_length_exceeded"
+        assert error.message.startswith("This model's maximum context length is 64 tokens")
     live.assert_nothing_left()
+
+
+def test_what_would_take_far_more_memory_than_its_body_is_a_413(live):
+    assert "arrays" in refusal(live.post(CHAT, messages=HELLO, prediction=[[]] * 200_000), 413).message
+    assert live.post(CHAT, messages=HELLO, max_tokens=1, user='[{"\\' * 200_000).status_code == 200
+    refusal(live.post(TEXT, prompt=["a"] * 8, n=128, stop=["x" * 1000] * 60), 413)
 
 
 def test_unknown_routes_methods_and_models(live):
