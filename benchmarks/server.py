@@ -1,4 +1,4 @@
-"""What the HTTP server costs: `python -m benchmarks.server [rate] [drops]`. Run it on a quiet machine.
+"""What the HTTP server costs: `python -m benchmarks.server [rate] [drops] [flood]`, on a quiet machine.
 
 The server runs in a thread of this process, so that both sides of a comparison use one runtime, and its leaks
 can be seen. The clients are plain sockets in another process, on loopback. They share the machine's cores
@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import psutil
 
@@ -27,7 +27,10 @@ from kvactors.server.serving import Server, bind, listen
 from tests.hash_engine import audit
 from tests.helpers import until
 
-HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nX-Api-Key: %b\r\nContent-Length: %d\r\n\r\n"
+BUSY_KEY, OTHER_KEY = "busy", "other"
+MAX_WAIT = 5
+"""Steps until one key's first token, whatever another key has asked for."""
 LAST_CHUNK = b"\r\n0\r\n\r\n"
 WORDS = "salt grain harbour winter ledger tide market copper lantern bridge orchard wool".split()  # noqa: SIM905
 _random = random.Random(0)
@@ -44,6 +47,12 @@ def request(tokens: int, **more: object) -> dict[str, object]:
     }
 
 
+def send(port: int, body: dict[str, object], key: str = BUSY_KEY) -> socket.socket:
+    data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", port))
+    connection.sendall(HEAD % (key.encode(), len(data)) + data)
+    return connection
+
+
 def clients(
     port: int, bodies: list[dict[str, object]], drops: dict[int, float]
 ) -> tuple[float, list[int], int]:
@@ -55,10 +64,7 @@ def clients(
     with selectors.DefaultSelector() as selector:
         started = time.perf_counter()
         for index, body in enumerate(bodies):
-            data = json.dumps(body).encode()
-            connection = socket.create_connection(("127.0.0.1", port))
-            connection.sendall(HEAD % len(data) + data)
-            selector.register(connection, selectors.EVENT_READ, index)
+            selector.register(send(port, body), selectors.EVENT_READ, index)
         while selector.get_map():
             over = set()
             for key, _ in selector.select(0.05 if drops else None):
@@ -141,9 +147,40 @@ def drops(rt: kv.BlockingRuntime, port: int, pool: Executor, arguments: argparse
         raise SystemExit("Something was lost or left behind.")
 
 
+def flood(rt: kv.BlockingRuntime, port: int, pool: Executor, arguments: argparse.Namespace) -> Figures:
+    """Counts steps from before another key connects until it has read its first token, so HTTP counts too."""
+
+    def device() -> kv.DeviceStats:
+        return rt.stats(actors=False).devices[0]
+
+    def long_prompt() -> list[dict[str, str]]:
+        return [{"role": "user", "content": " ".join(_random.choices(WORDS, k=1000))}]
+
+    floods = {
+        "one request with n=128": [request(10**6, n=128, temperature=1)],
+        "256 requests, each with a cache_salt": [request(10**6, cache_salt=str(n)) for n in range(256)],
+        "64 prompts of 1,000 words": [request(10**6, messages=long_prompt()) for _ in range(64)],
+    }
+    for name, bodies in floods.items():
+        replies, waits = sum(int(body.get("n", 1)) for body in bodies), []
+        with ExitStack() as stack:
+            for body in bodies:
+                stack.enter_context(send(port, body))
+            until(lambda replies=replies: (now := device()).running + now.queued >= replies)
+            for _ in range(arguments.laps):
+                before = device().steps
+                with send(port, request(1, **STREAMED), OTHER_KEY) as connection:
+                    assert connection.recv(12) == b"HTTP/1.1 200"
+                    waits.append(device().steps - before)
+        until(lambda: not rt.conversations)
+        yield f"Steps to another key's first token, beside {name}", f"{min(waits)} to {max(waits)}"
+        if max(waits) > MAX_WAIT:
+            raise SystemExit(f"That is more than {MAX_WAIT}.")
+
+
 @contextmanager
 def serving(rt: kv.BlockingRuntime) -> Iterator[int]:
-    server = Server(create_app(rt), rt.aio, client_timeout=30, drain_timeout=1)
+    server = Server(create_app(rt, [BUSY_KEY, OTHER_KEY]), rt.aio, client_timeout=30, drain_timeout=1)
     with bind("127.0.0.1", 0) as bound:
         listen(bound)
         (thread := threading.Thread(target=server.run, args=([bound],), name="http")).start()
@@ -155,9 +192,9 @@ def serving(rt: kv.BlockingRuntime) -> Iterator[int]:
 
 
 def main() -> None:
-    benchmarks = {"rate": rate, "drops": drops}
+    benchmarks = {"rate": rate, "drops": drops, "flood": flood}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="rate, drops, or both by default")
+    parser.add_argument("names", nargs="*", help="rate, drops or flood; by default, all")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--laps", type=int, default=5)
