@@ -68,9 +68,9 @@ def test_thinking_text_and_calls_are_blocks_whole_or_streamed(thinker, say):
 
 
 def test_a_choice_of_tool_is_enforced(thinker, say):
-    say("No call.")
+    say("<think>\nHm.\n</think>\n\nNo call.")
     choice = {"type": "tool", "name": "tides", "disable_parallel_tool_use": True}
-    assert [use.name for use in create(thinker, tools=TOOLS, tool_choice=choice).content] == ["tides"]
+    assert create(thinker, tools=TOOLS, tool_choice=choice).content[-1].name == "tides"
 
 
 def test_a_stop_sequence_is_named(live):
