@@ -39,6 +39,11 @@ class Record(msgspec.Struct):
 
 def open_built(name: str, config: dict[str, Any], source: Source, weights: str, context: int | None) -> Built:
     """Checks the source against the config. Only the first call for these files reads them."""
+    home = source.paths[0].parent
+    # A converted model with experts has the source's own files in place of a graph.
+    record = _read_record(home)
+    if record and record.graph is None and record.version > _FIRST_READABLE:
+        weights, context = record.weights, context or record.max_context
     declared = read_decoder(name, config, context)
     choose_context(name, declared.limit, context)
     place = [str(path) for path in source.paths]
@@ -53,7 +58,8 @@ def open_built(name: str, config: dict[str, Any], source: Source, weights: str, 
     tied, contents = remembered(name, identity, [repr(declared), stamp(source.paths)], examine)
     spec = declared if tied else declared.untied()
     fingerprint = digest(GRAPH_VERSION, repr(spec), weights, contents)
-    return Built(spec, source, weights, fingerprint, digest(identity, weights), config, context)
+    packed = _packed(home) if record and record.fingerprint == fingerprint else None
+    return Built(spec, source, weights, fingerprint, digest(identity, weights), config, context, packed)
 
 
 def graph_folder(name: str, built: Built) -> Path:
@@ -92,22 +98,29 @@ def write_record(built: Built, folder: Path, graph: str | None) -> None:
 
 def open_converted(folder: Path, graph: str) -> Built | None:
     """None unless the folder's record describes the graph with that digest, and the graph can be a source."""
-    found = read_json(folder / BUILT, optional=True)
-    if found.get("version") not in range(_FIRST_READABLE, GRAPH_VERSION + 1):
+    if (record := _read_record(folder)) is None:
         return None
-    try:
-        record = msgspec.convert(found, Record)
-    except msgspec.ValidationError as error:
-        raise damaged(folder / BUILT, error) from error
     spec = read_decoder(folder.name, record.config, record.max_context)
     if not record.tied:
         spec = spec.untied()
     # Version 9 gave the small tensors of recurrent layers no names.
     if graph != (record.graph or record.fingerprint) or not (record.graph or spec.only_attends):
         return None
-    packed = folder / PACKED if (folder / PACKED).is_dir() else None
-    origin = digest(str(folder))
-    source = ConvertedGraph(folder, spec)
+    source, origin, packed = ConvertedGraph(folder, spec), digest(str(folder)), _packed(folder)
     return Built(
         spec, source, record.weights, record.fingerprint, origin, record.config, record.max_context, packed
     )
+
+
+def _read_record(folder: Path) -> Record | None:
+    found = read_json(folder / BUILT, optional=True)
+    if found.get("version") not in range(_FIRST_READABLE, GRAPH_VERSION + 1):
+        return None
+    try:
+        return msgspec.convert(found, Record)
+    except msgspec.ValidationError as error:
+        raise damaged(folder / BUILT, error) from error
+
+
+def _packed(folder: Path) -> Path | None:
+    return folder / PACKED if (folder / PACKED).is_dir() else None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import onnx
-from kvactors.models.built import graph_folder
+from kvactors.models.built import graph_folder, write_record
 from kvactors.models.files import BUILT, COMPANIONS, GRAPH, PACKED, SHARD_INDEX
 from kvactors.models.load import find_model, load_model
 from kvactors.models.model import Model
@@ -31,7 +31,10 @@ def convert_model(
         model = load_model(source, weights=weights, max_context=max_context)
         originals = find_model(source).folder
         if model.built and model.built.spec.has_experts:
-            converted, weight_files = originals, [*model.built.source.paths, originals / SHARD_INDEX]
+            converted, weight_files = (
+                originals,
+                [*(paths := model.built.source.paths), paths[0].with_name(SHARD_INDEX)],
+            )
         else:
             converted = _ir_folder(model, originals)
             # The graph goes last: until it is there, the folder does not pass for a model.
@@ -55,11 +58,13 @@ def _ir_folder(model: Model, originals: Path) -> Path:
 def _write_folder(model: Model, files: dict[str, Path], target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     try:
+        if model.built and model.built.spec.has_experts:
+            write_record(model.built, target, None)
         for name, path in files.items():
             (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target / name)
     except BaseException:
         shutil.rmtree(target / PACKED, ignore_errors=True)
-        for name in files:
+        for name in (*files, BUILT):
             (target / name).unlink(missing_ok=True)
         raise

@@ -16,6 +16,9 @@ BUILT = "kvactors.json"
 PACKED = "native"
 """The subfolder of a converted model that holds the native lowering's weights."""
 SHARD_INDEX = "model.safetensors.index.json"
+SAFETENSORS = ("model.safetensors", SHARD_INDEX)
+"""A folder with safetensors has one of these."""
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 COMPANIONS = (
     "config.json",

@@ -1,4 +1,4 @@
-"""Turns a folder or a hub id into a local folder."""
+"""Turns a path or a hub id into a local folder."""
 
 import contextlib
 import os
@@ -12,13 +12,19 @@ from typing import Literal
 import msgspec
 
 from kvactors.errors import InvalidRequest, ModelError
-from kvactors.models import gguf
 from kvactors.models.cache import cache_dir
-from kvactors.models.files import COMPANIONS, GRAPH, digest, safetensors_files
+from kvactors.models.files import ADAPTER, ADAPTER_WEIGHTS, COMPANIONS, GRAPH, digest, safetensors_files
+from kvactors.models.sources import Source
+from kvactors.models.sources.gguf import open_gguf
+from kvactors.models.sources.gguf.names import choose_gguf, is_gguf
 
 Need = Literal["model", "tokenizer"]
 
-_HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
+# The prefix is how Ollama names the hub's models. One letter before a colon is a Windows drive.
+_HUB_ID = re.compile(
+    r"(hf\.co/(?=.*/))?(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?((?<=..):(?P<tag>\w[\w.-]*))?",
+    re.ASCII,
+)
 _HUB_TIMEOUT = 30
 
 # Many repositories hold the same weights in several forms. Only the first form present is fetched.
@@ -38,14 +44,17 @@ _VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "spiece.model")
 class Location:
     name: str
     folder: Path
+    """Has the configs and the tokenizer."""
+    source: Source | None = None
+    """The weights, unless they are the folder's own."""
 
 
 class _Note(msgspec.Struct):
-    """What a hub id stands for."""
+    """The files that a hub id stands for, noted so that a later start needs no network."""
 
     files: list[str]
     folder: str | None = None
-    """Known once they have all arrived."""
+    """Set once all the files have arrived."""
 
 
 def find(source: object, need: Need = "model") -> Location:
@@ -56,24 +65,43 @@ def find(source: object, need: Need = "model") -> Location:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's version raises for an unknown user)
     try:
         if path.is_dir():
-            if need == "model":
-                gguf.refuse_listing(path, [file.name for file in path.iterdir()])
-            return Location(path.resolve().name, path.resolve())
+            return _in_folder(
+                path.resolve().name, path.resolve(), [file.name for file in path.iterdir()], need
+            )
         if path.is_file():
-            gguf.refuse_file(path)
-            raise ModelError(f"{path} is a file. Give the folder that holds the {need}.")
+            if not is_gguf(path):
+                raise ModelError(f"{path} is a file, and not GGUF. Give the folder that holds the {need}.")
+            # The file itself may be a link into the hub's cache, where it has another name.
+            return Location(path.name, *open_gguf(path.parent.resolve() / path.name))
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    gguf.refuse_name(text)
     hub_id = _HUB_ID.fullmatch(text) if isinstance(source, str) else None
+    if text.lower().endswith(".gguf") and not (hub_id and hub_id["tag"]):
+        raise ModelError(f"There is no file {path}. For one on the hub, give owner/name:{path.name}.")
     if hub_id is None:
         raise ModelError(f"There is no folder {path}. Give a {need} folder, or a hub id such as owner/name.")
+    if hub_id["tag"] and "/" not in hub_id["repo"]:
+        raise ModelError(
+            f"{text!r} is a name in Ollama's registry, which kvactors does not use. Give a GGUF file, or a "
+            "hub id such as owner/name:Q4_K_M."
+        )
 
-    note = cache_dir() / "hub" / f"{digest(text, need)[:20]}.json"
-    known = _read_note(note)
-    if known.folder and not _missing(Path(known.folder), known.files):
-        return Location(text, Path(known.folder))
-    return Location(text, _download(hub_id["repo"], hub_id["revision"], need, note))
+    path = cache_dir() / "hub" / f"{digest(text, need)[:20]}.json"
+    note = _read_note(path)
+    if not note.folder or _missing(Path(note.folder), note.files):
+        note = _download(hub_id["repo"], hub_id["revision"], hub_id["tag"], need, path)
+    return _in_folder(text, Path(note.folder or ""), note.files, need)
+
+
+def _in_folder(name: str, folder: Path, files: list[str], need: Need) -> Location:
+    gguf = [] if need == "tokenizer" and "tokenizer.json" in files else _gguf_alone(folder, files)
+    return Location(name, *open_gguf(folder / gguf[0])) if gguf else Location(name, folder)
+
+
+def _gguf_alone(place: object, files: Collection[str]) -> list[str]:
+    """Returns a model's GGUF files, unless there are weights in another form, which go first."""
+    others = any(name.lower().endswith((".safetensors", ".onnx", ".xml", ADAPTER)) for name in files)
+    return [] if others else choose_gguf(place, files, None)
 
 
 def _read_note(path: Path) -> _Note:
@@ -98,6 +126,7 @@ def choose_files(available: Collection[str], need: Need) -> list[str]:
     """Picks what to download. Code and pickles are never among it."""
     patterns = list(COMPANIONS)
     if need == "model":
+        patterns += ADAPTER, ADAPTER_WEIGHTS
         patterns += next((form for form in _WEIGHT_FILES if form[0] in available), ())
         if "tokenizer.json" not in available:
             patterns += _VOCABULARIES
@@ -108,45 +137,49 @@ def choose_files(available: Collection[str], need: Need) -> list[str]:
     ]
 
 
-def _download(repo: str, revision: str | None, need: Need, note: Path) -> Path:
+def _download(repo: str, revision: str | None, tag: str | None, need: Need, note: Path) -> _Note:
     import huggingface_hub as hub  # Slow to import, and a warm start never gets here.
 
     try:
         info = hub.model_info(repo, revision=revision, timeout=_HUB_TIMEOUT)
     except Exception as error:  # The client's errors, and its HTTP library's, differ between releases.
-        if folder := _downloaded(repo, revision, need, _read_note(note).files):
-            return folder
+        if not tag and (folder := _downloaded(repo, revision, need, _read_note(note).files)):
+            return _Note([], str(folder))
         raise ModelError(
             f"{repo!r} is not a folder, and cannot be fetched from the Hugging Face hub ({_cause(error)}). "
             "Check the name and the connection; for a private or gated model, set HF_TOKEN."
         ) from error
     available = [file.rfilename for file in info.siblings or ()]
-    if need == "model":
-        bases = info.card_data.get("base_model") if info.card_data else None
-        gguf.refuse_listing(repo, available, bases[0] if bases and isinstance(bases, list) else bases)
-    files = choose_files(available, need)
+    gguf = (
+        choose_gguf(repo, available, tag) if tag else _gguf_alone(repo, available) if need == "model" else []
+    )
+    files = gguf or choose_files(available, need)
     if not files:
         raise ModelError(f"{repo} on the Hugging Face hub holds no {need} files that kvactors reads.")
     # Noted first, so that a start with no connection does not take a part of the files for all of them.
     _write_note(note, _Note(files))
     try:
-        # The client draws the progress bars, resumes, and locks against other processes.
+        # The client draws the progress bars, retries, and locks against other processes.
         folder = Path(hub.snapshot_download(repo, revision=revision, allow_patterns=files))
         # Some releases return what they have, if they lose the connection at the start.
         if missing := _missing(folder, files):
             raise ConnectionError(f"{missing[0]} did not arrive")
     except Exception as error:
-        if found := _downloaded(repo, revision, need, files):
-            return found
+        if not gguf and (found := _downloaded(repo, revision, need, files)):
+            return _Note([], str(found))
         gated = isinstance(error, hub.errors.GatedRepoError)
-        advice = "Accept its terms on the hub, and set HF_TOKEN" if gated else "Start again to resume it"
+        advice = (
+            "Accept its terms on the hub, and set HF_TOKEN"
+            if gated
+            else "Start again, and the files that arrived whole are kept"
+        )
         raise ModelError(f"The download of {repo} failed ({_cause(error)}). {advice}.") from error
-    _write_note(note, _Note(files, str(folder)))
-    return folder
+    _write_note(note, complete := _Note(files, str(folder)))
+    return complete
 
 
 def _downloaded(repo: str, revision: str | None, need: Need, expected: list[str]) -> Path | None:
-    """The folder in the client's cache, which another program may have filled, unless it lacks a file."""
+    """Returns the folder in the client's cache, which another program may have filled, if it is complete."""
     from huggingface_hub import try_to_load_from_cache
 
     for first, *others in _WEIGHT_FILES if need == "model" else [("tokenizer.json",)]:

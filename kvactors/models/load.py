@@ -10,11 +10,13 @@ import openvino as ov
 
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import export, hf_config, ir, onnx
+from kvactors.models.adapters import with_base
 from kvactors.models.built import open_built, open_converted, read_built_graph
 from kvactors.models.cache import cached, remembered
 from kvactors.models.encoder_decoder import check_pair
 from kvactors.models.families import is_built
 from kvactors.models.files import (
+    ADAPTER,
     COMPANIONS,
     GRAPH,
     read_json,
@@ -36,9 +38,9 @@ def load_model(
     config: dict[str, Any] | None = None,
     encoder: ov.Model | None = None,
 ) -> Model:
-    """Loads a hub id, a folder of safetensors or OpenVINO IR, an ONNX decoder, or a graph in memory.
+    """Loads a hub id, a folder, a GGUF or ONNX file, or a graph in memory.
 
-    `weights` applies to safetensors: an IR, an ONNX file or a graph is used as it is.
+    `weights` applies to safetensors and GGUF: an IR, an ONNX file or a graph is used as it is.
     `tokenizer` is a folder, a hub id or a tokenizer object, and replaces the model's own.
     Without `needs_tokenizer`, a model that has none is loaded for work in token ids.
     `config` stands in for config.json, for a graph in memory. With `encoder`, `source` is its decoder.
@@ -117,7 +119,7 @@ def load_model(
 def export_encoder_decoder(source: str | os.PathLike[str], *, weights: str = "f32") -> Path:
     """Returns a cached folder with openvino_encoder_model.xml and a stateful openvino_decoder_model.xml."""
     _check_arguments(weights, None)
-    found = find(source)
+    found = find_model(source)
     if (found.folder / "openvino_encoder_model.xml").is_file():
         return found.folder
     config = read_json(found.folder / "config.json")
@@ -130,7 +132,7 @@ def find_model(source: str | os.PathLike[str]) -> Location:
     if named := onnx.named_file(source):
         return named
     found = find(source)
-    return onnx.in_folder(found) or found
+    return with_base(found) if (found.folder / ADAPTER).is_file() else onnx.in_folder(found) or found
 
 
 def _check_arguments(weights: object, max_context: object) -> None:
@@ -159,9 +161,8 @@ def _open(source: Location, weights: str, max_context: int | None) -> Built | Pa
     if config.get("is_encoder_decoder"):
         raise ModelError(f"{source.name} is an encoder-decoder model. Conversations need a decoder-only one.")
     if is_built(config):
-        return open_built(
-            source.name, config, Safetensors(safetensors_files(source.folder)), weights, max_context
-        )
+        stored = source.source or Safetensors(safetensors_files(source.folder))
+        return open_built(source.name, config, stored, weights, max_context)
     # Refused now rather than after minutes of conversion.
     hf_config.choose_context(source.name, hf_config.trained_limit(config), max_context)
     return _export(source, config, export.DECODER, weights)

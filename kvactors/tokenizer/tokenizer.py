@@ -1,10 +1,11 @@
-"""Text to ids and back, with control tokens kept apart from text."""
+"""Turns text into ids and back, with control tokens kept apart from text."""
 
 import codecs
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,12 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # A template may assemble these from parts, or leave them for the model to write, and so never name them.
 _MARKER = re.compile(r"<[|\uff5c].+>|</?(think|tool_call|tool_response)>|\[/?THINK]")
+_BREAK = f"\ufdd0{secrets.token_hex(8)}"
+"""Stands for a marker before text that is spelled out. No text has it."""
 
 
 class Tokenizer:
-    """Safe to use from many threads at once. None of them waits for another."""
+    """Wraps a Hugging Face tokenizer. Many threads can use it at once, and none waits for another."""
 
     def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
         backend.no_truncation()
@@ -53,15 +56,15 @@ class Tokenizer:
         self._anchor = self.encode("a", controls=False)
         framed = backend.encode("a").ids
         self.prefix: list[int] = framed[: framed.index(self._anchor[0])] if self._anchor else []
-        """What the model expects before plain text, such as a BOS token."""
+        """The ids that the model expects before plain text, such as a BOS token."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Its tables are quicker to build again than to send to another process."""
+        """The lookup tables are quicker to build again than to send to another process."""
         return type(self), (self.backend, self.config)
 
     @classmethod
     def load(cls, source: Path | Any) -> "Tokenizer":
-        """From a folder, a `tokenizers.Tokenizer`, or a transformers tokenizer. With None, no id has text."""
+        """Takes a folder, a `tokenizers.Tokenizer` or a transformers tokenizer. With None, no id has text."""
         if source is None:
             return cls(tokenizers.Tokenizer(tokenizers.models.BPE()), {})
         if isinstance(source, cls):
@@ -84,12 +87,41 @@ class Tokenizer:
         return ids
 
     def encode_with_ends(self, text: str, *, controls: bool = True) -> tuple[list[int], list[int]]:
-        """The ids, and the offset in `text` at which each one ends."""
+        """Returns the ids, and the offset in `text` at which each one ends."""
         encoding = self._encoding(text, controls)
         return encoding.ids, [end for _, end in encoding.offsets]
 
+    def encode_hiding(self, text: str, reveal: Callable[[str], str]) -> tuple[list[int], list[int]]:
+        """Like `encode_with_ends`, for a text in which some markers are hidden and must be spelled out.
+
+        `reveal` turns any stretch between the visible markers into what it stands for, and the offsets are
+        into that. All other tokens are those that the text would have with nothing hidden.
+        """
+        tokens: list[int] = []
+        ends: list[int] = []
+        offset = 0
+        for index, part in enumerate(self._marker_spans.split(text)):
+            part = reveal(part)
+            if index % 2:
+                ids, part_ends = self.encode_with_ends(part)
+            else:
+                # Some tokenizers put a space before a text, but not before what follows a marker.
+                lead = _BREAK if index else ""
+                (encoding,) = self._literal_backend.encode_batch([lead + part], add_special_tokens=False)
+                ids = encoding.ids[bool(lead) :]
+                part_ends = [end - len(lead) for _, end in encoding.offsets[bool(lead) :]]
+                if not self.marker_ids.isdisjoint(
+                    ids
+                ):  # Some vocabularies list markers as ordinary pieces too.
+                    ids = self.spell(part.encode())
+                    part_ends = [len(part) * (n + 1) // len(ids) for n in range(len(ids))]
+            tokens += ids
+            ends += [offset + end for end in part_ends]
+            offset += len(part)
+        return tokens, ends
+
     def spell(self, data: bytes, *, opening: bool = False) -> list[int]:
-        """Ids that add exactly `data` to a text, even inside a character, and are never markers."""
+        """Returns ids that add exactly `data` to a text, even inside a character, and are never markers."""
         tokens = self.encode(data.decode(errors="ignore"), controls=False)
         if b"".join(map(self.piece, tokens)) in (data, b" " * opening + data):
             return tokens
@@ -102,20 +134,20 @@ class Tokenizer:
         return tokens
 
     def piece(self, token: int) -> bytes:
-        """The bytes that `token` adds in the middle of a text. A control token adds none."""
+        """Returns the bytes that `token` adds in the middle of a text. A control token adds none."""
         piece = self._pieces.get(token)
         if piece is None:
             piece = self._pieces[token] = self._find_piece(token)
         return piece
 
     def opening_piece(self, token: int) -> bytes:
-        """The same at the start of a text, where SentencePiece drops a space."""
+        """Returns the bytes that `token` adds at the start of a text, where SentencePiece drops a space."""
         piece = self.piece(token)
         dropped = piece.startswith(b" ") and not self.backend.decode([token]).startswith(" ")
         return piece[1:] if dropped else piece
 
     def decode(self, tokens: Sequence[int], *, controls: bool = True, opening: bool = True) -> str:
-        """The text of `tokens`, less a last character that is incomplete."""
+        """Returns the text of `tokens`, less a last character that is incomplete."""
         parts = []
         for token in tokens:
             if token not in self.control_ids:
@@ -126,7 +158,7 @@ class Tokenizer:
         return codecs.utf_8_decode(b"".join(parts), "replace", False)[0]
 
     def split_at_markers(self, tokens: Sequence[int]) -> tuple[str, ...]:
-        """The text that `tokens` add, with each marker that is a token of its own at an odd place."""
+        """Returns the text that `tokens` add, split so that the markers are at the odd indices."""
         parts, start = [], 0
         if not self.marker_ids.isdisjoint(tokens):
             for index, token in enumerate(tokens):
@@ -136,11 +168,11 @@ class Tokenizer:
         return (*parts, self.decode(tokens[start:], opening=False))
 
     def content(self, tokens: Sequence[int]) -> str:
-        """The text of a message. Without a chat template it continues what went before, space and all."""
+        """Returns a message's text. With no chat template, a message continues a text and keeps its space."""
         return self.decode(tokens, controls=False, opening=self.chats)
 
     def named(self) -> dict[str, str]:
-        """bos_token, eos_token and the like, for templates."""
+        """Returns the texts of bos_token, eos_token and the like, for templates."""
         found = {key: value for key, value in self.config.items() if key.endswith("_token")}
         texts = {
             key: value.get("content") if isinstance(value, dict) else value for key, value in found.items()
@@ -149,7 +181,7 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers whose ids mean the same."""
+        """A digest that is equal for tokenizers whose ids mean the same."""
         digest = hashlib.sha256()
         for token in self._ids():
             digest.update((self.backend.id_to_token(token) or "").encode() + b"\0")
@@ -164,11 +196,22 @@ class Tokenizer:
 
     @cached_property
     def _literal_backend(self) -> tokenizers.Tokenizer:
-        """Spells markers out. It is a copy, as that is a setting of a backend and not of one call."""
+        """A copy of the backend that spells markers out, which is a setting and not an option of one call."""
         backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
         backend.add_special_tokens([marker for marker in self.markers if marker not in self.controls])
+        backend.add_tokens([tokenizers.AddedToken(_BREAK, normalized=False)])
         backend.encode_special_tokens = True
         return backend
+
+    @cached_property
+    def _marker_spans(self) -> re.Pattern[str]:
+        """Captures a marker with the whitespace that it swallows, as Phi-3's do after them."""
+        added = sorted(map(self._added.__getitem__, self.marker_ids), key=lambda each: -len(each.content))
+        spans = (
+            r"(?:(?<!\s)\s+)?" * each.lstrip + re.escape(each.content) + r"\s*" * each.rstrip
+            for each in added
+        )
+        return re.compile(f"({'|'.join(spans) or '(?!)'})")
 
     @cached_property
     def _by_piece(self) -> dict[bytes, int]:
@@ -181,10 +224,11 @@ class Tokenizer:
         name: str | None = self.backend.id_to_token(token)
         if name is None or token in self.control_ids:
             return b""
-        if token in self._added:
-            return name.encode()
         if self._byte_level and all(char in _BYTE_OF for char in name):
-            return bytes(_BYTE_OF[char] for char in name)
+            data = bytes(_BYTE_OF[char] for char in name)
+            # An added token such as "café" is plain text, which the decoder would turn into broken bytes.
+            is_text = token in self._added and data.decode(errors="ignore").encode() != data
+            return name.encode() if is_text else data
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(match[1])
         text: str = self.backend.decode([*self._anchor, token])
@@ -192,12 +236,12 @@ class Tokenizer:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Where several of `texts` start at one place, it matches the longest."""
+    """Returns a pattern for any of `texts`. Where several start at one place, it matches the longest."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def _is_marker(token: str, templates: str) -> bool:
-    """Other added tokens, such as runs of spaces and HTML tags, are how the model reads ordinary text."""
+    """Whether an added token gives a chat its structure. Runs of spaces and HTML tags are ordinary text."""
     bracketed = len(token) > 2 and not token[0].isalnum() and any(map(str.isalnum, token))
     return bool(templates and _MARKER.fullmatch(token)) or (bracketed and token in templates)
 

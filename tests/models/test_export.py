@@ -13,6 +13,7 @@ from tests.models.drive import Paged, Stateful, in_pieces, some_tokens
 from tests.models.edits import edit_json
 from tests.models.variants import GEMMA3, GRANITE4, LONGROPE, VARIANTS, YARN, with_large_activations
 from tests.tiny import write_tiny_model
+from tests.tiny_families import GEMMA4, GEMMAS, write_family
 
 pytestmark = pytest.mark.export
 
@@ -47,6 +48,29 @@ def test_the_builder_matches_transformers(tmp_path, variant):
     # Saved again, the config has every key that this release of transformers writes.
     reference_model(folder).save_pretrained(tmp_path / "saved", max_shard_size="500KB")
     assert_matches(load_model(tmp_path / "saved", weights="f32", tokenizer=folder), expected)
+
+
+@pytest.mark.parametrize("variant", GEMMAS)
+def test_gemma_4_matches_transformers(tmp_path, variant):
+    folder = write_family(tmp_path / variant, GEMMAS[variant])
+    expected = reference(folder, TOKENS)
+    assert_matches(load_model(folder, weights="f32"), expected)
+    reference_model(folder).save_pretrained(tmp_path / "saved")
+    assert_matches(load_model(tmp_path / "saved", weights="f32", tokenizer=folder), expected)
+
+
+def test_a_multimodal_gemma_4_matches_transformers(tmp_path):
+    import transformers
+
+    folder = write_family(tmp_path / "text", GEMMA4)
+    text = reference_model(folder)
+    tower = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = tower | {"intermediate_size": 8, "num_key_value_heads": 1, "position_embedding_size": 8}
+    config = transformers.Gemma4Config(text_config=text.config, vision_config=vision, audio_config=tower)
+    whole = transformers.Gemma4ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    assert_matches(load_model(tmp_path / "whole", weights="f32", tokenizer=folder), reference(folder, TOKENS))
 
 
 def test_short_longrope_matches_transformers(tmp_path):

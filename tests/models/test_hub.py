@@ -11,19 +11,21 @@ from kvactors.errors import ModelError
 from kvactors.models import load_model
 from kvactors.models.hub import choose_files
 from tests.models.edits import shard
+from tests.models.test_adapters import write_adapter
+from tests.tiny_gguf import write_gguf
 
 
 class FakeHub:
     def __init__(self, remote, local):
         self.remote, self.local, self.online, self.asked = remote, local, True, []
-        self.card, self.breaks_at, self.fault = None, None, None
+        self.breaks_at, self.fault = None, None
 
     def model_info(self, repo, revision, timeout):
         self.asked.append((repo, revision))
         if not self.online:
             raise ConnectionError("no route")
         siblings = [{"rfilename": path.name} for path in self.remote.iterdir()]
-        return huggingface_hub.ModelInfo(id=repo, siblings=siblings, cardData=self.card)
+        return huggingface_hub.ModelInfo(id=repo, siblings=siblings)
 
     def snapshot_download(self, repo, revision, allow_patterns):
         self.local.mkdir(exist_ok=True)
@@ -73,7 +75,7 @@ def test_offline_only_what_was_downloaded_loads(hub):
 
 @pytest.mark.parametrize("name", ["model-00002-of-00002.safetensors", "tokenizer_config.json"])
 @pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), ConnectionError("reset"), None])
-def test_a_download_that_breaks_gives_its_cause_and_resumes(hub, name, fault):
+def test_a_download_that_breaks_gives_its_cause_and_is_completed_later(hub, name, fault):
     shard(hub.remote)
     hub.breaks_at, hub.fault = name, fault
     with pytest.raises(
@@ -95,26 +97,28 @@ def test_offline_another_programs_broken_download_gives_the_cause(hub):
         load_model("owner/tiny")
 
 
-@pytest.mark.parametrize("base", ["owner/tiny", ["owner/tiny"]])
-def test_a_gguf_repository_names_its_original(hub, base):
-    (hub.remote / "model.safetensors").rename(hub.remote / "tiny-Q4_K_M.gguf")
-    hub.card = {"base_model": base}
-    with pytest.raises(ModelError, match=r"does not read GGUF.*here 'owner/tiny'"):
-        load_model("other/tiny-GGUF")
-    assert not hub.local.exists()
-
-
 @pytest.mark.parametrize(
-    "name", ["llama3:8b", "hf.co/owner/tiny-GGUF:Q4_K_M", "absent.GGUF", "m/a.gguf", "m", "m/sha256-12"]
+    "name", ["owner/tiny-GGUF", "owner/tiny-GGUF@v2:q4_k_m", "hf.co/owner/tiny-GGUF:Q4_K_M"]
 )
-def test_ollamas_and_llama_cpps_models_are_told_what_to_give(hub, tmp_path, monkeypatch, name):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "m").mkdir()
-    for file in "a.gguf", "sha256-12":
-        (tmp_path / "m" / file).write_bytes(b"GGUF\3\0\0\0")
-    with pytest.raises(ModelError, match=r"does not read GGUF\. Give the hub id"):
+def test_a_gguf_repository_gives_one_file_and_then_needs_no_network(hub, name):
+    expected = load_model(write_gguf(hub.remote, hub.remote / "tiny-Q4_K_M.gguf")).fingerprint
+    (hub.remote / "model.safetensors").rename(hub.remote / "tiny-Q8_0.gguf")
+    assert load_model(name).fingerprint == expected
+    assert [path.name for path in hub.local.iterdir()] == ["tiny-Q4_K_M.gguf"]
+    hub.online = False
+    assert (load_model(name).name, [repo for repo, _ in hub.asked]) == (name, ["owner/tiny-GGUF"])
+
+
+@pytest.mark.parametrize(("name", "advice"), [("llama3:8b", "Ollama's registry"), ("absent.GGUF", "no file")])
+def test_a_name_that_is_no_hub_id_is_told_what_to_give(hub, name, advice):
+    with pytest.raises(ModelError, match=f"{advice}.*owner/name:"):
         load_model(name)
     assert not hub.asked
+
+
+def test_an_adapter_is_fetched_with_the_weights_beside_it(hub):
+    fingerprint = load_model(write_adapter(hub.remote, "owner/other")).fingerprint
+    assert load_model("owner/tiny").fingerprint == fingerprint
 
 
 def test_a_gguf_file_beside_safetensors_is_passed_over(folder):

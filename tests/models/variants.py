@@ -1,6 +1,9 @@
 """Configs that between them use every feature of the builder."""
 
 from tests.models.edits import edit_tensors
+from tests.tiny import write_tiny_model
+from tests.tiny_families import FAMILIES, write_family
+from tests.tiny_hybrids import HYBRIDS, SIZES
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -79,6 +82,23 @@ VARIANTS = {
         "num_key_value_heads": 1,
     },
 }
+
+# What llama.cpp has no key for takes the value that it assumes.
+GGUF_VARIANTS = {
+    **{name: VARIANTS[name] for name in ("llama-biases-mqa", "llama3-rope", "qwen2-yarn", "phi3-longrope")},
+    **{name: VARIANTS[name] for name in ("granite", "granite4")},
+    **{name: config for name, config in (HYBRIDS | FAMILIES).items() if name != "qwen3_moe-mixed"},
+    "qwen3": {"model_type": "qwen3", "head_dim": 64, "tie_word_embeddings": True},
+    "gemma3": GEMMA3 | {"head_dim": 64, "query_pre_attn_scalar": 64},
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4},
+}
+
+
+def write_variant(folder, config):
+    """Takes a whole config, or the changes to a tiny Llama's."""
+    return (
+        write_family(folder, config) if SIZES.keys() <= config.keys() else write_tiny_model(folder, **config)
+    )
 
 
 def with_large_activations(folder):

@@ -16,12 +16,12 @@ from openvino import frontend
 from kvactors._base.validation import checked_path
 from kvactors.errors import ModelError
 from kvactors.models.cache import cached
-from kvactors.models.files import COMPANIONS, GRAPH, damaged, read_json, stamp
+from kvactors.models.files import COMPANIONS, GRAPH, SAFETENSORS, damaged, read_json, stamp
 from kvactors.models.hub import Location
 from kvactors.models.model import Model
 
 _SUBFOLDER = "onnx"
-_OTHER_FORMS = (GRAPH, "model.safetensors", "model.safetensors.index.json")
+_OTHER_FORMS = (GRAPH, *SAFETENSORS)
 # These derive from Exception and from nothing in common.
 _FAILURES = (
     RuntimeError,
@@ -33,7 +33,7 @@ _FAILURES = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OnnxLocation(Location):
     """`folder` has the configs and the tokenizer."""
 
@@ -53,7 +53,7 @@ def named_file(source: object) -> OnnxLocation | None:
     # The file itself may be a link into the hub's cache, where it has no companions.
     file = path.parent.resolve() / path.name
     folder = _companion_folder(file)
-    return OnnxLocation(f"{folder.name}/{file.name}", folder, file)
+    return OnnxLocation(f"{folder.name}/{file.name}", folder, file=file)
 
 
 def in_folder(source: Location) -> OnnxLocation | None:
@@ -66,7 +66,7 @@ def in_folder(source: Location) -> OnnxLocation | None:
             names = ", ".join(path.name for path in found)
             raise ModelError(f"{at} has several ONNX files and no model.onnx. Give the path of one: {names}.")
         if found:
-            return OnnxLocation(source.name, _companion_folder(found[0]), found[0])
+            return OnnxLocation(source.name, _companion_folder(found[0]), file=found[0])
     return None
 
 

@@ -36,7 +36,11 @@ class StatefulParts:
         return ops.gather(ops.read_value(start, variable), self.beam_idx, scalar(0)), variable
 
     def mask(self, window: int | None) -> ov.Node:
-        """What each new position may see, [batch, 1, new, all], as a term to add to the scores."""
+        """Returns what each new position may see, [batch, 1, new, all], as a term to add to the scores.
+
+        The NPU's pipeline pads prompts on the left and decodes in the last slot of its cache, so the causal
+        mask must compare slots. One built from `position_ids` is right on a CPU and wrong there.
+        """
         total, new = dimension(self.attention_mask, 1), dimension(self.input_ids, 1)
         slots = ops.range(scalar(0), ops.squeeze(total, scalar(0)), scalar(1), ov.Type.i64)
         new_slots = ops.slice(slots, ops.subtract(total, new), total, ints(1), ints(0))
