@@ -77,7 +77,9 @@ def assert_same_ids(path, tokenizer):
 
 
 def widened(config):
-    return config | {key: size for key, size in WIDE.items() if key in config or key != "moe_intermediate_size"}
+    return config | {
+        key: size for key, size in WIDE.items() if key in config or key != "moe_intermediate_size"
+    }
 
 
 @pytest.mark.parametrize("variant", GGUF_VARIANTS)
@@ -94,11 +96,15 @@ def test_each_family_is_as_close_to_transformers_as_in_llama_cpp(tmp_path, varia
     assert_as_close_as_the_oracle(folder, quantise(write_gguf(folder, tmp_path / "m.gguf"), "Q4_K_M"))
 
 
-@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q6_K", "Q5_K_S", "Q4_K_S", "Q4_0", "Q5_1", "Q3_K_M", "IQ4_XS"])
+@pytest.mark.parametrize(
+    "kind", ["F16", "Q8_0", "Q6_K", "Q5_K_S", "Q4_K_S", "Q4_0", "Q5_1", "Q3_K_M", "IQ4_XS"]
+)
 @pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_each_type_is_as_close_to_transformers_as_in_llama_cpp(tmp_path, kind, kernels):
     folder = write_variant(tmp_path / "m", widened({}))
-    assert_as_close_as_the_oracle(folder, quantise(write_gguf(folder, tmp_path / "m.gguf"), kind), kernels=kernels)
+    assert_as_close_as_the_oracle(
+        folder, quantise(write_gguf(folder, tmp_path / "m.gguf"), kind), kernels=kernels
+    )
 
 
 def test_a_trained_model_has_the_same_ids_and_is_as_close(tmp_path):
@@ -113,13 +119,18 @@ def test_a_trained_model_has_the_same_ids_and_is_as_close(tmp_path):
 @pytest.mark.parametrize(
     ("name", "pre"),
     [
-        *(("ibm-granite/granite-4.0-350m", pre) for pre in ("dbrx", "lfm2", "qwen2", "qwen35", "tekken", "gpt-4o")),
+        *(
+            ("ibm-granite/granite-4.0-350m", pre)
+            for pre in ("dbrx", "lfm2", "qwen2", "qwen35", "tekken", "gpt-4o")
+        ),
         ("ibm-granite/granite-3.1-1b-a400m-instruct", "refact"),
     ],
 )
 def test_each_pre_tokenizer_gives_the_same_ids_on_a_real_vocabulary(folder, tmp_path, name, pre):
     real = find(name, "tokenizer").folder
-    write_variant(folder, {"vocab_size": Tokenizer.load(real).backend.get_vocab_size(), "tie_word_embeddings": True})
+    write_variant(
+        folder, {"vocab_size": Tokenizer.load(real).backend.get_vocab_size(), "tie_word_embeddings": True}
+    )
     for file in "tokenizer.json", "tokenizer_config.json":
         (folder / file).write_bytes((real / file).read_bytes())
     path = write_gguf(folder, tmp_path / "m.gguf", "F16", pre=pre)
