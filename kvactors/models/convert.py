@@ -1,5 +1,6 @@
 """Converts a model ahead of time, into the cache or into a folder that stands alone."""
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -60,6 +61,7 @@ def _write_folder(model: Model, files: dict[str, Path], target: Path) -> None:
     try:
         if model.built and model.built.spec.has_experts:
             write_record(model.built, target, None)
+        _pack(model, target / PACKED)
         for name, path in files.items():
             (target / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, target / name)
@@ -68,3 +70,15 @@ def _write_folder(model: Model, files: dict[str, Path], target: Path) -> None:
         for name in (*files, BUILT):
             (target / name).unlink(missing_ok=True)
         raise
+
+
+def _pack(model: Model, folder: Path) -> None:
+    """Adds the CPU kernels' own rounding of the weights, if they can run the model."""
+    # The one import that points up the layers: a converted folder serves both lowerings.
+    from kvactors.backends.native.convert import built_for_kernels, write_packed
+    from kvactors.backends.native.library import Unavailable
+
+    with contextlib.suppress(Unavailable):
+        built_for_kernels(model)
+        folder.mkdir()
+        write_packed(model, folder)

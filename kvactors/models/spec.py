@@ -90,14 +90,6 @@ class Attention:
     shares: int | None = None
     """An index into `Decoder.attentions`. The layer then reads that one's KV, and `qkv` has only queries."""
 
-    @property
-    def projections(self) -> tuple[Projection, ...]:
-        return self.qkv, self.output
-
-    @property
-    def qk_norms(self) -> tuple[Norm, ...]:
-        return tuple(norm for norm in (self.query_norm, self.key_norm) if norm)
-
 
 class Convolution(NamedTuple):
     """Each channel becomes a weighted sum of its own last `taps` values, which are zeros before the start."""
@@ -125,10 +117,6 @@ class ShortConvolution:
     """Three equal parts: before, after and signal."""
     convolution: Convolution
     output: Projection
-
-    @property
-    def projections(self) -> tuple[Projection, ...]:
-        return self.input, self.output
 
 
 @dataclass(frozen=True)
@@ -162,10 +150,6 @@ class GatedDelta:
     @property
     def value_heads(self) -> int:
         return len(self.key_head_of)
-
-    @property
-    def projections(self) -> tuple[Projection, ...]:
-        return self.input, self.controls, self.output
 
 
 Mixer = Attention | ShortConvolution | GatedDelta
@@ -261,21 +245,6 @@ class Decoder:
     """If set, the logits are cap * tanh(head(x) / cap)."""
     unused: tuple[str, ...] = ()
     """Prefixes of the names of tensors that a source may store, and that nothing reads."""
-
-    @property
-    def heads(self) -> int:
-        return self.attentions[0].heads
-
-    @property
-    def kv_heads(self) -> int:
-        return self.attentions[0].kv_heads
-
-    @property
-    def head_size(self) -> int:
-        return self.attentions[0].head_size
-
-    def epsilon_of(self, norm: Norm) -> float:
-        return norm.epsilon
 
     def untied(self) -> "Decoder":
         return replace(self, head=self.embedding._replace(parts={"lm_head": self.vocab_size}))

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -86,39 +86,18 @@ class Tokenizer:
         ids: list[int] = self._encoding(text, controls).ids
         return ids
 
-    def encode_with_ends(self, text: str, *, controls: bool = True) -> tuple[list[int], list[int]]:
-        """Returns the ids, and the offset in `text` at which each one ends."""
+    def encode_with_ends(
+        self, text: str, *, controls: bool = True, after_marker: bool = False
+    ) -> tuple[list[int], list[int]]:
+        """Returns the ids, and the offset in `text` at which each one ends.
+
+        `after_marker` spells out a text that follows a marker, where some tokenizers put no space first.
+        """
+        if after_marker:
+            (encoding,) = self._literal_backend.encode_batch([_BREAK + text], add_special_tokens=False)
+            return encoding.ids[1:], [end - len(_BREAK) for _, end in encoding.offsets[1:]]
         encoding = self._encoding(text, controls)
         return encoding.ids, [end for _, end in encoding.offsets]
-
-    def encode_hiding(self, text: str, reveal: Callable[[str], str]) -> tuple[list[int], list[int]]:
-        """Like `encode_with_ends`, for a text in which some markers are hidden and must be spelled out.
-
-        `reveal` turns any stretch between the visible markers into what it stands for, and the offsets are
-        into that. All other tokens are those that the text would have with nothing hidden.
-        """
-        tokens: list[int] = []
-        ends: list[int] = []
-        offset = 0
-        for index, part in enumerate(self._marker_spans.split(text)):
-            part = reveal(part)
-            if index % 2:
-                ids, part_ends = self.encode_with_ends(part)
-            else:
-                # Some tokenizers put a space before a text, but not before what follows a marker.
-                lead = _BREAK if index else ""
-                (encoding,) = self._literal_backend.encode_batch([lead + part], add_special_tokens=False)
-                ids = encoding.ids[bool(lead) :]
-                part_ends = [end - len(lead) for _, end in encoding.offsets[bool(lead) :]]
-                if not self.marker_ids.isdisjoint(
-                    ids
-                ):  # Some vocabularies list markers as ordinary pieces too.
-                    ids = self.spell(part.encode())
-                    part_ends = [len(part) * (n + 1) // len(ids) for n in range(len(ids))]
-            tokens += ids
-            ends += [offset + end for end in part_ends]
-            offset += len(part)
-        return tokens, ends
 
     def spell(self, data: bytes, *, opening: bool = False) -> list[int]:
         """Returns ids that add exactly `data` to a text, even inside a character, and are never markers."""
@@ -202,16 +181,6 @@ class Tokenizer:
         backend.add_tokens([tokenizers.AddedToken(_BREAK, normalized=False)])
         backend.encode_special_tokens = True
         return backend
-
-    @cached_property
-    def _marker_spans(self) -> re.Pattern[str]:
-        """Captures a marker with the whitespace that it swallows, as Phi-3's do after them."""
-        added = sorted(map(self._added.__getitem__, self.marker_ids), key=lambda each: -len(each.content))
-        spans = (
-            r"(?:(?<!\s)\s+)?" * each.lstrip + re.escape(each.content) + r"\s*" * each.rstrip
-            for each in added
-        )
-        return re.compile(f"({'|'.join(spans) or '(?!)'})")
 
     @cached_property
     def _by_piece(self) -> dict[bytes, int]:

@@ -57,6 +57,25 @@ def test_any_part_of_a_text_can_stop_it(tokenizer, text):
             assert tokenizer.decode([token for delta in deltas for token in delta.tokens]) == kept
 
 
+def test_an_added_token_decodes_as_the_tokenizers_own_decoder_has_it(tokenizer):
+    """Gemma 3 lists the runs of spaces that indent code as added tokens."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    names = ["▁▁▁▁", "ĠĠx", "<b>", "\n\n\n", "two words"]
+    backend.add_tokens([tokenizers.AddedToken(name, normalized=False) for name in [*names, "café"]])
+    extended, start = Tokenizer(backend, {}), tokenizer.encode("the")
+    for name in names:
+        tokens = [*start, backend.token_to_id(name), *start]
+        assert "".join(delta.text for delta in run(extended, tokens)) == backend.decode(tokens)
+    assert extended.decode([backend.token_to_id("café")]) == "café"
+
+
+def test_text_after_a_marker_gets_no_space_before_it():
+    backend = sentencepiece().backend
+    backend.add_special_tokens(["<s>"])
+    ids, ends = Tokenizer(backend, {}).encode_with_ends("the <s>", controls=False, after_marker=True)
+    assert (ids[:3], backend.decode(ids), ends[-1]) == (backend.encode("<s>the").ids[1:], "the <s>", 7)
+
+
 def test_text_streams_whole_from_a_model(rt):
     text = " ".join(TEXTS)
     with rt.spawn().stream("Hello", regex=text) as turn:

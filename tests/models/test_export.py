@@ -50,9 +50,11 @@ def test_the_builder_matches_transformers(tmp_path, variant):
     assert_matches(load_model(tmp_path / "saved", weights="f32", tokenizer=folder), expected)
 
 
-@pytest.mark.parametrize("variant", GEMMAS)
-def test_gemma_4_matches_transformers(tmp_path, variant):
-    folder = write_family(tmp_path / variant, GEMMAS[variant])
+@pytest.mark.parametrize(
+    "config", [*GEMMAS.values(), GEMMAS["gemma4-large"] | {"model_type": "gemma4_unified_text"}]
+)
+def test_gemma_4_matches_transformers(tmp_path, config):
+    folder = write_family(tmp_path / "m", config)
     expected = reference(folder, TOKENS)
     assert_matches(load_model(folder, weights="f32"), expected)
     reference_model(folder).save_pretrained(tmp_path / "saved")

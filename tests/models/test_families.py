@@ -83,6 +83,14 @@ def test_a_tokenizer_may_have_an_image_token_that_the_model_lacks(tmp_path):
     assert re.fullmatch("[0-9]{3}", reply.text)
 
 
+def test_deepseeks_attn_factor_cancels_yarns_amplitude(tmp_path):
+    yarn = YARN | {"attn_factor": 0.8782488562869419}
+    (rope,) = load_model(
+        write_tiny_model(tmp_path / "m", model_type="qwen3", rope_scaling=yarn)
+    ).built.spec.ropes
+    assert rope.amplitude == pytest.approx(1)
+
+
 def test_yarn_lengthens_the_context(tmp_path):
     folder = write_tiny_model(tmp_path / "m", max_position_embeddings=2048, rope_scaling=YARN)
     assert (load_model(folder).max_context, load_model(folder, max_context=5000).max_context) == (8192, 5000)

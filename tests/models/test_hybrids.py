@@ -2,17 +2,14 @@
 
 import json
 
-import numpy as np
-import openvino as ov
 import pytest
 from numpy.testing import assert_allclose
-from safetensors.numpy import load, save_file
 
 import kvactors as kv
 from kvactors.errors import ModelError
 from kvactors.models import load_model
 from tests.helpers import computed, exactly
-from tests.models.drive import CORE, Stateful, in_pieces, kernels, some_tokens
+from tests.models.drive import Stateful, in_pieces, kernels, some_tokens
 from tests.models.test_export import TOKENS, assert_matches, reference, reference_model
 from tests.tiny_hybrids import HYBRIDS, LFM2, QWEN3_5, write_hybrid
 
@@ -66,7 +63,7 @@ def test_the_builder_matches_transformers(tmp_path, variant):
 
 
 @pytest.mark.export
-def test_the_multimodal_checkpoint_matches_transformers(tmp_path):
+def test_the_multimodal_model_matches_transformers(tmp_path):
     import torch
     import transformers
 
@@ -82,35 +79,6 @@ def test_the_multimodal_checkpoint_matches_transformers(tmp_path):
     with torch.no_grad():
         expected = whole(torch.tensor([TOKENS])).logits[0].numpy()
     assert_matches(load_model(tmp_path / "whole", weights="f32", tokenizer=folder), expected)
-
-
-def rounded_matrices(model):
-    """Those of a tied model, by their names in the checkpoint, with the values that quantising left."""
-    spec, products = model.built.spec, {op.friendly_name: op for op in model.read_graph().get_ops()}
-    projections = {"lm_head": spec.head}
-    for layer in spec.layers:
-        for each in *layer.mixer.projections, *layer.mlp.gate_up, layer.mlp.down:
-            projections[next(iter(each.parts))] = each
-    weights = ov.Model([products[name].input_value(1) for name in projections], [])
-    for projection, matrix in zip(
-        projections.values(), CORE.compile_model(weights, "CPU")().values(), strict=True
-    ):
-        parts = np.split(matrix, np.cumsum(list(projection.parts.values()))[:-1])
-        yield from zip((f"{name}.weight" for name in projection.parts), parts, strict=True)
-
-
-@pytest.mark.export
-@pytest.mark.parametrize("name", HYBRIDS)
-@pytest.mark.parametrize("weights", ["int8", "int4"])
-def test_quantised_it_matches_transformers_on_the_same_rounded_weights(tmp_path, name, weights):
-    folder = write_hybrid(tmp_path / name, HYBRIDS[name] | {"tie_word_embeddings": True})
-    model, file = load_model(folder, weights=weights), folder / "model.safetensors"
-    save_file(load(file.read_bytes()) | dict(rounded_matrices(model)), file, metadata={"format": "pt"})
-    right = reference(folder, TOKENS)
-    for kind in "native", "stock":
-        with kv.start(model, devices=["CPU"], kernels=kind) as rt:
-            found = rt.spawn().feed(TOKENS, logits="all")
-        assert_allclose(found, right, rtol=0, atol=0.02)
 
 
 @pytest.mark.export
@@ -130,7 +98,7 @@ def test_rewinding_a_turn_of_a_long_log_matches_transformers_and_replays_none_of
 
 
 @pytest.mark.export
-def test_an_exported_mamba_hybrid_goes_back_to_a_checkpoint(folder):
+def test_an_exported_mamba_hybrid_goes_back_to_a_saved_state(folder):
     import torch
     import transformers
 

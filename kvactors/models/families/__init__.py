@@ -7,7 +7,7 @@ import msgspec
 from kvactors.errors import ModelError
 from kvactors.models.families.base import Family
 from kvactors.models.families.gemma3 import Gemma3
-from kvactors.models.families.gemma4 import Gemma4
+from kvactors.models.families.gemma4 import Gemma4, Gemma4Unified
 from kvactors.models.families.granite import Granite, Granite4, GraniteMoe
 from kvactors.models.families.lfm2 import Lfm2
 from kvactors.models.families.llama import Llama
@@ -22,6 +22,7 @@ from kvactors.models.spec import Decoder
 _ALL: tuple[type[Family], ...] = (
     Gemma3,
     Gemma4,
+    Gemma4Unified,
     Granite,
     Granite4,
     GraniteMoe,

@@ -172,3 +172,15 @@ class Gemma4(Family, kw_only=True):
             # transformers divides the projection by sqrt(hidden), which to the norm is a larger epsilon.
             norm=norm._replace(epsilon=norm.epsilon * hidden, scale=half),
         )
+
+
+class Gemma4Unified(Gemma4, kw_only=True):
+    """The 12B model. Its text model differs only in its defaults."""
+
+    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {
+        "gemma4_unified_text": "Gemma4UnifiedForCausalLM",
+        "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+    }
+
+    sliding_window: Count = 1024
+    hidden_size_per_layer_input: Annotated[int, msgspec.Meta(ge=0, le=0)] | None = 0

@@ -16,7 +16,7 @@ from kvactors.models.sources.base import Floats, Shape, Source
 _MAPPED_VALUES = 1 << 24
 # The parts of a multimodal model that text never passes through, and RoPE tables that old files store.
 UNUSED = re.compile(
-    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|visual)\."
+    r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector|visual)\."
     r"|mtp\.|.*rotary_emb\.inv_freq"
 )
 # Experts may be stacked in one tensor, under transformers' names or Granite's older ones.
