@@ -40,6 +40,8 @@ class CallForm(NamedTuple):
     """Whether the model is trained to start a call without the opener."""
     after_content: str = ""
     """What a call needs before it, once the reply has content."""
+    handover: str = ""
+    """The marker after a reply's calls, where it is not the end of a turn. The reply must end there."""
 
     @property
     def elements(self) -> Elements | None:
@@ -81,9 +83,16 @@ HERMES = CallForm("<tool_call>", f"<tool_call>\n{_OBJECT}\n</tool_call>", "json"
 QWEN_XML = HERMES._replace(
     layout="<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>", syntax="xml"
 )
-GLM = HERMES._replace(layout="<tool_call>$name\n$arguments</tool_call>", syntax="glm")
+GLM = HERMES._replace(
+    layout="<tool_call>$name\n$arguments</tool_call>", syntax="glm", handover="<|observation|>"
+)
 GEMMA_4 = CallForm(
-    "<|tool_call>", "<|tool_call>call:$name{$arguments}<tool_call|>", "gemma", "<tool_call|>", ""
+    "<|tool_call>",
+    "<|tool_call>call:$name{$arguments}<tool_call|>",
+    "gemma",
+    "<tool_call|>",
+    "",
+    handover="<|tool_response>",
 )
 LFM2 = CallForm(
     "<|tool_call_start|>",

@@ -69,6 +69,8 @@ class TemplateFeatures:
 
     def allows(self, before: str, kind: str, has_tools: bool) -> bool:
         """Whether a message of `kind` may follow one of the kind `before`, with both of them shown."""
+        if before not in _LEADS_TO or kind not in _FOLLOWS:  # A role of the caller's own is left as it is.
+            return True
         if (key := (before, kind, has_tools)) not in self._allowed:
             kinds = [*_LEADS_TO[before], kind, *_FOLLOWS[kind]]
             self._allowed[key] = before == kind == "tool" or self._shows_all(kinds, has_tools)
@@ -186,9 +188,12 @@ class TemplateFeatures:
         tools = [{"type": "function", "function": _TOOL}] if has_tools else None
         prompt = self._text(messages, reply=True, tools=tools)
         # Llama 3 puts its tools into the first message, which it takes for the user's whatever its role.
-        first = next((text for kind, text in zip(kinds, texts, strict=True) if kind != "system"), None)
-        opens_with_reply = first is not None and kinds[texts.index(first)] in ("assistant", "call")
-        if first and opens_with_reply and self.reply_header.strip() not in prompt.partition(first)[0]:
+        kind, text = next((pair for pair in zip(kinds, texts, strict=True) if pair[0] != "system"), ("", ""))
+        if (
+            has_tools
+            and kind in ("assistant", "call")
+            and self.reply_header.strip() not in prompt.split(text)[0]
+        ):
             return False
         return all(text in prompt for text in texts)
 

@@ -15,8 +15,10 @@ class ModelText:
         """`tokenizer` is what `Tokenizer.load` takes. `eos_tokens` come from the model's config."""
         self._has_tokenizer = tokenizer is not None
         self.tokenizer = loaded = Tokenizer.load(tokenizer)
-        named = loaded.controls.get(loaded.named().get("eos_token", ""))
-        eos_tokens = [*eos_tokens, *([] if named is None else [named])]
+        self.reply_format = ReplyFormat(loaded)
+        calls = self.reply_format.calls
+        names = (loaded.named().get("eos_token"), calls and calls.handover)
+        eos_tokens = [*eos_tokens, *(loaded.markers[name] for name in names if name in loaded.markers)]
         sources = loaded.templates
         default = sources.get("default") or sources.get("tool_use") or COMPLETION
         self._plain = self._with_tools = LogWriter(default, loaded, eos_tokens)
@@ -24,7 +26,6 @@ class ModelText:
             self._with_tools = LogWriter(sources["tool_use"], loaded, eos_tokens)
         marker = loaded.encode(self._plain.end_of_turn.strip())
         self.end_of_turn = [token for token in marker[-1:] if token in loaded.control_ids]
-        self.reply_format = ReplyFormat(loaded)
         # gpt-oss closes its reasoning with the marker that closes a user's message.
         self.eos_tokens = frozenset([*eos_tokens, *self.end_of_turn]) - self.reply_format.markers.keys()
         self.fingerprint = loaded.fingerprint

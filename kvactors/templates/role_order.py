@@ -21,7 +21,7 @@ class RoleOrder:
         self._features, self._has_tools = features, has_tools
         self._messages: list[ChatMessage] = []
         self._last = "start"
-        """The kind of the last message. Later system messages and unknown roles do not count."""
+        """The kind of the last message. Later system messages do not count."""
 
     def arranged(self, messages: Sequence[ChatMessage], reply: bool) -> list[ChatMessage]:
         """Returns `messages` as the template takes them, before a new reply if `reply`."""
@@ -30,12 +30,8 @@ class RoleOrder:
         if reply and self._messages and not self._allows("assistant"):
             self._insert_question()
         roles = [message["role"] for message in self._messages]
-        if (
-            (reply or "assistant" in roles)
-            and roles
-            and "user" not in roles
-            and self._features.needs_question
-        ):
+        is_unasked = roles and "user" not in roles and (reply or {*roles} != {"system"})
+        if is_unasked and self._features.needs_question:
             first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
             self._messages.insert(first, {"role": "user", "content": ""})
         return self._messages
@@ -45,7 +41,7 @@ class RoleOrder:
         is_later_system = kind == "system" and self._last not in ("start", "system")
         if is_later_system and not self._features.takes_later_system:
             self._add({"role": "user", "content": message["content"]})
-        elif is_later_system or kind not in ("system", "user", "assistant", "call", "tool"):
+        elif is_later_system:
             self._messages.append(message)
         elif self._allows(kind):
             self._append(message, kind)

@@ -52,13 +52,13 @@ class Reference:
     def ids(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def prompt_ends_in(self, marker):
-        return self.text([user("Q?")]).rstrip().endswith(marker)
+    def prompt_ends_in(self, *markers):
+        return self.text([user("Q?")]).rstrip().endswith(markers)
 
     def as_taken(self, message):
         """`message` with its reasoning and calls where this template has a place for them."""
         message = dict(message)
-        if "tool_calls" in message and not self.shows_calls:
+        if calls_as_text := "tool_calls" in message and not self.shows_calls:
             [made] = message.pop("tool_calls")
             if "List of tools" in self.source:
                 message["content"] += '<|tool_call_start|>[tide(port="Cork")]<|tool_call_end|>'
@@ -75,7 +75,7 @@ class Reference:
             f"[THINK]{thought}[/THINK]" if "[THINK]" in self.source else f"<think>\n{thought}\n</think>\n\n"
         )
         kept = thought in self.text([user("a"), assistant(block + "b"), user("c"), assistant("d")])
-        return message | {"content": block + message["content"]} if kept else message
+        return message | {"content": block + message["content"]} if kept or calls_as_text else message
 
     def written(self, message, tools=None):
         """What a model that was trained on the template writes for `message`, up to its end of turn."""
@@ -87,7 +87,11 @@ class Reference:
         text = self.tokenizer.decode(tokens[:length] if length else [*tokens, eos])
         if self.prompt_ends_in("<think>") and "</think>" not in text:
             return f"{thought}\n</think>\n\n{text}"
-        return text if thought in text else f"<think>\n{thought}\n</think>\n\n{text}"
+        if thought in text:
+            return text
+        if "<|channel>" in self.source:
+            return f"<|channel>thought\n{thought}\n<channel|>{text}"
+        return f"<think>\n{thought}\n</think>\n\n{text}"
 
     def check(self, chat, reply, tools=None, messages=None):
         """The prompt of `reply`, which is the last in `chat`, is the rendering of what came before."""

@@ -42,7 +42,8 @@ def ref(folder):
 @pytest.fixture
 def thinking(ref, monkeypatch):
     """The template's arguments that leave its model free to reason."""
-    monkeypatch.setattr(ref, "args", {"enable_thinking": True} if ref.prompt_ends_in("</think>") else {})
+    closed = ref.prompt_ends_in("</think>", "<channel|>")
+    monkeypatch.setattr(ref, "args", {"enable_thinking": True} if closed else {})
     return ref.args
 
 
