@@ -4,6 +4,7 @@ A slip is read where it leaves one meaning. Any other raises Malformed, so a cal
 or none.
 """
 
+import contextlib
 import json
 import re
 from collections import deque
@@ -15,7 +16,15 @@ from kvactors._base.validation import checked
 from kvactors.errors import InvalidRequest
 from kvactors.parsers.call_forms import ARG_TAGS, MISTRAL_LIST, PARAMETERS, CallForm, Elements, Tools
 from kvactors.parsers.cursor import FLAGS, Cursor, Malformed, Parsing
-from kvactors.parsers.literals import as_json, copy_members, parse_value, read_key, read_value
+from kvactors.parsers.literals import (
+    Write,
+    as_json,
+    copy_members,
+    copy_value,
+    parse_value,
+    read_key,
+    read_value,
+)
 from kvactors.schemas.queries import Schema, branches, json_types, resolved, takes_text
 
 FUNCTION, _FUNCTION_END = "<function=", "</function>"
@@ -202,13 +211,21 @@ class CallReader:
             yield from self._element(marks, schemas, properties, write)
 
     def _element(
-        self, marks: Elements, schemas: list[Schema], properties: Schema, write: Callable[[str], object]
+        self, marks: Elements, schemas: list[Schema], properties: Schema, write: Write
     ) -> Parsing[None]:
-        """Writes one element's value. Text is written as it arrives, and any other type once it is whole."""
+        """Writes one element's value: as it arrives if the schema tells its type, else once it is whole."""
         cursor, is_text = self._cursor, takes_text(schemas) is not None
         if marks.padding and (yield from cursor.characters(1)) == marks.padding:
             cursor.at += 1
         start = written = cursor.at
+        if not is_text and (opener := (yield from cursor.sees("[", "{", '"'))):
+            if opener != '"' and not any(str in json_types(schema) for schema in schemas):
+                yield from copy_value(cursor, write, 2)
+                yield from cursor.take(marks.value_closer)
+                return
+            with contextlib.suppress(Malformed):  # A marker within a JSON string does not end the value.
+                yield from read_value(cursor)
+            cursor.at = cursor.at if (yield from cursor.sees(marks.value_closer)) else start
 
         def write_text(end: int) -> None:
             nonlocal written

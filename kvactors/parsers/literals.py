@@ -40,7 +40,7 @@ def parse_value(text: str) -> Any:
 
 def read_value(cursor: Cursor) -> Parsing[Any]:
     pieces: list[str] = []
-    yield from _copy_value(cursor, pieces.append, 1)
+    yield from copy_value(cursor, pieces.append)
     return json.loads("".join(pieces))
 
 
@@ -62,14 +62,14 @@ def copy_members(
     comma = ""
     while not (yield from cursor.take(closer)):
         write(comma if separator is None else f"{comma}{as_json((yield from read_key(cursor, separator)))}: ")
-        yield from _copy_value(cursor, write, depth + 1)
+        yield from copy_value(cursor, write, depth + 1)
         if not (yield from cursor.take(",")):
             return (yield from cursor.expect(closer))
         comma = ", "
     return None
 
 
-def _copy_value(cursor: Cursor, write: Write, depth: int) -> Parsing[None]:
+def copy_value(cursor: Cursor, write: Write, depth: int = 1) -> Parsing[None]:
     if depth > MAX_DEPTH:
         raise Malformed
     opener = yield from cursor.take("{", "[", *_QUOTES)

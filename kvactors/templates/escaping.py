@@ -70,7 +70,7 @@ def _spelled(chunk: str, tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     rest = whole.removeprefix(marker)
     if marker and tokenizer.encode(marker + " \n") == head:  # Phi-3's markers swallow the space after them.
         rest = rest.lstrip()
-    ids, ends = tokenizer.encode_with_ends(rest, controls=False)
+    ids, ends = tokenizer.encode_with_ends(rest, controls=False, after_marker=bool(marker))
     if not tokenizer.marker_ids.isdisjoint(ids):
         # Some vocabularies list their markers as ordinary pieces too.
         ids = tokenizer.spell(rest.encode())

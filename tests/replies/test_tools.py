@@ -188,7 +188,7 @@ def test_ids_repeat_with_a_seed_and_never_within_a_conversation(wearing):
 
 
 def test_each_of_a_sample_is_read_by_itself(wearing):
-    chat = wearing("xml").spawn(tools=TOOLS, tool_choice="tide", temperature=1, seed=0, max_tokens=300)
+    chat = wearing("xml").spawn(tools=TOOLS, tool_choice="tide", temperature=1, seed=0, max_tokens=500)
     pending = chat.submit(kv.Sample("How high?", n=3))
     replies = pending.result()
     for index, (reply, version) in enumerate(zip(replies, chat.alternatives(-1), strict=True)):
