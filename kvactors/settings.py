@@ -59,7 +59,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_context: Annotated[int, Meta(ge=2)] | None = None
     """The longest log, in tokens. By default, the model's."""
     speculate: bool = True
-    """Draft tokens from known text. It does not change replies."""
+    """Draft tokens, which speeds replies and never changes them."""
+    draft: Annotated[Annotated[str, Meta(min_length=1)] | None, Takes("str | PathLike[str] | None")] = None
+    """A small model with the same tokenizer, to draft tokens."""
     exact: bool = True
     """False rounds activations to int8."""
     workload_type: Literal["Default", "Efficient"] = "Default"
@@ -112,6 +114,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             raise InvalidRequest("on_event must be a function that takes an event.")
         plain |= {name: convert(plain[name]) for name, convert in _CONVERTERS.items() if name in plain}
         settings = checked(plain, cls, "argument")
+        if settings.draft and not settings.speculate:
+            raise InvalidRequest("A draft model is of no use with speculate=False. Leave one of them out.")
         own = [device.kv_budget for device in settings.devices or () if isinstance(device, Device)]
         for size in (
             settings.kv_budget,

@@ -84,7 +84,7 @@ class HashKernel:
         spoil = self.faults.hook(self.label, rows) == "nan"
         logits = []
         for (slot, tokens, wanted), table in zip(rows, tables, strict=True):
-            assert len(table) == -(-(slot.length + len(tokens)) // PAGE_TOKENS)
+            assert len(table) >= -(-(slot.length + len(tokens)) // PAGE_TOKENS)
             cache = self.memory[table].reshape(-1)[: slot.length].tolist()
             for token in tokens:
                 page, offset = divmod(len(cache), PAGE_TOKENS)

@@ -20,7 +20,8 @@ class SettingKeywords(TypedDict, total=False):
     host_budget=None              The size of the parked KV in host memory.
     disk_budget=None              The size of the parked KV on disk.
     max_context=None              The longest log, in tokens. By default, the model's.
-    speculate=True                Draft tokens from known text. It does not change replies.
+    speculate=True                Draft tokens, which speeds replies and never changes them.
+    draft=None                    A small model with the same tokenizer, to draft tokens.
     exact=True                    False rounds activations to int8.
     workload_type="Default"       With "Efficient", an NPU is compiled to save power.
     threads=None                  CPU threads in all. By default, OpenVINO's choice.
@@ -51,6 +52,7 @@ class SettingKeywords(TypedDict, total=False):
     disk_budget: int | str | None
     max_context: int | None
     speculate: bool
+    draft: str | PathLike[str] | None
     exact: bool
     workload_type: Literal["Default", "Efficient"]
     threads: int | None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 _SMOOTHING = 0.1
+_FORGETTING = 0.005
 _LARGE_STEP = 24
 MIN_GAIN = 1.04
 """Drafts must promise this much, since their chances are only estimates."""
@@ -27,6 +28,9 @@ class StepCostModel:
     def observe(self, tokens: int, seconds: float) -> None:
         """Single tokens tell the base and large steps the rest. One stall moves nothing far."""
         seconds = min(seconds, 3 * self.seconds(tokens))
+        for size, factor in self._factors.items():
+            if factor > 1:  # A size that looks too dear is not tried, so only this can correct a stall.
+                self._factors[size] = factor - _FORGETTING * (factor - 1)
         if tokens == 1:
             self.base += _SMOOTHING * (max(seconds - self.per_token, seconds / 4) - self.base)
         elif tokens >= _LARGE_STEP:

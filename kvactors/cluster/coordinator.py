@@ -78,9 +78,13 @@ def _start_host(
         actor = ray.remote(Host).options(**options)
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"Invalid ray_options: {error}") from None
-    # A worker has a working folder of its own.
-    source = str(Path(model).resolve()) if os.path.isdir(model) else model  # noqa: PTH112
-    return actor.remote(source, settings, sharers)
+    settings = replace(settings, draft=settings.draft and _anchored(settings.draft))
+    return actor.remote(_anchored(model), settings, sharers)
+
+
+def _anchored(source: str) -> str:
+    """Makes a path absolute, as a worker has a working folder of its own. A hub id stays as it is."""
+    return str(Path(source).resolve()) if os.path.exists(source) else source  # noqa: PTH110
 
 
 def _greetings(ray: Any, handles: list[Any], timeout: float) -> list[Greeting]:

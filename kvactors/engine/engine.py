@@ -6,13 +6,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import astuple
 
 from kvactors.backends.cost_model import StepCostModel
 from kvactors.backends.runner import Backend, Fault, gist
+from kvactors.engine.draft_model import DraftModel
 from kvactors.engine.jobs import Align, Export, Fork, Free, Import, KvOp, Park, Update
 from kvactors.engine.queues import Queues
 from kvactors.engine.scheduler import Planned, plan_step
@@ -28,6 +30,8 @@ EXPORT_BYTES = 8 * 2**20
 """How much KV one step copies out, so that a save does not hold up the replies."""
 MAX_PARALLEL = 16
 """One job runs as at most this many sequences, and in at most a quarter of the batch."""
+SURE = 0.85
+"""A guess from known text that is likelier than this is not put to the draft model."""
 
 
 class Loaded(NamedTuple):
@@ -35,6 +39,7 @@ class Loaded(NamedTuple):
 
     backend: Backend
     cost_model: StepCostModel
+    draft_model: DraftModel | None = None
 
 
 Loader = Callable[[Callable[[Event], None]], Loaded]
@@ -75,6 +80,7 @@ class Engine:
         self._label, self._load, self._trace = label, load, settings.trace
         self._queues = Queues(settings.capacity_policy)
         self._backend: Backend | None = None
+        self._draft_model: DraftModel | None = None
         self._jobs: dict[int, list[Sequence]] = {}
         """For each seq_id, the added sequence and then its helpers."""
         self._helper_ids = itertools.count(-1, -1)
@@ -110,6 +116,8 @@ class Engine:
             self._queues.changed.pop(sequence, None)
             if sequence is not sequence.root:
                 self._queues.free(sequence.seq_id)
+            if self._draft_model:
+                self._draft_model.keep_only(self._queues.running)
 
     def apply(self, op: KvOp) -> None:
         """KV is only a cache, so an operation that cannot be done is skipped. None disturbs a job's KV."""
@@ -131,16 +139,20 @@ class Engine:
                 plan += plan_step(self._queues, self.cost_model, self._propose)
                 if plan:
                     self._run(self._backend, plan)
+                if self._draft_model:
+                    self._draft_model.settle()
         with _as_fault([]):
             self._advance_export()
             updates = self._collect()
+            if self._draft_model:
+                self._draft_model.keep_only(self._queues.running)
         output = StepOutput(updates, self._exported[:], self._events[:])
         del self._exported[:], self._events[:]
         return output
 
     def release(self) -> None:
         """Let go of the compiled model and all KV. The sequences stay, and replay after `rebuild`."""
-        backend, self._backend = self._backend, None
+        backend, self._backend, self._draft_model = self._backend, None, None
         self._queues.detach()
         self._exported += [(op, None) for op, _ in self._exports]
         self._exports.clear()
@@ -149,8 +161,15 @@ class Engine:
 
     def rebuild(self) -> None:
         self.release()
-        backend, self.cost_model = self._load(self._events.append)
-        self.capabilities = backend.cache.capabilities
+        backend, self.cost_model, self._draft_model = self._load(self._events.append)
+        self.capabilities = own = backend.cache.capabilities
+        if self._draft_model:
+            draft = self._draft_model.cache.capabilities
+            self.capabilities = replace(
+                own,
+                budget=own.budget + draft.budget,
+                bytes_per_token=own.bytes_per_token + draft.bytes_per_token,
+            )
         self._queues.cache, self._backend = backend.cache, backend
         for sequence in self._queues.waiting:
             self._check_fit(sequence)
@@ -164,7 +183,8 @@ class Engine:
         return backend.cache.match_prefix(tokens, key) if (backend := self._backend) else 0
 
     def kv_use(self) -> KvUse:
-        return backend.cache.total_use() if (backend := self._backend) else KvUse()
+        uses = [each.cache.total_use() for each in (self._backend, self._draft_model) if each]
+        return KvUse(*map(sum, zip(*map(astuple, uses), strict=True)))
 
     def _enqueue(self, sequence: Sequence) -> None:
         self._queues.add(sequence)
@@ -185,12 +205,22 @@ class Engine:
                 served = True
         return served
 
-    def _propose(self, sequence: Sequence, limit: int) -> list[Guess]:
-        try:
-            return sequence.draft(limit)
-        except Exception as error:
-            self._fail(sequence, error)
-            return []
+    def _propose(self, limits: dict[Sequence, int], rows: int, tokens: int) -> dict[Sequence, list[Guess]]:
+        """Known text costs nothing, so the draft model is asked only where that gives no sure guess."""
+        guesses = {}
+        for sequence, limit in limits.items():
+            try:
+                guesses[sequence] = sequence.draft(limit)
+            except Exception as error:
+                self._fail(sequence, error)
+        if self._draft_model:
+            unsure = {
+                sequence: limits[sequence]
+                for sequence, found in guesses.items()
+                if sequence.phase == "decode" and not (found and found[0].chance > SURE)
+            }
+            guesses |= self._draft_model.propose(unsure, self.cost_model, rows, tokens)
+        return guesses
 
     def _run(self, backend: Backend, plan: list[Planned]) -> None:
         started = time.perf_counter()

@@ -13,6 +13,9 @@ from kvactors.sampling.ngram import MAX_DRAFT, Guess
 EFFICIENT_SHARE = 8
 """While there is Default work, Efficient work takes part in one step of this many."""
 Shares = dict[Sequence, int]
+Drafts = dict[Sequence, list[int]]
+Proposer = Callable[[Shares, int, int], dict[Sequence, list[Guess]]]
+"""Returns guesses, given how many each sequence may have, and the rows and tokens of the step so far."""
 
 
 class Planned(NamedTuple):
@@ -22,15 +25,13 @@ class Planned(NamedTuple):
     """The row's last tokens, which are only guesses."""
 
 
-def plan_step(
-    queues: Queues, cost_model: StepCostModel, propose: Callable[[Sequence, int], list[Guess]]
-) -> list[Planned]:
-    """Rows for the running sequences, with room reserved. `propose` gives a sequence's draft."""
+def plan_step(queues: Queues, cost_model: StepCostModel, propose: Proposer) -> list[Planned]:
+    """Returns rows for the running sequences, with room reserved."""
     shares, cache = _share_out(queues), queues.cache
+    drafts = _drafts(queues, shares, cost_model, propose)
     plan: list[Planned] = []
-    for (sequence, count), draft in zip(
-        shares.items(), _drafts(queues, shares, cost_model, propose), strict=True
-    ):
+    for sequence, count in shares.items():
+        draft = drafts.get(sequence, [])
         start, ends = sequence.slot.length, count == sequence.pending
         if sequence not in queues.running:
             continue
@@ -88,25 +89,24 @@ def _catch_up(queues: Queues, sequence: Sequence, shares: Shares) -> bool:
     )
 
 
-def _drafts(
-    queues: Queues, shares: Shares, cost_model: StepCostModel, propose: Callable[[Sequence, int], list[Guess]]
-) -> list[list[int]]:
-    """For each sequence, its part of the likeliest guesses, as many in all as pay for themselves."""
-    cache = queues.cache
-    drafts: list[list[int]] = [[] for _ in shares]
-    if not cache.capabilities.drafts:
-        return drafts
-    ranked = [
-        (guess, owner)
-        for owner, (sequence, count) in enumerate(shares.items())
-        if count == sequence.pending
-        for guess in propose(sequence, min(MAX_DRAFT, cache.capabilities.context - len(sequence.tokens)))
-    ]
+def _drafts(queues: Queues, shares: Shares, cost_model: StepCostModel, propose: Proposer) -> Drafts:
+    """Picks the likeliest guesses of all sequences, as many as pay for themselves."""
+    capabilities, rows, tokens = queues.cache.capabilities, len(shares), sum(shares.values())
+    limits = {
+        sequence: limit
+        for sequence, count in shares.items()
+        if capabilities.drafts
+        and count == sequence.pending
+        and (limit := min(MAX_DRAFT, sequence.remaining - 1, capabilities.context - len(sequence.tokens))) > 0
+    }
+    ranked = [(guess, owner) for owner, guesses in propose(limits, rows, tokens).items() for guess in guesses]
+    drafts: Drafts = {}
     if ranked:
         ranked.sort(key=lambda pair: -pair[0].chance)
-        chances = [guess.chance for guess, _ in ranked]
-        for guess, owner in ranked[: cost_model.worth_drafting(chances, len(shares), sum(shares.values()))]:
-            drafts[owner].append(guess.token)
+        for guess, owner in ranked[
+            : cost_model.worth_drafting([guess.chance for guess, _ in ranked], rows, tokens)
+        ]:
+            drafts.setdefault(owner, []).append(guess.token)
     return drafts
 
 

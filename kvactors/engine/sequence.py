@@ -86,7 +86,12 @@ class Sequence:
         return False
 
     def draft(self, limit: int) -> list[Guess]:
+        """Up to `limit` guesses at its next tokens, from text that is already known."""
         return []
+
+    def guess(self, logits: Logits, ahead: int) -> int | None:
+        """The token that a draft model's `logits` give with this reply's noise, `ahead` tokens from now."""
+        return None
 
     def take(self, logits: Logits, draft: list[int]) -> int:
         """Use the logits of the positions from `wanted` on. Returns how much of `draft` was right."""
@@ -190,7 +195,10 @@ class Generation(Sequence):
         return self._limit - len(self.tokens)
 
     def draft(self, limit: int) -> list[Guess]:
-        return self._drafter.propose(min(limit, self.remaining - 1)) if self._drafter else []
+        return self._drafter.propose(limit) if self._drafter else []
+
+    def guess(self, logits: Logits, ahead: int) -> int | None:
+        return self._sampler.peek(logits, len(self.tokens) + ahead - self._noise_start)
 
     def take(self, logits: Logits, draft: list[int]) -> int:
         """Each token is drawn as it would be without a draft; the draft only says which logits are valid."""

@@ -154,13 +154,6 @@ class KvCache(ABC, Generic[S]):
         self.capabilities = capabilities
         self._trust(can_trim, can_copy)
 
-    @property
-    def can_checkpoint(self) -> bool:
-        return self.saves_state
-
-    def checkpoint(self, slot: S) -> None:
-        pass
-
     def restorable(self, held: int, wanted: int) -> int:
         """The longest prefix, of at most `wanted` tokens, that KV for `held` tokens can be cut back to."""
         return min(held, wanted) if self.can_trim or wanted >= held else 0

@@ -5,6 +5,7 @@ weight / noise, where the noise is exponentially distributed. So batching, repla
 change a draw, and float error rarely does.
 """
 
+import copy
 import math
 import secrets
 from collections import Counter
@@ -67,6 +68,10 @@ class Sampler:
         if self._counts is not None:
             self._counts[token] += 1
         return token
+
+    def peek(self, logits: Logits, position: int) -> int | None:
+        """Returns the token that `draw` would, or None if every token is ruled out. It changes nothing."""
+        return copy.deepcopy(self).draw(logits, position)
 
     def _adjusted(self, logits: Logits, banned: NDArray[np.bool_] | None) -> Logits:
         if not (self._seen or self._counts or self._bias) and banned is None:

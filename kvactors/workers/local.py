@@ -13,7 +13,7 @@ from kvactors.events import EventLog
 from kvactors.models import Model, load_model
 from kvactors.settings import Settings
 from kvactors.templates.model_text import ModelText
-from kvactors.workers.loading import BackendLoader
+from kvactors.workers.loading import BackendLoader, load_draft
 from kvactors.workers.worker import LocalWorker
 
 logger = logging.getLogger("kvactors")
@@ -24,13 +24,14 @@ class LocalWorkers:
         """Blocks until the devices are ready. `sharers` is how many such groups divide the machine."""
         plan_devices(settings, sharers)  # A mistyped device should not cost a model download.
         self.model = model = model_for(source, settings)
+        draft = load_draft(settings.draft, model) if settings.draft else None
         self._grammar_pool = FairPool("grammar", 2)
         self.workers: list[LocalWorker] = []
         failed: list[str] = []
 
         def start_workers() -> None:
             for plan in plan_serving(model, settings, sharers, failed):
-                loader = BackendLoader(model, plan, settings)
+                loader = BackendLoader(model, plan, settings, draft)
                 self.workers.append(LocalWorker(loader, events, self._grammar_pool))
 
         try:

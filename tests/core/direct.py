@@ -10,7 +10,7 @@ from kvactors.engine.sequence import SequenceFactory
 from kvactors.options import Options
 from kvactors.settings import Settings
 from kvactors.tokenizer.tokenizer import Tokenizer
-from kvactors.workers.loading import BackendLoader
+from kvactors.workers.loading import BackendLoader, load_draft
 
 EOS = 2
 
@@ -33,7 +33,12 @@ class Driver:
         settings = Settings.parse({"devices": ["CPU"], "kv_budget": "8MiB"} | settings)
         # Not on the main thread, where a later Ctrl-C would crash: see docs/architecture.md.
         with ThreadPoolExecutor(1) as pool:
-            loader = BackendLoader(model, plan_devices(settings)[0], settings)
+            loader = BackendLoader(
+                model,
+                plan_devices(settings)[0],
+                settings,
+                settings.draft and load_draft(settings.draft, model),
+            )
             self.engine = pool.submit(Engine, "CPU", settings, loader.load).result()
         self.factory = SequenceFactory(Tokenizer.load(model.tokenizer), model.vocab_size, frozenset([EOS]))
         self.tokens = defaultdict(list)
