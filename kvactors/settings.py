@@ -48,8 +48,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """On a CPU, "native" for kvactors' own or "stock" for OpenVINO's."""
     weights: Literal["int8", "int4", "int4-sym", "f16", "f32"] = "int8"
     """Or "int4", "int4-sym" (for NPUs), "f16" or "f32"."""
-    kv_precision: Literal["f16", "f32"] = "f16"
-    """Or "f32"."""
+    kv_precision: Literal["int8", "f16", "f32"] = "int8"
+    """Or "f16" or "f32". OpenVINO's operations take "int8" as "f16"."""
     kv_budget: Size | None = None
     """The size of the KV on each device. By default, from what is free."""
     host_budget: Size | None = None
@@ -63,7 +63,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     draft: Annotated[Annotated[str, Meta(min_length=1)] | None, Takes("str | PathLike[str] | None")] = None
     """A small model with the same tokenizer, to draft tokens."""
     exact: bool = True
-    """False rounds activations to int8."""
+    """False lets OpenVINO's operations round activations."""
     workload_type: Literal["Default", "Efficient"] = "Default"
     """With "Efficient", an NPU is compiled to save power."""
     threads: Count | None = None

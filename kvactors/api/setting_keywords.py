@@ -15,14 +15,14 @@ class SettingKeywords(TypedDict, total=False):
     engine="auto"                 Or "paged" or "stateful".
     kernels="auto"                On a CPU, "native" for kvactors' own or "stock" for OpenVINO's.
     weights="int8"                Or "int4", "int4-sym" (for NPUs), "f16" or "f32".
-    kv_precision="f16"            Or "f32".
+    kv_precision="int8"           Or "f16" or "f32". OpenVINO's operations take "int8" as "f16".
     kv_budget=None                The size of the KV on each device. By default, from what is free.
     host_budget=None              The size of the parked KV in host memory.
     disk_budget=None              The size of the parked KV on disk.
     max_context=None              The longest log, in tokens. By default, the model's.
     speculate=True                Draft tokens, which speeds replies and never changes them.
     draft=None                    A small model with the same tokenizer, to draft tokens.
-    exact=True                    False rounds activations to int8.
+    exact=True                    False lets OpenVINO's operations round activations.
     workload_type="Default"       With "Efficient", an NPU is compiled to save power.
     threads=None                  CPU threads in all. By default, OpenVINO's choice.
     max_batch=64                  Replies in progress on one device.
@@ -46,7 +46,7 @@ class SettingKeywords(TypedDict, total=False):
     engine: Literal["auto", "paged", "stateful"]
     kernels: Literal["auto", "native", "stock"]
     weights: Literal["int8", "int4", "int4-sym", "f16", "f32"]
-    kv_precision: Literal["f16", "f32"]
+    kv_precision: Literal["int8", "f16", "f32"]
     kv_budget: int | str | None
     host_budget: int | str | None
     disk_budget: int | str | None

@@ -77,7 +77,7 @@ class DraftModel:
             return self._rates[-1] * sum(chances) * (step + spent) > MIN_GAIN * expected * cost
 
         if not limits or not pays([1.0] * len(limits)):
-            self._rates[-1] += _LEARNING_RATE / 8 * (_PRIOR[-1] - self._rates[-1])  # To be tried again.
+            self._rates[-1] += _LEARNING_RATE / 32 * (_PRIOR[-1] - self._rates[-1])  # To be tried again.
             return {}
         going = self._drafts = self._begin(limits, costs)
         while going:

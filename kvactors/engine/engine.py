@@ -23,6 +23,7 @@ from kvactors.errors import KvActorsError
 from kvactors.events import Event, KvUse, Stepped, StepRow
 from kvactors.kvcache.base import NO_KEY, CacheKey, CacheUsage, Copying, KvImage, Logits, Tokens
 from kvactors.sampling.ngram import Guess
+from kvactors.sampling.sampler import spoilt_rows
 from kvactors.settings import Settings
 
 logger = logging.getLogger("kvactors")
@@ -226,9 +227,9 @@ class Engine:
         started = time.perf_counter()
         logits = backend.run([planned.row for planned in plan])
         seconds = time.perf_counter() - started
-        if not (finite := np.isfinite(logits.max(axis=1))).all():
+        if spoilt := spoilt_rows(logits):
             owners = [planned for planned in plan for _ in range(planned.row.logits)]
-            plan[:] = [planned for planned, ok in zip(owners, finite, strict=True) if not ok]
+            plan[:] = [owners[row] for row in spoilt]
             raise Fault("an inference returned NaN or infinity")
         served = [(sequence, len(row.tokens)) for sequence, row, _ in plan]
         fed = sum(count for _, count in served)

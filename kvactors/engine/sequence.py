@@ -8,7 +8,7 @@ import numpy as np
 from kvactors.engine.jobs import FeedJob, GenerateJob, Job, Phase, ScoreJob, Update
 from kvactors.engine.stops import ReplyText
 from kvactors.errors import KvActorsError
-from kvactors.kvcache.base import Logits, SequenceCache
+from kvactors.kvcache.base import Logits, SequenceCache, copy_bytes
 from kvactors.options import Options
 from kvactors.parsers.reply_format import ReplyFormat
 from kvactors.replies import FinishReason, TokenLogprob
@@ -119,7 +119,7 @@ class Feeding(Sequence):
 
     def take(self, logits: Logits, draft: list[int]) -> int:
         at = self.wanted - self._first
-        self._logits[at : at + len(logits)] = logits
+        copy_bytes(self._logits[at : at + len(logits)], np.ascontiguousarray(logits, np.float32))
         return super().take(logits, draft)
 
     def report(self, finished: bool) -> Update:

@@ -51,4 +51,4 @@ class ReplyText:
     def _is_reasoning(self) -> bool:
         """The gap between the closing marker and the answer counts as reasoning."""
         parser = self._parser
-        return parser is not None and (parser.thinking or (parser.reasoned and not parser.answering))
+        return parser is not None and (parser.thinking or parser.before_answer)

@@ -94,7 +94,7 @@ def test_another_tokenizer_is_refused(tiny, tmp_path):
     vocab = tokenizer["model"]["vocab"]
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with pytest.raises(kv.InvalidRequest, match="another tokenizer: token .* is 'b' in one and 'a'"):
+    with pytest.raises(kv.InvalidRequest, match=r"another tokenizer: token .* is 'b' in one and 'a'"):
         kv.start(tiny, draft=other)
     with pytest.raises(kv.InvalidRequest, match="speculate=False"):
         kv.start(tiny, draft=tiny, speculate=False)

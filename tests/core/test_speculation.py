@@ -6,6 +6,7 @@ from kvactors.sampling.ngram import Drafter, pack
 from tests.hash_engine import assert_balanced
 from tests.helpers import exactly, ids
 
+PRECISE = {"devices": ["CPU"], "kv_precision": "f32"}
 SAMPLED = {
     "temperature": 0.7,
     "top_p": 0.9,
@@ -22,9 +23,17 @@ def cheap_drafts(monkeypatch):
     monkeypatch.setattr(StepCostModel, "seconds", lambda self, tokens: 1 + tokens / 100)
 
 
+@pytest.fixture
+def precise(tiny, engine):
+    """With f16 KV, the stateful engine's rounding can tip a close draw."""
+    with kv.start(tiny, engine=engine, **PRECISE) as rt:
+        yield rt
+
+
 @pytest.mark.parametrize("source", ["rewound tail", "sibling"])
-def test_a_seeded_reply_is_the_same_with_drafts_as_without(rt, tiny, engine, oracle, source):
-    with kv.start(tiny, engine=engine, speculate=False) as plain:
+def test_a_seeded_reply_is_the_same_with_drafts_as_without(precise, tiny, engine, oracle, source):
+    rt = precise
+    with kv.start(tiny, engine=engine, speculate=False, **PRECISE) as plain:
         expected = plain.spawn().generate("Hello", **SAMPLED)
     first = rt.spawn()
     chat = first.fork() if source == "sibling" else first
