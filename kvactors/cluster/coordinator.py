@@ -48,7 +48,7 @@ class RemoteWorkers:
             self.sequences = SequenceFactory(self.text.tokenizer, model.vocab_size, self.text.eos_tokens)
             speeds: Speeds = {}
             self.nodes = [
-                Node(f"W{index}", handle, greeting, events, speeds)
+                Node(f"W{index}", handle, greeting, events, speeds, settings.watchdog)
                 for index, (handle, greeting) in enumerate(zip(handles, greetings, strict=True))
             ]
             self.workers = [worker for node in self.nodes for worker in node.workers.values()]

@@ -10,7 +10,16 @@ from functools import partial
 from typing import NoReturn
 
 from kvactors._base.threads import Promise, until_done
-from kvactors.cluster.wire import Abort, Apply, Command, DeviceReport, Greeting, Report, Submit
+from kvactors.cluster.wire import (
+    REPORT_SECONDS,
+    Abort,
+    Apply,
+    Command,
+    DeviceReport,
+    Greeting,
+    Report,
+    Submit,
+)
 from kvactors.engine.jobs import Fork, Free, KvOp, Update
 from kvactors.errors import Closed, KvActorsError, ModelError
 from kvactors.events import Event, EventLog
@@ -20,7 +29,6 @@ from kvactors.workers.base import Assignment, Call, Worker
 from kvactors.workers.local import LocalWorkers
 
 MAX_UNSENT_EVENTS = 65_536
-REPORT_SECONDS = 0.25
 
 
 class Host:

@@ -12,13 +12,14 @@ from kvactors._base.threads import Promise, wait
 from kvactors.backends.cost_model import StepCostModel
 from kvactors.cluster.launch import import_ray
 from kvactors.cluster.remote import RemoteWorker
-from kvactors.cluster.wire import Command, Greeting, Report
+from kvactors.cluster.wire import REPORT_SECONDS, Command, Greeting, Report
 from kvactors.errors import KvActorsError
 from kvactors.events import DeviceChanged, EventLog
+from kvactors.workers.watchdog import Watchdog
 
 State = Literal["up", "restarting", "retired", "closed"]
 Speeds = dict[tuple[str, str, str], StepCostModel]
-"""By machine, device and engine. Workers on the same hardware share one, so that noise moves nobody."""
+"""A cost model for each machine, device and engine. Workers share it, so that noise moves no job."""
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
@@ -31,9 +32,13 @@ class WorkerInfo(msgspec.Struct, frozen=True):
 
 
 class Node:
-    """It changes only on the supervisor's loop, but any thread may read it and send commands."""
+    """A node changes only on the supervisor's loop, but any thread may read it and send commands."""
 
-    def __init__(self, name: str, handle: Any, greeting: Greeting, events: EventLog, speeds: Speeds) -> None:
+    def __init__(
+        self, name: str, handle: Any, greeting: Greeting, events: EventLog, speeds: Speeds, patience: float
+    ) -> None:
+        """An actor that sends no report for `patience` seconds counts as frozen."""
+        self._patience, self._watchdog = max(patience, 4 * REPORT_SECONDS), Watchdog()
         self._name, self._handle, self._greeting = name, handle, greeting
         self._events, self._speeds = events, speeds
         self._state: State = "up"
@@ -52,7 +57,9 @@ class Node:
             try:
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._send_commands)
+                    group.start_soon(self._watch)
                     while any(worker.alive for worker in self.workers.values()):
+                        self._watchdog.allow(self._patience)
                         self._note(pickle.loads(await self._handle.report.remote(self._greeting.session)))
                     group.cancel_scope.cancel()
                 self._lose("retired", "all its devices were retired")
@@ -73,6 +80,13 @@ class Node:
                 await self._handle.obey.remote(self._greeting.session, pickle.dumps(commands))
             else:
                 await wait(self._has_mail)
+
+    async def _watch(self) -> None:
+        """Ray itself takes over a minute to notice a process that lives but does not answer."""
+        while not self._watchdog.expired():
+            await anyio.sleep(0.1)
+        import_ray().kill(self._handle, no_restart=False)
+        raise TimeoutError(f"it did not answer for {self._patience:g} s")
 
     def _note(self, report: Report) -> None:
         for device in report.devices:

@@ -8,6 +8,9 @@ from kvactors.events import DeviceStats, Event
 from kvactors.kvcache.base import CacheUsage, Capabilities, KvImage
 from kvactors.models import Model
 
+REPORT_SECONDS = 0.25
+"""An actor reports at least this often, even in the middle of a step."""
+
 
 class Submit(NamedTuple):
     ticket: int

@@ -1,7 +1,9 @@
 """Workers are killed as an operating system would kill them."""
 
+import contextlib
 import re
 
+import psutil
 import pytest
 
 import kvactors as kv
@@ -85,3 +87,23 @@ async def test_a_worker_that_dies_idle_is_noticed_and_taken_back(start):
         await chat.rewind()
         assert (await chat.generate("Hello")).tokens == first.tokens
         assert [(device.generated_tokens, device.restarts) for device in cluster.stats().devices] == [(4, 1)]
+
+
+async def test_a_frozen_workers_reply_moves_and_the_worker_is_replaced(start, alone, tiny):
+    async with start(watchdog=5, draft=tiny) as cluster:
+        chat = await cluster.spawn(device="W0", seed=1, **LONG)
+        pending, frozen = chat.submit("Hello"), psutil.Process(cluster.workers[0].pid)
+        await until(pending.deltas)
+        frozen.suspend()
+        try:
+            reply = await pending
+            await until(lambda: cluster.workers[0].state == "up")
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                frozen.resume()
+        assert worker_of(chat) == "W1"
+        assert "did not answer for 5 s" in next(
+            e.reason for e in cluster.events() if isinstance(e, DeviceChanged)
+        )
+        async with await alone.spawn(seed=1, **LONG) as undisturbed:
+            assert reply.tokens == (await undisturbed.generate("Hello")).tokens

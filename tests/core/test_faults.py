@@ -8,7 +8,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.backends import inference
-from kvactors.backends.runner import Fault
+from kvactors.backends.runner import Backend, Fault
 from kvactors.workers import worker
 from tests.hash_engine import assert_balanced
 from tests.helpers import exactly, ids, until
@@ -51,17 +51,18 @@ def test_1000_faults_change_no_seeded_reply(tiny, hashed, caplog):
 
 
 @pytest.mark.parametrize("kind", ["throw", "nan"])
-def test_on_real_openvino_a_stream_carries_on_after_a_fault(rt, oracle, monkeypatch, kind):
-    calls, infer = iter(range(1, 10**6)), inference.infer
+def test_on_a_real_backend_a_stream_carries_on_after_a_fault(rt, oracle, monkeypatch, kind):
+    calls, run = iter(range(1, 10**6)), Backend.run
 
-    def unreliable(request, watchdog):
-        infer(request, watchdog)
+    def unreliable(backend, rows):
+        logits = run(backend, rows)
         if next(calls) in (5, 20):
-            request.get_output_tensor(0).data[...] = np.nan
+            logits[-1, -1] = np.nan
             if kind == "throw":
                 raise RuntimeError("device lost")
+        return logits
 
-    monkeypatch.setattr(inference, "infer", unreliable)
+    monkeypatch.setattr(Backend, "run", unreliable)
     chat = rt.spawn()
     with chat.stream(tokens=ids(50), logprobs=5, temperature=1, **exactly(40)) as turn:
         assert sum(len(delta.tokens) for delta in turn) == 40
@@ -86,7 +87,7 @@ def test_an_inference_that_cannot_be_cancelled_retires_its_device(tiny, oracle, 
         def wait_for(self, milliseconds):
             return False
 
-    with kv.start(tiny, devices=["CPU", "CPU"]) as rt:
+    with kv.start(tiny, devices=["CPU", "CPU"], kernels="stock") as rt:
         deaf, infer = iter([Deaf()]), inference.infer
         monkeypatch.setattr(inference, "infer", lambda request, limit: infer(next(deaf, request), limit))
         oracle.check(chat := rt.spawn(device="CPU"), "Hello")

@@ -1,4 +1,4 @@
-"""Models with recurrent state, which go back to a saved state where others cut their KV."""
+"""Models with recurrent state on real backends. They go back to a saved state where others cut KV."""
 
 import contextlib
 import dataclasses
@@ -9,15 +9,23 @@ import random
 import pytest
 
 import kvactors as kv
+from kvactors.backends.cost_model import StepCostModel
 from kvactors.backends.state import StateLayout
 from kvactors.backends.stateful_cache import REQUEST_BYTES
 from kvactors.events import KvUse
 from kvactors.kvcache.saved_states import INTERVAL
 from kvactors.models import load_model
+from tests.hash_engine import assert_balanced
 from tests.helpers import LONG, NPU, Oracle, computed, exactly, ids
 from tests.tiny_hybrids import HYBRIDS, write_hybrid
 
-PRECISE = {"devices": ["CPU"], "kv_precision": "f32", "kv_budget": "64MiB", "threads": 1}
+PRECISE = {
+    "devices": ["CPU"],
+    "engine": "stateful",
+    "kv_precision": "f32",
+    "kv_budget": "64MiB",
+    "threads": 1,
+}
 
 
 @pytest.fixture(scope="module")
@@ -258,10 +266,32 @@ def test_by_default_it_starts_quietly_on_the_kernels(models, name, weights, capl
         chat = talk(rt, 2)
         chat.rewind()
         Oracle(rt).check(chat, "Instead")
-        assert (chat.engine, rt.stats().devices[0].kernels, caplog.text) == ("stateful", "stock", "")
+        assert (chat.engine, rt.stats().devices[0].kernels, caplog.text) == ("paged", "native", "")
 
 
 @pytest.mark.parametrize("asked", [{"engine": "paged"}, {"devices": [NPU]}], ids=["paged", "npu"])
 def test_engines_that_hold_only_keys_and_values_refuse_it(models, asked):
     with pytest.raises(kv.ModelError, match=r"cannot run .*: it has recurrent layers"):
         kv.start(models["lfm2"], **asked)
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_on_the_paged_engine_every_path_gives_a_fresh_conversations_bits(models, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(StepCostModel, "seconds", lambda self, tokens: 1 + tokens / 100)
+    options, salts = {"logprobs": 3, **exactly(40)}, map(str, range(99))
+    with kv.start(models[name].tokenizer, devices=["CPU"], threads=1, prefill_chunk=13) as rt:
+        chat = talk(rt)
+        chat.generate("Again", **options)
+        chat.rewind()
+        chat.save(tmp_path / "chat.kva")
+        parked, cut = talk(rt, 2), chat.fork(to=len(chat.tokens) - 9)
+        parked.park()
+        chats = [chat, chat.fork(), parked, cut, rt.load(tmp_path / "chat.kva")]
+        replies = [pending.result() for pending in [each.submit("Again", **options) for each in chats]]
+        for each, reply in zip(chats, replies, strict=True):
+            prompt = each.tokens[: reply.usage.prompt_tokens]
+            fresh = rt.spawn(cache_salt=next(salts)).generate(tokens=prompt, **options)
+            assert (reply.tokens, reply.logprobs) == (fresh.tokens, fresh.logprobs)
+            assert reply.usage.cached_tokens > len(prompt) - 50
+        assert replies[0].usage.accepted_tokens > 20
+        assert_balanced(rt)

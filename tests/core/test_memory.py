@@ -7,11 +7,11 @@ from kvactors.kvcache.offload import SpillFile
 from tests.hash_engine import assert_balanced
 from tests.helpers import computed, exactly, ids, until
 
-TOKEN_BYTES = 512
+TOKEN_BYTES = {"paged": 304, "stateful": 512}
 
 
 def room_for(engine, conversations, tokens):
-    return conversations * (tokens * TOKEN_BYTES + 330_000 * (engine == "stateful"))
+    return conversations * (tokens * TOKEN_BYTES[engine] + 330_000 * (engine == "stateful"))
 
 
 @pytest.fixture
@@ -81,7 +81,7 @@ def test_prefixes_that_a_hash_would_confuse_get_their_own_kv(paged, oracle):
 
 
 def test_unheld_blocks_go_least_recently_used_first(tiny):
-    with kv.start(tiny, engine="paged", kv_budget=6 * 32 * TOKEN_BYTES) as rt:
+    with kv.start(tiny, engine="paged", kv_budget=room_for("paged", 6, 32)) as rt:
 
         def cached(seed):
             with rt.spawn() as chat:

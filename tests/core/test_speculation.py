@@ -6,7 +6,7 @@ from kvactors.sampling.ngram import Drafter, pack
 from tests.hash_engine import assert_balanced
 from tests.helpers import exactly, ids
 
-PRECISE = {"devices": ["CPU"], "kv_precision": "f32"}
+PRECISE = {"paged": {}, "stateful": {"kv_precision": "f32"}}
 SAMPLED = {
     "temperature": 0.7,
     "top_p": 0.9,
@@ -26,14 +26,14 @@ def cheap_drafts(monkeypatch):
 @pytest.fixture
 def precise(tiny, engine):
     """With f16 KV, the stateful engine's rounding can tip a close draw."""
-    with kv.start(tiny, engine=engine, **PRECISE) as rt:
+    with kv.start(tiny, engine=engine, **PRECISE[engine]) as rt:
         yield rt
 
 
 @pytest.mark.parametrize("source", ["rewound tail", "sibling"])
 def test_a_seeded_reply_is_the_same_with_drafts_as_without(precise, tiny, engine, oracle, source):
     rt = precise
-    with kv.start(tiny, engine=engine, speculate=False, **PRECISE) as plain:
+    with kv.start(tiny, engine=engine, speculate=False, **PRECISE[engine]) as plain:
         expected = plain.spawn().generate("Hello", **SAMPLED)
     first = rt.spawn()
     chat = first.fork() if source == "sibling" else first
