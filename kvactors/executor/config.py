@@ -26,7 +26,7 @@ class ExecutorConfig(Settings, frozen=True, kw_only=True):
 
 
 def validated(config: ExecutorConfig | None) -> ExecutorConfig:
-    """A checked copy that traces what its statistics and events need."""
+    """Returns a checked copy of `config` that traces what its statistics and events need."""
     if not isinstance(config, ExecutorConfig | None):
         raise InvalidRequest(f"config must be a kvactors.ExecutorConfig, not a {type(config).__name__}.")
     given = cast(ExecutorConfig, ExecutorConfig.parse(asdict(config or ExecutorConfig())))

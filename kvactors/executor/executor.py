@@ -11,18 +11,16 @@ from typing import Any, Self, overload
 
 import numpy as np
 import openvino as ov
-from msgspec.structs import replace
 
-from kvactors._base.threads import run_blocking
 from kvactors._base.validation import checked
-from kvactors.actors.supervisor import Supervisor
-from kvactors.api.blocking import BlockingConversation, BlockingRuntime
+from kvactors.api import model_buffers, model_sources
+from kvactors.api.blocking import BlockingConversation, start
 from kvactors.api.conversation import ConversationBase
+from kvactors.api.model_buffers import Buffer
+from kvactors.api.request_checks import RequestChecks
 from kvactors.api.stream import Pending
 from kvactors.errors import Closed, InvalidRequest, KvActorsError, Overloaded
 from kvactors.events import BlockChanged, Event, Stepped
-from kvactors.executor import buffers, sources
-from kvactors.executor.buffers import Buffer
 from kvactors.executor.config import ExecutorConfig, validated
 from kvactors.executor.kv_events import KVCacheEventManager
 from kvactors.executor.prepared_request import PreparedRequest, prepare
@@ -34,10 +32,9 @@ from kvactors.executor.stats import (
     Recorder,
     RequestStatsPerIteration,
 )
-from kvactors.executor.waiting import Timeout, deadline_of
-from kvactors.messages import Close
-from kvactors.models import Model
+from kvactors.executor.timeouts import Timeout, deadline_of
 from kvactors.replies import Reply
+from kvactors.settings import Settings
 
 
 class Executor:
@@ -45,17 +42,17 @@ class Executor:
 
     def __init__(
         self,
-        model: sources.Source | Model,
+        model: model_sources.Source | model_sources.Model,
         config: ExecutorConfig | None = None,
         *,
-        encoder: sources.Source | None = None,
+        encoder: model_sources.Source | None = None,
     ) -> None:
         """`model` and `encoder` are each a hub id, a folder, an IR's .xml file or an openvino.Model.
 
         `model` may also be an ONNX decoder.
         """
         self._config = config = validated(config)
-        loaded = sources.load(model, encoder, config)
+        loaded = model_sources.load(model, encoder, config)
         self._responses, self._recorder = ResponseQueue(config.max_untaken_responses), Recorder(config)
         size = config.event_buffer_max_size
         self._kv_events = KVCacheEventManager(size, loaded.max_context) if size else None
@@ -65,9 +62,9 @@ class Executor:
         self._accepting = True
         # The listener does not refer to the executor, or the runtime's threads would keep both alive.
         listener = partial(_on_event, self._recorder, self._kv_events, config.on_event)
-        self._supervisor = Supervisor.local(loaded, replace(config, on_event=listener))
-        self.runtime = BlockingRuntime(self._supervisor)
-        """For the conversations that requests name: spawn, rewind, fork, save or close them here."""
+        settings = {name: getattr(config, name) for name in Settings.__struct_fields__}
+        self.runtime = start(loaded, **settings | {"on_event": listener})
+        """Holds the conversations that requests name: spawn, rewind, fork, save or close them here."""
         if self._kv_events is not None:
             self._kv_events.start()
         if size and not any(device.engine == "paged" for device in self.runtime.stats().devices):
@@ -88,23 +85,24 @@ class Executor:
         weight_overrides: Mapping[str, Any] | None = None,
         encoder: tuple[Buffer | str, Buffer] | ov.Model | None = None,
     ) -> Self:
-        """From the contents of an IR's two files and of config.json. `encoder` is its own two.
+        """Makes an executor from the contents of an IR's two files and of config.json.
 
+        `encoder` holds the contents of the encoder's two files.
         `weight_overrides` maps the names of constants in the IR to arrays of the same shape.
         """
-        settings, facts = validated(config), buffers.read_config(config_json)
-        decoder = buffers.read_graph(xml, weights, "model")
-        encoder_graph = buffers.read_encoder(encoder)
+        settings, facts = validated(config), model_buffers.read_config(config_json)
+        decoder = model_buffers.read_graph(xml, weights, "model")
+        encoder_graph = model_buffers.read_encoder(encoder)
         if weight_overrides is not None:
-            buffers.override_weights(decoder, encoder_graph, weight_overrides)
-        return cls(sources.load(decoder, encoder_graph, settings, facts), config)
+            model_buffers.override_weights(decoder, encoder_graph, weight_overrides)
+        return cls(model_sources.load(decoder, encoder_graph, settings, facts), config)
 
     def enqueue_request(self, request: Request) -> int:
         """Returns the request's id at once."""
         return self.enqueue_requests([request])[0]
 
     def enqueue_requests(self, requests: Sequence[Request]) -> list[int]:
-        """All or none: if one is wrong, or they do not all fit the queue, it raises and none is enqueued."""
+        """Enqueues all of `requests`, or raises and enqueues none if one is wrong or they do not fit."""
         with self._admission:
             if not self.can_enqueue_requests():
                 raise _shut_down()
@@ -117,7 +115,7 @@ class Executor:
             targets = self._spawn_missing(batch, names, chats)
             # An idle device would otherwise make a static batch of the first request alone.
             batched = self._config.capacity_policy == "static_batch" and len(batch) > 1
-            with self._supervisor.together() if batched else nullcontext():
+            with self.runtime.together() if batched else nullcontext():
                 return [
                     self._submit(prepared, chat, kept=name is not None)
                     for prepared, chat, name in zip(batch, targets, names, strict=True)
@@ -170,7 +168,7 @@ class Executor:
         return self._responses.count(None if id is None else checked(id, int, "id"))
 
     def cancel_request(self, id: int) -> None:
-        """Its final result has the reason "cancelled". A request that is not under way is left as it is."""
+        """Ends a request with the reason "cancelled". One that is not under way is left as it is."""
         self._check_open()
         if (pending := self._pending.get(checked(id, int, "id"))) is not None:
             pending.cancel()
@@ -184,22 +182,22 @@ class Executor:
         return True
 
     def get_latest_iteration_stats(self) -> list[IterationStats]:
-        """One for each inference since the last call, up to `iter_stats_max_iterations` of the latest."""
+        """Statistics for each inference since the last call, up to `iter_stats_max_iterations`."""
         self._check_open()
         return self._recorder.drain(self._recorder.iterations)
 
     def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
-        """The same for each request's progress, up to `request_stats_max_iterations`."""
+        """The requests' progress at each inference since the last call, up to the configured number."""
         self._check_open()
         return self._recorder.drain(self._recorder.requests)
 
     def get_latest_debug_tensors(self) -> list[DebugTensorsPerIteration]:
-        """The same for the tensors in `debug_tensor_names`, up to `debug_tensors_max_iterations`."""
+        """The `debug_tensor_names` of each inference since the last call, up to the configured number."""
         self._check_open()
         return self._recorder.drain(self._recorder.tensors)
 
     def get_kv_cache_event_manager(self) -> KVCacheEventManager | None:
-        """None unless `event_buffer_max_size` is set."""
+        """The source of KV cache events, or None unless `event_buffer_max_size` is set."""
         self._check_open()
         return self._kv_events
 
@@ -241,25 +239,22 @@ class Executor:
         return conversation.name
 
     def _conversation(self, name: str) -> BlockingConversation | None:
-        ctx = self._supervisor.ctx
-        if (actor := ctx.registry.get(name)) is None and ctx.persistence and name in ctx.persistence.database:
-            return self.runtime.open(name)
-        return None if actor is None else BlockingConversation.of(actor)
+        rt = self.runtime
+        return rt.open(name) if RequestChecks(rt).is_stored(name) else rt.get(name)
 
     def _prepare(
         self, requests: Sequence[Request], names: list[str | None], chats: dict[str, BlockingConversation]
     ) -> list[PreparedRequest]:
-        ctx, batch = self._supervisor.ctx, []
-        known = {name: chat.options for name, chat in chats.items()}
+        batch, known = [], {name: chat.options for name, chat in chats.items()}
         for index, (request, name) in enumerate(zip(requests, names, strict=True)):
             try:
-                batch.append(prepare(request, ctx, None if name is None else known.get(name)))
+                batch.append(prepare(request, self.runtime, None if name is None else known.get(name)))
             except InvalidRequest as error:
                 if len(requests) > 1:
                     error.add_note(f"It concerns requests[{index}]. None of the requests was enqueued.")
                 raise
             if name is not None:
-                known.setdefault(name, ctx.processor.defaults.merge(batch[-1].defaults))
+                known.setdefault(name, self.runtime.options(**batch[-1].defaults))
         return batch
 
     def _check_room(self, names: list[str | None], chats: dict[str, BlockingConversation]) -> None:
@@ -285,17 +280,14 @@ class Executor:
     def _spawn_missing(
         self, batch: list[PreparedRequest], names: list[str | None], chats: dict[str, BlockingConversation]
     ) -> list[BlockingConversation]:
-        """A conversation for each request. If one cannot be spawned, none is left behind."""
-        # Random, so that no request can name a conversation that is about to be thrown away.
+        """Returns a conversation for each request. If one cannot be spawned, none is left behind."""
+        # The names are random, so that no request can name a temporary conversation.
         chosen = [f"request-{secrets.token_hex(8)}" if name is None else name for name in names]
         spawned: dict[str, BlockingConversation] = {}
         try:
             for prepared, name, given in zip(batch, chosen, names, strict=True):
-                if given is None:
-                    temporary = run_blocking(self.runtime.aio._temporary([], name, prepared.defaults))
-                    spawned[name] = BlockingConversation.of(temporary._actor)
-                elif name not in chats and name not in spawned:
-                    spawned[name] = self.runtime.spawn(name=name, **prepared.defaults)
+                if name not in chats and name not in spawned:
+                    spawned[name] = self.runtime.spawn(name=name, temporary=not given, **prepared.defaults)
         except BaseException:
             for chat in spawned.values():
                 chat.delete()
@@ -304,13 +296,15 @@ class Executor:
 
     def _submit(self, prepared: PreparedRequest, chat: BlockingConversation, *, kept: bool) -> int:
         request_id, responses, pending = self._responses.last_id + 1, self._responses, None
-        finish = partial(self._finish, request_id, None if kept else chat)
+        finish = partial(self._finish, request_id)
         try:
             responses.open(request_id)
             self._recorder.follow(request_id, chat)
             pending = self._pending[request_id] = chat.submit(tokens=prepared.tokens, **prepared.options)
             # Not left to the done callback, which may run after the conversation's next request has begun.
-            pending._envelope.outcome.listen(partial(self._recorder.forget, request_id))
+            pending.outcome.listen(partial(self._recorder.forget, request_id))
+            if not kept:
+                pending.then_close()
             if prepared.streaming:
                 pending.add_delta_callback(lambda delta: responses.post(prepared.partial(request_id, delta)))
             pending.add_done_callback(lambda done: finish(prepared.final(request_id, done)))
@@ -323,11 +317,9 @@ class Executor:
                 raise
         return request_id
 
-    def _finish(self, request_id: int, spent: BlockingConversation | None, last: Response) -> None:
+    def _finish(self, request_id: int, last: Response) -> None:
         self._pending.pop(request_id, None)
         self._recorder.forget(request_id)
-        if spent is not None:
-            spent.tell(Close())  # Its blocks stay in the prefix cache.
         self._responses.post(last)
 
 

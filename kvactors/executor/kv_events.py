@@ -2,18 +2,20 @@
 
 import itertools
 import threading
+import time
 from collections import OrderedDict
 from typing import get_args
 
 import msgspec
 from msgspec.structs import replace
 
+from kvactors._base.threads import News
 from kvactors.errors import Closed
 from kvactors.events import BlockChanged, Tier
-from kvactors.executor.waiting import Timeout, Waiters, deadline_of
+from kvactors.executor.timeouts import Timeout, deadline_of
 
 LEVELS: tuple[Tier, ...] = get_args(Tier)
-"""A cache level is an index into this: device, host, disk."""
+"""The tiers, in the order of their cache levels: device, host, disk."""
 
 
 class KVCacheCreatedData(msgspec.Struct, frozen=True, tag="created"):
@@ -64,15 +66,15 @@ class KVCacheEvent(msgspec.Struct, frozen=True):
 
 
 class KVCacheEventManager:
-    """From `Executor.get_kv_cache_event_manager`. Any thread may use it."""
+    """The events that `Executor.get_kv_cache_event_manager` gives access to. Any thread may use it."""
 
     def __init__(self, size: int, window_size: int) -> None:
         self._size, self._window_size = size, window_size
-        self._lock, self._waiters = threading.Lock(), Waiters()
+        self._lock, self._news = threading.Lock(), News()
         self._unread: OrderedDict[int, KVCacheEvent] = OrderedDict()
         self._ids = itertools.count()
         self._blocks: dict[str, dict[int, tuple[int, int]]] = {}
-        """By device and block: its level, and the id of its latest event."""
+        """Each block's level and the id of its latest event, by device and block."""
         self._started = self._closed = False
 
     def get_latest_events(
@@ -81,19 +83,20 @@ class KVCacheEventManager:
         """The events since the last call. If there are none, it waits for one, the timeout or shutdown."""
         if self._closed and not self._unread:
             raise Closed("The executor is shut down, and all its events have been read.")
-        self._waiters.wait(None, lambda: self._unread or self._closed, deadline_of(timeout, timeout_ms))
+        seconds = deadline_of(timeout, timeout_ms) - time.monotonic()
+        self._news.block(lambda: self._unread or self._closed, seconds)
         with self._lock:
             events = list(self._unread.values())
             self._unread.clear()
         return events
 
     def start(self) -> None:
-        """Blocks that come before this are those of the warm-up, which removes them all again."""
+        """Starts recording blocks. Earlier ones are the warm-up's, which removes them all again."""
         self._started = True
 
     def close(self) -> None:
         self._closed = True
-        self._waiters.wake(None)
+        self._news.announce()
 
     def record(self, change: BlockChanged) -> None:
         with self._lock:
@@ -128,5 +131,5 @@ class KVCacheEventManager:
         self._unread[event_id] = KVCacheEvent(event_id, data, self._window_size, change.device)
         if len(self._unread) > self._size:
             self._unread.popitem(last=False)
-        self._waiters.wake(None)
+        self._news.announce()
         return event_id

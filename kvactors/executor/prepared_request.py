@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kvactors._base.threads import run_blocking
 from kvactors._base.validation import checked
-from kvactors.actors.context import RuntimeContext
+from kvactors.api.request_checks import RequestChecks
+from kvactors.api.runtime import RuntimeBase
 from kvactors.api.stream import Pending
 from kvactors.errors import ContextOverflow, InvalidRequest
 from kvactors.executor.requests import Request, Response, Result
@@ -26,7 +26,7 @@ class PreparedRequest:
 
     @property
     def defaults(self) -> dict[str, Any]:
-        """What a conversation that starts with this request keeps for later ones."""
+        """The options that a conversation which starts with this request keeps for later ones."""
         return {name: value for name, value in self.options.items() if name == "encoder_tokens"}
 
     def partial(self, request_id: int, delta: Delta) -> Response:
@@ -51,22 +51,22 @@ class PreparedRequest:
         return text if self.has_text else None
 
 
-def prepare(request: Request, ctx: RuntimeContext, earlier: Options | None) -> PreparedRequest:
-    """Raises for all that is known to be wrong before the request's turn comes.
+def prepare(request: Request, rt: RuntimeBase, earlier: Options | None) -> PreparedRequest:
+    """Raises for all that is known to be wrong before the request starts.
 
     `earlier` are the options of the conversation that it continues, if it continues one.
     """
-    processor, limit = ctx.processor, ctx.router.context
+    checks, limit = RequestChecks(rt), rt.max_context
     tokens = checked(request.input_token_ids, list[int], "input_token_ids")
     if not tokens and earlier is None:
         raise InvalidRequest("input_token_ids is empty, and there is no conversation to continue.")
-    processor.check_tokens(tokens, "input_token_ids")
+    checks.tokens(tokens, "input_token_ids")
     changes = request.options | {"max_tokens": request.max_tokens}
 
     if request.encoder_input_token_ids is not None:
         changes["encoder_tokens"] = request.encoder_input_token_ids
-    elif processor.model.encoder and earlier is None and "encoder_tokens" not in changes:
-        if (start := processor.model.encoder.decoder_start) is None:
+    elif checks.encoder and earlier is None and "encoder_tokens" not in changes:
+        if (start := checks.encoder.decoder_start) is None:
             raise InvalidRequest(
                 "The model has no config that names its decoder_start_token_id. Give that id as "
                 "input_token_ids, and the encoder's input as encoder_input_token_ids."
@@ -75,22 +75,22 @@ def prepare(request: Request, ctx: RuntimeContext, earlier: Options | None) -> P
     if len(tokens) >= limit:
         raise ContextOverflow(0, len(tokens) + 1, limit, "Send less, or raise max_context or kv_budget.")
 
-    options = processor.merge(earlier or processor.defaults, changes)
+    options = checks.merged(earlier or rt.defaults, changes)
     stops = [] if request.stop_words is None else checked(request.stop_words, list[list[int]], "stop_words")
     end_id = None if request.end_id is None else checked(request.end_id, int, "end_id")
     ending: dict[str, Any] = {} if end_id is None else {"ignore_eos": True}
     if end_id is not None and end_id != NO_END:
-        processor.check_tokens([end_id], "end_id")
+        checks.tokens([end_id], "end_id")
         stops.append([end_id])
     if stops:
         ending["stop_tokens"] = options.stop_tokens + stops
-    options = processor.merge(options, ending)
-    run_blocking(processor.check_grammar(options))
+    options = checks.merged(options, ending)
+    checks.grammar(options)
     return PreparedRequest(
         tokens=tokens,
         options={name: getattr(options, name) for name in changes | ending},
         streaming=checked(request.streaming, bool, "streaming"),
         end_id=end_id,
         client_id=None if request.client_id is None else checked(request.client_id, int, "client_id"),
-        has_text=processor.model.tokenizer is not None,
+        has_text=checks.has_tokenizer,
     )

@@ -45,7 +45,7 @@ class Result(msgspec.Struct, frozen=True):
     """The tokens that no earlier result of the request held. Never the input."""
     is_final: bool
     finish_reason: FinishReason | None = None
-    """On the final result, like `usage`."""
+    """Only the final result has a reason, and `usage`."""
     text: str | None = None
     """What `output_token_ids` add to the text. None without a tokenizer."""
     logprobs: list[TokenLogprob] | None = None

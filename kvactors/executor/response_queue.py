@@ -1,6 +1,5 @@
 """Responses on their way from the runtime's threads to whoever awaits them. Each is handed out once."""
 
-import math
 import threading
 import time
 from collections.abc import Sequence
@@ -8,22 +7,20 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from kvactors._base.threads import News
 from kvactors.executor.requests import Response
-from kvactors.executor.waiting import Waiters
-
-_ANY, _DRAINED = "any", "drained"
 
 
 class ResponseQueue:
-    """It forgets a request when its last response is taken.
+    """The untaken responses of each request. A request is forgotten when its last response is taken.
 
     Once it holds `capacity` responses, a stream's next tokens join its last untaken response.
     """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._lock, self._waiters = threading.Lock(), Waiters()
-        self._unfinished: set[int] = set()
+        self._lock, self._any, self._drained = threading.Lock(), News(), News()
+        self._unfinished: dict[int, News] = {}
         self._ready: dict[int, list[Response]] = {}
         self.last_id = self.untaken = 0
         self.closed = False
@@ -34,13 +31,13 @@ class ResponseQueue:
 
     def open(self, request_id: int) -> None:
         self.last_id = request_id
-        self._unfinished.add(request_id)
+        self._unfinished[request_id] = News()
 
     def post(self, response: Response) -> None:
-        """Anything after a request's final response is dropped."""
+        """Adds a response, unless its request has had its final one."""
         request_id, final = response.request_id, response.result is None or response.result.is_final
         with self._lock:
-            if request_id not in self._unfinished:
+            if (news := self._unfinished.get(request_id)) is None:
                 return
             ready = self._ready.setdefault(request_id, [])
             if ready and not final and self.untaken >= self._capacity:
@@ -49,11 +46,11 @@ class ResponseQueue:
                 ready.append(response)
                 self.untaken += 1
             if final:
-                self._unfinished.remove(request_id)
-        self._waiters.wake(request_id)
-        self._waiters.wake(_ANY, everyone=False)
+                del self._unfinished[request_id]
+        news.announce()
+        self._any.announce(everyone=False)
         if not self._unfinished:
-            self._waiters.wake(_DRAINED)
+            self._drained.announce()
 
     def count(self, request_id: int | None) -> int:
         return self.untaken if request_id is None else len(self._ready.get(request_id, ()))
@@ -69,10 +66,10 @@ class ResponseQueue:
             return bool(taken) or self.closed
 
         try:
-            self._waiters.wait(_ANY, take, deadline)
+            self._any.block(take, deadline - time.monotonic())
         finally:
             if self._ready:  # This thread may have been the one that was woken for them.
-                self._waiters.wake(_ANY, everyone=False)
+                self._any.announce(everyone=False)
         return taken
 
     def take(self, ids: Sequence[int], deadline: float) -> list[list[Response]]:
@@ -80,7 +77,8 @@ class ResponseQueue:
         missing = ids
         while True:
             for request_id in missing:
-                self._waiters.wait(request_id, partial(self._answered, request_id), deadline)
+                if news := self._unfinished.get(request_id):
+                    news.block(partial(self._answered, request_id), deadline - time.monotonic())
             with self._lock:
                 missing = [request_id for request_id in ids if not self._answered(request_id)]
                 if not missing or time.monotonic() >= deadline:
@@ -88,9 +86,9 @@ class ResponseQueue:
 
     def close(self) -> None:
         """Waits for every request to finish. Those who are waiting still get what they wait for."""
-        self._waiters.wait(_DRAINED, lambda: not self._unfinished, math.inf)
+        self._drained.block(lambda: not self._unfinished)
         self.closed = True
-        self._waiters.wake(_ANY)
+        self._any.announce()
 
     def _answered(self, request_id: int) -> bool:
         return request_id in self._ready or request_id not in self._unfinished

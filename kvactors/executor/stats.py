@@ -47,9 +47,9 @@ class RequestStats(msgspec.Struct, frozen=True):
     num_cached_tokens: int = 0
     """Prompt tokens that needed no computing, once the prompt is done."""
     scheduled: bool = False
-    """Whether it took part in this iteration."""
+    """Whether the request took part in this iteration."""
     paused: bool = False
-    """Whether it had started, and gave up its place to other requests."""
+    """Whether the request had started, and gave up its place to other requests."""
 
 
 class RequestStatsPerIteration(_PerIteration, frozen=True):
@@ -69,7 +69,7 @@ class DebugTensorsPerIteration(_PerIteration, frozen=True, kw_only=True):
 
 
 class Recorder:
-    """`record` runs on the devices' threads. Each queue drops its oldest entry when it is full."""
+    """Turns the devices' steps into statistics, on their threads. A full queue drops its oldest entry."""
 
     def __init__(self, config: ExecutorConfig) -> None:
         self._config = config
@@ -162,7 +162,7 @@ def _progress(request_id: int, row: StepRow) -> RequestStats:
 
 
 def _unscheduled(last: RequestStats, state: ActorState) -> RequestStats:
-    """A request can hold a place and still miss a step: the stateful engine's take turns."""
+    """A request can hold a place and still miss a step: the stateful engine runs one at a time."""
     if last.stage == "queued":
         return replace(last, stage="context_in_progress") if state == "prefill" else last
     return replace(last, scheduled=False, paused=state == "queued")

@@ -1,6 +1,6 @@
 """ONNX Runtime's Python API, for apps that run their own decode loop: `import kvactors.ort as ort`."""
 
-from kvactors.models.model import NodeArg
+from kvactors.api.onnx_facts import NodeArg
 from kvactors.ort.options import (
     ExecutionMode,
     ExecutionOrder,

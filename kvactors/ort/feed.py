@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvactors._base.validation import refuse_unknown
+from kvactors.api.onnx_facts import PAST, TOKEN_INPUTS
 from kvactors.errors import InvalidRequest
-from kvactors.models.onnx.interface import PAST, TOKEN_INPUTS
 from kvactors.ort.stand_ins import tokens_in
 
 
 class Feed:
-    """The runtime needs neither mask nor positions. They tell how many tokens the loop counts before."""
+    """One run's inputs. The mask and positions serve only to tell how many tokens came before."""
 
     def __init__(self, given: Any) -> None:
         if not isinstance(given, Mapping) or "input_ids" not in given:
@@ -39,11 +39,11 @@ class Feed:
 
     @property
     def counts(self) -> bool:
-        """Whether it says how many tokens come before it."""
+        """Whether the feed says how many tokens come before it."""
         return self._mask is not None or self._positions is not None
 
     def mismatch(self, past: int) -> str | None:
-        """What is wrong, if it is to follow that many tokens."""
+        """Says why the feed cannot follow `past` tokens, or returns None if it can."""
         new = len(self.tokens)
         state = f"The KV cache holds {past} tokens and input_ids adds {new}"
         if self._mask is not None and len(self._mask) != past + new:

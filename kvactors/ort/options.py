@@ -1,4 +1,4 @@
-"""ONNX Runtime's session and run options. Its own objects are read as these are, by their attributes."""
+"""ONNX Runtime's session and run options. Its own objects can stand in for these classes."""
 
 import logging
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any
 
 from kvactors._base.validation import checked
 from kvactors.errors import InvalidRequest, KvActorsError
+from kvactors.ort import probe
 
 logger = logging.getLogger("kvactors")
 _SEVERITIES = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
@@ -116,3 +117,5 @@ def check_run_options(options: Any) -> None:
         raise InvalidRequest(f"run_options must be a RunOptions or None, not {options!r:.80}.")
     if options.terminate:
         raise Terminated("The run did not start, because its options' terminate flag is set.")
+    if hasattr(options, "add_active_adapter"):
+        probe.refuse_adapters(options)

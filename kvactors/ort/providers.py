@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvactors._base.validation import checked, checked_path, refuse_unknown
-from kvactors.backends.devices import KINDS, present_devices
+from kvactors.api.machine import KINDS, present_devices
+from kvactors.api.onnx_facts import read_json
 from kvactors.errors import InvalidRequest
-from kvactors.models.files import read_json
 from kvactors.settings import Device
 
 logger = logging.getLogger("kvactors")
@@ -24,7 +24,7 @@ _TUNING = (
     "enable_qdq_optimizer",
     "disable_dynamic_shapes",
 )
-"""These change no result, and mean nothing here."""
+"""Provider options that change no result, and mean nothing here."""
 _UNSUPPORTED = ("device_luid", "context", "reshape_input", "layout")
 _KV_PRECISIONS = {"FP32": "f32", "ACCURACY": "f32", "FP16": "f16"}
 _DEVICE = re.compile(r"(CPU|[GN]PU(?:\.[0-9]+)?)(?:_(FP16|FP32))?")
@@ -50,7 +50,7 @@ class Providers:
             else:
                 logger.warning("Skipping %.80r. The providers are %s and %s.", name, OPENVINO, CPU)
         self.settings: dict[str, Any] = {}
-        """Those of `kvactors.start`."""
+        """The settings of `kvactors.start` that the providers stand for."""
         self.causal = False
         """Whether `enable_causallm` is on."""
         if providers:
@@ -112,12 +112,12 @@ def _paired(providers: Any, provider_options: Any) -> list[tuple[str, Mapping[An
 
 
 def _text(value: object) -> str:
-    """ONNX Runtime turns every value into a string."""
+    """Spells an option's value as a string, as ONNX Runtime does."""
     return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
 
 def _devices(device_type: str) -> tuple[list[str], str | None]:
-    """Their names, and the precision that an older spelling such as GPU_FP16 includes."""
+    """Returns the devices' names, and the precision that an older spelling such as GPU_FP16 includes."""
     mode, _, listed = device_type.replace(" ", "").rpartition(":")
     if (mode, listed) == ("", "AUTO"):
         return list(present_devices()), None

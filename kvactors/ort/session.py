@@ -3,26 +3,23 @@
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Literal, Self
 
 from numpy.typing import NDArray
 
 from kvactors._base.threads import run_blocking
 from kvactors._base.validation import refuse_unknown
+from kvactors.api import onnx_facts
 from kvactors.api.blocking import BlockingRuntime, start
+from kvactors.api.onnx_facts import PAST, TOKEN_INPUTS, NodeArg, common_prefix
 from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
-from kvactors.kvcache.base import common_prefix
-from kvactors.models import Model, onnx
-from kvactors.models.model import NodeArg, Signature
-from kvactors.models.onnx.interface import PAST, TOKEN_INPUTS
+from kvactors.ort import probe
 from kvactors.ort.feed import Feed
 from kvactors.ort.options import SessionOptions, check_run_options, session_settings
 from kvactors.ort.providers import Providers
 from kvactors.ort.stand_ins import stand_ins
 from kvactors.settings import Device, Settings
-from kvactors.workers.local import model_for
 
 Positions = Literal["all", "last"]
 
@@ -57,12 +54,14 @@ class InferenceSession:
             _check_shared(model.aio, implied | settings)
         runtime: Runtime = (model if shared else _start(model, _merged(implied, settings))).aio
         try:
-            self._chat = run_blocking(runtime._temporary([], None, {}))
+            if hasattr(self._options, "add_initializer"):
+                probe.refuse_initializers(self._options, onnx_facts.weight_names(runtime))
+            self._chat = run_blocking(runtime.spawn(temporary=True))
         except BaseException:
             if not shared:
                 run_blocking(runtime.close())
             raise
-        self._signature = runtime._ctx.processor.model.onnx or _plain_signature(runtime.vocab_size)
+        self._signature = onnx_facts.signature(runtime)
         self._lock = threading.Lock()
         self._last_run: list[int] = []
         """The tokens as the last run left them. A rewind since then has only dropped some."""
@@ -88,7 +87,7 @@ class InferenceSession:
         return self._options
 
     def disable_fallback(self) -> None:
-        """There is none to disable: a session never turns to another provider."""
+        """Does nothing, as a session never turns to another provider."""
 
     def run(
         self,
@@ -144,8 +143,11 @@ class InferenceSession:
         return list(given or known)
 
     def _tokens_before(self, feed: Feed, held: list[int]) -> list[int]:
-        """Loops are of two kinds. One leaves the KV to the provider, and feeds an empty past every time.
-        The other feeds `present` back, and an empty past starts anew. The mask and positions tell which."""
+        """Returns the tokens that the feed follows.
+
+        Loops are of two kinds. One leaves the KV to the provider, and feeds an empty past every time.
+        The other feeds `present` back, and an empty past starts anew. The mask and positions tell which.
+        """
         if feed.past is None or (not feed.past and self._providers.causal):
             readings = [held]
         elif feed.past:
@@ -167,7 +169,7 @@ class InferenceSession:
         raise InvalidRequest(feed.mismatch(len(readings[0])))
 
     def _takes_counts(self) -> bool:
-        """If so, a feed with neither mask nor positions is not one that plain ONNX Runtime would take."""
+        """Whether the graph takes a mask or positions, so that a loop for plain ONNX Runtime feeds them."""
         return any(arg.name in ("attention_mask", "position_ids") for arg in self._signature.inputs)
 
     def _change(self, held: list[int], wanted: list[int]) -> None:
@@ -184,15 +186,8 @@ def _positions(given: Positions | None, default: Positions) -> Positions:
     return given or default
 
 
-def _plain_signature(vocab_size: int) -> Signature:
-    return Signature(
-        [NodeArg(name, "tensor(int64)", [1, length]) for name, length in TOKEN_INPUTS.items()],
-        [NodeArg("logits", "tensor(float)", [1, "sequence_length", vocab_size])],
-    )
-
-
 def _merged(implied: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """`implied` are the settings that ONNX Runtime's arguments stand for."""
+    """Joins the `given` settings to those that ONNX Runtime's arguments imply. They must agree."""
     ours, theirs = Settings.parse(given), Settings.parse(implied)
     for name in implied.keys() & given.keys():
         value = getattr(ours, name)
@@ -213,7 +208,7 @@ def _check_shared(runtime: Runtime, settings: dict[str, Any]) -> None:
 
 
 def _start(source: Any, arguments: dict[str, Any]) -> BlockingRuntime:
-    model = _load(source, Settings.parse(arguments))
+    model = onnx_facts.load(source, Settings.parse(arguments))
     if model.onnx is not None:
         # As in ONNX Runtime, the default is the CPU, which then rounds nothing.
         arguments = {"devices": ["CPU"], "kernels": "stock"} | arguments
@@ -223,13 +218,6 @@ def _start(source: Any, arguments: dict[str, Any]) -> BlockingRuntime:
     return start(model, **arguments)
 
 
-def _load(source: Any, settings: Settings) -> Model:
-    if not isinstance(source, bytes):
-        return model_for(source, settings, needs_tokenizer=False)
-    graph, signature = onnx.read_decoder("The ONNX model", source, {})
-    return replace(model_for(graph, settings, needs_tokenizer=False), onnx=signature)
-
-
 def _close_in_background(owned: Any) -> None:
-    """The garbage collector may call this in any thread, even one that closing waits for."""
+    """Closes in a new thread, as the garbage collector may run in one that closing waits for."""
     threading.Thread(target=lambda: run_blocking(owned.close()), name="kvactors-close", daemon=True).start()

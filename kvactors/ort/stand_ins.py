@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvactors.api.onnx_facts import NodeArg
 from kvactors.errors import InvalidRequest
-from kvactors.models.model import NodeArg
 
 _BASE = 2048
 """f16 is exact up to here, so a token and its place are each written as two digits."""
@@ -20,7 +20,7 @@ _DIGITS = 4
 
 
 def stand_ins(outputs: Sequence[NodeArg], tokens: Sequence[int]) -> dict[str, NDArray[Any]]:
-    """Read-only. Outputs of one shape and type share one array."""
+    """Returns a read-only stand-in for each output. Outputs of one shape and type share one array."""
     digits, made = _digits(np.array(tokens, np.int64)), {}
     kinds = {output.name: (output.type, int(output.shape[1]), int(output.shape[3])) for output in outputs}
     for kind in set(kinds.values()):

@@ -15,19 +15,9 @@ from kvactors.sim.scripts import Said, Script
 
 logger = logging.getLogger("kvactors")
 MAX_FILE_BYTES = 2**30
-"""Every script is held in memory."""
+"""The limit on a file, as all of its scripts are held in memory."""
 _LISTS = ("messages", "conversations", "conversation", "turns")
 _SPEAKERS = ("role", "from", "speaker")
-_TEXTS = ("content", "value", "text")
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_CALLS = ("tool_calls", "function_call", "refusal")
-_SPELLINGS = {
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", "function_call"),
-    "system": ("system", "developer"),
-    "tool": ("tool", "function", "observation", "function_response", "ipython"),
-}
-_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 
 
 class _BadRecord(Exception):
@@ -77,7 +67,7 @@ def _listed(record: Any) -> Any:
 
 
 def _is_record(value: Any) -> bool:
-    """As opposed to a collection of records, which may go by the same keys."""
+    """Whether `value` is one conversation. A collection of them may go by the same keys."""
     items = _listed(value)
     if not isinstance(items, list) or not items:
         return False
@@ -86,7 +76,7 @@ def _is_record(value: Any) -> bool:
 
 
 def _script(record: Any, problems: list[str]) -> Script:
-    """The recorded replies are dropped, as the model writes its own. They only say where turns end.
+    """Makes a script of a record. Its replies are dropped, as the model writes its own, but end the turns.
 
     Calls stay if results follow them. `problems` gets the reason for tools or calls that are left out.
     """
@@ -96,17 +86,16 @@ def _script(record: Any, problems: list[str]) -> Script:
             'it needs a list under "messages" (OpenAI), "conversations" (ShareGPT) or "turns" (MT-Bench)'
         )
     system = _field(record, ("system", "system_prompt"))
-    opening = [{"role": "system", "content": _text(system, "the system prompt")}] if system else []
+    opening = [_message({"role": "system", "content": system}, 0, problems)] if system else []
     turns: list[list[Said]] = []
     waiting: list[Said] = []
-    calls: list[Any] = []
+    replies: list[Said] = []
     for number, item in enumerate(items, 1):
-        message = _message(item, f"message {number}")
-        if message["role"] == "tool" and (asking := _calling(calls, problems)):
-            waiting.append(asking)
-        calls = [*calls, item] if message["role"] == "assistant" else []
+        message = _message(item, number, problems)
+        waiting += _calling(replies) if message["role"] == "tool" else []
+        replies = [*replies, message] if message["role"] == "assistant" else []
         if not turns and not waiting and message["role"] in ("system", "assistant"):
-            opening.append(message)
+            opening.append({"role": message["role"], "content": message["content"]})
         elif message["role"] != "assistant":
             waiting.append(message)
         if (isinstance(item, str) or message["role"] == "assistant") and _asks(waiting):
@@ -122,69 +111,33 @@ def _script(record: Any, problems: list[str]) -> Script:
 def _tools(record: Any, problems: list[str]) -> list[dict[str, Any]]:
     given = _field(_field(record, ("body",)) or record, ("tools", "functions"))
     try:
-        return Options().merge({"tools": _parsed(given) or None}).tools or []
+        # Data sets often keep JSON in a string, so that every record has the same columns.
+        given = json.loads(given.strip() or "null") if isinstance(given, str) else given
+        return Options().merge({"tools": given or None}).tools or []
     except (ValueError, RecursionError) as error:
         problems.append(str(error))
         return []
 
 
-def _calling(replies: list[Any], problems: list[str]) -> Said | None:
-    """One message with all the calls that consecutive recorded replies make."""
-    calls, texts = [], []
-    try:
-        for reply in replies:
-            text = _message(reply, "a reply")["content"]
-            if _field(reply, _SPEAKERS).strip().lower() == "function_call":  # ShareGPT's text is the call.
-                found, text = _parsed(text), ""
-            else:
-                found = _parsed(_field(reply, ("tool_calls", "function_call")))
-            if found:
-                calls += found if isinstance(found, list) else [found]
-                texts.append(text)
-        said = [{"role": "assistant", "content": "".join(texts), "tool_calls": calls}]
-        return clean_messages(said)[0] if calls else None
-    except (ValueError, RecursionError) as error:
-        problems.append(str(error))
-        return None
-
-
-def _parsed(value: Any) -> Any:
-    """Data sets often keep JSON in a string, so that every record has the same columns."""
-    return json.loads(value) if isinstance(value, str) and value.strip() else value
+def _calling(replies: list[Said]) -> list[Said]:
+    """Joins the calls of consecutive recorded replies into one message, if they make any."""
+    calling = [reply for reply in replies if "tool_calls" in reply]
+    calls = [call for reply in calling for call in reply["tool_calls"]]
+    text = "".join(reply["content"] for reply in calling)
+    return [{"role": "assistant", "content": text, "tool_calls": calls}] if calls else []
 
 
 def _asks(messages: list[Said]) -> bool:
     return any(message["role"] != "system" for message in messages)
 
 
-def _message(item: Any, what: str) -> Said:
-    if isinstance(item, str):
-        return {"role": "user", "content": _text(item, what)}
-    speaker = _field(item, _SPEAKERS)
-    if speaker is None:
-        raise _BadRecord(f'{what} needs a "role" or a "from"')
-    role = _ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
-    if role is None:
-        raise _BadRecord(f"{what} has the unknown role {speaker!r:.40}; use {', '.join(_SPELLINGS)}")
-    content = _field(item, _TEXTS)
-    if content is None and role == "assistant" and _field(item, _CALLS) is not None:
-        content = ""
-    if role != "tool":
-        return {"role": role, "content": _text(content, what)}
-    if isinstance(content, dict | int | float):
-        content = json.dumps(content, ensure_ascii=False)
-    names = {key: _field(item, (key,)) for key in ("tool_call_id", "name")}
-    named = {key: _text(name, what) for key, name in names.items() if name and isinstance(name, str)}
-    return {"role": role, "content": _text(content, what), **named}
-
-
-def _text(content: Any, what: str) -> str:
-    """Parts that are not text, such as images, are left out."""
-    if isinstance(content, list):
-        texts = [part for part in content if _field(part, ("type",)) in (None, *_TEXT_PARTS)]
-        parts = [part if isinstance(part, str) else _field(part, _TEXTS) for part in texts]
-        content = "".join(parts) if all(isinstance(part, str) for part in parts) else None
-    if not isinstance(content, str):
-        raise _BadRecord(f"{what} needs content that is text, or parts that have text")
-    # Scraped chats have emoji that were cut in half, which no tokenizer takes.
-    return content.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def _message(item: Any, number: int, problems: list[str]) -> Said:
+    """Cleans one recorded message. A reply whose calls cannot be read is kept without them."""
+    try:
+        return clean_messages([item], recorded=True)[0]
+    except InvalidRequest as error:
+        cause = str(error).replace("Message 0", f"message {number}").removesuffix(".")
+        if not any(words in cause for words in ("tool call", " calls ")):
+            raise _BadRecord(cause) from None
+        problems.append(cause)
+        return {"role": "assistant", "content": ""}

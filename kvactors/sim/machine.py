@@ -6,13 +6,12 @@ from collections.abc import Iterable
 import openvino as ov
 import psutil
 
-from kvactors.backends import host
-from kvactors.backends.devices import present_devices
+from kvactors.api.machine import cpu_count, present_devices
 
 
 def describe_machine(used: Iterable[str]) -> str:
-    """With the CPU, and those other devices whose kind is among the labels `used`."""
-    kinds, cores = {"CPU", *(label[:3] for label in used)}, host.cpu_count()
+    """Names this machine with its CPU, and those other devices whose kind is among the labels `used`."""
+    kinds, cores = {"CPU", *(label[:3] for label in used)}, cpu_count()
     parts = [
         *(full_name for name, full_name in present_devices().items() if name[:3] in kinds),
         f"{cores} core{'s' * (cores != 1)}",

@@ -27,7 +27,7 @@ Watcher = Callable[[Load, Sample], object]
 async def simulate(
     runtime: Runtime, load: Load, scripts: Sequence[Script] | None = None, *, on_sample: Watcher | None = None
 ) -> Report:
-    """Users take `scripts` in order, and from the start again if there are more users than scripts."""
+    """Puts `load` on `runtime`. Users take `scripts` in order, and start over when they run out."""
     load = checked(load, Load, "load")
     scripts = builtin_scripts(load.users, load.seed) if scripts is None else _checked(scripts[: load.users])
     scripts = await fitted(scripts, runtime)
@@ -61,7 +61,7 @@ async def sweep(
     on_sample: Watcher | None = None,
     on_report: Callable[[Report], object] | None = None,
 ) -> Sweep:
-    """Each number of users gets a new runtime, or it would find its prompts in the last one's cache.
+    """Runs `load` with each number of `users`, each in a new runtime so that no prompt is already cached.
 
     `on_report` gets each run as it ends, so that the caller has it even if a later one is cut short.
     """
@@ -87,7 +87,7 @@ def _checked(scripts: Sequence[Script]) -> list[Script]:
 
 
 async def _admit(runtime: Runtime, load: Load, scripts: Sequence[Script], metrics: Metrics) -> None:
-    """Arrivals keep to their timetable however slow the runtime is, as people's do."""
+    """Starts the users. Arrivals keep to their timetable however slow the runtime is, as people's do."""
     rng, due = random.Random(load.seed), anyio.current_time()
     async with anyio.create_task_group() as users:
         for number, script in zip(range(load.users), itertools.cycle(scripts)):

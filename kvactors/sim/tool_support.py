@@ -16,13 +16,15 @@ _TRIAL: list[Said] = [
 
 
 async def fitted(scripts: list[Script], runtime: Runtime) -> list[Script]:
-    """Without their tools and calls, if the model refuses those. The results stay."""
+    """Returns `scripts`, less their tools and calls if the model refuses those. The tools' results stay."""
     plain = list(map(_without_tools, scripts))
     if plain == scripts:
         return scripts
     try:
-        # Salted, so that no user finds a prefix of it in the cache.
-        await runtime.complete(_TRIAL, tools=[{"name": "now"}], max_tokens=1, cache_salt="trial")
+        # The trial has a salt, so that no user finds a prefix of it in the cache.
+        await runtime.complete(
+            _TRIAL, tools=[{"name": "now"}], tool_choice="required", max_tokens=1, cache_salt="trial"
+        )
     except ContextOverflow:
         pass  # The users will meet this too, and it counts against them.
     except InvalidRequest as error:

@@ -23,13 +23,14 @@ class User:
         self._rng = random.Random(f"{load.seed}/{number}")
 
     async def visit(self, runtime: Runtime) -> None:
-        """An error ends this visit alone, and counts as one failed request."""
+        """Plays the script. An error ends this visit alone, and counts as one failed request."""
         load = self._load
         await self._think(load.rate is None)
         self._metrics.arrive()
         try:
             async with await runtime.spawn(
                 messages=self._script.opening,
+                temporary=True,
                 max_tokens=load.max_tokens,
                 temperature=load.temperature,
                 on_overflow="drop_oldest",
@@ -73,7 +74,7 @@ class User:
         return True
 
     async def _ask(self, chat: Conversation, prompt: str | None, patience: int | None = None) -> Reply:
-        """The user stops reading after `patience` deltas."""
+        """Reads and times a reply, but no more than `patience` of its deltas."""
         sent, arrivals = time.perf_counter(), []
         async with chat.stream(prompt, seed=self._rng.getrandbits(63)) as turn:
             async for delta in turn:
@@ -90,5 +91,5 @@ class User:
         return does
 
     async def _think(self, pauses: bool = True) -> None:
-        """It draws either way, so that the arrival rate does not change what the user does."""
+        """Pauses. The time is drawn even without `pauses`, so that the arrival rate changes no later draw."""
         await anyio.sleep(self._rng.expovariate(1) * self._load.think * pauses)

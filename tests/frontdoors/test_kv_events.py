@@ -44,7 +44,7 @@ def cached_blocks(executor):
     """Read from the pool itself, on its own thread, once that has done all it was sent."""
 
     until(lambda: not any(chat.closed for chat in executor.runtime.conversations))
-    worker, levels = executor._supervisor.ctx.router.workers[0], ["device", "host", "disk"]
+    worker, levels = executor.runtime._ctx.router.workers[0], ["device", "host", "disk"]
     worker.call(Free(10**9)).result()  # Answered once the device has done all that it was sent.
     return {
         block.id: (
@@ -111,7 +111,7 @@ def test_shutdown_wakes_those_who_wait(tiny):
         manager = executor.get_kv_cache_event_manager()
         manager.get_latest_events()
         waiters = [pool.submit(manager.get_latest_events), pool.submit(executor.await_responses)]
-        until(lambda: manager._waiters._topics and executor._responses._waiters._topics)
+        until(lambda: manager._news._waiting and executor._responses._any._waiting)
     assert [waiter.result() for waiter in waiters] == [[], []]
     with pytest.raises(kv.Closed):
         manager.get_latest_events()

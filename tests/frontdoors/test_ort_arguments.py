@@ -4,6 +4,7 @@ import json
 import logging
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from numpy.testing import assert_allclose
@@ -239,3 +240,23 @@ def openvino(**options):
 def test_an_argument_that_cannot_be_honoured_is_refused(tiny, arguments, cause):
     with pytest.raises(kv.InvalidRequest, match=cause):
         ort.InferenceSession(tiny, **arguments)
+
+
+def test_real_options_with_an_initializer_or_an_adapter_are_refused(runtime, session, path, tmp_path):
+    weights = [each for each in onnx.load(path).graph.initializer if len(each.dims) == 2]
+    for weight in weights[:: len(weights) // 4]:
+        value = onnxruntime.OrtValue.ortvalue_from_numpy(onnx.numpy_helper.to_array(weight) * 2)
+        shared, external = onnxruntime.SessionOptions(), onnxruntime.SessionOptions()
+        shared.add_initializer(weight.name, value)
+        external.add_external_initializers([weight.name], [value])
+        for options in (shared, external):
+            with pytest.raises(kv.InvalidRequest, match="has an initializer"):
+                ort.InferenceSession(runtime, options)
+    file, adapter, options = onnxruntime.AdapterFormat(), onnxruntime.LoraAdapter(), onnxruntime.RunOptions()
+    file.set_parameters({"lora_a": value})
+    file.export_adapter(str(tmp_path / "a.onnx_adapter"))
+    adapter.Load(str(tmp_path / "a.onnx_adapter"))
+    session.run(None, {"input_ids": [[5]]}, options)
+    options.add_active_adapter(adapter)
+    with pytest.raises(kv.InvalidRequest, match="LoRA adapter"):
+        session.run(None, {"input_ids": [[5]]}, options)

@@ -251,7 +251,7 @@ def test_shutdown_lets_requests_finish_and_then_all_is_closed(tiny, gate, alone)
     request_id = gate.hold(executor, request(ids(4), 6))
     with ThreadPoolExecutor(3) as pool:
         waiter = pool.submit(executor.await_responses, request_id)
-        until(lambda: executor._responses._waiters._topics)
+        until(lambda: executor._responses._unfinished[request_id]._waiting)
         stoppers = [pool.submit(executor.shutdown) for _ in range(2)]
         until(lambda: not executor.can_enqueue_requests())
         with pytest.raises(kv.Closed):

@@ -8,7 +8,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.executor.response_queue import ResponseQueue
-from kvactors.executor.waiting import deadline_of
+from kvactors.executor.timeouts import deadline_of
 from tests.frontdoors.support import config, output, request, results, run
 from tests.helpers import ids, until
 

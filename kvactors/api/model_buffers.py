@@ -17,7 +17,7 @@ ENCODER_PREFIX = "encoder/"
 
 
 def read_graph(xml: Buffer | str, weights: Buffer, what: str) -> ov.Model:
-    """The graph has its own copy of both buffers."""
+    """Returns a graph that has its own copy of both buffers."""
     text = xml.encode() if isinstance(xml, str) else _bytes(xml, f"{what}'s IR")
     try:
         return ov.Core().read_model(text, _bytes(weights, f"{what}'s weights"))
@@ -29,7 +29,7 @@ def read_graph(xml: Buffer | str, weights: Buffer, what: str) -> ov.Model:
 
 
 def read_encoder(encoder: tuple[Buffer | str, Buffer] | ov.Model | None) -> ov.Model | None:
-    """A graph of the caller's own is copied, as overrides would change it."""
+    """Returns the encoder's graph. One of the caller's own is copied, as overrides would change it."""
     if isinstance(encoder, ov.Model | None):
         return None if encoder is None else encoder.clone()
     if not isinstance(encoder, tuple | list) or len(encoder) != 2:

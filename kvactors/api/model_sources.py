@@ -1,6 +1,7 @@
-"""From what `Executor` is given to a `Model`."""
+"""Loading a model before its runtime starts, for the executor and for `kvactors batch`."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -8,8 +9,9 @@ import openvino as ov
 from msgspec.structs import replace
 
 from kvactors.errors import InvalidRequest
-from kvactors.models import Model, export_encoder_decoder, ir, onnx
-from kvactors.models.files import GRAPH, read_json
+from kvactors.models import Model as Model
+from kvactors.models import export_encoder_decoder, ir, onnx
+from kvactors.models.files import COMPANIONS, GRAPH, digest, file_digest, read_json
 from kvactors.models.hub import find
 from kvactors.settings import Settings
 from kvactors.workers.local import model_for
@@ -21,7 +23,7 @@ Source: TypeAlias = str | os.PathLike[str] | ov.Model
 def load(
     model: Source | Model, encoder: Source | None, settings: Settings, config: dict[str, Any] | None = None
 ) -> Model:
-    """`config` stands in for config.json."""
+    """Loads a decoder, or a pair of an encoder and a decoder. `config` stands in for config.json."""
     if isinstance(model, Model):
         if encoder is not None:
             raise InvalidRequest("A loaded Model takes no encoder=. Give it to load_model.")
@@ -57,3 +59,11 @@ def _graph_file(source: str | os.PathLike[str], part: str, settings: Settings) -
     if read_json(folder / "config.json", optional=True).get("is_encoder_decoder"):
         return export_encoder_decoder(source, weights=settings.weights) / part
     return None
+
+
+def identified(source: str, arguments: Mapping[str, Any]) -> tuple[Model, str]:
+    """Loads a model. The digest changes with its weights, its tokenizer, its template and its defaults."""
+    model = model_for(source, settings := Settings.parse(arguments))
+    files = [model.tokenizer / name for name in COMPANIONS] if isinstance(model.tokenizer, Path) else []
+    texts = [file_digest(path) for path in files if path.is_file()]
+    return model, digest(model.fingerprint, settings.weights, dict(model.generation), texts)
