@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 
 from kvactors._base.threads import Promise, ThreadPool, wait
 from kvactors._base.validation import checked_path
+from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.mailbox import Envelope, Unload
+from kvactors.actors.prefixes import Prefixes
 from kvactors.errors import Closed
 from kvactors.kvcache.base import KvImage
 from kvactors.replies import FinishReason
@@ -37,6 +39,7 @@ class Persistence:
         self._saving, self._loading = asyncio.Semaphore(MAX_IMAGES), asyncio.Semaphore(MAX_IMAGES)
         self._idle_since: OrderedDict[Actor, float] = OrderedDict()
         self._lock = threading.Lock()
+        self.prefixes = Prefixes(self, self._kv, self._pool)
 
     async def create(self, actors: Sequence["Actor"]) -> None:
         """Stores new conversations, all or none."""
@@ -59,15 +62,17 @@ class Persistence:
         binding.align(tokens)  # After a crash the KV is older than the log.
 
     async def save_kv(self, actor: "Actor") -> None:
-        if not actor.binding.usage().length:
-            return
-        async with self._saving:
-            given_up: Promise[FinishReason] = Promise()
-            timer = asyncio.get_running_loop().call_later(EXPORT_PATIENCE, given_up.set, "timeout")
-            image = None if actor.discarded else await actor.binding.export(given_up)
-            timer.cancel()
-            if image is not None:
-                await self._pool.run(partial(self._kv.put, actor.name, image))
+        if actor.binding.usage().length:
+            async with self._saving:
+                if image := None if actor.discarded else await self.export(actor.binding):
+                    await self._pool.run(partial(self._kv.put, actor.name, image))
+
+    async def export(self, binding: DeviceBinding) -> KvImage | None:
+        given_up: Promise[FinishReason] = Promise()
+        timer = asyncio.get_running_loop().call_later(EXPORT_PATIENCE, given_up.set, "timeout")
+        image = await binding.export(given_up)
+        timer.cancel()
+        return image
 
     def note(self, actor: "Actor", *, idle: bool) -> None:
         with self._lock:

@@ -5,7 +5,7 @@ import shutil
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -15,6 +15,7 @@ from kvactors.kvcache.base import CacheKey, KvImage
 from kvactors.settings import Size, parse_size
 from kvactors.store import blocks
 from kvactors.store.files import reporting, sync_folder, write_atomically
+from kvactors.store.prefix_index import MIN_TOKENS, Prefix, PrefixIndex
 
 logger = logging.getLogger("kvactors")
 FOLDER = "kv-cache-2"
@@ -32,6 +33,8 @@ class Manifest(msgspec.Struct, frozen=True):
     page_bytes: int
     blocks: list[blocks.Digest]
     block_bytes: int
+    is_prefix: bool = False
+    """Whether it belongs to no conversation, and is found by its tokens."""
 
     def files(self) -> dict[str, int]:
         return {f"{block}{blocks.SUFFIX}": self.block_bytes for block in self.blocks}
@@ -46,12 +49,29 @@ class StoredKv:
         """By manifest, least recently written first: the size of each file that it needs, itself included."""
         self._users, self._size, self._counted = Counter[str](), 0, False
         self._given_budget, self._budget = budget, parse_size(budget, DEFAULT_BUDGET)
+        self.prefixes, self.prefixes_known = PrefixIndex(), False
 
-    def put(self, name: str, image: KvImage) -> None:
+    def put_prefix(self, image: KvImage) -> None:
+        """Stores KV that belongs to no conversation. It replaces a stored prefix that it continues."""
+        shared, nearest = self.prefixes.nearest(
+            prefix := Prefix.of(image.layout, image.cache_key, image.tokens)
+        )
+        self.put(prefix.name, image, is_prefix=True)
+        if shared and nearest != prefix and nearest.length - shared < MIN_TOKENS:
+            with suppress(StoreError), self._changing():
+                self._release(_manifest_name(nearest.name))
+
+    def put(self, name: str, image: KvImage, *, is_prefix: bool = False) -> None:
         pages, own = blocks.split(image), _manifest_name(name)
         digests = [digest for digest, _ in pages]
         manifest = Manifest(
-            image.layout, image.tokens, image.cache_key, image.page_bytes, digests, len(pages[0][1])
+            image.layout,
+            image.tokens,
+            image.cache_key,
+            image.page_bytes,
+            digests,
+            len(pages[0][1]),
+            is_prefix,
         )
         encoded = msgspec.msgpack.encode(manifest)
         content = blocks.digest(encoded).encode() + encoded
@@ -68,8 +88,9 @@ class StoredKv:
                 for digest, data in dict(pages).items():
                     blocks.write(self._folder, digest, data, sync=None)
                 write_atomically(self._folder / own, [content], prefix=blocks.TEMPORARY, sync=None)
+                self._index(own, manifest, warm=True)
         except SnapshotError as error:
-            logger.warning("The KV of %s was not kept, and will be recomputed. %s", name, error)
+            logger.warning("The KV of %r was not kept, and will be recomputed. %s", name, error)
 
     def get(self, name: str, layout: str | None) -> KvImage | None:
         """Returns the KV of `name`, if it is there, is sound, and has `layout` where one is given."""
@@ -79,7 +100,7 @@ class StoredKv:
                 return None
             data = blocks.read(self._folder, manifest.blocks)
         except SnapshotError as error:
-            logger.warning("The KV of %s will be recomputed. %s", name, error)
+            logger.warning("The KV of %r will be recomputed. %s", name, error)
             return None
         if data is None:
             return None
@@ -89,6 +110,12 @@ class StoredKv:
         with self._changing():
             if self._release(_manifest_name(name)):
                 sync_folder(self._folder)
+
+    def count(self) -> None:
+        """Reads the folder, after which `prefixes` is complete."""
+        with suppress(StoreError), self._changing():
+            pass
+        self.prefixes_known = True
 
     def close(self) -> None:
         with self._lock:
@@ -113,12 +140,19 @@ class StoredKv:
         for path in sorted(self._folder.glob(f"*{_SUFFIX}"), key=lambda path: path.stat().st_mtime_ns):
             if manifest := _read_manifest(path):
                 self._add(path.name, {path.name: path.stat().st_size, **manifest.files()})
+                self._index(path.name, manifest, warm=False)
         for path in self._folder.iterdir():
             if path.name not in self._users:
                 path.unlink()
         room = (self._size + shutil.disk_usage(self._folder).free) // 4
         self._budget = parse_size(self._given_budget, min(DEFAULT_BUDGET, room))
         self._evict()
+
+    def _index(self, entry: str, manifest: Manifest, *, warm: bool) -> None:
+        if manifest.is_prefix:
+            self.prefixes.add(
+                entry, Prefix.of(manifest.layout, manifest.cache_key, manifest.tokens), warm=warm
+            )
 
     def _add(self, entry: str, files: dict[str, int]) -> None:
         self._size += sum(size for file, size in files.items() if file not in self._users)
@@ -128,6 +162,7 @@ class StoredKv:
     def _release(self, entry: str) -> bool:
         """Removes the files that only `entry` needs. Returns whether there was such an entry."""
         files = self._entries.pop(entry, {})
+        self.prefixes.remove(entry)
         for file, size in files.items():
             self._users[file] -= 1
             if not self._users[file]:

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import kvactors as kv
+from kvactors.api.prefixes import keep_prefix
 from kvactors.history.transcript import Entry, Transcript
 from kvactors.history.tree import History
 from kvactors.options import Options
@@ -310,7 +311,7 @@ def test_a_released_servers_responses_become_meta_whenever_the_migration_is_kill
         shutil.rmtree(folder)
         state.rename(folder)
         with start() as rt:
-            calls, *responses = rt._ctx.persistence.database.catalog()
+            calls, *responses = rt.catalog()
             assert rt.open(calls.name).history[1]["tool_calls"][0]["function"]["arguments"] == {"a": 1}
             assert [len(rt.open(each.name).history) for each in responses] == [3, 5]
             kept = {each.name: each.meta["response"] for each in responses}
@@ -356,3 +357,26 @@ def test_the_executor_keeps_named_conversations_only(tiny, hashed, folder):
                 request = kv.Request([5, 6], max_tokens=1, conversation=name)
                 executor.await_responses(executor.enqueue_request(request))
             assert (executor.runtime.stored(), len(executor.runtime.open("ann").tokens)) == (["ann"], length)
+
+
+async def test_a_kept_prefix_survives_a_restart_under_its_own_salt(tiny, folder):
+    async def cached(rt, questions, *, keep=True, **options):
+        messages = [
+            {"role": "system", "content": "Rules " * 20},
+            *({"role": "user", "content": q} for q in questions),
+        ]
+        chat = await rt.spawn(messages=messages, temporary=True, **exactly(4), **options)
+        if keep:
+            await keep_prefix(chat)
+        reply = await chat.submit(kv.Generate()).then_close()
+        return reply.usage.cached_tokens, reply.tokens
+
+    async with kv.open_runtime(tiny, devices=["CPU"], store=folder) as rt:
+        _, tokens = await cached(rt, ["one"], cache_salt="ann")
+        await cached(rt, ["one", "two " * 9], cache_salt="ann")
+        await cached(rt, ["one"], cache_salt="bob", keep=False)
+    assert len(list(folder.rglob("*.manifest"))) == 1
+    async with kv.open_runtime(tiny, devices=["CPU"], store=folder) as rt:
+        assert await cached(rt, ["one"], cache_salt="bob") == (0, tokens)
+        reused, again = await cached(rt, ["one"], cache_salt="ann")
+        assert (reused > 100, again, rt.stored()) == (True, tokens, [])
