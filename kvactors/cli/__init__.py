@@ -67,6 +67,6 @@ def main() -> None:
 
 
 def _discard_output() -> None:
-    """What could not be written would otherwise be tried again at exit, and reported with a traceback."""
+    """Closes standard output. Its unwritten text would otherwise fail again at exit, with a traceback."""
     with contextlib.suppress(OSError):
         sys.stdout.close()

@@ -7,7 +7,6 @@ import os
 import sys
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TextIO
@@ -15,20 +14,23 @@ from typing import Annotated, Any, TextIO
 import typer
 
 import kvactors as kv
+from kvactors.api import model_sources
 from kvactors.api.map import reporter
 from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cli import common, flags
-from kvactors.cli.batch_input import Request, Requests
+from kvactors.cli.batch_answers import answer
+from kvactors.cli.batch_input import Task, Tasks
 from kvactors.cli.batch_output import Earlier, Results, Row
 
 LOG_SECONDS = 10
 MAX_PIPED_BYTES = 2**30
+MAX_NAMED = 30
 
 
 @flags.grouped(options=flags.reply, settings=flags.runtime)
 def batch(
     file: Annotated[
-        Path, typer.Argument(help='JSON Lines such as {"prompt": "Hi"}, or - for standard input.')
+        Path, typer.Argument(help='JSON Lines such as {"prompt": "Hi"}, a CSV, or - for standard input.')
     ],
     output: Annotated[
         Path | None,
@@ -40,6 +42,7 @@ def batch(
     model: flags.Model = flags.DEFAULT_MODEL,
     system: flags.System = None,
     concurrency: Annotated[int, typer.Option(min=1, help="Records in progress at once.")] = 128,
+    encoding: Annotated[str | None, typer.Option(help="Such as cp1252. Default: UTF-8 or UTF-16.")] = None,
     *,
     options: dict[str, Any],
     settings: SettingKeywords,
@@ -47,19 +50,19 @@ def batch(
     """Answer each record of a file, in order. Run it again to resume."""
     results = _results(file, output)
     with _rereadable(file) as path, results.locked() if results else contextlib.nullcontext():
-        identity = [str(Path(model).resolve()) if Path(model).exists() else model, settings["weights"]]
-        requests = Requests(path, "standard input" if str(file) == "-" else file, system, options, identity)
-        total = _count(requests)
-        earlier = results.survey(requests) if results and not overwrite else Earlier()
+        tasks = Tasks(path, "standard input" if str(file) == "-" else file, system, options, encoding)
+        total = _count(tasks)
+        loaded, tasks.model = model_sources.identified(model, settings)
+        earlier = results.survey(tasks) if results and not overwrite else Earlier()
         if results and earlier.replies == total and earlier.intact:
             with results.appending(earlier.size):
                 return common.note(f"All {total} records already have their reply in {output}.")
         if earlier.replies:
             common.note(f"Resuming: {earlier.replies} of {total} records already have their reply.")
-        with kv.start(model, **settings) as rt, _progress(earlier.replies, total) as report:
-            work = _Work(rt.aio, requests.name, concurrency, report)
-            work.run(requests, results, earlier)
-    common.note(f"{total - work.failed} of {total} records answered. {work.speed()}")
+        with kv.start(loaded, **settings) as rt, _progress(earlier.replies, total) as report:
+            work = _Work(rt.aio, tasks.name, concurrency, report)
+            work.run(tasks, results, earlier)
+    common.note(f"{total - work.failed} of {total} records answered. {work.summary()}")
     if work.failed:
         raise typer.Exit(1)
     return None
@@ -70,10 +73,10 @@ class _Work:
         self, rt: kv.Runtime, name: object, concurrency: int, report: Callable[[int], object]
     ) -> None:
         self._rt, self._name, self._concurrency, self._report = rt, name, concurrency, report
-        self._started, self._done, self._tokens, self.failed = time.monotonic(), 0, 0, 0
+        self._started, self._done, self._tokens, self._cut_off, self.failed = time.monotonic(), 0, 0, 0, 0
 
-    def run(self, requests: Requests, results: Results | None, earlier: Earlier) -> None:
-        waiting, size = iter(requests), earlier.size
+    def run(self, tasks: Tasks, results: Results | None, earlier: Earlier) -> None:
+        waiting, size = iter(tasks), earlier.size
         if results and not earlier.intact:
             # Errors are tried again, as the record may have been mended. Their new rows belong in between.
             with results.rewriting() as file:
@@ -84,46 +87,26 @@ class _Work:
         with results.appending(size) if results else contextlib.nullcontext(sys.stdout) as file:
             asyncio.run(self._write(zip(waiting, itertools.repeat(None)), file))
 
-    def speed(self) -> str:
+    def summary(self) -> str:
         seconds = time.monotonic() - self._started
-        return f"{self._tokens} tokens in {seconds:.1f} s, {self._tokens / max(seconds, 1e-3):.0f} tok/s."
+        speed = f"{self._tokens} tokens in {seconds:.1f} s, {self._tokens / max(seconds, 1e-3):.0f} tok/s."
+        return speed + (
+            f" {self._cut_off} replies stopped at their limit of tokens." if self._cut_off else ""
+        )
 
-    async def _write(self, pairs: Iterable[tuple[Request, Row | None]], file: TextIO) -> None:
-        window: deque[tuple[asyncio.Task[Row], bool]] = deque()
-        waiting = iter(pairs)
-        try:
-            while True:
-                for request, row in itertools.islice(waiting, self._concurrency - len(window)):
-                    window.append((asyncio.create_task(self._row(request, row)), row is None))
-                if not window:
-                    return
-                row = await window[0][0]
-                _, is_new = window.popleft()
+    async def _write(self, pairs: Iterable[tuple[Task, Row | None]], file: TextIO) -> None:
+        async with contextlib.aclosing(answer(self._rt, pairs, self._concurrency)) as rows:
+            async for row, is_new in rows:
                 if "error" in row:
+                    self.failed += 1
                     common.complain(f"{self._name}, line {row['line']}: {row['error']}")
+                elif is_new:
+                    for choice in row.get("choices", [row]):
+                        self._tokens += len(choice["tokens"])
+                        self._cut_off += choice.get("finish_reason") == "length"
                 print(common.json_line(row), file=file, flush=True)
                 self._done += is_new
                 self._report(self._done)
-        finally:
-            for task, _ in window:
-                task.cancel()
-            await asyncio.gather(*(task for task, _ in window), return_exceptions=True)
-
-    async def _row(self, request: Request, earlier: Row | None) -> Row:
-        """A record's own fault is its row. Any other, such as a device's, ends the run."""
-        if earlier is not None:
-            return earlier
-        row = {"line": request.line} | request.labels
-        try:
-            if request.problem:
-                raise kv.InvalidRequest(request.problem)
-            reply: kv.Reply = await self._rt.complete(request.messages, **request.options)
-            self._tokens += len(reply.tokens)
-            row |= common.reply_fields(reply) | {"digest": request.digest}
-        except kv.InvalidRequest as error:
-            self.failed += 1
-            row["error"] = str(error)
-        return row
 
 
 def _results(file: Path, output: Path | None) -> Results | None:
@@ -140,7 +123,7 @@ def _results(file: Path, output: Path | None) -> Results | None:
 
 @contextlib.contextmanager
 def _rereadable(file: Path) -> Iterator[Path]:
-    """A pipe is copied, as the input is checked whole before any of it is answered."""
+    """Yields a file with the input. A pipe is copied, as all of it is checked before any is answered."""
     piped = str(file) == "-"
     if not piped and (file.is_file() or file.is_dir() or not file.exists()):
         yield file
@@ -156,22 +139,27 @@ def _rereadable(file: Path) -> Iterator[Path]:
         yield path
 
 
-def _count(requests: Requests) -> int:
-    """Raises if there is nothing to answer, as for a file of another kind."""
-    total, good, first = 0, False, None
-    for request in requests:
-        total, good, first = total + 1, good or not request.problem, first or request
+def _count(tasks: Tasks) -> int:
+    """Counts the records, and names the fields that have no effect. Raises if all are bad."""
+    total, good, first, ignored = 0, False, None, dict[str, None]()
+    for task in tasks:
+        total, good, first = total + 1, good or not task.problem, first or task
+        if task.request and len(ignored) < MAX_NAMED:
+            ignored |= dict.fromkeys(task.request.ignored)
     if first is None:
-        raise kv.InvalidRequest(f"{requests.name} has no records.")
+        raise kv.InvalidRequest(f"{tasks.name} has no records.")
     if not good:
         others = f" None of its {total} records can be answered." if total > 1 else ""
-        raise kv.InvalidRequest(f"{requests.name}, line {first.line}: {first.problem}{others}")
+        advice = ' A table needs a column named "prompt".' * ("not valid JSON" in str(first.problem))
+        raise kv.InvalidRequest(f"{tasks.name}, line {first.line}: {first.problem}{others}{advice}")
+    if ignored:
+        common.note(f"These have no effect on the replies: {', '.join(ignored):.1000}.")
     return total
 
 
 @contextlib.contextmanager
 def _progress(earlier: int, total: int) -> Iterator[Callable[[int], object]]:
-    """A bar in a terminal, and now and then a line in a log."""
+    """Shows progress as a bar in a terminal, and otherwise as a line now and then."""
     due = 0.0
 
     def log(done: int, total: int | None) -> None:

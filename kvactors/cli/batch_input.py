@@ -1,142 +1,184 @@
-"""The requests in the input of `kvactors batch`."""
+"""The tasks in the input of `kvactors batch`."""
 
 import difflib
 import functools
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvactors._base.records import read_records
+import msgspec
+
+from kvactors._base.chat_messages import clean_prompt
+from kvactors._base.records import Record, read_records
 from kvactors._base.validation import checked
-from kvactors.actors.seeds import derive_seed
-from kvactors.api.map import question
-from kvactors.api.openai_options import CompletionKeywords, from_openai
+from kvactors.api.bodies import Request, read_body
+from kvactors.api.map import derive_seed
+from kvactors.api.openai_options import CompletionKeywords, from_openai_chat
 from kvactors.cli.flags import option_value
 from kvactors.errors import InvalidRequest
+from kvactors.messages import MAX_SAMPLES
 from kvactors.options import Options
 
-_OPTIONS = (*CompletionKeywords.__annotations__, "stream")
+_LABELS = ("model", "user", "metadata", "stream", "stream_options")
+_OPTIONS = [name for name in CompletionKeywords.__annotations__ if name not in _LABELS]
 _IDS = ("id", "custom_id")
 _FIELDS = ("prompt", "messages", "system", *_OPTIONS)
-_LABELS = ("model", "user", "metadata")
+_SPELLINGS = {
+    "system_prompt": "system",
+    "max_output_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "chat_template_kwargs": "template_args",
+    "stop_sequences": "stop",
+}
 
 
-class Request(NamedTuple):
+class Task(NamedTuple):
+    """One record of the input. It has a `request` and a `digest`, or else a `problem`."""
+
     line: int
     labels: dict[str, Any]
     """What its result repeats: its id, and under "extra" the fields that mean nothing here."""
-    messages: list[dict[str, Any]]
-    options: dict[str, Any]
-    digest: str
-    """Of all that its result depends on."""
+    request: Request | None = None
+    digest: str = ""
+    """Covers all that the result depends on."""
     problem: str | None = None
 
 
-class Requests:
+@dataclass
+class Tasks:
     """Each iteration reads the file again, so that none holds it in memory."""
 
-    def __init__(
-        self, path: Path, name: object, system: str | None, options: dict[str, Any], model: list[str]
-    ) -> None:
-        """A record's own system prompt and options go before these. `model` only enters the digests."""
-        self._path, self.name, self._system, self._options, self._model = path, name, system, options, model
+    path: Path
+    name: object
+    system: str | None
+    options: dict[str, Any]
+    """A record's own system prompt and options go before these."""
+    encoding: str | None = None
+    model: str = ""
+    """What identifies the model. It only enters the digests."""
 
-    def __iter__(self) -> Iterator[Request]:
-        for index, record in enumerate(read_records(self._path, _is_record, name=self.name)):
+    def __iter__(self) -> Iterator[Task]:
+        records = read_records(self.path, _is_record, name=self.name, encoding=self.encoding)
+        for index, record in enumerate(records):
             labels: dict[str, Any] = {}
             try:
-                if record.problem:
-                    raise InvalidRequest(f"{record.problem[0].upper()}{record.problem[1:]}.")
-                messages, options = self._parse(_fields(record.value, labels), index)
-                described = json.dumps([self._model, labels, messages, sorted(options.items())])
+                request = self._with_flags(_read(record, labels), index)
+                described = json.dumps([self.model, labels, msgspec.structs.astuple(request)], default=repr)
             except InvalidRequest as error:
-                yield Request(record.line, labels, [], {}, "", str(error))
+                yield Task(record.line, labels, problem=str(error))
             else:
-                yield Request(record.line, labels, messages, options, _digest(described))
+                yield Task(
+                    record.line,
+                    labels,
+                    request,
+                    hashlib.blake2b(described.encode(), digest_size=8).hexdigest(),
+                )
 
-    def _parse(self, fields: dict[str, Any], index: int) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        prompt, listed, system = (fields.pop(name, None) for name in ("prompt", "messages", "system"))
-        if (prompt is None) == (listed is None):
-            raise InvalidRequest('A record needs either "prompt" or "messages".')
-        if prompt is not None and not checked(prompt, str, "prompt").strip():
-            raise InvalidRequest("The prompt is empty.")
-        messages = question([{"role": "user", "content": prompt}] if listed is None else listed)
-        if messages[0]["role"] in ("system", "developer"):
-            if system:
-                raise InvalidRequest('Give "system" or a system message, not both.')
-        elif system := system or self._system:
-            messages = [{"role": "system", "content": checked(system, str, "system")}, *messages]
-        fields.pop("stream", None)
-        own = from_openai({name: _cell(name, value) for name, value in fields.items()})
-        options = dict(self._options)
-        if "seed" in options:  # Or records with the same prompt would all get the same reply.
+    def _with_flags(self, request: Request, index: int) -> Request:
+        if self.system and request.prompts:
+            request.ignored.append("--system (for a bare prompt)")
+        elif self.system and request.messages[0]["role"] != "system":
+            request.messages.insert(0, {"role": "system", "content": self.system})
+        options = dict(self.options)
+        if "seed" in options:  # Otherwise records with the same prompt would all get the same reply.
             options["seed"] = derive_seed(options["seed"], "map", index)
-        if "regex" in own or "json_schema" in own:
+        if "regex" in request.options or "json_schema" in request.options:
             options |= {"regex": None, "json_schema": None}
-        Options().merge(options := options | own)
-        return messages, options
+        request.options = dict(sorted((options | request.options).items()))
+        Options().merge(request.options | ({"max_tokens": 1} if only_echoes(request) else {}))
+        return request
+
+
+def only_echoes(request: Request) -> bool:
+    return request.echo and request.options["max_tokens"] == 0
 
 
 def _is_record(value: Any) -> bool:
-    """As opposed to a list of records, or an object around one."""
+    """Whether `value` is one record, and not a list of them or an object around such a list."""
     if isinstance(value, list):
         return not value or (isinstance(value[0], dict) and value[0].keys() >= {"role", "content"})
-    return isinstance(value, dict) and any(_key(key) in ("prompt", "messages", "body") for key in value)
+    return isinstance(value, dict) and any(
+        _key(key) in ("prompt", "messages", "body", "params") for key in value
+    )
 
 
-def _fields(value: Any, labels: dict[str, Any]) -> dict[str, Any]:
-    """Those that make the request. The others go into `labels`, also when the record is then refused."""
-    if isinstance(value, list):
-        return {"messages": value}
+def _read(record: Record, labels: dict[str, Any]) -> Request:
+    """Fills in `labels` first, so that a record which is refused still has its id."""
+    if record.problem:
+        raise InvalidRequest(f"{record.problem[0].upper()}{record.problem[1:]}.")
+    value = {"messages": record.value} if isinstance(record.value, list) else record.value
     if not isinstance(value, dict):
         raise InvalidRequest(
             f'A record is an object such as {{"prompt": "Hi"}}, not {json.dumps(value):.40}.'
         )
-    labels |= {_key(key): item for key, item in value.items() if _key(key) in _IDS}
-    if "url" in value and isinstance(body := value.get("body"), dict):  # OpenAI's batch files
-        if not str(value["url"]).endswith("/chat/completions"):
-            raise InvalidRequest(f"Only /v1/chat/completions is supported, not {value['url']!r:.80}.")
-        return dict(body)
-    fields, extra = {}, {}
+    fields: dict[str, Any] = {}
     for key, item in value.items():
-        if (name := _key(key)) in _FIELDS and name not in _LABELS:
-            if name in fields:
-                raise InvalidRequest(f"The record has {name!r} twice.")
+        if (name := _key(key)) in _IDS:
+            labels[name] = item
+        elif name in _FIELDS and name in fields:
+            raise InvalidRequest(f"The record has {name!r} twice.")
+        elif name in _FIELDS:
             fields[name] = item
-        elif name not in _IDS:
-            extra[key] = item
-    labels |= {"extra": extra} if extra else {}
+    if not fields.keys() & {"prompt", "messages"}:
+        named = {_key(key): _cell(_key(key), item, record.tabular) for key, item in value.items()}
+        if isinstance(body := named.get("body"), dict):  # A line of OpenAI's batch files
+            return read_body(str(named.get("url", "/chat/completions")), body)
+        if isinstance(body := named.get("params"), dict):  # A request of Anthropic's batches
+            return read_body("/messages", body)
+    if extra := {key: item for key, item in value.items() if _key(key) not in (*_IDS, *_FIELDS)}:
+        labels["extra"] = extra
     for key in extra:
         if meant := _meant(_key(key)[:80]):
             raise InvalidRequest(
                 f'Unknown option {key!r:.80}. Did you mean {meant!r}? If it is data, move it into "metadata".'
             )
-    return fields
+    return _plain({name: _cell(name, item, record.tabular) for name, item in fields.items()}, list(extra))
+
+
+def _plain(fields: dict[str, Any], ignored: list[str]) -> Request:
+    prompt, listed, system, n = (fields.pop(name, None) for name in ("prompt", "messages", "system", "n"))
+    if (prompt is None) == (listed is None):
+        raise InvalidRequest('A record needs either "prompt" or "messages", and not an empty one.')
+    if prompt is not None and not checked(prompt, str, "prompt").strip():
+        raise InvalidRequest("The prompt is empty.")
+    messages = clean_prompt(prompt if listed is None else listed)
+    if system and messages[0]["role"] == "system":
+        raise InvalidRequest('Give "system" or a system message, not both.')
+    if system:
+        messages.insert(0, {"role": "system", "content": checked(system, str, "system")})
+    if n is not None and not 1 <= checked(n, int, "n") <= MAX_SAMPLES:
+        raise InvalidRequest(f"n is from 1 to {MAX_SAMPLES}, not {n}.")
+    messages, options = from_openai_chat(messages, fields)
+    return Request(messages=messages, n=n or 1, options=options, ignored=ignored)
 
 
 @functools.lru_cache(1024)
 def _meant(key: str) -> str | None:
     """The option that `key` misspells. A short word is often one letter from another by chance."""
-    known = (name for name in _OPTIONS if name not in _LABELS)
-    close = difflib.get_close_matches(key, [name for name in known if len(name) > 5 or "_" in name], 1, 0.82)
+    close = difflib.get_close_matches(
+        key, [name for name in _OPTIONS if len(name) > 5 or "_" in name], 1, 0.82
+    )
     return close[0] if close else None
 
 
+@functools.lru_cache(1024)
 def _key(key: str) -> str:
-    return key.strip().lower()
+    name = re.sub(r"[\s-]+", "_", key.strip(" \t\n\xa0\ufeff").lower())
+    return _SPELLINGS.get(name, name)
 
 
-def _cell(name: str, value: Any) -> Any:
+def _cell(name: str, value: Any, tabular: bool) -> Any:
     """A file made from a table has numbers as text, integers as floats, and "" or NaN for an empty cell."""
-    if isinstance(value, str) and isinstance(parsed := option_value(name, value), int | float):
-        value = parsed
+    if isinstance(value, str) and name not in ("prompt", "system"):
+        if tabular and re.fullmatch(r"\s*-?(0,\d+|\d+,\d\d?)\s*", value) and name != "stop":
+            value = value.replace(",", ".")  # A decimal comma. "1,000" could be either, and is refused.
+        if isinstance(parsed := option_value(name, value), int | float) or tabular:
+            value = parsed
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
     return None if value == "" or (isinstance(value, float) and math.isnan(value)) else value
-
-
-def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

@@ -1,4 +1,4 @@
-"""The output of `kvactors batch`: a line for each request, in order. It is also all the state of a run."""
+"""The output of `kvactors batch`: a line for each task, in order. It is also all the state of a run."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TextIO
 
 import filelock
 
-from kvactors.cli.batch_input import Request
+from kvactors.cli.batch_input import Task
 from kvactors.errors import InvalidRequest
 
 Row = dict[str, Any]
@@ -22,11 +22,11 @@ class Earlier(NamedTuple):
 
     replies: int = 0
     covered: int = 0
-    """How many requests there are, up to the last that has a reply."""
+    """How many tasks there are, up to the last that has a reply."""
     size: int = 0
     """The bytes up to the end of that reply. After it come only errors and a torn line."""
     intact: bool = True
-    """Whether those requests all have their reply, with the right line number."""
+    """Whether those tasks all have their reply, with the right line number."""
 
 
 class Results:
@@ -50,33 +50,33 @@ class Results:
             with contextlib.suppress(OSError):
                 path.unlink()
 
-    def survey(self, requests: Iterable[Request]) -> Earlier:
-        """Raises unless every reply in the file answers one of `requests`, in their order."""
+    def survey(self, tasks: Iterable[Task]) -> Earlier:
+        """Raises unless every reply in the file answers one of `tasks`, in their order."""
         found, replies = Earlier(), self._replies()
-        waiting = enumerate(requests, 1)
+        waiting = enumerate(tasks, 1)
         for number, row, size in replies:
-            covered, request = next(((n, r) for n, r in waiting if r.digest == row["digest"]), (0, None))
-            if request is None:
+            covered, task = next(((n, r) for n, r in waiting if r.digest == row["digest"]), (0, None))
+            if task is None:
                 raise self._foreign(number, "is the reply to another record, or from other options or model")
-            in_place = number == covered == found.covered + 1 and row["line"] == request.line and size > 0
+            in_place = number == covered == found.covered + 1 and row["line"] == task.line and size > 0
             found = Earlier(found.replies + 1, covered, size, found.intact and in_place)
         return found
 
-    def paired(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Row | None]]:
-        """Each with the reply that the file has for it."""
+    def paired(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Row | None]]:
+        """Yields each task with the reply that the file has for it."""
         with contextlib.closing(self._replies()) as replies:
             rows = (row for _, row, _ in replies)
             row = next(rows, None)
-            for request in requests:
-                if row is not None and row["digest"] == request.digest:
-                    yield request, row | {"line": request.line}
+            for task in tasks:
+                if row is not None and row["digest"] == task.digest:
+                    yield task, row | {"line": task.line}
                     row = next(rows, None)
                 else:
-                    yield request, None
+                    yield task, None
 
     @contextlib.contextmanager
     def rewriting(self) -> Iterator[TextIO]:
-        """The file stays as it is until the block has ended well."""
+        """Yields a new file, which replaces the output only if the block ends well."""
         path = self._beside("partial")
         try:
             with path.open("w", encoding="utf-8", newline="\n") as file:
@@ -90,13 +90,13 @@ class Results:
 
     @contextlib.contextmanager
     def appending(self, size: int) -> Iterator[TextIO]:
-        """After the first `size` bytes."""
+        """Yields the output, cut to its first `size` bytes."""
         with self.path.open("a", encoding="utf-8", newline="\n") as file:
             file.truncate(size)
             yield file
 
     def _replies(self) -> Generator[tuple[int, Row, int], None, None]:
-        """Each with its line, and the offset after its line break, or 0 if it lacks one."""
+        """Yields each reply with its number, and the offset after its line break (0 if it has none)."""
         if not self.path.exists():
             return
         with self.path.open("rb") as file:

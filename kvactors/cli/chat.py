@@ -19,19 +19,15 @@ from kvactors.cli.flags import option_value
 from kvactors.cli.prompt import line_reader
 
 
-@flags.grouped(settings=flags.runtime)
+@flags.grouped(settings=flags.server_runtime)
 def chat(
     model: flags.ModelArgument = flags.DEFAULT_MODEL,
     system: flags.System = None,
     temperature: Annotated[float | None, typer.Option(help="Default: the model's, else 0.7.")] = None,
-    store: Annotated[
-        str | None, typer.Option(help="A folder that keeps the conversations between runs.")
-    ] = None,
     *,
     settings: SettingKeywords,
 ) -> None:
     """Chat with a model. Type /help inside for retrying, editing, forking and saving."""
-    settings["store"] = store
     with kv.start(model, **settings) as rt:
         resumed, main = "main" in rt.stored(), rt.open("main", system)
         if resumed:
@@ -48,7 +44,7 @@ def chat(
 
 
 class Terminal:
-    """A method `do_x` is the command /x, and its docstring is its line in /help."""
+    """The chat's loop. A method `do_x` is the command /x, and its docstring is its line in /help."""
 
     def __init__(self, rt: kv.BlockingRuntime, current: kv.BlockingConversation) -> None:
         self.rt, self.chat, self.failed = rt, current, False
@@ -138,9 +134,8 @@ class Terminal:
         number = argument.removeprefix("to").strip() if argument else "1"
         if not number.isdecimal() or len(number) > 18:
             raise kv.InvalidRequest("Use /rewind, /rewind 2 or /rewind to 40.")
-        self.chat.ask(
-            kv.Rewind(to=int(number)) if argument.startswith("to") else kv.Rewind(turns=int(number))
-        )
+        to, turns = (int(number), None) if argument.startswith("to") else (None, int(number))
+        self.chat.ask(kv.Rewind(to=to, turns=turns, keep=True))
         self.status("rewound; /redo undoes it")
 
     def do_redo(self, argument: str) -> None:
@@ -176,12 +171,12 @@ class Terminal:
     def do_history(self, argument: str) -> None:
         """: show the messages, each with its number, its first token's position and its version"""
         history, spans = self.chat.history, [span for span in self.chat.spans if span.role != "raw"]
-        dropped = len(history) - len(spans)
+        said, starts = [(message["role"], message["content"]) for message in history], {}
+        for span in reversed(spans):  # The context may lack messages, and have a summary in their place.
+            if found := [index for index, each in enumerate(said) if each == (span.role, span.content)]:
+                starts[found[-1]], said = span.start, said[: found[-1]]
         for index, message in enumerate(history):
-            if dropped and message["role"] != "system":
-                start, dropped = "-", dropped - 1
-            else:
-                start = str(spans.pop(0).start)
+            start = starts.get(index, "-")
             chosen = [node.selected for node in self.chat.alternatives(index)]
             version = f"{chosen.index(True) + 1}/{len(chosen)} " if len(chosen) > 1 else ""
             label = f"#{index:<3}{start:>5} {version}{message['role']}: "
@@ -210,7 +205,7 @@ class Terminal:
 
 
 def _numbered(argument: str) -> tuple[int | None, str]:
-    """The N of a leading #N, and the rest."""
+    """Splits a leading #N off `argument`, and returns N and the rest."""
     match = re.fullmatch(r"#([0-9]{1,9})(?:\s+(.*))?", argument, re.DOTALL)
     return (int(match[1]), match[2] or "") if match else (None, argument)
 

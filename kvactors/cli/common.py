@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 from rich.console import Console
 from rich.text import Text
 
+from kvactors.errors import InvalidRequest
 from kvactors.events import ActorStats, DeviceStats
 from kvactors.replies import Reply
 
@@ -19,7 +20,7 @@ _UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that none can drive the terminal."""
+    """Returns `text` with its control characters spelled out, so that none can drive the terminal."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
 
 
@@ -37,17 +38,26 @@ def show(pieces: Iterable[str]) -> None:
 
 
 def json_line(value: Any) -> str:
-    """Also escapes what a terminal would obey, and what some readers take for a line break."""
+    """Encodes `value`, escaping what a terminal would obey, and what some readers take for a line break."""
     return _UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(value, ensure_ascii=False))
 
 
 def reply_fields(reply: Reply) -> dict[str, Any]:
-    """With null for a log-probability of -inf, which JSON lacks, and with `value` if there is one."""
+    """The reply as JSON data, with its `value` if it has one. A log-probability of -inf becomes null."""
     fields = reply.to_dict()
     if reply.document is not None and reply.finish_reason == "eos":
         fields["value"] = reply.value
     plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(fields))
     return plain
+
+
+def refuse_unfinished(reply: Reply, options: Mapping[str, Any]) -> None:
+    """Raises if the reply ended before it had the form that `options` demand."""
+    forced = options.get("tool_choice") not in (None, "auto", "none")
+    demanded = forced or reply.document is not None or options.get("regex") is not None
+    if demanded and reply.finish_reason not in ("eos", "tool_calls"):
+        advice = " Raise --max-tokens, or --max-context." if reply.finish_reason == "length" else ""
+        raise InvalidRequest(f"The reply was cut off before it fitted its schema, regex or tool.{advice}")
 
 
 def note(text: str) -> None:
@@ -63,7 +73,7 @@ def describe(device: DeviceStats) -> str:
 
 
 def gauge(stats: ActorStats, width: int = 20) -> Text:
-    """KV length against the context limit."""
+    """A bar that shows the KV length against the context limit."""
     filled = -(-stats.kv_length * width // stats.max_context)
     bar = Text.assemble(("█" * filled, "cyan"), ("░" * (width - filled), "dim"))
     return Text.assemble(("KV ", "dim"), bar, (f" {stats.kv_length}/{stats.max_context}", "dim"))

@@ -3,10 +3,12 @@
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, cast
 
+import msgspec.inspect
 import typer
 
 from kvactors.api.setting_keywords import SettingKeywords
@@ -15,7 +17,7 @@ from kvactors.options import Options, converted
 from kvactors.settings import Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MODEL_HELP = "A Hugging Face id, a folder of safetensors or OpenVINO IR, or an ONNX file."
+_MODEL_HELP = "A Hugging Face id, a folder of safetensors or OpenVINO IR, or a GGUF or ONNX file."
 ModelArgument = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 Model = Annotated[str, typer.Option("--model", "-m", help=_MODEL_HELP)]
 System = Annotated[str | None, typer.Option(help="The system prompt.")]
@@ -28,46 +30,71 @@ Weights = Annotated[str, typer.Option(help="int8, int4, int4-sym (for NPUs), f16
 Context = Annotated[int | None, typer.Option(help="The longest conversation, in tokens.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads in all. Default: OpenVINO's choice.")]
 _TEXTS = ("regex", "prefill", "cache_salt", "tool_choice", "stop")
-"""For these, `true` and `42` are text."""
+"""The options for which `true` and `42` are text."""
+
+_FLAG_TYPES: dict[type, Any] = {
+    msgspec.inspect.BoolType: bool,
+    msgspec.inspect.IntType: int,
+    msgspec.inspect.FloatType: float,
+}
 
 Command = Callable[..., None]
 
 
 def grouped(**groups: Callable[..., object]) -> Callable[[Command], Command]:
-    """Gives a command the parameters of each function as flags, and passes it the result under that name."""
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    """Gives a command the parameters of each function as flags, and passes it the result under that name.
+
+    A flag that the command defines itself is left to it.
+    """
 
     def decorate(command: Command) -> Command:
+        own = {
+            name: each for name, each in inspect.signature(command).parameters.items() if name not in groups
+        }
+        members = {
+            name: [each for each in inspect.signature(group).parameters.values() if each.name not in own]
+            for name, group in groups.items()
+        }
+
         @functools.wraps(command)
         def call(**given: Any) -> None:
             for name, group in groups.items():
-                given[name] = group(**{flag: given.pop(flag) for flag in members[name]})
+                given[name] = group(**{flag.name: given.pop(flag.name) for flag in members[name]})
             command(**given)
 
-        own = [each for each in inspect.signature(command).parameters.values() if each.name not in groups]
-        added = [
-            each.replace(kind=each.KEYWORD_ONLY) for group in members.values() for each in group.values()
-        ]
-        vars(call)["__signature__"] = inspect.Signature([*own, *added])
-        call.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+        added = [each.replace(kind=each.KEYWORD_ONLY) for group in members.values() for each in group]
+        vars(call)["__signature__"] = inspect.Signature([*own.values(), *added])
+        call.__annotations__ = {each.name: each.annotation for each in (*own.values(), *added)}
         return call
 
     return decorate
 
 
-def runtime(
-    device: Devices = None,
-    engine: Annotated[str, typer.Option(help="auto, paged or stateful.")] = "auto",
-    kernels: Kernels = "auto",
-    weights: Weights = "int8",
-    kv_budget: Annotated[str | None, typer.Option(help="KV memory for each device, such as 2GiB.")] = None,
-    max_context: Context = None,
-    threads: Threads = None,
-) -> SettingKeywords:
-    given = {"devices": device or None, "engine": engine, "kernels": kernels, "weights": weights}
-    settings = given | {"kv_budget": kv_budget, "max_context": max_context, "threads": threads}
-    Settings.parse(settings)
-    return cast(SettingKeywords, settings)
+def _settings_group(*left_out: str) -> Callable[..., SettingKeywords]:
+    """A group with a flag for each of the runtime's settings, so that a new setting needs no code here."""
+    described = re.findall(r"^ *(\w+)=(\S+) +(.*)$", SettingKeywords.__doc__ or "", re.MULTILINE)
+    helps = {name: f"{text} Default: {value}." * (value != "None") or text for name, value, text in described}
+    flags = [inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Devices)]
+    for field in msgspec.inspect.type_info(Settings).fields:  # type: ignore[attr-defined]
+        if field.name not in ("devices", "on_event", "trace", *left_out):
+            kinds = [type(each) for each in getattr(field.type, "types", [field.type])]
+            kind = str if msgspec.inspect.StrType in kinds else _FLAG_TYPES.get(kinds[0], str)
+            option = typer.Option(help=helps.get(field.name), rich_help_panel="Runtime", show_default=False)
+            flags.append(flags[0].replace(name=field.name, annotation=Annotated[kind | None, option]))
+
+    def group(device: list[str] | None, **given: Any) -> SettingKeywords:
+        settings = {
+            name: value for name, value in (given | {"devices": device or None}).items() if value is not None
+        }
+        Settings.parse(settings)
+        return cast(SettingKeywords, settings)
+
+    vars(group)["__signature__"] = inspect.Signature(flags)
+    return group
+
+
+server_runtime = _settings_group()
+runtime = _settings_group("seed", "store", "store_kv_budget", "idle_timeout", "max_idle")
 
 
 def reply(
@@ -86,7 +113,7 @@ def reply(
         typer.Option("--set", metavar="OPTION=VALUE", help="Any other option, as in top_p=0.9. Repeat it."),
     ] = None,
 ) -> dict[str, Any]:
-    """Checked here, so that a mistyped option does not cost loading a model."""
+    """The options of a reply. They are checked now, so that a typo does not cost loading a model."""
     named = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     options: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
     for assignment in assignments or ():
@@ -104,9 +131,11 @@ def reply(
 
 
 def option_value(name: str, text: str) -> Any:
-    """JSON where it is that, and otherwise plain text."""
+    """Reads an option's value as JSON where it is that, and otherwise as plain text."""
     try:
-        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        value = json.loads(
+            text.lower() if text.lower() in ("true", "false") else "null" if text == "None" else text
+        )
     except (ValueError, RecursionError):
         return text
     is_text = isinstance(value, str | None) or (name == "stop" and isinstance(value, list))

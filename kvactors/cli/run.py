@@ -11,7 +11,7 @@ from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cli import common, flags
 
 MAX_INPUT = 2**26
-"""Characters. More would fit no model's context."""
+"""The most characters of standard input. More would fit no model's context."""
 
 
 @flags.grouped(options=flags.reply, settings=flags.runtime)
@@ -36,10 +36,9 @@ def run(
         else:
             common.show(delta.content for delta in turn)
     reply = turn.reply
+    common.refuse_unfinished(reply, options)
     if reply.finish_reason in ("length", "timeout"):
         advice = " Raise --max-tokens, or --max-context." if reply.finish_reason == "length" else ""
-        if reply.document is not None or options.get("regex") is not None:
-            raise kv.InvalidRequest(f"The reply was cut off before it fitted its schema or regex.{advice}")
         if not json:
             common.note(f"The reply was cut off after {len(reply.tokens)} tokens.{advice}")
     elif reply.tool_calls and not json:

@@ -71,8 +71,6 @@ def simulate(
     ray: Annotated[bool, _ray("Run on Ray workers.", "--ray")] = False,
     workers: Annotated[int | None, _ray("How many. Default: 2.")] = None,
     address: Annotated[str | None, _ray("A running Ray. Default: start one here.")] = None,
-    host_budget: Annotated[str | None, typer.Option(help="Memory for parked KV.")] = None,
-    disk_budget: Annotated[str | None, typer.Option(help="Disk space for parked KV.")] = None,
     *,
     settings: SettingKeywords,
 ) -> None:
@@ -95,7 +93,6 @@ def simulate(
         goal=sim.Goal(ttft=goal_ttft, itl=goal_itl, share=goal_share),
         seed=seed,
     )
-    settings.update({"host_budget": host_budget, "disk_budget": disk_budget})
     opener = partial(open_cluster if ray else open_runtime, model, **placing, **settings)
     runs: list[sim.Report] = []
     try:
@@ -137,7 +134,7 @@ def _counts(text: str) -> list[int]:
 
 
 def _check_target(html: Path, file: Path | None) -> None:
-    """Before the run, which may be long."""
+    """Refuses a report's path before the run, which may be long."""
     if html.is_dir() or not html.parent.is_dir():
         raise InvalidRequest(f"Cannot write {html}: give --html a file in a folder that exists.")
     if file is not None and html.resolve() == file.resolve():
@@ -150,7 +147,7 @@ def _warn(error: InvalidRequest) -> None:
 
 @contextmanager
 def _display() -> Iterator[Watcher]:
-    """On standard error, so that the report can be piped."""
+    """Shows progress on standard error, so that the report can be piped."""
     bars = progress.Progress(
         progress.TextColumn("{task.description}", justify="right"),
         progress.BarColumn(bar_width=30),
@@ -177,7 +174,7 @@ def _display() -> Iterator[Watcher]:
 
 
 def _print_json(sweep: sim.Sweep) -> None:
-    """In ASCII, which no code page changes and in which nothing can drive a terminal."""
+    """Prints ASCII, which no code page changes and in which nothing can drive a terminal."""
     json.dump(msgspec.to_builtins(sweep), sys.stdout, indent=2)
     print()
 

@@ -6,10 +6,10 @@ import filelock
 import pytest
 
 import kvactors as kv
-from kvactors._base import records
-from kvactors.cli.batch_input import Requests
+from kvactors.cli.batch_input import Tasks
 from tests.cli.conftest import COMMAND
 from tests.helpers import until
+from tests.tiny import write_tiny_model
 
 RECORDS = [{"id": n, "prompt": f"Say {n}\u2028é."} for n in range(4)]
 FLAGS = ("--max-tokens", 5, "--temperature", 1, "--seed", 3)
@@ -42,8 +42,8 @@ def files(invoke, tmp_path):
 
 def test_replies_are_those_of_map_in_order(files, tiny):
     done = files.run(RECORDS, "--concurrency", 3)
-    with kv.start(tiny, seed=3) as rt:
-        expected = list(rt.map([r["prompt"] for r in RECORDS], max_tokens=5, temperature=1))
+    with kv.start(tiny) as rt:
+        expected = list(rt.map([r["prompt"] for r in RECORDS], max_tokens=5, temperature=1, seed=3))
     assert files.rows("line", "id", "tokens") == [(n + 1, n, r.tokens) for n, r in enumerate(expected)]
     assert (done.status, done.out, "1/4" in done.err, "4 of 4" in done.err) == (0, "", True, True)
     assert sorted(path.name for path in files.input.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
@@ -71,7 +71,7 @@ def test_a_bad_record_is_reported_by_its_line_and_the_rest_are_answered(files):
         '{"prompt": "a", "temprature": 1}': "Did you mean 'temperature'",
         '{"prompt": "a", "max_tokens": "1,000"}': "max_tokens",
         '{"text": "a"}': 'either "prompt" or "messages"',
-        '{"prompt": "\\ud83d", "id": "\\ud83d"}': "surrogates",
+        '{"prompt": "", "id": "\\ud83d"}': "not an empty one",
         '"a"': "is an object",
         '{"prompt": "a", "regex": "\\u001b("}': "Unsupported regex",
         json.dumps({"prompt": "x" * 999}): "64",
@@ -96,18 +96,83 @@ def test_a_bad_record_is_reported_by_its_line_and_the_rest_are_answered(files):
     ],
     ids=["windows", "powershell", "commas", "wrapped", "pretty"],
 )
-def test_files_as_they_are_saved_read_like_clean_ones(tmp_path, monkeypatch, saved):
-    monkeypatch.setattr(records, "_WINDOW", 8)
+def test_files_as_they_are_saved_read_like_clean_ones(tmp_path, saved):
     (path := tmp_path / "in").write_bytes(saved)
-    found = [(r.labels["id"], r.messages[0]["content"]) for r in Requests(path, path, None, {}, [])]
+    found = [(r.labels["id"], r.request.messages[0]["content"]) for r in Tasks(path, path, None, {})]
     assert found == [(record["id"], record["prompt"]) for record in RECORDS]
+
+
+@pytest.mark.parametrize("mark", ",;\t")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_spreadsheets_csv_reads_like_json_lines(tmp_path, mark, encoding):
+    table = [
+        ["Questions, 2026", "", ""],
+        [],
+        ["ID", "Prompt", "Top P", "ignore_eos", ""],
+        ["007", '"A café, two;\r\n""lines"""', '"0,5"', "TRUE", ""],
+        ["", "", "", "", ""],
+        ["2", "42"],
+        ["3", "a", "", "", "", "b"],
+    ]
+    (path := tmp_path / "in").write_bytes("".join(mark.join(row) + "\r\n" for row in table).encode(encoding))
+    first, second, third = Tasks(path, path, None, {}, "cp1252" if encoding == "cp1252" else None)
+    assert (first.line, first.labels, first.request.options) == (
+        4,
+        {"id": "007"},
+        {"top_p": 0.5, "ignore_eos": True},
+    )
+    assert [task.request.messages[0]["content"] for task in (first, second)] == [
+        'A café, two;\n"lines"',
+        "42",
+    ]
+    assert (third.line, "more cells" in third.problem) == (8, True)
+
+
+def test_every_body_that_the_server_takes_is_answered_and_unused_fields_are_named(invoke):
+    messages = [{"role": "user", "content": "Hi"}]
+    bodies = [
+        ("chat/completions", {"messages": messages, "n": 2, "temperature": 2, "prompt_cache_key": "x"}),
+        ("responses", {"input": "Hi", "max_output_tokens": 16}),
+        ("messages", {"messages": messages, "max_tokens": 2}),
+        ("completions", {"prompt": ["Hi", [5, 6]], "n": 2, "max_tokens": 1}),
+        ("completions", {"prompt": "Hi you", "echo": True, "logprobs": 1, "max_tokens": 0}),
+    ]
+    records = [{"url": f"/v1/{url}", "body": body} for url, body in bodies]
+    records += [{"prompt": "Hi", "max_output_tokens": 1, "verbosity": "low"}]
+    done = invoke("batch", "-", "--max-tokens", 3, "--set", "ignore_eos=true", typed=lines(records).encode())
+    found = rows(done.out, "choices", "tokens", "text", "prompt_logprobs")
+    assert [(len(each[0] or [1]), len(each[1])) for each in found] == [
+        (2, 3),
+        (1, 16),
+        (1, 2),
+        (4, 1),
+        (1, 0),
+        (1, 1),
+    ]
+    assert (done.status, found[4][2], found[4][3][0], found[4][3][1]["logprob"] < 0) == (
+        0,
+        "Hi you",
+        None,
+        True,
+    )
+    assert "no effect on the replies: prompt_cache_key, verbosity." in done.err
+
+
+def test_a_reply_that_is_cut_off_before_it_fits_is_an_error(files):
+    done = files.run([{"prompt": "a", "regex": "x{99}"}, {"prompt": "a", "json_schema": {"const": "x" * 99}}])
+    assert (done.status, ["cut off" in error for (error,) in files.rows("error")]) == (1, [True, True])
+
+
+def test_another_model_at_the_same_path_does_not_resume(files, tmp_path):
+    assert files.run(RECORDS[:1], "-m", write_tiny_model(tmp_path / "model", seed=1)).status == 0
+    assert "Cannot resume" in files.run(RECORDS, "-m", write_tiny_model(tmp_path / "model", seed=2)).err
 
 
 def test_the_input_is_not_held_in_memory(tmp_path):
     (path := tmp_path / "in").write_text(lines([{"prompt": "x" * 20_000}] * 400))
     tracemalloc.start()
     try:
-        assert [request.line for request in Requests(path, path, None, {}, [])] == list(range(1, 401))
+        assert [request.line for request in Tasks(path, path, None, {})] == list(range(1, 401))
         assert tracemalloc.get_traced_memory()[1] < 2**20
     finally:
         tracemalloc.stop()
@@ -169,7 +234,11 @@ def test_two_runs_do_not_share_an_output(files):
 
 @pytest.mark.parametrize(
     ("content", "named"),
-    [(b"\n", "no records"), (b"id,prompt\n1,Hi\n", "line 1"), (lines(RECORDS).encode() + b"\xe9", "line 5")],
+    [
+        (b"\n", "no records"),
+        (b"id,text\n1,Hi\n", "column named"),
+        (lines(RECORDS).encode() + b"\xe9", "not UTF-8"),
+    ],
 )
 def test_a_file_that_cannot_be_used_is_refused_before_anything_is_written(files, content, named):
     done = files.run(content)
@@ -180,7 +249,7 @@ def test_a_failed_device_ends_the_run_and_marks_no_record(files, monkeypatch):
     async def fail(*arguments, **options):
         raise kv.DeviceFailed("No device is left.")
 
-    monkeypatch.setattr(kv.Runtime, "complete", fail)
+    monkeypatch.setattr(kv.Runtime, "spawn", fail)
     assert (files.run(RECORDS).status, files.rows()) == (1, [])
 
 
@@ -194,6 +263,6 @@ def test_a_killed_run_resumes_with_the_same_replies(tiny, tmp_path):
         until(lambda: output.exists() and output.stat().st_size)
         process.kill()
     assert "Resuming" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    with kv.start(tiny, devices=["CPU"], seed=3) as rt:
-        expected = [(reply.tokens,) for reply in rt.map(prompts, temperature=1, max_tokens=40)]
+    with kv.start(tiny, devices=["CPU"]) as rt:
+        expected = [(reply.tokens,) for reply in rt.map(prompts, temperature=1, max_tokens=40, seed=3)]
     assert rows(output.read_text("utf-8"), "tokens") == expected

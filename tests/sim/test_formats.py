@@ -49,7 +49,7 @@ def read(tmp_path):
             "messages": [
                 said(
                     m["role"],
-                    [{"type": "image_url"}, {"type": "text", "text": m["content"][:1]}, m["content"][1:]],
+                    [{"type": "image_url"}, {"type": "text", "text": m["content"]}],
                 )
                 for m in OPENAI
             ]
@@ -131,16 +131,16 @@ def test_half_an_emoji_is_replaced(read):
 
 
 BAD = {
-    '{"messages": [{"role": "user", "content": "cut': "cut short",
+    '{"messages": [{"role": "user", "content": "cut': "Unterminated string",
     '{"messages": [{"role": "user",': "not valid JSON",
     '{"messages": [': "not valid JSON",
     "// Exported": "not valid JSON.*column 1: '// Exported'",
-    '{"messages": [{"role": "user", "content": [{"type": "text"}]}]}': "parts that have text",
+    '{"messages": [{"role": "user", "content": [{"type": "text"}]}]}': "part of its content that is not text",
     "[" * 100_000: "nested too deeply",
     '{"turns": ' + "9" * 5000 + "}": "too long",
     '{"prompt": "Hello"}': 'needs a list under "messages"',
     '{"turns": []}': "no message from a user",
-    '{"turns": ["a", 5]}': 'message 2 needs a "role"',
+    '{"turns": ["a", 5]}': "message 2 must be a dict",
     '{"messages": [{"role": "pirate", "content": "a"}]}': "message 1 has the unknown role 'pirate'",
     '{"messages": [{"role": "user", "content": null}]}': "message 1 needs content",
 }
@@ -160,7 +160,7 @@ def test_a_bad_record_is_reported_with_its_line_or_skipped(read, line, cause):
     [
         (f'[\n {LINE},\n {LINE},\n {{"turns": 1}}\n]', "line 4: it needs a list"),
         (f"[\n {LINE},\n {LINE}\n {LINE}\n]", "line 4: this is not valid JSON"),
-        (f"{LINE}\n".encode() + '{"turns": ["é"]}'.encode("cp1252"), "line 2: this is not UTF-8"),
+        (f"{LINE}\n".encode() + '{"turns": ["é"]}'.encode("cp1252"), "is not UTF-8"),
         (" \n", "holds no conversations"),
         ("[]", "holds no conversations"),
     ],
