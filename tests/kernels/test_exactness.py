@@ -54,7 +54,7 @@ def subject(request, folder_of):
     name = request.param
     if name == "SmolLM2":
         return Subject(SMOLLM, CASES[name], 90)
-    # Longer than one inference takes, and than one split of attention.
+    # Longer than one inference takes, and than one span of attention.
     return Subject(folder_of(name), CASES[name], 300)
 
 

@@ -25,7 +25,7 @@ from tests.kernels.drive import Log, Native
 from tests.kernels.reference import Reference, attend
 from tests.models.drive import some_tokens
 
-TOKENS = some_tokens(300)
+TOKENS = some_tokens(600)
 """More than one call takes, and than one segment of attention."""
 
 
@@ -69,7 +69,7 @@ def test_bits_depend_on_no_chunking_batch_threads_or_instruction_set(
     for threads, isa in enumerate(library().supported, 1):
         monkeypatch.setenv("KVACTORS_ISA", isa)
         native, log, other = Native(model, precision, threads), Log(), Log()
-        for size, wanted in (1, 1), (2, 1), (61, 61), (13, 0), (190, 3), (1, 1), (32, 32):
+        for size, wanted in (1, 1), (2, 1), (61, 61), (13, 0), (430, 3), (8, 8), (1, 1), (32, 32):
             end = log.length + size
             found = native.step((other, [7, 8, 9], 1), (log, TOKENS[log.length : end], wanted))
             assert np.array_equal(found[1:], expected[end - wanted : end]), isa
@@ -138,9 +138,9 @@ def attention(precision, size, window, count):
 @pytest.mark.parametrize(("precision", "error"), [("f32", 1e-5), ("f16", 5e-4), ("int8", 0.015)])
 @pytest.mark.parametrize(("size", "window"), [(6, 0), (80, 100), (512, 0)])
 def test_attention_is_as_close_as_its_cache_allows(precision, error, size, window):
-    program, y, expected = attention(Precision[precision], size, window, 270)
-    program.run(Step(tokens_at(range(270)), range(19, 10, -1)))
-    assert relative_error(y, expected.reshape(270, -1)) < error
+    program, y, expected = attention(Precision[precision], size, window, 530)
+    program.run(Step(tokens_at(range(530)), range(19, 2, -1)))
+    assert relative_error(y, expected.reshape(530, -1)) < error
 
 
 @pytest.mark.parametrize(

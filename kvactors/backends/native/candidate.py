@@ -30,11 +30,8 @@ class NativeCandidate(Candidate):
 
     def build(self) -> Backend:
         known_answer()
-        spec, budget, precision = (
-            built_for_kernels(self.model).spec,
-            self.plan.kv_budget,
-            self.settings.kv_precision,
-        )
+        spec = built_for_kernels(self.model).spec
+        budget, precision = self.plan.kv_budget, self.settings.kv_precision
         if properties := self.plan.properties:
             ov.Core().set_property("CPU", properties)  # The kernels need none, but a wrong one is refused.
         threads = int(properties.get("INFERENCE_NUM_THREADS", 0)) or self.plan.threads or host.cpu_count()

@@ -12,7 +12,7 @@ from kvactors.backends.native.operations import Activation, Format, Precision
 from kvactors.backends.native.pages import block_layout
 from kvactors.models.sources import Blocks, Floats
 
-KNOWN_DIGEST = "7fbd04a8ac1445d3"
+KNOWN_DIGEST = "bebadf5791d62767"
 _ROWS, _WIDTH = 70, 256
 
 
@@ -34,7 +34,7 @@ def _digest(_: Library) -> str:
         if kind.name in GGML:
             size = GGML[kind.name][0] * (1 if kind.name.endswith("K") else 8)
             # Without the top bits of their exponents, all scales are small and finite.
-            blocks = Blocks(kind.name, noise[: 64 * size].reshape(64, size) & 0x9F, 0.02)
+            blocks = Blocks(kind.name, noise[: 64 * size].reshape(64, size) & np.uint8(0x9F), 0.02)
             data = np.concatenate([input_factors(Rounding(kind), _WIDTH), rearrange(blocks, weights[2, :64])])
             matrix = ops.Matrix(data, len(data), kind, _WIDTH, 64)
         else:

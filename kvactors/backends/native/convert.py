@@ -19,7 +19,7 @@ from kvactors.backends.native.weights import Index, PackedWeights
 from kvactors.models.cache import cached
 from kvactors.models.model import Built, Model
 
-VERSION = 3
+VERSION = 4
 """Raise this with any change to the packed bytes or to what the kernels compute from them."""
 _DATA, _INDEX = "packed.bin", "packed.json"
 _FORMATS = {"int8": Format.int8, "int4": Format.int4, "int4-sym": Format.int4}

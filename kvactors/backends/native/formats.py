@@ -58,12 +58,12 @@ def round_matrix(weights: Floats, bias: Floats, rounding: Rounding, threads: int
 
 
 class _Decoded(NamedTuple):
-    """ggml's blocks, taken apart. Each array has a row for each block."""
+    """ggml's blocks, taken apart. Each array has a row of bytes for each block."""
 
-    codes: Bytes
-    halves: Bytes
+    codes: NDArray[Any]
+    halves: NDArray[Any]
     """The f16 scale, and the minimum if there is one."""
-    multipliers: Bytes | None = None
+    multipliers: NDArray[Any] | None = None
 
 
 def _fields(data: Bytes, bits: int, run: int) -> Bytes:
@@ -116,7 +116,9 @@ def rearrange(blocks: Blocks, bias: Floats) -> Bytes:
             for step in range(group.shape[2]):
                 lines[-1][..., 0] |= group[..., step] << step * (bits - 4)
         steps = np.concatenate(lines, axis=2)
-    words = [] if multipliers is None else [np.ascontiguousarray(multipliers).view(np.uint32)]
+    parts: list[NDArray[Any]] = [scales, steps]
+    if multipliers is not None:
+        parts.insert(1, np.ascontiguousarray(multipliers).view(np.uint32))
     panels, spans = len(data) // PANEL, data.shape[1] // size
 
     def by_panel(values: NDArray[Any]) -> Bytes:
@@ -124,7 +126,7 @@ def rearrange(blocks: Blocks, bias: Floats) -> Bytes:
         turned = np.ascontiguousarray(values.reshape(panels, PANEL, spans, -1).transpose(0, 2, 3, 1))
         return turned.reshape(panels, spans, -1).view(np.uint8)
 
-    body = np.concatenate([by_panel(each) for each in (scales, *words, steps)], axis=2).reshape(panels, -1)
+    body = np.concatenate([by_panel(each) for each in parts], axis=2).reshape(panels, -1)
     header = np.full((panels, 2 * PANEL), blocks.scale, np.float32)
     header[:, PANEL:] = pad_rows(bias, PANEL).reshape(panels, PANEL)
     return np.concatenate([header.view(np.uint8), body], axis=1).reshape(-1)

@@ -117,7 +117,7 @@ class Lowering:
             )
             self._add(remember, layer)
         self._keep_wanted(layer, qkv[:, : layer.heads * stride])
-        factors = np.repeat(1 / balance, layer.heads // owner.kv_heads, axis=0)
+        factors = np.repeat(np.reciprocal(balance), layer.heads // owner.kv_heads, axis=0)
         y = self._buffer("mixed", layer.heads * size)
         queries = self._heads(qkv, stride, layer.query_norm, factors, layer.rope)
         self._add(ops.Attend(cache, queries, layer.heads, layer.scale, y), layer)

@@ -1,6 +1,7 @@
 """Where each attention layer's keys and values lie in a page of the native KV cache."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -50,15 +51,14 @@ class NativePages(MappedPages):
         self.window = max((layer.window or 0 for layer in sliding), default=0)
         self.caches: dict[str, Cache] = {}
         """For each of the spec's `attentions`, by the name of its `qkv`."""
-        for layer in spec.attentions:
-            memory = None if layer in sliding else self.arrays[0].reshape(-1)
-            blocks, offset, *_ = ((self._full if memory is not None else self._sliding).fields or {})[
-                layer.qkv.name
-            ]
-            place = memory, len(self.arrays[0]), self.page_bytes, offset, blocks.base.itemsize
-            self.caches[layer.qkv.name] = Cache(
-                *place, precision_of(layer), layer.kv_heads, layer.head_size, layer.window or 0
-            )
+        for memory, page in (self.arrays[0].reshape(-1), self._full), (None, self._sliding):
+            fields: Mapping[str, Any] = page.fields or {}
+            for layer in spec.attentions:
+                if (name := layer.qkv.name) in fields:
+                    blocks, offset = fields[name]
+                    place = memory, len(self.arrays[0]), self.page_bytes, offset, blocks.base.itemsize
+                    shape = layer.kv_heads, layer.head_size, layer.window or 0
+                    self.caches[name] = Cache(*place, precision_of(layer), *shape)
 
     def erase(self, data: Bytes, keep: int) -> None:
         _erase(data, self._full, keep)

@@ -18,7 +18,8 @@ constexpr int LINE = 4 * PANEL, HEADER = 2 * LINE;
 // How the inputs of a format are rounded.
 enum Rounding { BY_ROW, BY_BLOCK, NOT_ROUNDED };
 
-// A format's constructor takes a span, a block within it, and the first of LANES outputs.
+// A format's constructor takes a span, a block within it, and the first of LANES outputs. A format that
+// is slow to decode names another as `Unpacked`, which a panel is turned into when many rows will read it.
 KV_INLINE Words line_at(const uint8_t* lines, int line) { return load<Words>(lines + line * LINE); }
 KV_INLINE Words nibbles(const uint8_t* lines, int step) {
     return line_at(lines, step / 2) >> step % 2 * 4 & 0x0F0F0F0F;
@@ -28,6 +29,7 @@ KV_INLINE Words nibbles(const uint8_t* lines, int step) {
 struct Int8 {
     static constexpr Rounding ROUNDING = BY_ROW;
     static constexpr int SPAN = BLOCK, SPAN_BYTES = STEPS * LINE, ROWS = ACCUMULATORS / 2;
+    using Unpacked = Int8;
     const uint8_t* lines;
 
     KV_INLINE Int8() {}
@@ -40,6 +42,7 @@ struct Int8 {
 struct Int4 {
     static constexpr Rounding ROUNDING = BY_ROW;
     static constexpr int SPAN = 2 * BLOCK, SPAN_BYTES = (1 + STEPS) * LINE, ROWS = ACCUMULATORS * 5 / 12;
+    using Unpacked = Int8;
     const uint8_t* lines;
     Words strides, offsets;
 
@@ -58,12 +61,34 @@ struct Int4 {
 struct Float16 {
     static constexpr Rounding ROUNDING = NOT_ROUNDED;
     static constexpr int SPAN = BLOCK, SPAN_BYTES = BLOCK * PANEL * 2, ROWS = ACCUMULATORS / 3;
+    using Unpacked = Float16;
     const Half* halves;
 
     KV_INLINE Float16() {}
     KV_INLINE Float16(const uint8_t* span, int, int column)
         : halves(reinterpret_cast<const Half*>(span) + column) {}
     KV_INLINE Floats weights(int input) const { return widen(halves + input * PANEL); }
+};
+
+// A block of a `Grouped` format as bytes, then two lines of floats: the scale, and the next or the minimum.
+template <int GROUP_, int ZERO_>
+struct GroupedBytes : Int8 {
+    static constexpr Rounding ROUNDING = BY_BLOCK;
+    static constexpr int BITS = 7, GROUP = GROUP_, ZERO = ZERO_, SPAN_BYTES = (STEPS + 2) * LINE;
+
+    using Unpacked = GroupedBytes;
+    using Int8::Int8;
+    KV_INLINE Floats scale(int group) const { return Floats(line_at(lines, STEPS + group)); }
+    KV_INLINE Floats minimum() const { return scale(1); }
+};
+
+template <bool FIRST, class A, class B>
+struct Either {
+    using Type = A;
+};
+template <class A, class B>
+struct Either<false, A, B> {
+    using Type = B;
 };
 
 // GGUF's formats, rearranged but with their values unchanged: a weight is (code - ZERO) * scale + minimum,
@@ -79,6 +104,7 @@ struct Grouped {
     static constexpr int FACTORS_AT = ZERO ? LINE / 2 : LINE,
                          CODES_AT = FACTORS_AT + (SPAN > BLOCK ? 4 * LINE : 0);
     static constexpr int SPAN_BYTES = CODES_AT + SPAN / BLOCK * BITS * LINE;
+    using Unpacked = typename Either<SPAN == BLOCK, Grouped, GroupedBytes<GROUP, ZERO>>::Type;
     const uint8_t *lines, *factors;
     const Half* halves;
     int shift;

@@ -19,37 +19,57 @@ constexpr struct Signs {
 // A row of `count` values, a multiple of 32, is rotated in blocks of this many.
 constexpr int rotation_block(int count) { return min(count & -count, MOST_ROTATED); }
 
-// A Walsh-Hadamard transform of each block. It lengthens a row by the block's square root.
-template <bool SIGNED>
-inline void hadamard(float* x, int count) {
-    constexpr int VECTORS = 32 / LANES;
-    for (int at = 0; at < count; at += 32) {
+// The butterflies of a Walsh-Hadamard transform across COUNT vectors.
+template <int COUNT>
+KV_INLINE void butterflies(Floats (&v)[COUNT]) {
+    KV_UNROLL for (int distance = 1; distance < COUNT; distance *= 2) {
+        KV_UNROLL for (int i = 0; i < COUNT; i++) {
+            if (i & distance) continue;
+            const Floats a = v[i], b = v[i | distance];
+            v[i] = a + b, v[i | distance] = a - b;
+        }
+    }
+}
+
+// Transforms each run of SIZE values.
+template <bool SIGNED, int SIZE>
+KV_INLINE void transform_runs(float* x, int count) {
+    constexpr int VECTORS = SIZE / LANES;
+    for (int at = 0; at < count; at += SIZE) {
         Floats v[VECTORS];
         KV_UNROLL for (int i = 0; i < VECTORS; i++) {
             v[i] = widen(x + at + i * LANES);
             if (SIGNED) v[i] *= widen(SIGNS.of + at % MOST_ROTATED + i * LANES);
-            KV_UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
-                const Floats sign = (lane_numbers() & distance) != 0 ? splat(-1.f) : splat(1.f);
-                v[i] = fma(v[i], sign, swapped(v[i], distance));
-            }
         }
-        KV_UNROLL for (int distance = 1; distance < VECTORS; distance *= 2) {
-            KV_UNROLL for (int i = 0; i < VECTORS; i++) {
-                if (i & distance) continue;
-                const Floats a = v[i], b = v[i | distance];
-                v[i] = a + b, v[i | distance] = a - b;
-            }
+        KV_UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+            const Floats sign = to_floats(Words((lane_numbers() & distance) != 0) | 1);
+            KV_UNROLL for (int i = 0; i < VECTORS; i++) v[i] = fma(v[i], sign, swapped(v[i], distance));
         }
+        butterflies(v);
         KV_UNROLL for (int i = 0; i < VECTORS; i++) store(x + at + i * LANES, v[i]);
     }
-    for (int distance = 32; distance < rotation_block(count); distance *= 2) {
-        for (float* low = x; low < x + count; low += 2 * distance) {
-            for (int at = 0; at < distance; at += LANES) {
-                const Floats a = widen(low + at), b = widen(low + distance + at);
-                store(low + at, a + b), store(low + distance + at, a - b);
-            }
+}
+
+// Completes the transform of blocks of RUNS runs of 64 values.
+template <int RUNS>
+KV_INLINE void join_runs(float* x, int count) {
+    for (float* block = x; block < x + count; block += 64 * RUNS) {
+        for (int at = 0; at < 64; at += LANES) {
+            Floats v[RUNS];
+            KV_UNROLL for (int i = 0; i < RUNS; i++) v[i] = widen(block + 64 * i + at);
+            butterflies(v);
+            KV_UNROLL for (int i = 0; i < RUNS; i++) store(block + 64 * i + at, v[i]);
         }
     }
+}
+
+// A Walsh-Hadamard transform of each block. It lengthens a row by the block's square root.
+template <bool SIGNED>
+inline void hadamard(float* x, int count) {
+    const int block = rotation_block(count);
+    block == 32 ? transform_runs<SIGNED, 32>(x, count) : transform_runs<SIGNED, 64>(x, count);
+    if (block == 128) join_runs<2>(x, count);
+    if (block == 256) join_runs<4>(x, count);
 }
 
 inline void rotate(float* x, int count) { hadamard<true>(x, count); }

@@ -38,8 +38,9 @@ KV_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 KV_INLINE Floats clamp(Floats x, Floats low, Floats high) { return smaller(larger(x, low), high); }
 
 KV_INLINE Ints lane_numbers() {
-    static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return load<Ints>(numbers);
+    Ints numbers = {};
+    KV_UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
 }
 
 // These two stop at the end of a row that has `left` values to go. The missing lanes read as zeros.

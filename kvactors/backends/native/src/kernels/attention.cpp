@@ -7,7 +7,7 @@
 
 namespace {
 
-constexpr int SPAN = 2 * PAGE, SEGMENT = 4 * SPAN;
+constexpr int SPAN = 2 * PAGE, SEGMENT = 8 * SPAN;
 constexpr int TEAM = 24;  // How many queries share one pass over the pages.
 constexpr float UNSEEN = -1e30f;
 
@@ -191,7 +191,8 @@ void run(const Remember& op, Step& step) {
     with_block(op.cache, step, [&](auto block) {
         step.each(runs * int(op.cache.heads), step.rows * op.cache.heads > 12, [&](int item, int thread) {
             float *key = buffers + thread * 2 * width, *value = key + width;
-            for (int head = item / runs, row = starts[item % runs]; row < starts[item % runs + 1]; row++) {
+            const int run = item / int(op.cache.heads), head = item % int(op.cache.heads);
+            for (int row = starts[run]; row < starts[run + 1]; row++) {
                 const Token& token = step.tokens[row];
                 read_head(op.keys, row, head, size, key), read_head(op.values, row, head, size, value);
                 char* to = block_at(op.cache, step, token, int(token.position / PAGE), head);
@@ -217,7 +218,11 @@ __attribute__((noinline)) void score(Team& team, int first, const Span& span) {
     for (int column = 0; column < SPAN; column += V * LANES) {
         const auto page = [&](int v) KV_LAMBDA { return (column + v * LANES) / PAGE; };
         const auto slot = [&](int v) KV_LAMBDA { return (column + v * LANES) % PAGE; };
-        Vector sums[R][V] = {};
+        Vector sums[R][V];
+        KV_UNROLL for (int r = 0; r < R; r++) {
+            KV_UNROLL for (int v = 0; v < V; v++) sums[r][v] =
+                Vector(splat(B::IN_BYTES ? team.starts[first + r] : 0u));
+        }
         _Pragma("GCC unroll 1") for (int step = 0; step < width / B::STEP; step++) {
             Vector keys[V];
             KV_UNROLL for (int v = 0; v < V; v++) {
@@ -240,8 +245,7 @@ __attribute__((noinline)) void score(Team& team, int first, const Span& span) {
                 float* to = team.scores[first + r] + column + v * LANES;
                 if constexpr (B::IN_BYTES) {
                     const auto& scales = B::scales(span.blocks[page(v)], width);
-                    const Floats sum =
-                        to_floats(sums[r][v] + team.starts[first + r]) * team.scales[first + r];
+                    const Floats sum = to_floats(sums[r][v]) * team.scales[first + r];
                     store(to, fma(sum, widen(scales.keys + slot(v)), widen(scales.value_logs + slot(v))));
                 } else {
                     store(to, sums[r][v] * team.scales[first + r]);
@@ -383,13 +387,14 @@ struct Tail {
     float most, total, padding[14];
 };
 
-void clear(float* softmax, int width) {
-    __builtin_memset(softmax, 0, width * sizeof(float));
-    store(softmax + width, Tail{UNSEEN, 0, {}});
-}
+void clear(float* softmax, int width) { reinterpret_cast<Tail*>(softmax + width)->most = UNSEEN; }
 
 void merge(float* softmax, int width, const float* sums, const Tail& other) {
     Tail& tail = *reinterpret_cast<Tail*>(softmax + width);
+    if (tail.most == UNSEEN) {
+        for (int at = 0; at < width; at += LANES) store(softmax + at, widen(sums + at));
+        return void((tail.most = other.most, tail.total = other.total));
+    }
     const float most = tail.most > other.most ? tail.most : other.most;
     const Floats own = exp2(splat(tail.most - most)), share = exp2(splat(other.most - most));
     for (int at = 0; at < width; at += LANES) {
@@ -410,20 +415,27 @@ struct Attention {
 
     const Token& token_of(int query) const { return step.tokens[query / group]; }
 
+    // Each loop is short, so that the processor overlaps the work of several queries.
     void prepare(Team& team, int head, int begin, int end) const {
-        team.size = end - begin;
-        for (int q = 0; q < team.size; q++) {
+        const int count = team.size = end - begin;
+        float* floats = B::IN_BYTES ? team.sums : team.queries;
+        for (int q = 0; q < count; q++) {
             const Token& token = token_of(begin + q);
             team.first[q] = first_seen(op.cache, token), team.last[q] = int(token.position);
-            team.scales[q] = float(op.scale) * LOG2_E * unrotate;
-            float *query = team.queries + q * width, *x = B::IN_BYTES ? team.sums : query;
-            read_head(op.queries, (begin + q) / group, head * group + (begin + q) % group, size, x);
-            if (!B::IN_BYTES) continue;
-            rotate(x, width);
-            const float scale = byte_scale(x, width);
-            const Words sums = to_bytes(x, width, 1 / scale, reinterpret_cast<uint8_t*>(query));
-            team.scales[q] *= scale, team.starts[q] = (CODE_BIAS - 128) * lane_sum(sums);
+            read_head(op.queries, (begin + q) / group, head * group + (begin + q) % group, size,
+                      floats + q * width);
+            team.scales[q] = 1;
         }
+        if constexpr (B::IN_BYTES) {
+            for (int q = 0; q < count; q++) rotate(floats + q * width, width);
+            for (int q = 0; q < count; q++) team.scales[q] = byte_scale(floats + q * width, width);
+            for (int q = 0; q < count; q++) {
+                uint8_t* bytes = reinterpret_cast<uint8_t*>(team.queries + q * width);
+                team.starts[q] = (CODE_BIAS - 128) *
+                                 lane_sum(to_bytes(floats + q * width, width, 1 / team.scales[q], bytes));
+            }
+        }
+        for (int q = 0; q < count; q++) team.scales[q] *= float(op.scale) * LOG2_E * unrotate;
     }
 
     // Merges what the team sees of a segment into its `softmaxes`.
@@ -486,8 +498,8 @@ struct Attention {
         for_each_team([&](Range range) { *next++ = range; });
 
         step.each(int(items), true, [&](int item, int thread) {
-            const int head = item / parts / teams, part = item % parts;
-            const Range range = ranges[item / parts % teams];
+            const int head = item / parts % heads, part = item % parts;
+            const Range range = ranges[item / parts / heads];
             if (part >= range.segments) return;
             Team& team = *reinterpret_cast<Team*>(memory + thread * own_bytes);
             team.queries = reinterpret_cast<float*>(&team + 1), team.sums = team.queries + TEAM * width;
@@ -501,14 +513,14 @@ struct Attention {
                 finish(softmaxes + q * pitch, head, range.begin + q);
         });
         step.each(parts > 1 ? heads * teams : 0, items * largest > 256, [&](int item, int) {
-            const Range range = ranges[item % teams];
+            const Range range = ranges[item / heads];
             for (int query = range.begin; query < range.end; query++) {
                 float* softmax = waiting + item * parts * part_floats + (query - range.begin) * pitch;
                 for (int part = 1; part < range.segments; part++) {
                     const float* other = softmax + part * part_floats;
                     merge(softmax, width, other, load<Tail>(other + width));
                 }
-                finish(softmax, item / teams, query);
+                finish(softmax, item % heads, query);
             }
         });
     }

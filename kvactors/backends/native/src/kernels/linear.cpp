@@ -61,17 +61,35 @@ struct Prefetcher {
 
 KV_INLINE Words four_bytes(const uint8_t* bytes, int step) { return splat(load<uint32_t>(bytes + 4 * step)); }
 
+// Takes a row through the norm's gain and the matrix's factors. Returns the rest of the norm, a factor.
+float read_row(const Linear& op, const float* x, const float* factors, int width, float* to) {
+    const float* gain = op.gain;
+    const int inputs = int(op.matrix.inputs);
+    Series squares;
+    for (int first = 0; first < width; first += 16) {
+        KV_UNROLL for (int i = 0; i < Series::PARTS; i++) {
+            const int at = first + i * LANES;
+            Floats value = load_some(x + at, inputs - at);
+            if (gain) {
+                squares.parts[i] = fma(value, value, squares.parts[i]);
+                value *= load_some(gain + at, inputs - at);
+            }
+            store(to + at, value * widen(factors + at));
+        }
+    }
+    return gain ? 1 / __builtin_sqrtf(squares.sum() / float(inputs) + float(op.epsilon)) : 1;
+}
+
 template <class F>
 void round_row(float* x, int width, Row& row, Input<F::ROUNDING>* to, int stride) {
-    row.scale = 1, row.start = 0;
     if constexpr (F::ROUNDING == BY_ROW) {
         rotate(x, width);
-        row.scale = byte_scale(x, width);
+        const float scale = byte_scale(x, width);
         Words sums = {};
         for (int at = 0; at < width; at += BLOCK, to += stride) {
-            sums += to_bytes(x + at, BLOCK, 1 / row.scale, to->bytes);
+            sums += to_bytes(x + at, BLOCK, 1 / scale, to->bytes);
         }
-        row.start = (CODE_BIAS - 128) * lane_sum(sums);
+        row.scale *= scale, row.start = (CODE_BIAS - 128) * lane_sum(sums);
     } else if constexpr (F::ROUNDING == BY_BLOCK) {
         for (int at = 0; at < width; at += BLOCK, to += stride) {
             const float scale = to->scale = byte_scale(x + at, BLOCK);
@@ -87,10 +105,21 @@ void round_row(float* x, int width, Row& row, Input<F::ROUNDING>* to, int stride
     }
 }
 
+template <class F>
+constexpr bool UNPACKS = F::Unpacked::SPAN != F::SPAN;
+
+// Writes part of a line of the unpacked `copy` of a panel, if one is wanted. Only large tiles have followers.
+template <class F, int R, int V>
+KV_INLINE void keep(uint8_t* copy, int block, int line, int column, const Words (&words)[V]) {
+    if (!UNPACKS<F> || 2 * R <= F::ROWS || !copy) return;
+    uint8_t* to = copy + HEADER + size_t(block) * F::Unpacked::SPAN_BYTES + line * LINE + 4 * column;
+    KV_UNROLL for (int v = 0; v < V; v++) store(to + 4 * v * LANES, words[v]);
+}
+
 // The three `multiply` take R rows through V vectors of a panel's outputs, from `column` on.
 template <class F, int R, int V>
 KV_INLINE void multiply(const uint8_t* panel, int column, const Input<BY_ROW>* x, int blocks, const Row* rows,
-                        Prefetcher ahead, Results* y) {
+                        Prefetcher ahead, Results* y, uint8_t* copy) {
     constexpr int CHAINS =
         R * V <= ACCUMULATORS / 4 ? 2 : 1;  // So that few sums need not wait for each other.
     Words sums[CHAINS][R][V] = {};
@@ -101,6 +130,7 @@ KV_INLINE void multiply(const uint8_t* panel, int column, const Input<BY_ROW>* x
         KV_UNROLL for (int step = 0; step < STEPS; step++) {
             Words codes[V];
             KV_UNROLL for (int v = 0; v < V; v++) codes[v] = weights[v].codes(step);
+            keep<F, R>(copy, block, step, column, codes);
             KV_UNROLL for (int r = 0; r < R; r++) {
                 const Words bytes = four_bytes(x[r].bytes, step);
                 Words* to = sums[step % CHAINS][r];
@@ -118,7 +148,7 @@ KV_INLINE void multiply(const uint8_t* panel, int column, const Input<BY_ROW>* x
 
 template <class F, int R, int V>
 KV_INLINE void multiply(const uint8_t* panel, int column, const Input<BY_BLOCK>* x, int blocks, const Row*,
-                        Prefetcher ahead, Results* y) {
+                        Prefetcher ahead, Results* y, uint8_t* copy) {
     Floats totals[R][V] = {};
     for (int block = 0; block < blocks; block++, x += R) {
         ahead.advance();
@@ -134,6 +164,7 @@ KV_INLINE void multiply(const uint8_t* panel, int column, const Input<BY_BLOCK>*
                 const int step = group * F::GROUP / 4 + i;
                 Words codes[V];
                 KV_UNROLL for (int v = 0; v < V; v++) codes[v] = weights[v].codes(step);
+                keep<F, R>(copy, block, step, column, codes);
                 KV_UNROLL for (int r = 0; r < R; r++) {
                     const Words bytes = four_bytes(x[r].bytes, step);
                     KV_UNROLL for (int v = 0; v < V; v++) {
@@ -145,6 +176,8 @@ KV_INLINE void multiply(const uint8_t* panel, int column, const Input<BY_BLOCK>*
             KV_UNROLL for (int v = 0; v < V; v++) {
                 const Floats scale = weights[v].scale(group),
                              minimum = F::ZERO ? Floats{} : weights[v].minimum();
+                keep<F, R>(copy, block, STEPS + group, column + v * LANES, {Words(scale)});
+                if (!F::ZERO) keep<F, R>(copy, block, STEPS + 1, column + v * LANES, {Words(minimum)});
                 KV_UNROLL for (int r = 0; r < R; r++) {
                     totals[r][v] = fma(to_floats(sums[r][v]), scale * x[r].scale, totals[r][v]);
                     if (!F::ZERO) totals[r][v] = fma(minimum, splat(x[r].sum), totals[r][v]);
@@ -159,7 +192,7 @@ KV_INLINE void multiply(const uint8_t* panel, int column, const Input<BY_BLOCK>*
 
 template <class F, int R, int V>
 KV_INLINE void multiply(const uint8_t* panel, int column, const Input<NOT_ROUNDED>* x, int blocks, const Row*,
-                        Prefetcher ahead, Results* y) {
+                        Prefetcher ahead, Results* y, uint8_t*) {
     Floats totals[R][V] = {};
     for (int block = 0; block < blocks; block++, x += R) {
         ahead.advance();
@@ -179,108 +212,119 @@ KV_INLINE void multiply(const uint8_t* panel, int column, const Input<NOT_ROUNDE
 
 template <class F, int R>
 __attribute__((noinline)) void multiply_tile(const uint8_t* panel, const Input<F::ROUNDING>* x, int blocks,
-                                             const Row* rows, Prefetcher ahead, Results* y) {
+                                             const Row* rows, Prefetcher ahead, Results* y, uint8_t* copy) {
     // A single row, which is bound by memory, reads more of each line at a time.
     constexpr int V = min(R == 1 ? 2 * STRIP : 2, PANEL / LANES), STRIPS = PANEL / (V * LANES);
     ahead.bytes = ceil_div(ahead.bytes, STRIPS);
     _Pragma("GCC unroll 1") for (int strip = 0; strip < STRIPS; strip++) {
-        multiply<F, R, V>(panel, strip * V * LANES, x, blocks, rows, ahead, y);
+        multiply<F, R, V>(panel, strip * V * LANES, x, blocks, rows, ahead, y, copy);
         ahead.next += ahead.bytes * blocks;
     }
 }
 
 // Applies the scales, the bias and the gate, and writes a tile's results to y.
+template <bool GATED>
 void finish(const Linear& op, const uint8_t* panel, int index, const Row* rows, int count,
             const Results* results) {
-    const float *scales = reinterpret_cast<const float*>(panel), *biases = scales + PANEL;
+    constexpr int WIDTH = GATED ? PANEL / 2 : PANEL;
+    const Rows y = {op.y.data + index * WIDTH, op.y.pitch};
     const Activation gate = op.gate;
-    const int width = gate == IDENTITY ? PANEL : PANEL / 2, left = int(op.outputs) - index * width;
-    for (int r = 0; r < count; r++) {
-        float* y = op.y[rows[r].index] + index * width;
-        const auto output = [&](int at) KV_LAMBDA {
-            return fma(widen(results[r] + at) * rows[r].scale, widen(scales + at), widen(biases + at));
-        };
-        for (int at = 0; at < width; at += LANES) {
-            Floats value = gate == IDENTITY ? output(at) : activate(gate, output(at)) * output(at + width);
-            if (op.adds) value += load_some(y + at, left - at);
-            store_some(y + at, value, left - at);
+    const bool adds = op.adds;
+    for (int at = 0, left = int(op.outputs) - index * WIDTH; at < WIDTH; at += LANES, left -= LANES) {
+        const float* header = reinterpret_cast<const float*>(panel) + at;
+        const Floats scale = widen(header), bias = widen(header + PANEL);
+        for (int r = 0; r < count; r++) {
+            Floats value = fma(widen(results[r] + at) * rows[r].scale, scale, bias);
+            if (GATED) {
+                const Floats up = widen(results[r] + WIDTH + at) * rows[r].scale;
+                value = activate(gate, value) * fma(up, widen(header + WIDTH), widen(header + WIDTH + PANEL));
+            }
+            float* to = y[rows[r].index] + at;
+            store_some(to, adds ? value + load_some(to, left) : value, left);
         }
     }
 }
 
-// Sorts the rows by expert, and cuts each expert's into tiles of about equal size. `groups` gets the first
-// tile of each expert that has any, and one more entry. Returns how many experts those are.
-int plan_tiles(const Linear& op, int count, int most, Row* rows, Tile* tiles, int* groups, int* ends) {
-    const int experts = int(op.matrix.experts);
-    const auto expert_of = [&](int row) { return op.choices ? op.choices[row] : 0; };
-    __builtin_memset(ends, 0, (experts + 1) * sizeof(int));
-    for (int row = 0; row < count; row++) ends[expert_of(row) + 1]++;
-    for (int expert = 0; expert < experts; expert++) ends[expert + 1] += ends[expert];
-    for (int row = 0; row < count; row++) rows[ends[expert_of(row)]++].index = row;
+// Sorts the rows into `teams`, which each make their own pass over a matrix, and cuts each team into tiles of
+// about equal size. With experts, each has a team. `starts` gets the first tile of each team that has rows,
+// and one more entry. Returns how many teams those are.
+int plan_tiles(const Linear& op, int count, int teams, int most, Row* rows, Tile* tiles, int* starts,
+               int* ends) {
+    const auto team_of = [&](int row) { return op.choices ? op.choices[row] : row * teams / count; };
+    __builtin_memset(ends, 0, (teams + 1) * sizeof(int));
+    for (int row = 0; row < count; row++) ends[team_of(row) + 1]++;
+    for (int team = 0; team < teams; team++) ends[team + 1] += ends[team];
+    for (int row = 0; row < count; row++) rows[ends[team_of(row)]++].index = row;
     int used = 0, made = 0;
-    for (int expert = 0, first = 0; expert < experts; expert++) {
-        if (first < ends[expert]) groups[used++] = made;
-        for (int left = ceil_div(ends[expert] - first, most); left; left--) {
-            tiles[made] = {first, ceil_div(ends[expert] - first, left), expert};
+    for (int team = 0, first = 0; team < teams; team++) {
+        if (first < ends[team]) starts[used++] = made;
+        for (int left = ceil_div(ends[team] - first, most); left; left--) {
+            tiles[made] = {first, ceil_div(ends[team] - first, left), op.choices ? team : 0};
             first += tiles[made++].rows;
         }
     }
-    groups[used] = made;
+    starts[used] = made;
     return used;
 }
 
 template <class F>
 void run_format(const Linear& op, Step& step) {
     using In = Input<F::ROUNDING>;
-    constexpr int MOST = max(F::ROWS, 1), NEAR = 4096;
+    using Unpacked = typename F::Unpacked;
+    constexpr int MOST = max(F::ROWS, 1), NEAR = 4096, TEAM_ROWS = 32,
+                  TILES_TO_UNPACK = F::ROUNDING == BY_ROW ? 4 : 8;
     const Layout<F> layout{op.matrix};
     if ((step.error = layout.misfit())) return;
     const int count = int(step.rows * op.chosen), width = layout.width, blocks = width / BLOCK;
-    const int inputs = int(op.matrix.inputs), experts = int(op.matrix.experts);
-    char* memory = step.scratch(step.threads * width * sizeof(float) + 2 * (experts + 1) * sizeof(int) +
+    // Given enough rows, each thread keeps to its own, which then stay in its cache for the next operation.
+    const int teams = op.choices ? int(op.matrix.experts) : max(min(int(step.threads), count / TEAM_ROWS), 1);
+    const size_t own_bytes = UNPACKS<F> ? HEADER + blocks * Unpacked::SPAN_BYTES : width * sizeof(float);
+    char* memory = step.scratch(step.threads * own_bytes + 2 * (teams + 1) * sizeof(int) +
                                 count * (blocks * sizeof(In) + sizeof(Row) + sizeof(Tile)));
     if (!memory) return;
-    float* buffers = reinterpret_cast<float*>(memory);
-    In* rounded = reinterpret_cast<In*>(buffers + step.threads * width);
+    In* rounded = reinterpret_cast<In*>(memory + step.threads * own_bytes);
     Row* rows = reinterpret_cast<Row*>(rounded + size_t(count) * blocks);
     Tile* tiles = reinterpret_cast<Tile*>(rows + count);
-    int* groups = reinterpret_cast<int*>(tiles + count);
-    const int used = plan_tiles(op, count, MOST, rows, tiles, groups, groups + experts + 1);
+    int* starts = reinterpret_cast<int*>(tiles + count);
+    const int used = plan_tiles(op, count, teams, MOST, rows, tiles, starts, starts + teams + 1);
 
-    step.each(groups[used], count * width > 4096, [&](int item, int thread) {
+    step.each(starts[used], count * width > 4096, [&](int item, int thread) {
         const Tile tile = tiles[item];
-        float* buffer = buffers + thread * width;
-        const float *factors = layout.factors(tile.expert), *gain = op.gain;
+        float* buffer = reinterpret_cast<float*>(memory + thread * own_bytes);
         for (int r = 0; r < tile.rows; r++) {
-            const float* x = op.x[rows[tile.first + r].index / op.repeats];
-            const float norm = gain ? inverse_rms(x, inputs, float(op.epsilon)) : 1;
-            for (int at = 0; at < width; at += LANES) {
-                Floats value = load_some(x + at, inputs - at);
-                if (gain) value = value * norm * load_some(gain + at, inputs - at);
-                store(buffer + at, value * widen(factors + at));
-            }
-            round_row<F>(buffer, width, rows[tile.first + r], rounded + size_t(tile.first) * blocks + r,
-                         tile.rows);
+            Row& row = rows[tile.first + r];
+            row.scale =
+                read_row(op, op.x[row.index / int(op.repeats)], layout.factors(tile.expert), width, buffer);
+            round_row<F>(buffer, width, row, rounded + size_t(tile.first) * blocks + r, tile.rows);
         }
     });
 
-    step.each(used * layout.panels, count * layout.expert_bytes > 65536, [&](int item, int) {
-        const int group = item / layout.panels, index = item % layout.panels;
-        const Tile* own = tiles + groups[group];
-        const int sharing = groups[group + 1] - groups[group];
+    step.each(used * layout.panels, count * layout.expert_bytes > 65536, [&](int item, int thread) {
+        const int team = item / layout.panels, index = item % layout.panels;
+        const Tile* own = tiles + starts[team];
+        const int sharing = starts[team + 1] - starts[team];
         const uint8_t* panel = layout.panel(own->expert, index);
         // A single pass over the panel looks a little ahead. Several share out the next panel.
         const bool single = sharing == 1 && (own->rows == 1 || 2 * LANES == PANEL);
         Prefetcher ahead{panel + (single ? NEAR : layout.panel_bytes),
                          ceil_div(int(layout.panel_bytes), blocks * sharing)};
+        // The first tile leaves an unpacked copy of the panel for the others.
+        uint8_t* copy = UNPACKS<F> && sharing >= TILES_TO_UNPACK
+                            ? reinterpret_cast<uint8_t*>(memory + thread * own_bytes)
+                            : nullptr;
         for (const Tile* tile = own; tile < own + sharing; tile++, ahead.next += ahead.bytes * blocks) {
             alignas(64) Results results[MOST];
             const Row* first = rows + tile->first;
+            const In* x = rounded + size_t(tile->first) * blocks;
             with_constant<MOST>(tile->rows, [&](auto size) KV_LAMBDA {
-                const In* x = rounded + size_t(tile->first) * blocks;
-                multiply_tile<F, decltype(size)::value>(panel, x, blocks, first, ahead, results);
+                constexpr int R = decltype(size)::value;
+                if (copy && tile != own)
+                    multiply_tile<Unpacked, R>(copy, x, blocks, first, ahead, results, nullptr);
+                else
+                    multiply_tile<F, R>(panel, x, blocks, first, ahead, results, copy);
             });
-            finish(op, panel, index, first, tile->rows, results);
+            (op.gate == IDENTITY ? finish<false> : finish<true>)(op, panel, index, first, tile->rows,
+                                                                 results);
         }
     });
 }
