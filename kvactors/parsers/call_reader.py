@@ -26,6 +26,7 @@ from kvactors.parsers.literals import (
     read_value,
 )
 from kvactors.schemas.queries import Schema, branches, json_types, resolved, takes_text
+from kvactors.schemas.simplify import simplified
 
 FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _NAME = re.compile(rf"""[^\s<>\[\]{{}}(),"'{FLAGS}]{{1,256}}""")
@@ -151,13 +152,13 @@ class CallReader:
         members.pop("type", None)
         if not streamed:
             self._write_whole(self._begin(name, written_id), self._given_arguments(name, members))
-        elif not members.keys().isdisjoint(self._properties(name)):
+        elif not members.keys().isdisjoint(_properties(self._tools.get(name, {}))):
             raise Malformed  # A brace closed the arguments too early.
 
     def _given_arguments(self, name: str, members: dict[str, Any]) -> Any:
         """Returns the arguments among a call's other `members`. Some models put them beside the name."""
         keys = [key for key in _ARGUMENT_KEYS if key in members]
-        beside = members.keys() & self._properties(name).keys()
+        beside = members.keys() & _properties(self._tools.get(name, {})).keys()
         if len(keys) == 1 and beside <= {*keys}:
             return members[keys[0]]
         if not self._marked or beside != members.keys():
@@ -198,7 +199,8 @@ class CallReader:
 
     def _elements(self, name: str, marks: Elements) -> Parsing[None]:
         cursor, write, seen = self._cursor, self._begin(name).append, set[str]()
-        properties = self._properties(name)
+        root = simplified(self._tools.get(name, {}), relax=True)  # As the grammar has it
+        properties = _properties(root)
         while (yield from cursor.take(marks.key_opener)):
             key = yield from cursor.word(_KEY)
             for marker in filter(None, (marks.key_closer, marks.value_opener)):
@@ -207,7 +209,7 @@ class CallReader:
                 raise Malformed
             write(f"{', ' * bool(seen)}{as_json(key)}: ")
             seen.add(key)
-            schemas = branches(properties.get(key, {}), self._tools.get(name, {}))
+            schemas = branches(properties.get(key, {}), root)
             yield from self._element(marks, schemas, properties, write)
 
     def _element(
@@ -266,10 +268,6 @@ class CallReader:
                 if (yield from cursor.comes(closer, form.opener, FUNCTION)):
                     return end, False
 
-    def _properties(self, name: str) -> Schema:
-        schema = self._tools.get(name, {})
-        return found if isinstance(found := resolved(schema, schema).get("properties"), dict) else {}
-
     def _check_name(self, name: Any) -> None:
         if not isinstance(name, str) or not name.isprintable() or not name:
             raise Malformed
@@ -304,6 +302,10 @@ class CallReader:
             return checked(arguments, dict[str, Any], "arguments")
         except InvalidRequest:
             raise Malformed from None
+
+
+def _properties(schema: Schema) -> Schema:
+    return found if isinstance(found := resolved(schema, schema).get("properties"), dict) else {}
 
 
 def _typed(text: str, schemas: list[Schema]) -> Any:

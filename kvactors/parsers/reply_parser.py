@@ -42,7 +42,9 @@ class ReplyParser:
         self._calls: list[ToolCall] = []
         self._pieces: list[CallPiece] = []
         self._reader: CallReader | None = None
-        """While it reads calls that are given out as they are written."""
+        """The reader of the calls that are being written."""
+        self._holding = False
+        """Whether its calls are held back, as they count only if they end the reply."""
         self._announced: tuple[WrittenCall, str, int] | None = None
         """The last call of which pieces were given, its id, and how many."""
         self.thinking = False
@@ -77,7 +79,7 @@ class ReplyParser:
         """Returns the parts, or stretches of them, that `tokens` make certain."""
         self._cursor.text += self._decode(tokens)
         next(self._parsing, None)
-        if self._reader:
+        if self._reader and not self._holding:
             self._give_calls(self._reader)
         parts, self._parts = self._parts, []
         return parts
@@ -193,7 +195,8 @@ class ReplyParser:
         That is what tells a call from a quoted example, where it has no markers or stands in the reasoning.
         """
         cursor, given = self._cursor, len(self._calls)
-        reader = CallReader(cursor, form, self._tools, start)
+        reader = self._reader = CallReader(cursor, form, self._tools, start)
+        self._holding = True
         with contextlib.suppress(Malformed):
             yield from reader.read()
             while (yield from cursor.sees(form.opener, "```json")):
@@ -201,6 +204,7 @@ class ReplyParser:
             yield from cursor.take(closer)
             if (yield from cursor.comes()):
                 self._give_calls(reader)
+        self._reader, self._holding = None, False
         if called := len(self._calls) > given:
             self._at = self._at if reader.calls else self.length
         return called

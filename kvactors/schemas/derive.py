@@ -13,7 +13,7 @@ from kvactors.schemas.queries import Schema
 
 
 def schema_of(kind: Any) -> Schema:
-    """Raises TypeError, or NameError for an annotation that names nothing."""
+    """Returns the type's schema. Raises TypeError, or NameError for an annotation that names nothing."""
     if _uses_pydantic(kind):
         from kvactors.schemas import with_pydantic
 
@@ -24,7 +24,7 @@ def schema_of(kind: Any) -> Schema:
 
 
 def decode(document: str, kind: Any) -> Any:
-    """Raises a ValueError or a msgspec.DecodeError."""
+    """Returns a JSON document as an instance of `kind`. Raises a ValueError or a msgspec.DecodeError."""
     if _uses_pydantic(kind):
         from kvactors.schemas import with_pydantic
 
@@ -33,7 +33,7 @@ def decode(document: str, kind: Any) -> Any:
 
 
 def is_pydantic(part: Any) -> bool:
-    """Whether it is a model, a field or a constraint of pydantic's."""
+    """Whether `part` is a model, a field or a constraint of pydantic's."""
     home = part if isinstance(part, type) else type(part)
     return (
         home.__module__.partition(".")[0] in ("pydantic", "pydantic_core", "annotated_types")
@@ -51,7 +51,7 @@ def _uses_pydantic(kind: Any) -> bool:
 
 
 def _parts(kind: Any, seen: set[int]) -> Iterator[Any]:
-    """The type, and all that it is made of: arguments, annotations, fields and their defaults."""
+    """Yields the type, and all that it is made of: arguments, annotations, fields and their defaults."""
     yield kind
     inner = [*typing.get_args(kind), *filter(None, [typing.get_origin(kind)])]
     if (aliased := getattr(kind, "__value__", getattr(kind, "__supertype__", None))) and id(kind) not in seen:
@@ -61,7 +61,7 @@ def _parts(kind: Any, seen: set[int]) -> Iterator[Any]:
         seen.add(id(kind))
         if dataclasses.is_dataclass(kind):
             yield from (field.default for field in dataclasses.fields(kind))
-        if not issubclass(kind, msgspec.Struct):  # Only msgspec can decode what is in one.
+        if not issubclass(kind, msgspec.Struct):  # Only msgspec can decode what is in a Struct.
             inner += typing.get_type_hints(kind, include_extras=True).values()
     for each in inner:
         yield from _parts(each, seen)
@@ -115,7 +115,7 @@ def _key_schema(kind: info.Type) -> Schema:
 
 
 def _members(union: info.UnionType, schema: Schema) -> Iterator[tuple[info.Type, Schema]]:
-    """Each with its schema. msgspec lists two or more Structs after the rest, in an `anyOf` of their own."""
+    """Pairs a union's types with their schemas. msgspec puts several Structs last, in their own `anyOf`."""
     options = [each for option in schema.get("anyOf", ()) for each in option.get("anyOf", [option])]
     structs = [kind for kind in union.types if _is_struct(kind)]
     others = [kind for kind in union.types if not _is_struct(kind) and not isinstance(kind, info.NoneType)]

@@ -16,11 +16,11 @@ from kvactors.schemas import derive, enforce
 from kvactors.schemas.queries import Schema
 
 _MAX_INLINED = 256
-"""References, after which the rest stay references: a type that is used twice at each level would explode."""
+"""The most references to inline. A type that is used twice at each level would otherwise explode."""
 
 
 def describe(tool: Callable[..., Any]) -> dict[str, Any]:
-    """Its name, description and parameters. A class, such as a dataclass, stands for its fields."""
+    """Returns a tool's name, description and parameters. A record class stands for its fields."""
     import docstring_parser
 
     function: Any = tool
@@ -48,7 +48,7 @@ def describe(tool: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _docstring(function: Any) -> str:
-    """Of a class, only its own, and not the signature that `dataclass` puts in place of none."""
+    """A class inherits no docstring here, and the signature that `dataclass` makes up does not count."""
     if not isinstance(function, type):
         return inspect.getdoc(function) or ""
     text = vars(function).get("__doc__") or ""
@@ -56,7 +56,7 @@ def _docstring(function: Any) -> str:
 
 
 def _remarks(record: Any) -> Iterator[tuple[str, str]]:
-    """Of each argument that is annotated as in `Annotated[int, "How many."]`."""
+    """Yields the name and remark of each argument that is annotated as in `Annotated[int, "How many."]`."""
     for name, kind in getattr(record, "__annotations__", {}).items():
         yield from ((name, each) for each in getattr(kind, "__metadata__", ()) if isinstance(each, str))
 
@@ -71,7 +71,7 @@ def _is_record(tool: Any) -> bool:
 
 
 def _arguments(tool: Callable[..., Any], function: Any) -> type:
-    """A dataclass with a field for each argument that a call can name."""
+    """Returns a dataclass with a field for each argument that a call can name."""
     bound = tool.keywords if isinstance(tool, functools.partial) else {}
     module = sys.modules.get(getattr(function, "__module__", ""))
     names = getattr(inspect.unwrap(function), "__globals__", vars(module) if module else {})
@@ -85,7 +85,7 @@ def _arguments(tool: Callable[..., Any], function: Any) -> type:
 
 
 def _annotation(parameter: inspect.Parameter, names: dict[str, Any]) -> Any:
-    """One at a time, as that of the result may name a type that only a type checker imports."""
+    """Resolves one annotation alone, as the return type may be imported only for a type checker."""
     if parameter.annotation is parameter.empty:
         return kind if (kind := type(parameter.default)) in (str, int, float, bool) else Any
     holder = type("Holder", (), {"__annotations__": {"it": parameter.annotation}})
@@ -105,7 +105,7 @@ def _field(default: Any) -> Any:
 
 
 def _inlined(schema: Schema) -> Schema:
-    """With definitions in place of references and a type on each enum, which is all that templates read."""
+    """Inlines definitions and gives each enum a type, as templates follow no references and read `type`."""
     enforce.restate(schema, readable=enforce.FORMATS)
     definitions = schema.pop("$defs", {})
     left, kept = _MAX_INLINED, False
@@ -132,7 +132,7 @@ def _inlined(schema: Schema) -> Schema:
         part.pop("discriminator", None)
         if len(found := {type(value) for value in part.get("enum", ())}) == 1 and found <= kinds.keys():
             part.setdefault("type", kinds[found.pop()])
-        if "type" in part:  # First, as in the schemas that models were trained on.
+        if "type" in part:  # `type` goes first, as in the schemas that models were trained on.
             rest = dict(part)
             part.clear()
             part |= {"type": rest["type"]} | rest

@@ -19,7 +19,7 @@ _MAX_BRANCHES = 256
 
 
 def resolved(schema: Any, root: Schema) -> Schema:
-    """`schema` with a reference into `root` replaced by what it refers to."""
+    """Returns `schema` with a reference into `root` replaced by what it refers to."""
     if not isinstance(schema, dict):
         return {}
     if not isinstance(reference := schema.get("$ref"), str) or not reference.startswith("#"):
@@ -35,7 +35,7 @@ def without(schema: Schema, *keys: str) -> Schema:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives that `schema` allows through references, anyOf and lists of types."""
+    """Returns the alternatives that `schema` allows through references, anyOf and lists of types."""
     found, waiting = list[Schema](), [schema]
     for _ in range(_MAX_BRANCHES):  # A reference may lead back to itself.
         if not waiting:
@@ -45,20 +45,20 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
             waiting += options
         elif isinstance(types := each.get("type"), list):
             waiting += [each | {"type": name} for name in types]
-        else:
+        elif each not in found:
             found.append(each if isinstance(each.get("enum", []), list) else without(each, "enum"))
     return [{}]
 
 
 def json_types(schema: Schema) -> set[type]:
-    """The Python types that one of `branches` may decode to."""
+    """Returns the Python types that one of a schema's `branches` may decode to."""
     if "const" in schema or "enum" in schema:
         return set(map(type, schema.get("enum", [schema.get("const")])))
     return _TYPES.get(str(schema.get("type"))) or set().union(*_TYPES.values())
 
 
 def takes_text(schemas: list[Schema]) -> Schema | None:
-    """Of `branches`, the string that is bounded at most in its length, if the only other is null."""
+    """Returns the branch that takes any text of some length, unless there are others besides null."""
     others = [schema for schema in schemas if schema.get("type") != "null"]
     plain = len(others) == 1 and others[0].keys() <= ANNOTATIONS | {"type", "minLength", "maxLength"}
     return others[0] if plain and others[0].get("type") == "string" else None

@@ -40,7 +40,8 @@ def simplified(schema: Schema, *, relax: bool = False) -> Schema:
             return list(map(rewrite, part))
         if not isinstance(part, dict):
             return part
-        result = without(part, *_WITHOUT_EFFECT)
+        if (result := without(part, *_WITHOUT_EFFECT)) == {"not": {}}:  # zod's `undefined`
+            return False
         for key, value in result.items():
             if key in _BY_NAME and isinstance(value, dict):
                 result[key] = {name: rewrite(item) for name, item in value.items()}
@@ -60,7 +61,9 @@ def _restated(part: Schema, root: Schema) -> Schema:
     if part.get("uniqueItems") is False:
         del part["uniqueItems"]
     if isinstance(options := part.get("anyOf"), list):
-        part["anyOf"] = [option for option in options if option != {"not": {}}] or options
+        # An alternative that admits nothing is replaced, not removed: a reference may count the places.
+        other = next((option for option in options if option is not False), False)
+        part["anyOf"] = [other if option is False else option for option in options]
     if "propertyNames" in part:
         names = without(resolved(part["propertyNames"], root), "type", *ANNOTATIONS)
         is_record = not part.get("properties") and "patternProperties" not in part

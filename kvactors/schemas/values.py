@@ -16,12 +16,12 @@ STRUCT_KEY = "x-struct"
 """A type cannot travel in a message, so its schema carries a key that finds it again in this process."""
 RECENT_TYPES = 1024
 _types: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-"""A class for as long as it lives. Any other type, such as `list[Move]`, for as long as it is recent."""
+"""Types by their keys. A class stays while it lives, and a type such as `list[Move]` while it is recent."""
 _WRAPPER_KEYS = {"type", "name", "description", "schema", "strict"}
 
 
 def as_schema(given: Any) -> Any:
-    """The schema of a type, or the one in OpenAI's `response_format`. A schema is returned as it is."""
+    """Returns the schema of a type, or the one in OpenAI's `response_format`. A schema stays as it is."""
     if given is None or isinstance(given, Mapping):
         return given and _unwrapped(given)
     is_alias = hasattr(given, "__value__") or isinstance(given, typing.NewType)
@@ -36,7 +36,7 @@ def as_schema(given: Any) -> Any:
 
 
 def decode_value(document: str, key: str | None) -> Any:
-    """As the type behind a schema's key, or as plain data if this process never saw that type."""
+    """Decodes a reply as the type behind a schema's key, or as plain data if this process never saw it."""
     kind = _types.get(key or "") or _types.get((key or "").partition("#")[0])
     kind = kind.kind if isinstance(kind, _Registered) else kind
     try:
@@ -59,12 +59,12 @@ def _unwrapped(given: Mapping[str, Any]) -> Any:
         case {"type": "json_schema"}:
             raise InvalidRequest("A response format of type 'json_schema' needs `json_schema.schema`.")
         case {"schema": schema} if given.keys() <= _WRAPPER_KEYS and "type" not in given:
-            return schema  # As a schema, it would admit anything.
+            return schema  # Taken for a schema, the wrapper would admit anything.
     return given
 
 
 class _Registered:
-    """A type with its schema. Unlike `A | B`, it can be referred to weakly."""
+    """A type with its schema. Unlike `A | B`, this object can be referred to weakly."""
 
     def __init__(self, kind: Any) -> None:
         self.kind, self.schema = kind, derive.schema_of(kind)
@@ -75,7 +75,7 @@ class _Registered:
         key += f":{hashlib.sha256(msgspec.json.encode(self.schema)).hexdigest()[:12]}"
         enforce.restate(self.schema)  # After the digest, which snapshots hold, so that this may change.
         held = kind if isinstance(kind, type) else self
-        if _types.setdefault(key, held) is not held:  # Its namesake, as when a notebook's cell is run again.
+        if _types.setdefault(key, held) is not held:  # A rerun notebook cell made a type of this name.
             _types[key := f"{key}#{id(held):x}"] = held
         self.schema[STRUCT_KEY] = key
 

@@ -78,6 +78,12 @@ def test_a_strict_tool_is_held_to_its_schema_and_leaves_the_model_free(wearing, 
     assert call.arguments["port"] == "H" * 12
 
 
+def test_a_strict_call_without_markers_is_held_to_its_schema_too(wearing, script):
+    script(rt := wearing("hermes"), '{"name": "tide", "arguments": {"port": "' + "H" * 13)
+    (call, *_) = rt.complete([("user", "Go.")], tools=[TIDE | {"strict": True}], **RANDOM).tool_calls
+    assert call.arguments["port"] == "H" * 12
+
+
 TEXT = {"type": "string", "maxLength": 4}
 RESTATED = [
     {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": TEXT},

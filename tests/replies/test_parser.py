@@ -246,6 +246,7 @@ def test_an_unclosed_call_repeated_for_ever_is_given_up():
         ({"type": "array"}, '["</parameter>"]', ["</parameter>"]),
         ({}, '["</parameter>"]', ["</parameter>"]),
         ({}, "[a link](b)", "[a link](b)"),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, "12", "12"),
         ({"type": "integer"}, "12", 12),
         ({"type": "integer"}, "twelve", "twelve"),
         ({"type": "boolean"}, "True", True),

@@ -40,3 +40,14 @@ def check_shape(rt, shape, tools=None):
         shown = log(whole)
     for index, kind in enumerate(shape):
         assert shown.count(f"Text {index}.") == (kind != "e"), shown
+
+
+def check_compact(rt, tools=None):
+    """A summary reaches the model beside the system prompt, and takes the place of an earlier one."""
+    with rt.spawn(messages=history("suauctaua"), tools=tools, max_tokens=1) as chat:
+        for summary, keep_turns, kept in (("ZEBRA", 2, 7), ("OKAPI", 0, 0)):
+            chat.compact(summary, keep_turns=keep_turns)
+            chat.generate("Go on.")
+            shown = log(chat)
+            assert (shown.count("Text 0."), shown.count("Text ")) == (1, max(kept, 1))
+            assert ("ZEBRA" in shown, "OKAPI" in shown) == (summary == "ZEBRA", summary == "OKAPI")

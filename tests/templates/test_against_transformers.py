@@ -10,7 +10,7 @@ import pytest
 import kvactors as kv
 from kvactors.templates.model_text import ModelText
 from tests.templates.reference import SYSTEM, Reference, template_files
-from tests.templates.shapes import SHAPES, check_shape
+from tests.templates.shapes import SHAPES, check_compact, check_shape
 from tests.templates.wearing import TOOLS, assistant, call, result, start, user, write_tokenizer
 
 pytestmark = pytest.mark.templates
@@ -180,6 +180,10 @@ def test_edit_regenerate_and_rewind(rt, ref, tools):
         chat.select(-2, 0)
         ref.check(chat, chat.edit(-2, "Six"), tools)
         ref.check(chat, chat.edit(len(ref.system), "First"), tools)
+
+
+def test_compact(rt, tools):
+    check_compact(rt, tools)
 
 
 def test_overflow(rt, ref, tools):

@@ -9,7 +9,7 @@ from kvactors.templates import escaping
 from kvactors.templates.log_writer import LogWriter
 from kvactors.templates.message_adapter import TemplateContext
 from kvactors.tokenizer.tokenizer import Tokenizer
-from tests.templates.shapes import SHAPES, check_shape, history
+from tests.templates.shapes import SHAPES, check_compact, check_shape, history
 from tests.templates.wearing import TOOLS, assistant, call, log, result, user
 from tests.tiny import CHATML, tiny_tokenizer
 
@@ -18,6 +18,7 @@ from tests.tiny import CHATML, tiny_tokenizer
 def test_every_shape_is_shown_whole(wearing, template):
     for shape in SHAPES:
         check_shape(wearing(template), shape)
+    check_compact(wearing(template))
 
 
 @pytest.mark.parametrize(
