@@ -24,7 +24,14 @@ from kvactors.server import chat_completions, completions, messages, metrics, re
 from kvactors.server.access import ApiKeys, Sites
 from kvactors.server.admission import Admission
 from kvactors.server.errors import ApiError
-from kvactors.server.exchange import Answer, Endpoint, Exchange, error_response, speaks_anthropic
+from kvactors.server.exchange import (
+    Answer,
+    Endpoint,
+    Exchange,
+    error_response,
+    json_response,
+    speaks_anthropic,
+)
 from kvactors.server.response_store import ResponseStore
 from kvactors.server.service import Service
 from kvactors.settings import Count, Size, parse_size
@@ -130,11 +137,12 @@ async def _no_route(request: Request, error: Exception) -> Response:
 async def _models(exchange: Exchange) -> Answer:
     names = exchange.service.model_names
     page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-    return {"object": "list", "data": [_describe(exchange, name) for name in names], **page}
+    return json_response({"object": "list", "data": [_describe(exchange, name) for name in names], **page})
 
 
 async def _model(exchange: Exchange) -> Answer:
-    return _describe(exchange, exchange.service.served(exchange.request.path_params["model"]))
+    name = exchange.service.served(exchange.request.path_params["model"])
+    return json_response(_describe(exchange, name))
 
 
 def _describe(exchange: Exchange, name: str) -> Json:
@@ -155,7 +163,7 @@ async def _health(exchange: Exchange) -> Answer:
     rt = exchange.service.rt
     if rt.closed or not any(metrics.is_healthy(device.state) for device in rt.stats(actors=False).devices):
         raise ApiError(503, "The runtime is closed." if rt.closed else "Every device has been retired.")
-    return {"status": "ok"}
+    return json_response({"status": "ok"})
 
 
 async def _metrics(exchange: Exchange) -> Answer:

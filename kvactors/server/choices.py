@@ -3,14 +3,14 @@
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kvactors.api.bodies import Request
 from kvactors.api.bodies.fields import Json
 from kvactors.replies import Reply
 from kvactors.server.errors import ApiError
 from kvactors.server.exchange import Exchange
-from kvactors.server.writer import Writer
+from kvactors.server.writer import Writer, encode
 
 
 class ChoicesWriter(Writer):
@@ -35,6 +35,17 @@ class ChoicesWriter(Writer):
             for index, reply in enumerate(replies)
         ]
         self.document = self._head | {"choices": choices, "usage": _usage(replies, self._request.n)}
+
+    def encoded(self) -> Iterator[bytes]:
+        """Log-probabilities make an answer large, so then it is never encoded all at once."""
+        if "logprobs" not in self._request.options:
+            yield from super().encoded()
+            return
+        opening = encode(self._head | {"usage": self.document["usage"], "choices": []}).removesuffix(b"]}")
+        for index, choice in enumerate(self.document["choices"]):
+            yield b"," if index else opening
+            yield encode(choice)
+        yield b"]}"
 
     def emit_heartbeat(self) -> None:
         self._emit_choice(0, self._nothing())

@@ -17,7 +17,7 @@ from kvactors.server.service import Service
 from kvactors.server.writer import Writer, encode
 
 T = TypeVar("T")
-Answer = Json | Response | Writer
+Answer = Response | Writer
 CLIENT_LEFT = 499
 """The status that is counted, as in nginx, when there is nobody to send one to."""
 HEARTBEAT = 10.0
@@ -37,6 +37,10 @@ def speaks_anthropic(request: Request) -> bool:
     return "anthropic-version" in request.headers or "/v1/messages" in request.scope["path"]
 
 
+def json_response(document: Json) -> Response:
+    return Response(encode(document), media_type="application/json")
+
+
 def error_response(request: Request, error: ApiError) -> Response:
     document = error.for_anthropic() if speaks_anthropic(request) else error.for_openai()
     return Response(encode(document), error.status, error.headers, "application/json")
@@ -52,6 +56,8 @@ class Exchange:
         self.field_names: Collection[str] = ()
         self.writer: Writer | None = None
         self._admitted, self._streaming, self._flushing = 0, False, anyio.Lock(fast_acquire=True)
+        self._watched = True
+        """Whether `until_client_is_gone` will notice a write that stalls."""
         self._sent_at, self._sending_since = time.monotonic(), math.inf
 
     def admit(self, replies: int) -> None:
@@ -110,6 +116,7 @@ class Exchange:
 
     async def respond(self, outcome: Answer | ApiError) -> int:
         """Sends the answer, or the end of its stream. Returns the status to count."""
+        self._watched = False
         if isinstance(outcome, ApiError) and self._streaming and self.writer:
             self.writer.emit_error(outcome)
             await self.flush(last=True)
@@ -118,14 +125,18 @@ class Exchange:
             outcome.emit_end()
             await self.flush(last=True)
             return 200
-        if isinstance(outcome, ApiError):
-            outcome = error_response(self.request, outcome)
-        elif not isinstance(outcome, Response):
-            document = outcome.document if isinstance(outcome, Writer) else outcome
-            outcome = Response(encode(document), media_type="application/json")
-        await self._start(outcome.status_code, outcome.raw_headers)
-        await self._send_body(outcome.body, last=True)
-        return outcome.status_code
+        if isinstance(outcome, Writer):
+            left = sum(map(len, outcome.encoded()))
+            await self._start(
+                200, [(b"content-type", b"application/json"), (b"content-length", b"%d" % left)]
+            )
+            for part in outcome.encoded():
+                await self._send_body(part, last=not (left := left - len(part)))
+            return 200
+        response = error_response(self.request, outcome) if isinstance(outcome, ApiError) else outcome
+        await self._start(response.status_code, response.raw_headers)
+        await self._send_body(response.body, last=True)
+        return response.status_code
 
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send_message({"type": "http.response.start", "status": status, "headers": [*headers]})
@@ -134,8 +145,10 @@ class Exchange:
         for start in range(0, len(data), _SLICE):
             more = not last or start + _SLICE < len(data)
             message = {"type": "http.response.body", "body": data[start : start + _SLICE], "more_body": more}
-            # By the last events, `until_client_is_gone` no longer watches.
-            with anyio.move_on_after(self.service.client_timeout if last else None) as sending:
+            if self._watched:
+                await self._send_message(message)
+                continue
+            with anyio.move_on_after(self.service.client_timeout) as sending:
                 await self._send_message(message)
             if sending.cancelled_caught:
                 raise ClientDisconnect

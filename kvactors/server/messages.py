@@ -13,7 +13,7 @@ from kvactors.messages import Generate
 from kvactors.replies import CallPiece, Delta, Reply, Usage
 from kvactors.server.body import read_request
 from kvactors.server.errors import ApiError
-from kvactors.server.exchange import Answer, Exchange
+from kvactors.server.exchange import Answer, Exchange, json_response
 from kvactors.server.generation import Generation
 from kvactors.server.writer import BlockKind, BlockWriter
 
@@ -40,7 +40,7 @@ async def create(exchange: Exchange) -> Answer:
 async def count_tokens(exchange: Exchange) -> Answer:
     request = await read_request(exchange, read_messages)
     count = partial(count_prompt_tokens, exchange.service.rt, request.messages, request.options)
-    return {"input_tokens": await exchange.prepare("prompt", count)}
+    return json_response({"input_tokens": await exchange.prepare("prompt", count)})
 
 
 class _MessageWriter(BlockWriter):

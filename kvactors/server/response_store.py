@@ -109,7 +109,9 @@ class ResponseStore:
             while (name := self._take_surplus()) is not None:
                 try:
                     await self._rt.delete(name)
-                except (StoreError, Closed) as error:  # This request has not failed. A restart tries again.
+                except Closed:  # The next start erases what is over the limits.
+                    return
+                except StoreError as error:  # This request has not failed, and a restart tries again.
                     logger.warning("An old response was not erased: %s", error)
 
     async def delete(self, name: str) -> None:

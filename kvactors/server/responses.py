@@ -13,7 +13,7 @@ from kvactors.messages import Generate
 from kvactors.server import response_store
 from kvactors.server.body import read_request
 from kvactors.server.errors import ApiError
-from kvactors.server.exchange import Answer, Exchange
+from kvactors.server.exchange import Answer, Exchange, json_response
 from kvactors.server.generation import Generation
 from kvactors.server.response_output import ResponseWriter
 
@@ -50,7 +50,7 @@ async def delete(exchange: Exchange) -> Answer:
     responses, name = exchange.service.responses, exchange.request.path_params["id"]
     responses.get(exchange.tenant, name)
     await responses.delete(name)
-    return {"id": name, "object": "response", "deleted": True}
+    return json_response({"id": name, "object": "response", "deleted": True})
 
 
 def _item_finder(exchange: Exchange) -> Callable[[str], Json]:

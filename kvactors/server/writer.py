@@ -1,6 +1,7 @@
 """The base classes for putting replies into one route's shape, whole or as server-sent events."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Literal
 
 import msgspec
@@ -37,6 +38,10 @@ class Writer(ABC):
 
     @abstractmethod
     def emit_error(self, error: ApiError) -> None: ...
+
+    def encoded(self) -> Iterator[bytes]:
+        """Yields the JSON of `document` in parts."""
+        yield encode(self.document)
 
     def take_events(self) -> bytes:
         events, self._events = self._events, []
