@@ -1,10 +1,9 @@
-"""`kvactors serve`."""
+"""The command `kvactors serve`."""
 
 import asyncio
 import logging
 import os
 from contextlib import AbstractAsyncContextManager
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -20,7 +19,7 @@ KEYS_VARIABLE = "KVACTORS_API_KEYS"
 logger = logging.getLogger("kvactors.server")
 
 
-@flags.grouped(settings=flags.runtime)
+@flags.grouped(settings=flags.server_runtime)
 def serve(
     model: flags.ModelArgument = flags.DEFAULT_MODEL,
     host: Annotated[
@@ -36,9 +35,6 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, typer.Option(help="A web origin whose pages may call the server; repeatable.")
     ] = None,
-    store: Annotated[
-        Path | None, typer.Option(help="A folder in which responses outlive the server.")
-    ] = None,
     max_requests: Annotated[int, typer.Option(min=1, help="Replies running or queued; then 429.")] = 1024,
     max_body: Annotated[str, typer.Option(help="The largest request; then 413.")] = "4MiB",
     max_responses: Annotated[int, typer.Option(min=1, help="How many responses are kept.")] = 4096,
@@ -48,15 +44,14 @@ def serve(
     drain_timeout: Annotated[
         float, typer.Option(min=0, max=86400, help="Seconds to finish replies at exit.")
     ] = 25,
-    log_requests: Annotated[bool, typer.Option("--log-requests", help="Log a line for each.")] = False,
+    log_requests: Annotated[bool, typer.Option("--log-requests", help="Log each request.")] = False,
     ray: Annotated[bool, typer.Option("--ray", help="Run the model on Ray workers.")] = False,
     workers: Annotated[int | None, typer.Option(min=1, help="With --ray: how many. Default: 2.")] = None,
     address: Annotated[str | None, typer.Option(help="With --ray: a cluster. Default: a local one.")] = None,
-    max_batch: Annotated[int, typer.Option(min=1, help="The most replies in one step of a device.")] = 64,
     *,
     settings: SettingKeywords,
 ) -> None:
-    """Serve a model through OpenAI's HTTP API."""
+    """Serve a model through OpenAI's and Anthropic's HTTP APIs."""
     try:
         from kvactors.server import access, create_app, serving
     except ModuleNotFoundError as error:
@@ -68,7 +63,6 @@ def serve(
     parse_size(max_body, 0)
     if not ray and (workers or address):
         raise InvalidRequest("--workers and --address need --ray.")
-    settings.update({"max_batch": max_batch, "store": store})
     runtime: AbstractAsyncContextManager[Runtime]
     if ray:
         from kvactors.cluster import open_cluster
@@ -99,7 +93,7 @@ def serve(
                     printable(f"Serving {rt.model} on {', '.join(rt.devices)} at {url}/v1"), soft_wrap=True
                 )
                 await server.serve([socket])
-                await rt.close()  # While a second signal still cannot interrupt the writing of stored KV.
+                await rt.close()  # Inside the block, no second signal can interrupt the writing of KV.
 
     with serving.bind(host, port) as socket:
         local = access.is_loopback(socket.getsockname()[0])
@@ -109,7 +103,7 @@ def serve(
 
 
 def _keys(given: list[str] | None) -> list[str] | None:
-    """The variable is removed, so that no child process has it. If it is empty, the server does not start."""
+    """Returns the keys, and removes their variable so that no child process has it."""
     variable = os.environ.pop(KEYS_VARIABLE, None)
     if variable is None and not given:
         return None

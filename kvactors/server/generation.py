@@ -11,6 +11,7 @@ from kvactors._base.threads import until_done
 from kvactors.api.bodies import Request
 from kvactors.api.bodies.fields import InvalidField
 from kvactors.api.conversation import Conversation
+from kvactors.api.prefixes import keep_prefix
 from kvactors.api.stream import DeltaCursor, Pending
 from kvactors.errors import Closed
 from kvactors.messages import Close, Generate, Sample
@@ -70,6 +71,7 @@ class Generation:
             )
 
         chat = await self.prepare(spawn)
+        await keep_prefix(chat, message.tokens if isinstance(message, Generate) else None)
         self.submit(chat, message).then_close()
         return chat
 

@@ -109,7 +109,7 @@ class ResponseStore:
             while (name := self._take_surplus()) is not None:
                 try:
                     await self._rt.delete(name)
-                except Closed:  # The next start erases what is over the limits.
+                except Closed:  # After a restart, the next response erases it.
                     return
                 except StoreError as error:  # This request has not failed, and a restart tries again.
                     logger.warning("An old response was not erased: %s", error)
