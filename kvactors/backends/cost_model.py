@@ -1,10 +1,11 @@
 """How long a step takes on a device, and so how many drafted tokens are worth verifying."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 _SMOOTHING = 0.1
-_FORGETTING = 0.005
+_FORGETTING = 0.001
 _LARGE_STEP = 24
 MIN_GAIN = 1.04
 """Drafts must promise this much, since their chances are only estimates."""
@@ -12,10 +13,10 @@ MIN_GAIN = 1.04
 
 @dataclass
 class StepCostModel:
-    """A step costs about `base` seconds to read the weights, and `per_token` for each token in it.
+    """A step takes `base` seconds to read the weights, and `per_token` to compute each token.
 
-    Small steps are off that line: while a step is bound by memory, more tokens are nearly free, and
-    kernels change with its size. So each range of sizes also has a measured factor.
+    The two overlap, so a few more tokens are nearly free while a step is bound by memory. Kernels change
+    with a small step's size, so each range of sizes also has a measured factor.
     """
 
     base: float
@@ -23,22 +24,24 @@ class StepCostModel:
     _factors: dict[int, float] = field(default_factory=dict)
 
     def seconds(self, tokens: int) -> float:
-        return self._line(tokens) * self._factors.get(_size_class(tokens), 1.0)
+        return self._curve(tokens) * self._factors.get(_size_class(tokens), 1.0)
 
     def observe(self, tokens: int, seconds: float) -> None:
         """Single tokens tell the base and large steps the rest. One stall moves nothing far."""
-        seconds = min(seconds, 3 * self.seconds(tokens))
-        for size, factor in self._factors.items():
-            if factor > 1:  # A size that looks too dear is not tried, so only this can correct a stall.
-                self._factors[size] = factor - _FORGETTING * (factor - 1)
+        seconds, base = min(seconds, 3 * self.seconds(tokens)), self.base
         if tokens == 1:
-            self.base += _SMOOTHING * (max(seconds - self.per_token, seconds / 4) - self.base)
+            self.base += _SMOOTHING * (_other_part(seconds, self.per_token) - base)
         elif tokens >= _LARGE_STEP:
-            self.per_token += _SMOOTHING * (max(seconds - self.base, seconds / 4) / tokens - self.per_token)
+            self.per_token += _SMOOTHING * (_other_part(seconds, base) / tokens - self.per_token)
         else:
-            factor, seen = self._factors.get(_size_class(tokens), 1.0), seconds / self._line(tokens)
-            # Quicker to fall, because a size that looks too dear is not tried again.
+            factor, seen = self._factors.get(_size_class(tokens), 1.0), seconds / self._curve(tokens)
             self._factors[_size_class(tokens)] = factor + (0.4 if seen < factor else 0.2) * (seen - factor)
+        # A size that looks too dear is not tried again. So a high factor fades, and it gives up what the
+        # base has just taken over of a general slowdown.
+        fading = (1 - _FORGETTING) * min(1, base / self.base)
+        for size, factor in self._factors.items():
+            if factor > 1:
+                self._factors[size] = max(1, factor * fading)
 
     def worth_drafting(self, chances: Sequence[float], rows: int, tokens: int) -> int:
         """How many of `chances`, which are in falling order, give the most tokens a second when they
@@ -50,8 +53,13 @@ class StepCostModel:
                 best, most = count, rate
         return best
 
-    def _line(self, tokens: int) -> float:
-        return self.base + tokens * self.per_token
+    def _curve(self, tokens: int) -> float:
+        return math.hypot(self.base, tokens * self.per_token)
+
+
+def _other_part(seconds: float, known: float) -> float:
+    """The part that gives a step of `seconds` on the curve, together with the `known` one."""
+    return math.sqrt(max(seconds**2 - known**2, seconds**2 / 16))
 
 
 def _size_class(tokens: int) -> int:

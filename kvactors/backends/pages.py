@@ -14,6 +14,7 @@ import openvino as ov
 from kvactors.kvcache.base import Bytes, copy_bytes
 
 FIRST_PAGES = 64
+READY_BYTES = 32 * 2**20
 _MADV_POPULATE_WRITE = 23
 # A blocking write to an OpenCL buffer, the default kind, may return before it lands, and the plugin's
 # queues do not keep order, so an inference could overtake it. A copy to unified memory ends first.
@@ -51,6 +52,9 @@ class MappedPages(_Pages):
         private, count = mmap.ACCESS_COPY if os.name == "posix" else mmap.ACCESS_WRITE, max(self.capacity, 1)
         self._maps = [mmap.mmap(-1, count * size, access=private) for size in sizes]
         self.arrays = [np.frombuffer(memory, np.uint8).reshape(count, -1) for memory in self._maps]
+        # The first pages' memory is taken now, so that the first prompt or load does not wait for it.
+        for page in range(min(self.capacity, 2 * FIRST_PAGES, READY_BYTES // self.page_bytes)):
+            self.prepare(page)
 
     def prepare(self, page: int) -> None:
         """One call for the whole page costs half as much as a page fault for every 4 KB."""

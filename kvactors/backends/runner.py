@@ -10,7 +10,7 @@ class Fault(Exception):
     """A device failed, hung or gave nonsense. Its backend must be built anew."""
 
     sequences: Sequence[Any] = ()
-    """Those that may have caused it. The engine fills this in."""
+    """The sequences that may have caused it. The engine fills this in."""
 
 
 class Stuck(Fault):

@@ -251,7 +251,8 @@ class Engine:
         (sequence, (slot, tokens, _), draft), cache = planned, self._queues.cache
         known = len(tokens) - len(draft)
         self._queues.changed[sequence] = None
-        sequence.computed += max(0, min(known, sequence.prompt_length - slot.length))
+        if slot.length < sequence.prompt_length:
+            sequence.computed += min(known, sequence.prompt_length - slot.length)
         right = self._take(sequence, logits, draft) if slot.length + known > sequence.wanted else 0
         cache.commit(slot, tokens[: known + right])
         self._count_cached(sequence)
@@ -268,7 +269,7 @@ class Engine:
         except Exception as error:
             self._fail(sequence, error)
         self.totals.generated += len(sequence.tokens) - before
-        for counts in (sequence, self.totals):
+        for counts in (sequence, self.totals) if draft else ():
             counts.drafted += len(draft)
             counts.accepted += right
         return right
@@ -293,8 +294,11 @@ class Engine:
             if sequence.next_part():
                 self._enqueue(sequence)
         updates = {}
-        for root in dict.fromkeys(sequence.root for sequence in queues.changed):
-            longest = max((len(each.tokens) for each in self._jobs[root.seq_id] if not each.done), default=0)
+        for root in {sequence.root: None for sequence in queues.changed}:
+            longest = 0
+            for sequence in self._jobs[root.seq_id]:
+                if not sequence.done and len(sequence.tokens) > longest:
+                    longest = len(sequence.tokens)
             update = updates[root] = root.report(finished=bool(root.error) or not 0 < longest <= context)
             if update.finished:
                 update.outgrown = 0 if root.error else longest

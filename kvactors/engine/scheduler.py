@@ -62,9 +62,11 @@ def _share_out(queues: Queues) -> Shares:
     for sequence in _eligible(queues):
         if len(shares) == capabilities.rows:
             break
-        if sequence.pending > 1 and not (chunk and _catch_up(queues, sequence, shares)):
+        if sequence.pending == 1:
+            shares[sequence] = 1
+        elif sequence.pending and not (chunk and _catch_up(queues, sequence, shares)):
             continue
-        if sequence.pending > 1:
+        elif sequence.pending > 1:
             shares[sequence] = min(sequence.pending, chunk, queues.cache.longest_row(sequence.slot))
             chunk -= shares[sequence]
         elif sequence.pending:

@@ -87,13 +87,12 @@ class PagedCache(KvCache[BlockTable]):
         self._unpark(slot)
         tokens, size, own = list(tokens), self._size, 0
         for block in slot.blocks:
-            part = tokens[own : own + size]
-            shared = (
-                0 if block.lost else len(part) if block.tokens == part else common_prefix(block.tokens, part)
-            )
-            own += shared
-            if shared < size:
+            if block.page is None and block.lost:
                 break
+            if block.tokens != (part := tokens[own : own + size]) or len(part) < size:
+                own += common_prefix(block.tokens, part)
+                break
+            own += size
         if slot.next_logits and own < slot.next_logits[0]:
             slot.next_logits = None
         if not self.can_trim:
@@ -133,13 +132,14 @@ class PagedCache(KvCache[BlockTable]):
         return self.reserve_draft(slot, count, 0)
 
     def reserve_draft(self, slot: BlockTable, count: int, drafted: int) -> bool:
-        if self._demand(slot, count + drafted) > self.pool.room:
+        copy, pages = self._must_copy(slot), self._pages(slot.length + count + drafted) - len(slot.blocks)
+        if (copy or pages) and self._demand(slot, count + drafted) > self.pool.room:
             return False
-        if self._must_copy(slot):
+        if copy:
             self._copy_tip(slot)
         if slot.length % self._size:
             self._writers[slot.blocks[-1]] = slot
-        for _ in range(len(slot.blocks), self._pages(slot.length + count + drafted)):
+        for _ in range(pages):
             slot.spare.append(self.pool.take_page())
         return True
 
@@ -154,7 +154,7 @@ class PagedCache(KvCache[BlockTable]):
         return self._pages(length) * self.pool.pages.page_bytes
 
     def fork(self, slot: BlockTable, twin: BlockTable, tokens: Tokens) -> None:
-        if self.can_trim and slot.next_logits and not any(block.lost for block in slot.blocks):
+        if self.can_trim and not any(block.page is None and block.lost for block in slot.blocks):
             self._hold(twin, slot.blocks, self._restorable(slot.root, slot.blocks, slot.length))
             twin.next_logits = slot.next_logits
         self.align(twin, tokens)
@@ -250,7 +250,7 @@ class PagedCache(KvCache[BlockTable]):
     @contextmanager
     def _imported(self, root: Block, image: KvImage) -> Iterator[list[Block]]:
         """Puts an image's pages into the tree as far as there is room, and pins their blocks meanwhile."""
-        pool, blocks, parent = self.pool, [], root
+        pool, blocks, parent = self.pool, list[Block](), root
         for index, at in enumerate(range(0, image.length, self._size)):
             part = image.tokens[at : at + self._size]
             block, _ = parent.best_child(part)
@@ -347,7 +347,7 @@ class PagedCache(KvCache[BlockTable]):
         self._drop(slot, tip)
 
     def _release_tip(self, slot: BlockTable) -> None:
-        if self._writers.get(self._last(slot)) is slot:
+        if slot.blocks and self._writers.get(slot.blocks[-1]) is slot:
             del self._writers[slot.blocks[-1]]
 
     def _end_step(self, slot: BlockTable) -> None:

@@ -138,6 +138,8 @@ class Block(Entry):
     def best_child(self, tokens: list[int]) -> "tuple[Block | None, int]":
         """The child that shares most of `tokens`, and how many it shares."""
         at = bisect_left(self.children, tokens, key=_TOKENS)
+        if tokens and at < len(self.children) and self.children[at].tokens == tokens:
+            return self.children[at], len(tokens)
         best, most = None, 0
         for child in self.children[max(at - 1, 0) : at + 1]:
             if (shared := common_prefix(child.tokens, tokens)) > most:
@@ -171,4 +173,6 @@ class Block(Entry):
     def _among_siblings(self) -> "tuple[list[Block], int]":
         assert self.parent is not None
         siblings = self.parent.children
+        if len(siblings) == 1:
+            return siblings, 0
         return siblings, siblings.index(self, bisect_left(siblings, self.tokens, key=_TOKENS))

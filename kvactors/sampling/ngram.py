@@ -1,5 +1,6 @@
 """Guessing the next tokens from text that is already known, for the batched step to verify."""
 
+import sys
 from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -22,7 +23,7 @@ _GAP = 0xFFFFFFFF
 class Guess(NamedTuple):
     token: int
     chance: float
-    """That it and the guesses before it are all right."""
+    """The chance that this guess and those before it are all right."""
 
 
 def pack(tokens: Tokens) -> bytes:
@@ -44,9 +45,10 @@ class Drafter:
         self._match = 0
 
     def propose(self, limit: int) -> list[Guess]:
-        """At most `limit` tokens, none of them hopeless."""
-        found = self._search(self._hints, 0), self._search(self._log, 1)
-        self._match, self._guess = max(found, key=lambda match: match[0])
+        """Returns at most `limit` guesses, none of them hopeless."""
+        self._match, self._guess = self._search(self._log, 1)
+        if self._hints and (hinted := self._search(self._hints, 0))[0] >= self._match:
+            self._match, self._guess = hinted
         chance, guesses = 1.0, []
         for index, token in enumerate(self._guess[:limit]):
             chance *= self._rates[min(self._match + index, MAX_MATCH)]
@@ -56,7 +58,7 @@ class Drafter:
         return guesses
 
     def accept(self, token: int) -> None:
-        self._log += pack([token])
+        self._log += token.to_bytes(_WIDTH, sys.byteorder)
         if self._guess:
             right = self._guess[0] == token
             self._rates[self._match] += _LEARNING_RATE * (right - self._rates[self._match])
@@ -74,6 +76,8 @@ class Drafter:
                 break
             match += 1
             follows = end = at + len(needle)
-        guess = array("I", source[follows : follows + MAX_DRAFT * _WIDTH]).tolist() if match else []
+        if not match:
+            return 0, []
+        guess = array("I", source[follows : follows + MAX_DRAFT * _WIDTH]).tolist()
         guess = guess[: guess.index(_GAP)] if _GAP in guess else guess
         return (match, guess) if guess else (0, [])

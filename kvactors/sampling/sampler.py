@@ -63,7 +63,7 @@ class Sampler:
         """Returns the token that `draw` would, or None if every token is ruled out. It changes nothing."""
         logits, allowed = np.ascontiguousarray(logits, np.float32), banned and banned.allowed
         scratch = _scratch(size := len(logits)).buffer_info()[0]
-        token: int = _kernels().draw(
+        token: int = kernels().draw(
             self._rules, logits.ctypes.data, size, allowed, len(allowed or b""), self._seed, position, scratch
         )
         return None if token < 0 else token
@@ -85,7 +85,7 @@ class Sampler:
 def describe(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
     logits = np.ascontiguousarray(logits, np.float32)
     sums, top = (c_double * 2)(), array("i", bytes(4 * min(alternatives, len(logits))))
-    _kernels().summarise(logits.ctypes.data, len(logits), sums, *top.buffer_info())
+    kernels().summarise(logits.ctypes.data, len(logits), sums, *top.buffer_info())
     normaliser, entropy = sums
     ranked = sorted((normaliser - logits.item(each), each) for each in top)
     likeliest = [(each, -surprise) for surprise, each in ranked]
@@ -95,7 +95,7 @@ def describe(logits: Logits, token: int, alternatives: int) -> TokenLogprob:
 def spoilt_rows(logits: Logits) -> list[int]:
     """Returns the rows that hold a NaN, or whose largest value is infinite."""
     logits, found = np.ascontiguousarray(logits, np.float32), [-1]
-    while (row := _kernels().find_spoilt(logits.ctypes.data, found[-1] + 1, *logits.shape)) < len(logits):
+    while (row := kernels().find_spoilt(logits.ctypes.data, found[-1] + 1, *logits.shape)) < len(logits):
         found.append(row)
     return found[1:]
 
@@ -129,7 +129,8 @@ class _Kernels:
         self.find_spoilt.argtypes = c_void_p, c_int, c_int, c_int
 
 
-_kernels = cache(_Kernels)
+kernels = cache(_Kernels)
+"""Returns the sampler's kernels. Raises if the library was not built."""
 
 
 @cache

@@ -15,6 +15,7 @@ from kvactors.engine.engine import Loaded
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.events import Event
 from kvactors.models import Model, load_model
+from kvactors.sampling import sampler
 from kvactors.settings import Settings
 from kvactors.tokenizer.tokenizer import Tokenizer
 
@@ -30,8 +31,9 @@ class BackendLoader:
 
     def load(self, emit: Callable[[Event], None]) -> Loaded:
         """Chooses, builds and times a backend. `emit` takes its cache's events."""
+        sampler.kernels()  # Without them, every request would fail.
         backend = BackendSelector(self.model, self.plan, self.settings, emit).build()
-        draft = self.draft and self._load_draft(self.draft, backend)
+        draft = self._load_draft(self.draft, backend) if self.draft else None
         return Loaded(backend, warm_up(backend, self.model.vocab_size), draft)
 
     def _load_draft(self, model: Model, large: Backend) -> DraftModel | None:

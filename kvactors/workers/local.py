@@ -33,6 +33,7 @@ class LocalWorkers:
             for plan in plan_serving(model, settings, sharers, failed):
                 loader = BackendLoader(model, plan, settings, draft)
                 self.workers.append(LocalWorker(loader, events, self._grammar_pool))
+                self.workers[-1].start()
 
         try:
             start_workers()

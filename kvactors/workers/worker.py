@@ -5,6 +5,7 @@ import math
 import time
 from functools import partial
 from queue import SimpleQueue
+from threading import Thread
 from typing import NamedTuple
 
 from kvactors._base.fair_pool import FairPool
@@ -18,6 +19,7 @@ from kvactors.errors import DeviceFailed, KvActorsError, ModelError, as_error
 from kvactors.events import DeviceChanged, DeviceState, DeviceStats, Event, EventLog, KvUse
 from kvactors.kvcache.base import CacheKey, CacheUsage, Tokens
 from kvactors.workers.base import Assignment, Call, Worker
+from kvactors.workers.gil import QuickSwitching
 from kvactors.workers.loading import BackendLoader
 from kvactors.workers.metrics import Meter
 from kvactors.workers.restarts import RestartBudget
@@ -54,7 +56,7 @@ class LocalWorker(Worker):
     engine: Engine
     """Other threads may use only its read-only methods."""
     sequences: SequenceFactory
-    """Set by its owner, who makes it while the device compiles."""
+    """The worker's owner sets this, having made it while the device compiles."""
 
     def __init__(self, loader: BackendLoader, events: EventLog, grammar_pool: FairPool) -> None:
         super().__init__(loader.plan.label)
@@ -68,7 +70,12 @@ class LocalWorker(Worker):
         self._commands: SimpleQueue[Command | None] = SimpleQueue()
         self._added: dict[Sequence, Assignment] = {}
         self._exports: dict[int, Call] = {}
-        self._thread = start_thread(partial(self._main, loader), f"kvactors-{self.label}")
+        self._loader = loader
+        self._thread: Thread | None = None
+
+    def start(self) -> None:
+        """The owner must know of the worker by now, so as to stop it even if this is interrupted."""
+        self._thread = start_thread(self._main, f"kvactors-{self.label}")
 
     def cache_usage(self, seq_id: int) -> CacheUsage:
         return self.engine.cache_usage(seq_id) if self.alive else CacheUsage()
@@ -91,7 +98,7 @@ class LocalWorker(Worker):
         self._end("closed", "the runtime is closed")
 
     def join(self) -> None:
-        while self._thread.is_alive() and not self._watchdog.expired():
+        while self._thread and self._thread.is_alive() and not self._watchdog.expired():
             self._thread.join(0.1)
 
     def _device_stats(self) -> DeviceStats:
@@ -146,10 +153,10 @@ class LocalWorker(Worker):
     def _apply(self, op: KvOp, call: Call) -> None:
         self._commands.put(Apply(op, call))
 
-    def _main(self, loader: BackendLoader) -> None:
+    def _main(self) -> None:
         started = time.monotonic()
         try:
-            self.engine = Engine(self.label, loader.settings, loader.load)
+            self.engine = Engine(self.label, self._loader.settings, self._loader.load)
             self._emit(self.engine.step().events)  # The block events of the warm-up.
         except BaseException as error:
             self.state = "retired"
@@ -192,7 +199,8 @@ class LocalWorker(Worker):
         for call in applied:
             self._answer(call, None)
         if self._added:
-            self._step()
+            with QuickSwitching():
+                self._step()
 
     def _obey(self, command: Command, applied: list[Call]) -> None:
         if isinstance(command, Hold):

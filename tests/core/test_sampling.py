@@ -1,9 +1,12 @@
+import sys
+
 import numpy as np
 import pytest
 
 import kvactors as kv
+from kvactors.backends.native.library import library
 from kvactors.options import Options
-from kvactors.sampling.sampler import Sampler, describe
+from kvactors.sampling.sampler import Sampler, TokenMask, describe, kernels, spoilt_rows
 from tests.helpers import exactly
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 1000).astype(np.float32)
@@ -124,3 +127,54 @@ def test_defaults_come_from_the_generation_config():
 def test_an_odd_generation_config_still_loads(config, expected):
     found = Options.from_generation_config(config | {"do_sample": True})
     assert found == Options(**{"temperature": 1, "top_k": 50} | expected)
+
+
+def test_a_mask_leaves_only_its_tokens_even_if_it_is_short():
+    allowed = {3, 64, 500, 799}
+    mask = TokenMask(sum(1 << token for token in allowed).to_bytes(100, "little"))
+    sampler = Sampler(Options(seed=1, temperature=50), [], 0)
+    assert {sampler.draw(LOGITS, at, mask) for at in range(60)} == allowed
+    assert {token for token in range(1000) if not mask[token]} == allowed
+
+
+def test_entropy_ignores_impossible_tokens():
+    logits = np.array([1, -np.inf, 1, 1, 1], np.float32)
+    assert describe(logits, 0, 9).entropy == pytest.approx(np.log(4))
+    assert describe(logits, 0, 9).top[-1] == (1, -np.inf)
+
+
+def test_spoilt_rows_are_found_wherever_the_bad_value_is():
+    logits = np.tile(LOGITS[:999], (5, 1))
+    logits[0, 998], logits[1, 5], logits[2, 0], logits[4] = np.nan, -np.inf, np.inf, -np.inf
+    assert spoilt_rows(logits) == [0, 2, 4]
+
+
+def outcomes(size):
+    logits = np.random.default_rng(size).normal(0, 3, size).astype(np.float32)
+    mask = TokenMask(b"\xb7" * size)
+    choices = [
+        {},
+        {"top_p": 0.6},
+        {"top_k": 70, "min_p": 0.01},
+        {"frequency_penalty": 1, "logit_bias": {0: 2}},
+    ]
+    samplers = [Sampler(Options(seed=5, temperature=1.3, **options), [], 0) for options in choices]
+    draws = [each.draw(logits, at, mask if at % 2 else None) for each in samplers for at in range(40)]
+    return draws, describe(logits, 0, 5)
+
+
+def test_every_instruction_set_draws_and_describes_alike(monkeypatch):
+    results = []
+    for isa in library().supported:
+        monkeypatch.setenv("KVACTORS_ISA", isa)
+        monkeypatch.setattr("kvactors.sampling.sampler.kernels", kernels.__wrapped__)
+        results.append([outcomes(size) for size in (1, 63, 1025, 5003)])
+    assert results == results[:1] * len(results)
+
+
+def test_a_step_shortens_the_switch_interval_and_puts_it_back(tiny, hashed):
+    usual, seen = sys.getswitchinterval(), []
+    with kv.start(tiny, devices=["CPU"]) as rt:
+        hashed.hook = lambda *_: seen.append(sys.getswitchinterval())
+        rt.complete("Hi", max_tokens=2)
+    assert (max(seen) < 0.001, sys.getswitchinterval()) == (True, usual)
