@@ -176,5 +176,5 @@ def test_a_step_shortens_the_switch_interval_and_puts_it_back(tiny, hashed):
     usual, seen = sys.getswitchinterval(), []
     with kv.start(tiny, devices=["CPU"]) as rt:
         hashed.hook = lambda *_: seen.append(sys.getswitchinterval())
-        rt.complete("Hi", max_tokens=2)
+        rt.spawn().generate("Hi", max_tokens=2)
     assert (max(seen) < 0.001, sys.getswitchinterval()) == (True, usual)
