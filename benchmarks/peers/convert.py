@@ -18,7 +18,6 @@ def convert(files: ModelFiles, runtime: Runtime) -> int:
         weights = folder / "openvino_model.bin"
     else:
         from kvactors.backends.native.convert import packed_folder
-
         from kvactors.models import convert_model, load_model
 
         if runtime.engine == "stateful":
@@ -35,7 +34,10 @@ def _export(files: ModelFiles, weights: str, target: Path) -> None:
 
 
 def _quantize(files: ModelFiles, weights: str, target: Path) -> None:
-    from .drivers.llama_context import quantize
-    from .gguf_writer import write_gguf
+    from tests.tiny_gguf import write_gguf
 
-    quantize(made_once(files.gguf("BF16"), partial(write_gguf, files.source)), target, weights)
+    from .drivers.llama_context import quantize
+
+    # The workloads pass ids, but every runtime's start-up time should include loading a tokenizer.
+    write = partial(write_gguf, files.source, kind="BF16", pre="smollm")
+    quantize(made_once(files.gguf("BF16"), write), target, weights)

@@ -101,9 +101,10 @@ def made_once(target: Path, write: Callable[[Path], None]) -> Path:
 
 
 def _write_hybrid(folder: Path) -> None:
-    from tests.tiny_hybrids import QWEN3_5, write_hybrid
+    from tests.tiny_families import write_family
+    from tests.tiny_hybrids import QWEN3_5
 
     rope = QWEN3_5["rope_parameters"] | {"mrope_section": [11, 11, 10]}
-    write_hybrid(folder, QWEN3_5 | _QWEN3_5 | {"rope_parameters": rope})
+    write_family(folder, QWEN3_5 | _QWEN3_5 | {"rope_parameters": rope})
     for path in download("135M").source.glob("tokenizer*.json"):  # The workloads' text needs a real one.
         shutil.copyfile(path, folder / path.name)
