@@ -86,11 +86,14 @@ class Client:
         *("leave_stream", "cancel", "rewind", "rewind_into_header", "redo", "fork", "park", "move"),
         *("save_close_and_load", "regenerate", "edit", "sample", "select", "rewind_keeping", "prune"),
         *("close_and_open", "unload", "delete"),
+        *("long_prompts", "undo_turns", "stale_rewind", "probe", "compact", "set_meta", "group"),
     )
 
     def __init__(self, rt, file):
         self.rt, self.file = rt, file
         self.logs, self.undone = {}, {}
+        self.revisions = {}
+        """For each name, every revision that was seen, with its log."""
         self.calls = 0
         self.seen = Counter()
         """How often each notable thing happened, to show that a run has reached it."""
@@ -99,6 +102,9 @@ class Client:
         for chat, log in self.logs.items():
             assert chat.tokens == log
             assert chat.kv_length <= len(log)
+            seen = self.revisions.setdefault(chat.name, {})
+            assert seen.setdefault(chat.revision, log) == log
+            assert chat.revision == max(seen)
 
     def close(self):
         for chat in list(self.logs):
@@ -154,6 +160,96 @@ class Client:
         for each in crowd:
             each.close()
 
+    def long_prompts(self, random):
+        """Together they need several times the tight budget, and each must finish."""
+        prompts = [[random.randint(40, 41) for _ in range(CONTEXT - 8)] for _ in range(5)]
+        chats = [self.rt.spawn(temporary=True, **OPTIONS) for _ in prompts]
+        self.calls += 3 * len(chats)
+        pending = [
+            c.submit(tokens=own, max_tokens=6).then_close() for c, own in zip(chats, prompts, strict=True)
+        ]
+        for chat, prompt, each in zip(chats, prompts, pending, strict=True):
+            with self._may_fail_sampling():
+                assert len(each.result(120).tokens) == 6
+                self._check_draws(chat, prompt, each.result())
+                self.seen["long"] += 1
+            chat.close()
+
+    def undo_turns(self, random):
+        """Turns that may overflow the context are rewound in one go."""
+        chat = self._pick(random, room=0)
+        self.say(random, chat)  # It mends what a cut has left half written.
+        before, history, messages = self.logs[chat], chat.history, chat.messages
+        if not chat.spans or chat.spans[-1].role != "assistant":
+            return
+        for _ in range(3):
+            self.say(random, chat)
+        after, overflowed = self.logs[chat], chat.messages[: len(messages)] != messages
+        chat.rewind(turns=(len(chat.history) - len(history)) // 2)
+        assert (chat.history, chat.messages) == (history, messages)
+        self.logs[chat], self.undone[chat] = before, [after]
+        self.seen["undid overflow"] += overflowed
+
+    def stale_rewind(self, random):
+        """A revision from before a change is refused, and the present one taken, also after a reopening."""
+        chat = self._pick(random)
+        stale, tokens = chat.revision, some_tokens(random)
+        with self._may_fail_sampling():
+            self._expect(chat, self.logs[chat] + tokens, chat.generate(tokens=tokens, max_tokens=2))
+        present = chat.revision
+        if chat.name in self.rt.stored():
+            chat.close()
+            chat = self._reopen(chat)
+            self.seen["stale"] += 1
+        with pytest.raises(kv.InvalidRequest, match="has changed"):
+            chat.ask(kv.Rewind(to=0, revision=stale))
+        chat.ask(kv.Rewind(to=len(self.logs[chat]), revision=present))
+        self.undone[chat] = [self.logs[chat]]
+
+    def probe(self, random):
+        chat = self._pick(random, room=40)
+        before = chat.tree, chat.revision, chat.can_redo
+        with self._may_fail_sampling(), chat.fork(temporary=True) as twin:
+            probe, reply = chat.probe("E", ["E", "FE"]), twin.choose("E", ["F"])
+            prompt = twin.tokens[: -len(reply.tokens)]
+            assert probe.logprobs == pytest.approx(
+                {c: self._score(prompt, self.rt.encode(c)) for c in ("E", "FE")}
+            )
+            self.seen["probed"] += 1
+        assert (chat.tree, chat.revision, chat.can_redo) == before
+
+    def compact(self, random):
+        chat = self._pick(random, room=0)
+        self.say(random, chat)
+        history, summary, keep = chat.history, random.choice([None, "E"]), random.randint(0, 1)
+        with self._may_fail_sampling(), contextlib.suppress(kv.ContextOverflow):
+            if chat.compact(summary, keep_turns=keep).usage.dropped_messages:
+                self.seen["compacted"] += 1
+                self.logs[chat], self.undone[chat] = chat.tokens, []
+        assert chat.history == history
+
+    def set_meta(self, random):
+        chat, value = self._pick(random, room=0), random.random()
+        chat.set_meta(value=value)
+        assert chat.meta == {"value": value}
+
+    def group(self, random):
+        """A fork repeats what its original draws, and a rewind to the mark takes the original back."""
+        chats = list(dict.fromkeys(self._pick(random, room=48) for _ in range(3)))
+        town, before = self.rt.group(chats), [self.logs[chat] for chat in chats]
+        mark = town.mark()
+        with town.fork(f"world {self.calls}") as twin, self._may_fail_sampling():
+            for world in (town, twin):
+                world.append("E")
+                world.generate(max_tokens=4, seed=None, seed_key="E")
+            assert [chat.tokens for chat in town] == [chat.tokens for chat in twin]
+            assert set(town.diff(twin).values()) == {None}
+            self.seen["paired"] += 1
+        twin.delete()
+        town.rewind(mark)
+        for chat, log in zip(chats, before, strict=True):
+            self.logs[chat], self.undone[chat] = log, []
+
     def feed(self, random):
         chat, tokens = self._pick(random), some_tokens(random)
         with self._may_fail_sampling():
@@ -167,6 +263,7 @@ class Client:
         if self.logs[chat] and (last := chat.spans[-1]).role == "raw" and last.body < last.end:
             with self._may_fail_sampling():
                 assert chat.score("EF") == pytest.approx(self._score(self.logs[chat], self.rt.encode("EF")))
+                assert chat.score_tokens("EF")[0].logprob == pytest.approx(chat.score("E"))
 
     def choose(self, random):
         chat, choices = self._pick(random, room=40), ["E", "F", "EF", "FFE"]
@@ -319,8 +416,10 @@ class Client:
     def _reopen(self, closed):
         chat = self.rt.open(closed.name)
         assert (chat.tree, chat.options, chat.parent) == (closed.tree, closed.options, closed.parent)
+        assert (chat.meta, chat.revision) == (closed.meta, closed.revision)
         self.logs[chat], self.undone[chat] = self.logs.pop(closed), []
         del self.undone[closed]
+        return chat
 
     def _pick(self, random, room=24):
         """A conversation with room for that many more tokens."""
@@ -348,6 +447,11 @@ class Client:
         self.logs[chat] = self.logs[chat][:length]
 
     def _expect(self, chat, prompt, reply):
+        self._check_draws(chat, prompt, reply)
+        if reply.tokens:
+            self.logs[chat], self.undone[chat] = prompt + reply.tokens, []
+
+    def _check_draws(self, chat, prompt, reply):
         history = chat._actor.history
         seed, last = noise_seed(reply.seed or 0, reply_number(history)), history.head and history.head.entry
         sampler, cache = Sampler(chat.options.merge({"seed": seed}), prompt, 0), []
@@ -356,8 +460,6 @@ class Client:
                 position = at - last.body - last.given
                 assert token == sampler.draw(logits_after(cache[-1], self.rt.vocab_size), position)
             cache.append(entry(cache, token))
-        if reply.tokens:
-            self.logs[chat], self.undone[chat] = prompt + reply.tokens, []
 
     def _score(self, prompt, tokens):
         rows = (fresh_logits(prompt + tokens[:at], self.rt.vocab_size) for at in range(len(tokens)))

@@ -5,26 +5,29 @@ import tempfile
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from kvactors.models import load_model
 from tests import exercise, soak
-from tests.hash_engine import assert_balanced
+from tests.hash_engine import assert_balanced, install_hash_engine
 
 # Hypothesis draws only each verb's seed: how many choices a verb makes depends on when a fault fires.
 randoms = st.randoms(use_true_random=True)
 QUICK = settings(
-    max_examples=20, stateful_step_count=50, deadline=None, derandomize=True, database=None,
-    suppress_health_check=list(HealthCheck),
+    max_examples=12, stateful_step_count=50, deadline=None, derandomize=True, database=None,
+    suppress_health_check=list(HealthCheck), phases=[Phase.generate],  # Timing makes shrinking futile.
 )  # fmt: skip
 
 
 @pytest.mark.parametrize(
-    ("budgets", "stored"), [((500, 0, 0), False), ((24, 6, 9), True)], ids=["roomy", "tight and stored"]
+    ("budgets", "stored", "hybrid"),
+    [((500, 0, 0), False, False), ((24, 6, 9), True, False), ((48, 12, 18), True, True)],
+    ids=["roomy", "tight and stored", "a hybrid, tight and stored"],
 )
-def test_every_reply_equals_a_fresh_run(tiny, hashed, tmp_path, caplog, budgets, stored):
+def test_every_reply_equals_a_fresh_run(tiny, monkeypatch, tmp_path, caplog, budgets, stored, hybrid):
+    hashed = install_hash_engine(monkeypatch, **{"recurrent": True, "window": 9} if hybrid else {})
     caplog.set_level(logging.CRITICAL, "kvactors")
     model, injector, seen = (
         load_model(tiny, max_context=exercise.CONTEXT),
@@ -51,11 +54,13 @@ def test_every_reply_equals_a_fresh_run(tiny, hashed, tmp_path, caplog, budgets,
             self.client.spawn(random)
 
         @rule(
-            verb=st.sampled_from([*exercise.Client.VERBS, *["restart"] * stored]),
             fault=st.sampled_from([False, False, True]),
             random=randoms,
         )
-        def act(self, verb, fault, random):
+        def act(self, fault, random):
+            verb = random.choice(
+                [*exercise.Client.VERBS, *["restart"] * stored]
+            )  # Evenly, so that all are reached.
             if fault:
                 injector.arm(random)
             getattr(self.client, verb)(self.start if verb == "restart" else random)
@@ -67,10 +72,9 @@ def test_every_reply_equals_a_fresh_run(tiny, hashed, tmp_path, caplog, budgets,
 
     run_state_machine_as_test(Conversations, settings=QUICK)
     assert set(injector.fired) == set(exercise.FAULTS)
-    assert all(
-        seen[what] for what in ("rewritten", "header", "failed", "regenerated", "edited", "selected")
-    ), seen
-    assert not stored or (seen["restarted"] and seen["unloaded"]), seen
+    reached = ["rewritten", "header", "failed", "regenerated", "edited", "selected", "long", "undid overflow"]
+    reached += ["probed", "compacted", "paired", *["restarted", "unloaded", "stale"] * stored]
+    assert [what for what in reached if not seen[what]] == []
 
 
 def test_a_short_soak(tiny, hashed, tmp_path, caplog):

@@ -1,0 +1,80 @@
+"""Ctrl-C at each line of a start, a use and a close gives KeyboardInterrupt, and leaves no lock or thread."""
+
+import gc
+import sys
+import threading
+
+import pytest
+
+import kvactors as kv
+from kvactors.models import load_model
+from tests.helpers import until
+
+WATCHED = ("actors", "api", "threads.py", "local.py")
+
+
+class Interrupter:
+    """Raises KeyboardInterrupt at the `at`th distinct place in our code, and `again` calls later."""
+
+    def __init__(self, at, again=None):
+        self.at, self.again, self.lines = at, again, set()
+
+    def __enter__(self):
+        sys.settrace(self.on_line)
+        return self
+
+    def __exit__(self, *exception):
+        sys.settrace(None)
+        sys.setprofile(None)
+
+    def on_line(self, frame, event, argument):
+        path = frame.f_code.co_filename.replace("\\", "/").rpartition("kvactors/")[2]
+        if not path.startswith(WATCHED[:2]) and not path.endswith(WATCHED[2:]):
+            return None
+        # Python checks for signals when a call begins or ends, and never as a `with` block is left.
+        if event in ("call", "return") and not frame.f_code.co_name.startswith(("__exit", "<")):
+            self.lines.add((path, frame.f_lineno))
+            if len(self.lines) == self.at:
+                sys.setprofile(None if self.again is None else self.on_call)
+                raise KeyboardInterrupt
+        return self.on_line
+
+    def on_call(self, frame, event, argument):
+        if event == "call" and "kvactors" in frame.f_globals.get("__name__", ""):
+            self.again -= 1
+            if self.again < 0:
+                raise KeyboardInterrupt
+
+
+def ours():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("kvactors")}
+
+
+@pytest.mark.parametrize("twice", [False, True], ids=["once", "twice"])
+def test_ctrl_c_at_any_moment(tiny, hashed, tmp_path, twice):
+    model, before = load_model(tiny), ours()
+
+    def program(number):
+        with kv.start(model, devices=["CPU"], store=tmp_path) as rt:
+            town = rt.group([rt.open("ann")]).fork(f"world {number}")
+            town.append("Hi")
+            town.generate(max_tokens=2)
+
+    with Interrupter(0) as counted:
+        program("counted")
+    interrupted = 0
+    for at in range(1 + twice, len(counted.lines), STRIDE):
+        try:
+            with Interrupter(at, at % 7 if twice else None):
+                program(at)
+        except KeyboardInterrupt:
+            interrupted += 1
+        if ours() != before:
+            gc.collect()
+        until(lambda: ours() <= before)
+    assert interrupted > len(counted.lines) // STRIDE * 0.8
+    with kv.start(model, devices=["CPU"], store=tmp_path) as rt:
+        assert "ann" in rt.stored()
+
+
+STRIDE = 1
