@@ -236,7 +236,8 @@ class Client:
     def group(self, random):
         """A fork repeats what its original draws, and a rewind to the mark takes the original back."""
         chats = list(dict.fromkeys(self._pick(random, room=48) for _ in range(3)))
-        town, before = self.rt.group(chats), [self.logs[chat] for chat in chats]
+        town = self.rt.group(chats)
+        before = [list(chat._actor.log.without_half_header().tokens) for chat in chats]
         mark = town.mark()
         with town.fork(f"world {self.calls}") as twin, self._may_fail_sampling():
             for world in (town, twin):

@@ -46,8 +46,7 @@ from kvactors.workers.worker import LocalWorker
 TICK = 0.1
 MAX_HOLD = 0.5
 MAX_CALLBACK_THREADS = 256
-_store_owners: set[tuple[int, Promise[None], Promise[None]]] = set()
-"""For each supervisor that has a store: its process, and its promises of closing and of having ended."""
+_store_owners: set["Supervisor"] = set()
 
 
 class WorkerGroup(Protocol):
@@ -73,10 +72,13 @@ class _Lease:
 class Supervisor:
     """Runs the actors' event loop on a thread of its own, so that handles work from any loop, or none."""
 
-    def __init__(self, group: WorkerGroup, settings: Settings, events: EventLog) -> None:
+    def __init__(
+        self, group: WorkerGroup, settings: Settings, events: EventLog, closing: Promise[None] | None = None
+    ) -> None:
+        """Setting `closing` closes the supervisor, even if Ctrl-C kept the caller from getting it."""
         self._group, self._pid = group, os.getpid()
         self._lease: weakref.ref[_Lease] | None = None
-        self._closing: Promise[None] = Promise()
+        self._closing: Promise[None] = closing or Promise()
         self._ended: Promise[None] = Promise()
         self._thread: threading.Thread | None = None
         started: Promise[RuntimeContext] = Promise()
@@ -91,11 +93,12 @@ class Supervisor:
     @classmethod
     def local(cls, source: Any, settings: Settings) -> "Supervisor":
         """Starts a supervisor on this machine's devices. Blocks until they are ready."""
-        events, group = EventLog(settings.on_event), None
+        events, closing, group = EventLog(settings.on_event), Promise[None](), None
         try:
             group = LocalWorkers(source, settings, events)
-            return cls(group, settings, events)
+            return cls(group, settings, events, closing)
         except BaseException:
+            closing.set(None)
             if group is not None:
                 group.stop()
             raise
@@ -103,6 +106,10 @@ class Supervisor:
     @property
     def closed(self) -> bool:
         return self._closing.done()
+
+    @property
+    def _unused(self) -> bool:
+        return self._lease is not None and self._lease() is None
 
     def lease(self) -> object:
         if self._lease is None or (lease := self._lease()) is None:
@@ -241,11 +248,12 @@ class Supervisor:
         if settings.store is not None:
             from kvactors.actors.persistence import Persistence  # Only here, as it would slow every start.
 
-            for pid, closing, ended in _store_owners.copy():
-                if closing.done() and pid == self._pid:  # It may still hold this store's lock.
-                    await until_done(ended)
-            _store_owners.add(owner := (self._pid, self._closing, self._ended))
-            self._ended.listen(partial(_store_owners.discard, owner))
+            for earlier in _store_owners.copy():  # One that is on its way out may still hold this store.
+                if earlier._pid == self._pid and (earlier.closed or earlier._unused):
+                    earlier.begin_closing()
+                    await until_done(earlier._ended)
+            _store_owners.add(self)
+            self._ended.listen(partial(_store_owners.discard, self))
             persistence = Persistence(settings.store, settings, processor.origin)
             registry = Registry(_age, persistence.database, persistence.database.first_number)
         async with anyio.create_task_group() as tasks:
@@ -271,7 +279,7 @@ class Supervisor:
                 if persistence:
                     persistence.unload_idle()
                 ctx.callbacks.grow_if_stuck(MAX_CALLBACK_THREADS)
-                if self._lease is not None and self._lease() is None:
+                if self._unused:
                     self.begin_closing()
             ctx.registry.close()
             for last in [actor.mailbox.close() for actor in ctx.registry.living()]:

@@ -15,6 +15,7 @@ from kvactors.history.tree import History, TreeNode
 
 
 def mark_of(history: History) -> str:
+    history = history.cut(history.log.without_half_header())  # The next message replaces such a piece.
     head, tokens = history.head, history.log.tokens
     return f"{_id(head)}.{_id(head.parent)}.{len(tokens)}.{_digest(tokens)}" if head else ""
 
