@@ -91,9 +91,9 @@ class Supervisor:
             raise
 
     @classmethod
-    def local(cls, source: Any, settings: Settings) -> "Supervisor":
+    def local(cls, source: Any, settings: Settings, closing: Promise[None] | None = None) -> "Supervisor":
         """Starts a supervisor on this machine's devices. Blocks until they are ready."""
-        events, closing, group = EventLog(settings.on_event), Promise[None](), None
+        events, closing, group = EventLog(settings.on_event), closing or Promise(), None
         try:
             group = LocalWorkers(source, settings, events)
             return cls(group, settings, events, closing)

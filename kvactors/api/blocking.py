@@ -20,7 +20,7 @@ from typing import (
 from kvactors._base.help import lists_keywords
 from kvactors._base.misuse import WrongKind, warn_if_on_loop
 from kvactors._base.option_keywords import OptionKeywords, Value
-from kvactors._base.threads import run_blocking
+from kvactors._base.threads import Promise, run_blocking
 from kvactors.actors.supervisor import Supervisor
 from kvactors.api import notebook
 from kvactors.api.conversation import Conversation, ConversationBase, Ids, Prompt
@@ -274,16 +274,11 @@ class BlockingRuntime(RuntimeBase):
 def start(model: Any, **settings: Unpack[SettingKeywords]) -> BlockingRuntime:
     """Load `model` (a hub id, a folder or an openvino.Model) and run it until it is closed or out of use."""
     warn_if_on_loop()
-    config, supervisor = Settings.parse(settings), None
-
-    def launch() -> BlockingRuntime:
-        nonlocal supervisor
-        supervisor = Supervisor.local(model, config)
-        return BlockingRuntime(supervisor)
-
+    config, closing = Settings.parse(settings), Promise[None]()
     try:
-        return notebook.start_runtime(launch, config.store)
+        return notebook.start_runtime(
+            lambda: BlockingRuntime(Supervisor.local(model, config, closing)), config.store
+        )
     except BaseException:  # Ctrl-C. A notebook keeps the traceback, and with it the runtime.
-        if supervisor is not None:
-            supervisor.shut_down()
+        closing.set(None)
         raise

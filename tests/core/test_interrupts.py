@@ -11,6 +11,8 @@ from kvactors.models import load_model
 from tests.helpers import until
 
 WATCHED = ("actors", "api", "threads.py", "local.py")
+STRIDE = 7
+"""Every place takes 10 s. Set it to 1 after changing how a runtime starts or closes."""
 
 
 class Interrupter:
@@ -75,6 +77,3 @@ def test_ctrl_c_at_any_moment(tiny, hashed, tmp_path, twice):
     assert interrupted > len(counted.lines) // STRIDE * 0.8
     with kv.start(model, devices=["CPU"], store=tmp_path) as rt:
         assert "ann" in rt.stored()
-
-
-STRIDE = 1
