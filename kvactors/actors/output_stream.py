@@ -45,11 +45,6 @@ class OutputStream:
     def unread(self) -> int:
         return self.reader.unread if self.reader else 0
 
-    def _listen(self, listener: Callable[[], object]) -> None:
-        self.listeners.append(listener)
-
-    on_put = property(fset=_listen)
-
     def delivered(self) -> list[Delta]:
         return self.deltas[: self.reader.position if self.reader else None]
 

@@ -281,11 +281,6 @@ class Runtime(RuntimeBase):
         """Close every conversation and stop every thread. It can be repeated."""
         await self._supervisor.close()
 
-    async def _temporary(
-        self, messages: list[dict[str, Any]], name: str | None, options: Mapping[str, Any]
-    ) -> Conversation:
-        return await self.spawn(messages=messages, name=name, temporary=True, **options)
-
     async def _one_off(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> Conversation:
         return Conversation.of(await self._supervisor.spawn(messages, None, None, options, temporary=True))
 
