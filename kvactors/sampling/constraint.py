@@ -1,6 +1,9 @@
 """Which tokens a constrained reply may take next. Its reasoning is free; grammars hold what follows."""
 
-from collections.abc import Sequence
+import functools
+import os
+from array import array
+from collections.abc import Iterable, Sequence
 from string import Template
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,7 +15,7 @@ from kvactors.parsers.reply_parser import ReplyParser
 from kvactors.sampling.sampler import TokenMask
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLExecutor, LLMatcher
 
 MAX_RESERVE = 1024
 """Reasoning is closed by force when this many tokens are left, or half of those that the reply had."""
@@ -51,15 +54,20 @@ class _Path:
 
     def __init__(self, fixed: Sequence[int], matcher: "LLMatcher | None" = None) -> None:
         self.fixed, self.matcher = list(fixed), matcher and matcher.deep_copy()
+        self.mask_bytes = 0
+        """The size of the grammar's masks, once it has given one."""
+        self.prepared: bytes | None = None
+        """The grammar's mask for the next token, if `prepare_masks` has computed it."""
 
     def allowed(self) -> int:
         """Returns a bit for each token that may come next. Unlike an array, an int keeps the GIL."""
         if self.fixed or not self.matcher:
             return 1 << self.fixed[0] if self.fixed else 0
-        bits = int.from_bytes(self.matcher.compute_bitmask(), "little")
+        mask = self.prepared or self.matcher.compute_bitmask()
+        self.mask_bytes = len(mask)
         if self.matcher.is_error():
             raise InvalidRequest(f"The schema or regex cannot be followed: {self.matcher.get_error()[:500]}")
-        return bits
+        return int.from_bytes(mask, "little")
 
     def follow(self, tokens: Tokens) -> bool:
         """Takes `tokens`, if they fit."""
@@ -112,6 +120,8 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         self._room -= 1
+        for path in self._paths:
+            path.prepared = None
         thinking = self._parser.thinking
         if self._closes_reasoning(token):
             self._paths = self._fresh(after_reasoning=True) if self._holds_answer else []
@@ -169,3 +179,24 @@ class Constraint:
             ending = form.calls.after_content if self._answer_is_open else ""
             paths.append(_Path(form.encode(gap + ending), rules.calls))
         return paths
+
+
+def prepare_masks(constraints: Iterable[Constraint]) -> None:
+    """Computes the next masks of one model's constraints together, which lets go of the GIL only once."""
+    paths = [path for each in constraints for path in each._paths if path.mask_bytes and not path.prepared]
+    if len(paths) < 2:
+        return
+    size, matchers = paths[0].mask_bytes, [(path.matcher, n) for n, path in enumerate(paths) if path.matcher]
+    masks = array("I", bytes(size * len(paths)))
+    _executor(os.getpid()).unsafe_compute_mask_ptr(matchers, masks.buffer_info()[0], size, len(paths))
+    packed = masks.tobytes()
+    for number, path in enumerate(paths):
+        path.prepared = packed[number * size : (number + 1) * size]
+
+
+@functools.cache
+def _executor(pid: int) -> "LLExecutor":
+    """Each process has its own, as an executor's thread does not survive a fork."""
+    from llguidance import LLExecutor
+
+    return LLExecutor(num_threads=1)

@@ -12,7 +12,7 @@ from kvactors._base.fair_pool import FairPool
 from kvactors.models import load_model
 from kvactors.parsers.reply_format import ReplyFormat
 from kvactors.sampling import grammar
-from kvactors.sampling.constraint import Constraint, Opened
+from kvactors.sampling.constraint import Constraint, Opened, prepare_masks
 from kvactors.tokenizer.tokenizer import Tokenizer
 
 
@@ -77,6 +77,19 @@ def test_a_grammar_past_a_limit_is_refused_and_the_next_is_served(grammars, opti
 )
 def test_large_and_recursive_grammars_are_taken(grammars, options):
     assert allowed(follow(grammars, kv.Options(**options)))
+
+
+def test_masks_that_are_prepared_together_are_those_computed_alone(grammars):
+    options = [kv.Options(regex="a[b-d]e"), kv.Options(json_schema={"type": "boolean"})]
+    together, alone = ([follow(grammars, each) for each in options] for _ in range(2))
+    for step in range(4):
+        prepare_masks(together)
+        assert all(bool(each._paths[0].prepared) == (step > 0) for each in together)
+        for one, other in zip(together, alone, strict=True):
+            tokens = allowed(one)
+            assert tokens == allowed(other)
+            one.accept(min(tokens))
+            other.accept(min(tokens))
 
 
 def test_ids_without_text_match_no_pattern(tiny):
