@@ -65,12 +65,17 @@ def write_family(folder, config, *, seed=0):
     folder, rng, kind = write_tiny_model(folder), np.random.default_rng(seed), config["model_type"]
     shapes = dict(tensors(read_decoder("tiny", config, None)))
     stored = {name: _draw(rng, kind, name, shape).astype(np.float32) for name, shape in shapes.items()}
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    save_tensors(folder, kind, stored)
+    return folder
+
+
+def save_tensors(folder, kind, stored):
+    """Takes tensors under a spec's names, and stores them under those of the `model_type`."""
     if kind in _STACKS:
         _stack_experts(stored, *_STACKS[kind])
     stored = {name.replace(".router.", ".router.layer."): tensor for name, tensor in stored.items()}
-    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
-    return folder
 
 
 def _draw(rng, kind, name, shape):

@@ -160,7 +160,7 @@ def _tensors(folder, family, spec, architecture):
             halves = tensor.reshape(-1, 2, spec.attentions[0].head_size // 2, *shape[1:])
             tensor = halves.swapaxes(1, 2).reshape(shape)
         if ".linear_attn." in name:
-            tensor = _tile_value_heads(name, tensor, delta)
+            tensor = tile_value_heads(name, tensor, delta)
         elif name.endswith("norm.weight") and architecture.startswith(("gemma3", "qwen35")):
             tensor = tensor + 1
         if name.endswith("A_log"):
@@ -183,7 +183,7 @@ def _rope_tensors(family, spec):
             yield f"rope_factors_{length}.weight", np.array(rope[f"{length}_factor"], np.float32)
 
 
-def _tile_value_heads(name, tensor, delta):
+def tile_value_heads(name, tensor, delta):
     """Puts the first value head of every key head first, then the second of each, and so on."""
     heads = np.arange(delta.value_heads).reshape(delta.key_heads, -1).T.reshape(-1)
     channels = (heads[:, None] * delta.value_size + np.arange(delta.value_size)).reshape(-1)

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def cache_dir() -> Path:
-    """Where kvactors keeps what it can make again. `KVACTORS_CACHE` overrides the platform's place."""
+    """Returns where kvactors keeps what it can make again. `KVACTORS_CACHE` overrides the platform's place."""
     if override := os.environ.get("KVACTORS_CACHE"):
         return Path(override).expanduser().absolute()
     return platformdirs.user_cache_path("kvactors", appauthor=False)

@@ -15,7 +15,7 @@ _ADVICE = "Export the pair with `optimum-cli export openvino --task text2text-ge
 def check_pair(
     name: str, encoder: ov.Model | None, decoder: ov.Model, config: Mapping[str, Any], vocab_size: int
 ) -> Encoder | None:
-    """None for a decoder that stands alone."""
+    """Returns the checked encoder, or None for a decoder that stands alone."""
     attends = ir.ENCODED in ir.input_names(decoder)
     if encoder is None:
         if attends:

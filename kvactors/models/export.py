@@ -1,4 +1,4 @@
-"""Converts architectures that the builder lacks, with optimum-intel."""
+"""Converts the architectures that no family builds, with optimum-intel."""
 
 import os
 import re
@@ -72,7 +72,7 @@ def export(source: Location, config: dict[str, Any], task: str, weights: str, fo
 
 
 def explain(status: int, log: str) -> str:
-    """Why an export failed, from its exit status and its standard error."""
+    """Says why an export failed, from its exit status and its standard error."""
     if status < 0:
         hint = ", as happens when memory runs out" if status == _KILLED else ""
         return f"optimum-intel was ended by signal {-status}{hint}."

@@ -31,7 +31,7 @@ COMPANIONS = (
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
-"""Everything but the weights that it takes to run a model."""
+"""The files that it takes to run a model, apart from its weights."""
 
 
 def damaged(path: Path, cause: object) -> ModelError:
@@ -57,7 +57,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def safetensors_files(folder: Path) -> list[Path]:
-    """The safetensors files of a model, whole or sharded."""
+    """Returns the safetensors files of a model, whole or sharded."""
     if (whole := folder / "model.safetensors").is_file():
         return [whole]
     index = folder / SHARD_INDEX
@@ -82,11 +82,11 @@ def digest(*values: object) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """XXH3 reads gigabytes in a fraction of the time that SHA-256 takes."""
+    """Hashes a file with XXH3, which takes a fraction of SHA-256's time over gigabytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def stamp(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """Changes when any of the files does, without reading them."""
+    """Returns the files' names, sizes and dates, which show a change without reading them."""
     return [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sorted(paths)]

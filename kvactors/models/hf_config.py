@@ -10,7 +10,7 @@ _ASSUMED_CONTEXT = 2048
 
 
 def _count(config: dict[str, Any], *keys: str) -> int | None:
-    """The first of the keys that is set."""
+    """Returns the value of the first of the keys that is set."""
     for key in keys:
         if (value := config.get(key)) is not None:
             if type(value) is not int or value < 1:
@@ -20,7 +20,7 @@ def _count(config: dict[str, Any], *keys: str) -> int | None:
 
 
 def text_part(config: dict[str, Any]) -> dict[str, Any]:
-    """What a multimodal config says about its text model. Of another config, nothing."""
+    """Returns the text model's part of a multimodal config. For any other config it is empty."""
     text = config.get("text_config")
     return text if isinstance(text, dict) else {}
 
@@ -30,7 +30,7 @@ def trained_limit(config: dict[str, Any]) -> int | None:
 
 
 def context_limit(config: dict[str, Any]) -> int | None:
-    """The longest context that an exported graph gets right."""
+    """Returns the longest context that an exported graph gets right."""
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     if isinstance(rope, dict) and "long_factor" in rope:
         # An exported graph switches frequencies beyond this length, which would stale the cache.
@@ -45,7 +45,7 @@ def choose_context(name: str, limit: int | None, asked: int | None) -> int:
 
 
 def declared_windows(config: dict[str, Any]) -> tuple[int | None, ...]:
-    """Each layer's sliding window in an exported graph. In doubt, a layer is taken to have one."""
+    """Returns each layer's sliding window in an exported graph. In doubt, a layer is taken to have one."""
     keys = [key for key in _WINDOW_KEYS if config.get(key)]
     if not keys or config.get("use_sliding_window") is False:
         return ()
@@ -56,7 +56,7 @@ def declared_windows(config: dict[str, Any]) -> tuple[int | None, ...]:
 
 
 def eos_tokens(vocab_size: int, *configs: dict[str, Any]) -> tuple[int, ...]:
-    """Every id that any of the configs names, since chat models often list theirs in only one."""
+    """Returns the end tokens of all the configs, since chat models often list theirs in only one."""
     tokens: list[int] = []
     for config in configs:
         value = config.get("eos_token_id")

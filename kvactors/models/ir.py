@@ -19,7 +19,7 @@ _EXPORT_ADVICE = "Export it with `optimum-cli export openvino --task text-genera
 
 
 class BuiltFacts(msgspec.Struct, frozen=True):
-    """Recorded inside a graph whose attention kvactors wrote, so that it survives saving and copying."""
+    """The context limit and windows, recorded inside a graph whose attention kvactors wrote."""
 
     limit: int | None
     windows: tuple[int | None, ...]
@@ -43,7 +43,7 @@ def built_facts(graph: ov.Model) -> BuiltFacts | None:
 
 
 def forbid_paging(graph: ov.Model, reason: str) -> None:
-    """For a graph that the paged transformation might accept, and get wrong."""
+    """Marks a graph that the paged transformation might accept, and get wrong."""
     graph.set_rt_info(reason, _UNPAGED)
 
 
@@ -52,7 +52,7 @@ def paging_obstacle(graph: ov.Model) -> str | None:
 
 
 def read_ir(folder: Path, file: str = GRAPH) -> ov.Model:
-    """Maps the weights rather than reading them."""
+    """Reads an IR. Its weights are mapped rather than read."""
     xml = folder / file
     weights = xml.with_suffix(".bin")
     for path in (xml, weights):

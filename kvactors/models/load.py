@@ -1,4 +1,4 @@
-"""From whatever the user names to a `Model`."""
+"""Turns whatever the user names into a `Model`."""
 
 import os
 from collections.abc import Callable

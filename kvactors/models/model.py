@@ -15,7 +15,7 @@ ROWS_TENSOR = "kvactors.rows"
 
 WEIGHT_FORMATS = ("int8", "int4", "int4-sym", "f16", "f32")
 SYMMETRIC_GROUP = 128
-"""Under int4-sym, unless one of the model's widths is no multiple of it. Then each row is one group."""
+"""The group size of int4-sym. If one of the model's widths is no multiple of it, each row is one group."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Built:
     """One of WEIGHT_FORMATS."""
     fingerprint: str
     origin: str
-    """The same for all versions of the source's files, so that a new one replaces the old in the cache."""
+    """The model's identity in the cache. It outlasts changes to the files, so a new entry replaces the old."""
     config: dict[str, Any]
     max_context: int | None
-    """With `config`, what the spec was read from."""
+    """The limit that the user asked for. The spec follows from it and `config`."""
     packed: Path | None = None
     """In a converted folder, where the native lowering put its weights."""
 
@@ -76,7 +76,7 @@ class Model:
     windows: tuple[int | None, ...]
     """Each layer's sliding window. Empty if no layer has one shorter than `max_context`."""
     fingerprint: str
-    """Equal only for models that compute the same KV from the same tokens."""
+    """A digest that is equal only for models that compute the same KV from the same tokens."""
     rewinds_by_mask: bool = False
     """Whether attention ignores a position that is zeroed in `attention_mask`, in sliding windows too."""
     folder: Path | None = None
@@ -84,4 +84,4 @@ class Model:
     encoder: Encoder | None = None
     built: Built | None = None
     onnx: Signature | None = None
-    """If it was an ONNX file, what that took and returned."""
+    """The inputs and outputs of the ONNX file that the model came from, if it came from one."""

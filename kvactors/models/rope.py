@@ -1,4 +1,4 @@
-"""Rotary position embedding: from a config's settings to frequencies."""
+"""Computes the frequencies of rotary position embedding (RoPE) from a config's settings."""
 
 import math
 from typing import Annotated, Any, Literal

@@ -1,1 +1,1 @@
-"""Text to token ids, and ids back to text."""
+"""Turns text into token ids, and ids back into text."""

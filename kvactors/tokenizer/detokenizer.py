@@ -1,4 +1,4 @@
-"""Generated ids to deltas of text, holding back half characters and possible stop strings."""
+"""Turns generated ids into deltas of text, holding back half characters and possible stop strings."""
 
 import codecs
 from collections.abc import Collection, Sequence
@@ -44,10 +44,14 @@ class DeltaStream:
         """The stop string that has been found."""
 
     def push(self, token: int, logprob: TokenLogprob | None) -> Delta | None:
-        """What `token` makes safe to show. Sets `stopped` if it completes a stop string."""
+        """Returns the text that `token` makes safe to show. Sets `stopped` if it completes a stop string."""
         piece = self._tokenizer.opening_piece(token) if self._opening else self._tokenizer.piece(token)
         self._opening = self._opening and token in self._tokenizer.control_ids
-        self._held.append((token, self._names.get(token, piece), logprob))
+        piece = self._names.get(token, piece)
+        # Most tokens need no holding back. Without stop strings, none is hidden either.
+        if not (self._stops or self._held or self._utf8.getstate()[0]) and piece.isascii():
+            return Delta(piece.decode(), [token], None if logprob is None else [logprob])
+        self._held.append((token, piece, logprob))
         data = b"".join(piece for _, piece, _ in self._held)
         if found := [(at, stop) for stop in self._stops if (at := data.find(stop)) >= 0]:
             size, stop = min(found)
@@ -65,11 +69,11 @@ class DeltaStream:
         return None
 
     def flush(self) -> Delta | None:
-        """Whatever is still held, now that the reply is over."""
+        """Releases whatever is still held, once the reply is over."""
         return self._release(len(self._held)) if self._held else None
 
     def _cut(self, size: int) -> None:
-        """Keep `size` bytes. The pieces of a token that is split carry its log-probability."""
+        """Keeps `size` bytes of the held tokens. The pieces of a split token carry its log-probability."""
         kept = []
         for token, piece, logprob in self._held:
             if len(piece) > size:
@@ -88,5 +92,5 @@ class DeltaStream:
 
 
 def overlap(data: AnyStr, stop: AnyStr) -> int:
-    """The length of the longest end of `data` that could grow into `stop`."""
+    """Returns the length of the longest end of `data` that could grow into `stop`."""
     return next((n for n in range(min(len(data), len(stop) - 1), 0, -1) if data.endswith(stop[:n])), 0)

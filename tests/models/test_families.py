@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import kvactors as kv
 from kvactors.errors import InvalidRequest, ModelError
@@ -15,6 +15,7 @@ from tests.models.drive import Stateful, graph_of, some_tokens
 from tests.models.edits import edit_json, edit_tensors
 from tests.models.variants import GEMMA3, GRANITE4, VARIANTS, YARN, with_large_activations
 from tests.tiny import tiny_tokenizer, write_tiny_model
+from tests.tiny_families import GEMMA4, write_family
 
 TOKENS = some_tokens(20)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -81,6 +82,27 @@ def test_a_tokenizer_may_have_an_image_token_that_the_model_lacks(tmp_path):
     with kv.start(folder, devices=["CPU"], kernels="stock") as rt:
         reply = rt.spawn().generate("What is <image_soft_token>?", regex="[0-9]{3}")
     assert re.fullmatch("[0-9]{3}", reply.text)
+
+
+@pytest.mark.parametrize("engine", ["stateful", "paged"])
+def test_gemma_4_rewinds_forks_and_parks_on_openvino(tmp_path, engine):
+    model = load_model(write_family(tmp_path / "m", GEMMA4), weights="f32")
+    expected = Stateful(model.read_graph()).feed(TOKENS)
+    with kv.start(model, devices=["CPU"], kernels="stock", engine=engine, kv_precision="f32") as rt:
+        chat = rt.spawn()
+        chat.feed(TOKENS[:12] + some_tokens(15, seed=1))
+        twin = chat.fork(to=12)
+        chat.rewind(to=12)
+        chat.park()
+        for each in chat, twin:
+            assert_allclose(each.feed(TOKENS[12:], logits="all"), expected[12:], atol=2e-3)
+
+
+@pytest.mark.large
+def test_a_trained_granite_with_experts_chats():
+    with kv.start("ibm-granite/granite-3.1-1b-a400m-instruct", devices=["CPU"]) as rt:
+        reply = rt.spawn().generate("What is the capital of France?", temperature=0, max_tokens=30)
+        assert (rt.stats().devices[0].kernels, "Paris" in reply.text) == ("native", True)
 
 
 def test_deepseeks_attn_factor_cancels_yarns_amplitude(tmp_path):

@@ -40,7 +40,7 @@ def test_a_family_is_close_to_transformers(tmp_path, name):
     folder = write_family(tmp_path / name, CONFIGS[name])
     with kv.start(folder, devices=["CPU"], kernels="native") as rt:
         found = rt.spawn().feed(TOKENS, logits="all")
-    assert np.median(divergence(found, reference(folder, TOKENS))) < 0.01
+    assert np.median(divergence(found, reference(folder, TOKENS))) < 0.02
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -89,7 +89,7 @@ GGUF_VARIANTS = {
     **{name: VARIANTS[name] for name in ("granite", "granite4")},
     **{name: config for name, config in (HYBRIDS | FAMILIES).items() if name != "qwen3_moe-mixed"},
     "qwen3": {"model_type": "qwen3", "head_dim": 64, "tie_word_embeddings": True},
-    "gemma3": GEMMA3 | {"head_dim": 64, "query_pre_attn_scalar": 64},
+    "gemma3": GEMMA3 | {"head_dim": 64, "query_pre_attn_scalar": 64, "tie_word_embeddings": False},
     "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4},
 }
 

@@ -57,11 +57,11 @@ class Family(msgspec.Struct, kw_only=True):
     rope_parameters: dict[str, Any] | None = None
     original_max_position_embeddings: int | None = None
     max_context: int | None = None
-    """The user's, and no key of the config."""
+    """The limit that the user asked for. It is no key of the config."""
 
     @classmethod
     def covers(cls, config: dict[str, Any]) -> bool:
-        """False for another architecture that shares the family's `model_type`."""
+        """Returns False for another architecture that shares the family's `model_type`."""
         return True
 
     @classmethod

@@ -97,9 +97,9 @@ class Gemma3(Family, kw_only=True):
         )
 
     def _reader(self, name: str) -> Norm:
-        """A norm of the residual stream."""
+        """Returns a norm that reads the residual stream."""
         return self.norm(name)._replace(epsilon=self.rms_norm_eps * RESIDUAL_SCALE**2)
 
     def _writer(self, name: str) -> Norm:
-        """A norm whose result is added to the residual stream."""
+        """Returns a norm whose result is added to the residual stream."""
         return self.norm(name)._replace(scale=RESIDUAL_SCALE)

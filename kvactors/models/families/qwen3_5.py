@@ -32,7 +32,7 @@ class Qwen35(Family, kw_only=True):
     linear_num_value_heads: Count = 32
     linear_value_head_dim: Count = 128
     tiled_value_heads: bool = False
-    """No key of transformers'. In a GGUF file, value heads that share a key head are not neighbours."""
+    """Set only for GGUF files, in which the value heads that share a key head are not neighbours."""
 
     def norm(self, name: str, size: int | None = None) -> Norm:
         return super().norm(name, size)._replace(offset=1)
@@ -86,7 +86,7 @@ class Qwen35Moe(Qwen35, kw_only=True):
     }
 
     intermediate_size: Count = 1
-    """Unused, as every layer has experts."""
+    """This key is unused, as every layer has experts."""
     num_key_value_heads: Count | None = 2
     num_experts: ExpertCount = 256
     num_experts_per_tok: Count = 8

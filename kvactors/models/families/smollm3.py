@@ -16,7 +16,7 @@ class SmolLM3(Llama, kw_only=True):
     tie_word_embeddings: bool = True
     rope_theta: float | None = 2_000_000.0
     no_rope_layers: list[int] | None = None
-    """In spite of its name, it has 1 for a layer with RoPE."""
+    """In spite of its name, this list has 1 for a layer with RoPE."""
     no_rope_layer_interval: Count = 4
     use_sliding_window: bool | None = False
     sliding_window: Count | None = None

@@ -16,10 +16,10 @@ class Attention:
     query: ov.Output
     """[batch, heads, new, head_size]"""
     key: ov.Output
-    """The new positions' alone, as is `value`."""
+    """The keys of the new positions alone. The same holds for `value`."""
     value: ov.Output
     output: ov.Output
-    """Shaped as `query`, or with the heads joined: [batch, new, heads * head_size]."""
+    """The result, shaped as `query` or with the heads joined: [batch, new, heads * head_size]."""
     heads: int
     scale: float
     window: int | None

@@ -27,7 +27,7 @@ _LONG_CONTEXT = 2**17
 
 
 def read_decoder(name: str, source: Path | bytes, config: dict[str, Any]) -> tuple[ov.Model, Signature]:
-    """The stateful graph, and the inputs and outputs that the file had."""
+    """Returns the stateful graph, and the inputs and outputs that the file had."""
     graph = read_graph(source)
     interface = Interface(name, graph)
     rewrite, limit = _Rewrite(interface), hf_config.context_limit(config)
@@ -73,7 +73,7 @@ class _Rewrite(StatefulParts):
         self._interface = interface
         self._masks: dict[int | None, ov.Node] = {}
         self.counts_slots = False
-        """After `finish`: whether the file's own nodes still read the cache or the mask."""
+        """Set by `finish`: whether the file's own nodes still read the cache or the mask."""
 
     def keep(self, layer: Layer) -> None:
         for cache in (layer.keys, layer.values):
@@ -129,7 +129,7 @@ class _Rewrite(StatefulParts):
 
 
 def _sized(value: ov.Output, heads: int, head_size: int) -> ov.Node:
-    """In f32, and with the sizes that an export computes at run time known ahead, as paging needs them."""
+    """Converts to f32, and fixes the sizes that an export computes at run time, which paging must know."""
     return ops.reshape(_cast(value, ov.Type.f32), ints(0, heads, 0, head_size), special_zero=True)
 
 
@@ -148,7 +148,7 @@ def _readers(value: ov.Output, *kinds: str) -> list[ov.Node]:
 
 
 def _table_lengths(positions: ov.Output) -> Iterator[int]:
-    """Of the tables that the positions index. Past one's end, OpenVINO would read zeros without a word."""
+    """Yields the length of each table that the positions index. Past its end, OpenVINO reads zeros."""
     for node in _readers(positions, "Gather"):
         table, _, axis = (value.get_node() for value in node.input_values())
         if table.get_type_name() == axis.get_type_name() == "Constant" and not axis.data.any():
@@ -158,7 +158,7 @@ def _table_lengths(positions: ov.Output) -> Iterator[int]:
 
 
 def _batch_sizes(port: ov.Output) -> list[ov.Output]:
-    """The slices [0:1] of its shape. PyTorch's newer exporter takes the batch size from any input."""
+    """Returns the slices [0:1] of the port's shape. PyTorch takes the batch size from any input."""
 
     def bounds(node: ov.Node) -> list[object]:
         sources = (value.get_node() for value in node.input_values()[1:3])
@@ -169,7 +169,7 @@ def _batch_sizes(port: ov.Output) -> list[ov.Output]:
 
 
 def _parameters(ends: list[ov.Node]) -> set[ov.Node]:
-    """The inputs that these nodes depend on."""
+    """Returns the inputs that these nodes depend on."""
     seen, waiting = set(ends), list(ends)
     while waiting:
         sources = {value.get_node() for value in waiting.pop().input_values()} - seen

@@ -1,4 +1,4 @@
-"""Finding an ONNX file and its companions, and reading it."""
+"""Finds an ONNX file and its companions, and reads it."""
 
 import glob
 import io
@@ -22,7 +22,7 @@ from kvactors.models.model import Model
 
 _SUBFOLDER = "onnx"
 _OTHER_FORMS = (GRAPH, *SAFETENSORS)
-# These derive from Exception and from nothing in common.
+# OpenVINO's front end raises these, which derive from Exception and from nothing else.
 _FAILURES = (
     RuntimeError,
     frontend.GeneralFailure,
@@ -35,7 +35,7 @@ _FAILURES = (
 
 @dataclass(frozen=True, kw_only=True)
 class OnnxLocation(Location):
-    """`folder` has the configs and the tokenizer."""
+    """The place of an ONNX decoder, whose `file` may lie in a subfolder."""
 
     file: Path
 
@@ -57,7 +57,7 @@ def named_file(source: object) -> OnnxLocation | None:
 
 
 def in_folder(source: Location) -> OnnxLocation | None:
-    """model.onnx or else the only ONNX file, in the folder or its onnx/. Other forms of weights go first."""
+    """Finds model.onnx or else the only ONNX file, in the folder or its onnx/, unless it has other weights."""
     if any((source.folder / name).is_file() for name in _OTHER_FORMS):
         return None
     for at in (source.folder, source.folder / _SUBFOLDER):
@@ -78,7 +78,7 @@ def _companion_folder(file: Path) -> Path:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """config.json, or what stands in for it in a folder that onnxruntime-genai wrote."""
+    """Returns config.json, or what stands in for it in a folder that onnxruntime-genai wrote."""
     if config := read_json(folder / "config.json", optional=True):
         return config
     model = read_json(folder / "genai_config.json", optional=True).get("model")
@@ -88,7 +88,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_graph(source: Path | bytes) -> ov.Model:
-    """External data is mapped rather than read."""
+    """Reads an ONNX model. Its external data is mapped rather than read."""
     reader = frontend.FrontEndManager().load_by_framework("onnx")
     try:
         loaded = reader.load(str(_without_links(source)) if isinstance(source, Path) else io.BytesIO(source))

@@ -15,7 +15,7 @@ TOKEN_INPUTS = {
     "attention_mask": "total_sequence_length",
     "position_ids": "sequence_length",
 }
-"""With the name of each one's second axis."""
+"""The inputs that have an entry for each token, with the name of each one's second axis."""
 PAST = re.compile(r"past_key_values\.(0|[1-9][0-9]{0,5})\.(key|value)")
 _ELEMENTS = {
     "i64": "int64",

@@ -16,7 +16,7 @@ from kvactors.models.onnx.attention import Attention, Unrecognised
 from kvactors.models.onnx.interface import Interface
 
 _NEW = 2
-"""Positions that the mask is computed for. With two, a sliding window differs from fixed chunks."""
+"""How many positions the mask is computed for. With two, a sliding window differs from fixed chunks."""
 _HIDDEN = -1e4
 """A mask term up to this hides a position."""
 _UNUSUAL = "its attention is not a plain softmax over the cached keys"
@@ -24,15 +24,15 @@ _UNUSUAL = "its attention is not a plain softmax over the cached keys"
 
 class _Operands(NamedTuple):
     query: ov.Output
-    """With every scale applied."""
+    """The queries, with every scale applied."""
     keys: ov.Output
-    """The cached ones too, and perhaps repeated for each head, as are `values`."""
+    """The cached and new keys, perhaps repeated for each head. The same holds for `values`."""
     values: ov.Output
     mask: ov.Output
 
 
 def read_masked(graph: ov.Model, interface: Interface, context: int) -> list[Attention]:
-    """In the order of `interface.layers`."""
+    """Returns each layer's attention, in the order of `interface.layers`."""
     found: dict[tuple[ov.Output, ov.Output], tuple[ov.Node, _Operands]] = {}
     for node in graph.get_ops():
         if read := _READERS.get(node.get_type_name()):
@@ -89,7 +89,7 @@ _READERS = {"MatMul": _spelled_out, "ScaledDotProductAttention": _fused}
 
 
 def _untransposed(value: ov.Output) -> ov.Output:
-    """PyTorch's newer exporter joins the batch and the heads while it swaps the last two axes."""
+    """Steps back over a swap of the last two axes, for which PyTorch may join the batch and the heads."""
     joined = _is(value, "Reshape")
     swap = _expect(value.get_node().input_value(0) if joined else value, "Transpose")
     if _ints(swap, 1) != ([0, 2, 1] if joined else [0, 1, 3, 2]):
@@ -106,7 +106,7 @@ def _appended(present: ov.Output, past: ov.Output) -> ov.Output:
 
 
 def _unscaled(value: ov.Output, scalings: list[ov.Node]) -> ov.Output:
-    """Also collects the nodes that scale it by a single number."""
+    """Steps back over the nodes that scale a value by one number, and adds them to `scalings`."""
     while _is(value := _uncast(value), "Multiply") or _is(value, "Divide"):
         shape = value.get_node().get_input_partial_shape(1)
         if not shape.is_static or np.prod(list(shape.to_shape())) != 1:
@@ -117,7 +117,7 @@ def _unscaled(value: ov.Output, scalings: list[ov.Node]) -> ov.Output:
 
 
 def _unrepeated(value: ov.Output) -> ov.Output:
-    """Grouped heads are each repeated in place, along a new third axis."""
+    """Steps back over the repetition of grouped heads, which is along a new third axis."""
     if not _is(value := _uncast(value), "Reshape"):
         return value
     spread = _expect(value.get_node().input_value(0), "Broadcast")
@@ -150,7 +150,7 @@ def _ints(node: ov.Node, index: int) -> list[int]:
 def _computed(
     wanted: list[ov.Output], graph: ov.Model, interface: Interface, context: int
 ) -> list[NDArray[Any]]:
-    """Values that depend on no weight, when the last `_NEW` positions of `context` are fed."""
+    """Computes values that depend on no weight, when the last `_NEW` positions of `context` are fed."""
     given = {
         "attention_mask": np.ones((1, context)),
         "position_ids": np.arange(context - _NEW, context)[None],

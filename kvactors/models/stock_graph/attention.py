@@ -64,12 +64,12 @@ class StatefulParts:
 
 
 def kv_name(layer: int, kind: str) -> str:
-    """The NPU plugin parses this name to turn the variable into an input and an output."""
+    """Names a KV variable. The NPU plugin parses the name to make it an input and an output."""
     return f"past_key_values.{layer}.{kind}present.{layer}.{kind}"
 
 
 def repeat_heads(x: ov.Node, heads: int) -> ov.Node:
-    """Keys or values of [batch, kv_heads, positions, head_size], with a head for each of the queries'."""
+    """Repeats keys or values of [batch, kv_heads, positions, head_size] to one head for each query head."""
     kv_heads, head_size = _size(x, 1), _size(x, 3)
     if heads == kv_heads:
         return x

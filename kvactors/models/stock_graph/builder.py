@@ -196,7 +196,7 @@ class Builder(StatefulParts):
         return present
 
     def angles(self, rope: Rope) -> tuple[ov.Node, ov.Node]:
-        """Cosines and sines of the positions, [batch, 1, positions, rotated channels]."""
+        """Returns the cosines and sines of the positions, [batch, 1, positions, rotated channels]."""
         # An outer product would do. In this longer form the NPU plugin swaps it for a table, which
         # matters because f16 cannot hold the angles of late positions.
         column = floats([[frequency] for frequency in rope.frequencies], rank=3)

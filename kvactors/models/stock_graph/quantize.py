@@ -35,7 +35,7 @@ class Matrix:
     zeros: ov.Node | None = None
 
     def expand(self) -> ov.Node:
-        """The f32 matrix. Plugins fuse these nodes into one consumer, so each needs its own."""
+        """Returns the f32 matrix. Plugins fuse these nodes into a consumer, so each needs its own."""
         if self.scales is None:
             node = self.values
             if node.get_element_type() != ov.Type.f32:
@@ -107,13 +107,13 @@ def _pack(nibbles: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def _int8(block: Floats) -> tuple[NDArray[Any], ...]:
-    """Symmetric, with one scale for each row."""
+    """Rounds symmetrically, with one scale for each row."""
     scales = _half(np.maximum(np.abs(block).max(axis=1, keepdims=True) / 127, _SMALLEST_SCALE))
     return np.rint(block / scales.astype(np.float32)).clip(-127, 127).astype(np.int8), scales
 
 
 def _int4(groups: Floats) -> tuple[NDArray[Any], ...]:
-    """Asymmetric, with a scale and a zero point for each group of a row."""
+    """Rounds asymmetrically, with a scale and a zero point for each group of a row."""
     low = np.minimum(groups.min(axis=2, keepdims=True), 0)
     high = np.maximum(groups.max(axis=2, keepdims=True), 0)
     scales = _half(np.maximum((high - low) / 15, _SMALLEST_SCALE))

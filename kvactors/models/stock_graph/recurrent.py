@@ -84,7 +84,7 @@ def _delta_rule(
     loop.set_merged_input(outputs_in, ops.broadcast(floats(0), ops.shape_of(v)).output(0), outputs_out)
     outputs, state = (loop.get_iter_value(each, -1) for each in (outputs_out, state_out))
     loop.validate_and_infer_types()
-    builder.sinks.append(ops.assign(ops.convert(state, ov.Type.f32), variable))  # It takes only a whole node.
+    builder.sinks.append(ops.assign(ops.convert(state, ov.Type.f32), variable))  # Assign takes only a node.
     return ops.transpose(outputs, ints(0, 2, 1, 3))
 
 
@@ -94,7 +94,7 @@ def _unit_length(x: ov.Node) -> ov.Node:
 
 
 def _delta_step(heads: int, key_size: int, value_size: int) -> ov.Model:
-    """The loop's body, for one position."""
+    """Returns the loop's body, for one position."""
     index = ops.parameter([], ov.Type.i64)
     shapes = [
         [1, key_size],
