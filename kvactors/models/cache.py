@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def cache_dir() -> Path:
-    """Returns where kvactors keeps what it can make again. `KVACTORS_CACHE` overrides the platform's place."""
+    """Returns the folder for what can be made again. `KVACTORS_CACHE` overrides the platform's place."""
     if override := os.environ.get("KVACTORS_CACHE"):
         return Path(override).expanduser().absolute()
     return platformdirs.user_cache_path("kvactors", appauthor=False)
@@ -46,7 +46,8 @@ def cached(
         with FileLock(family.with_name(f"{family.name}.lock")):
             # Whoever held the lock before may have built it meanwhile.
             if not _intact(folder):
-                logger.info("Preparing %s in %s. Later starts reuse it.", label, folder)
+                if section == "models":  # The other sections take no time worth a message.
+                    logger.info("Preparing %s in %s. Later starts reuse it.", label, folder)
                 _build(folder, build)
     except OSError as error:
         raise ModelError(

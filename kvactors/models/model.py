@@ -37,7 +37,7 @@ class Built:
     """One of WEIGHT_FORMATS."""
     fingerprint: str
     origin: str
-    """The model's identity in the cache. It outlasts changes to the files, so a new entry replaces the old."""
+    """The model's identity in the cache. It outlasts changes to the files, whose old entry is replaced."""
     config: dict[str, Any]
     max_context: int | None
     """The limit that the user asked for. The spec follows from it and `config`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from kvactors.models.families.base import ExpertCount
 from kvactors.models.families.qwen2 import Qwen2
@@ -26,6 +26,8 @@ class Qwen3(Qwen2, kw_only=True):
 class Qwen3Moe(Qwen3, kw_only=True):
     HEAD_CLASSES: ClassVar[Mapping[str, str]] = {"qwen3_moe": "Qwen3MoeForCausalLM"}
 
+    use_qk_norm: Literal[True] = True
+    """Qwen3-Coder's configs have this key."""
     head_dim: Count | None = None
     num_key_value_heads: Count | None = 4
     num_experts: ExpertCount = 128

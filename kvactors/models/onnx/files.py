@@ -57,7 +57,7 @@ def named_file(source: object) -> OnnxLocation | None:
 
 
 def in_folder(source: Location) -> OnnxLocation | None:
-    """Finds model.onnx or else the only ONNX file, in the folder or its onnx/, unless it has other weights."""
+    """Finds model.onnx or else the only ONNX file, in the folder or its onnx/. Other weights go first."""
     if any((source.folder / name).is_file() for name in _OTHER_FORMS):
         return None
     for at in (source.folder, source.folder / _SUBFOLDER):

@@ -46,7 +46,7 @@ from kvactors.models.stock_graph.quantize import Compressor, Matrix
 def write_graph(decoder: Decoder, source: Source, weights: str, folder: Path) -> None:
     with tempfile.TemporaryFile(dir=folder) as scratch:
         by_row = any(projection.columns % SYMMETRIC_GROUP for projection in projections(decoder.layers))
-        size = sum(projection.rows * projection.columns for projection in projections(decoder))
+        size = sum({each.name: each.rows * each.columns for each in projections(decoder)}.values())
         # The graph's constants point into the compressor's memory, so it must live until the graph is saved.
         compressor = Compressor(scratch, weights, size, by_row=by_row)
         graph = Builder(decoder, source, compressor).build()

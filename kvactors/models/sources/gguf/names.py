@@ -34,6 +34,7 @@ def choose_gguf(place: object, names: Collection[str], tag: str | None) -> list[
         for name in names
         if name.lower().endswith(".gguf") and not _NO_MODEL.search(PurePosixPath(name).name)
     }
+    tag = None if tag == "latest" else tag
     if tag is None and len(models) <= 1:
         return [part for name in models for part in parts_of(name)]
     wanted = re.escape((tag or _USUAL).removesuffix(".gguf"))
