@@ -30,6 +30,7 @@ def with_base(adapter: Location) -> Location:
             f"{adapter.name} is an adapter for a quantised model. Set `base_model_name_or_path` in its "
             f"{ADAPTER} to the model that was quantised."
         )
+    read_adapter(adapter.folder)
     source = Lora(Safetensors(safetensors_files(base)), adapter.folder)
     # An adapter that was saved with its tokenizer has all of that tokenizer's settings and templates.
     has_own = (adapter.folder / "tokenizer_config.json").is_file()

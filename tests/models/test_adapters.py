@@ -99,7 +99,10 @@ def test_an_adapters_template_wins_and_a_converted_folder_has_it_all(folder, tmp
     assert graph != graph_of(folder)
     edit_json(adapter / "adapter_config.json", lora_alpha=3)
     assert graph != graph_of(adapter)
+    sent = pickle.dumps(load_model(adapter))
     shutil.rmtree(folder)
+    shutil.rmtree(adapter)
+    assert pickle.loads(sent).built.spec  # The caller of a cluster has none of the files.
     assert (graph_of(output), Tokenizer.load(output).templates["default"][:6]) == (graph, "Tuned.")
 
 

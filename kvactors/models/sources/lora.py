@@ -52,25 +52,36 @@ def _refusal(folder: Path, problem: str) -> ModelError:
 class Lora(Source):
     def __init__(self, base: Source, folder: Path) -> None:
         super().__init__([*base.paths, folder / ADAPTER_WEIGHTS, folder / ADAPTER], base, folder)
-        self._base, self._folder, self._config = base, folder, read_adapter(folder)
-        self._adapter = Safetensors([folder / ADAPTER_WEIGHTS])
-        self._factors: dict[str, dict[str, str]] = {}
-        """For each adapted matrix, the adapter's tensors by their role."""
-        self._replaced: dict[str, str] = {}
+        self._base, self._folder, self._adapter = base, folder, Safetensors([folder / ADAPTER_WEIGHTS])
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        return read_adapter(self._folder)
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """Maps the base model's name for each of the adapter's tensors to the adapter's own."""
+        stored = self._adapter.shapes
+        names = {name.removeprefix("base_model.model.").replace(".base_layer.", "."): name for name in stored}
+        return {name: own for name, own in names.items() if not UNUSED.match(name)}
+
+    @cached_property
+    def _replaced(self) -> dict[str, str]:
         """The tensors that the adapter stores whole."""
-        for stored in self._adapter.shapes:
-            name = stored.removeprefix("base_model.model.").replace(".base_layer.", ".")
-            if UNUSED.match(name):
-                continue
-            if factor := _FACTOR.fullmatch(name):
-                self._factors.setdefault(f"{factor['module']}.weight", {})[factor["role"]] = stored
-            else:
-                self._replaced[name] = stored
-        if not self._factors and not self._replaced:
-            raise _refusal(folder, "it has no weights for the text model")
+        return {name: own for name, own in self._names.items() if not _FACTOR.fullmatch(name)}
+
+    @cached_property
+    def _factors(self) -> dict[str, dict[str, str]]:
+        """For each adapted matrix, the adapter's tensors by their role."""
+        factors: dict[str, dict[str, str]] = {}
+        for factor in filter(None, map(_FACTOR.fullmatch, self._names)):
+            factors.setdefault(f"{factor['module']}.weight", {})[factor["role"]] = self._names[factor[0]]
+        return factors
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
+        if not self._names:
+            raise _refusal(self._folder, "it has no weights for the text model")
         shapes = dict(self._base.shapes)
         # To PEFT a tied embedding and head are two modules, and it adapts each by itself.
         if {EMBEDDING, HEAD} & {*self._factors, *self._replaced}:
