@@ -250,10 +250,11 @@ class CallReader:
         tag = marks.value_closer[2:-1]
         quoted = (f"<{tag}>", f"<{tag} ")  # An XML file may have elements of the same name.
         markers = [marks.value_closer, marks.key_opener, *quoted, FUNCTION, _FUNCTION_END, form.closer]
+        markers += [marks.key_closer] * (marks is ARG_TAGS)
         while True:
             end, found = yield from cursor.find(cursor.at, markers, passed)
             cursor.at, starts_line = end + len(found), cursor.text[end - 1] == "\n"
-            if not found or (found == FUNCTION and starts_line):
+            if found in ("", marks.key_closer) or (found == FUNCTION and starts_line):
                 raise Malformed
             if found == marks.value_closer and not nested:
                 return end, True

@@ -84,7 +84,7 @@ class _Builder:
         """Its text may hold none of the markers at which the parser would end it."""
         options, end = branches(schema, self._root), f"{marks.padding}{marks.value_closer}\n"
         tag = marks.value_closer[2:-1]
-        banned = f"<\\/?{tag}[> ]|{marks.key_opener}|<function=|<\\/function>|<\\/tool_call>"
+        banned = f"<\\/?{tag}[> ]|<parameter=|<\\/?arg_key>|<function=|<\\/function>|<\\/tool_call>"
         if (words := _words(options)) is not None and not re.search(banned, " ".join(words)):
             return self._text(" | ".join(map(as_json, words)), end)
         if not schema or (text := takes_text(options)) is not None:

@@ -196,6 +196,7 @@ def test_a_slip_that_leaves_one_meaning_is_read(name, text, calls):
         ("xml", f"{ELEMENTS}<parameter=wind>\n2\n</parameter>\n</function>\n</tool_call>"),
         ("xml", f"{ELEMENTS}{PORT}</parameter>\n</function>\n</tool_call>"),
         ("xml", f"{ELEMENTS}Write:\n{FORMS['xml'].calls[0]}\n</parameter>\n</function>\n</tool_call>"),
+        ("glm", FORMS["glm"].calls[0].replace("</arg_value>\n<arg_key>", "")),
         ("lfm2", '<|tool_call_start|>[tide("Hull")]<|tool_call_end|>'),
         ("lfm2", '<|tool_call_start|>[tide(port=open("f"))]<|tool_call_end|>'),
     ],
