@@ -44,7 +44,7 @@ class KvUse(Exportable, frozen=True):
     host: int = 0
     disk: int = 0
     cached: int = 0
-    """On the device, held by nobody, and kept for prefix sharing until the room is needed."""
+    """Bytes on the device that nobody holds, kept for prefix sharing until the room is needed."""
 
 
 class DeviceStats(Exportable, frozen=True, kw_only=True):
@@ -67,9 +67,9 @@ class DeviceStats(Exportable, frozen=True, kw_only=True):
     drafted_tokens: int
     accepted_tokens: int
     tokens_per_second: float
-    """Generated in the last two seconds."""
+    """The rate of generation over the last two seconds."""
     ttft: float | None
-    """A moving average."""
+    """A moving average of the seconds until a reply's first token."""
     busy_seconds: float
     prompt_seconds: float = 0.0
     """The part of `busy_seconds` spent reading prompts. A mixed step is divided by its tokens."""
@@ -79,7 +79,7 @@ class DeviceStats(Exportable, frozen=True, kw_only=True):
     moves: int
     """Conversations that moved here."""
     kernels: Kernels = "stock"
-    """Whether it runs kvactors' own CPU kernels or OpenVINO's stock operations."""
+    """Whether the device runs kvactors' own CPU kernels or OpenVINO's stock operations."""
     kernels_note: str = ""
     """The native kernels' instruction set, or why they were wanted and could not be used."""
 
@@ -90,7 +90,7 @@ class ActorStats(Exportable, frozen=True, kw_only=True):
     """The state "stalled" means that a stream's reader has left deltas unread for a second or more."""
     device: str
     queued: int
-    """Messages in its mailbox."""
+    """Messages in the conversation's mailbox."""
     tokens: int
     kv_length: int
     shared_tokens: int
@@ -100,11 +100,11 @@ class ActorStats(Exportable, frozen=True, kw_only=True):
     kv: KvUse
     max_context: int
     prompt_tokens: int
-    """Summed over its replies, like the next two."""
+    """This and the next two counts are sums over the conversation's replies."""
     cached_tokens: int
     generated_tokens: int
     ttft: float | None
-    """Of its last reply, like the next."""
+    """The last reply's time to its first token. `tokens_per_second` is the last reply's too."""
     tokens_per_second: float
     moves: int
 
@@ -154,13 +154,13 @@ class StepRow(msgspec.Struct, frozen=True):
     prefill: bool
     computed: int
     cached: int
-    """Prompt tokens of its request that needed no computing."""
+    """Prompt tokens of the request that needed no computing."""
     generated: int
-    """Tokens of its reply so far."""
+    """Tokens of the reply so far."""
     prefilled: int = 0
     """Prompt tokens that have KV after this step."""
     logits: int = 0
-    """How many rows of the step's logits are its own."""
+    """How many rows of the step's logits are this conversation's."""
     done: bool = False
 
 

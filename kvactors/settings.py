@@ -43,13 +43,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     devices: Annotated[Devices | None, Takes("Device | Sequence[str | Device] | None", _listed)] = None
     """Such as "CPU", "GPU.1" or a `Device`. By default, all present."""
     engine: EngineName = "auto"
-    """Or "paged" or "stateful"."""
+    """The engine: "auto", "paged" or "stateful"."""
     kernels: Literal["auto", "native", "stock"] = "auto"
     """On a CPU, "native" for kvactors' own or "stock" for OpenVINO's."""
     weights: Literal["int8", "int4", "int4-sym", "f16", "f32"] = "int8"
-    """Or "int4", "int4-sym" (for NPUs), "f16" or "f32"."""
+    """The weights: "int8", "int4", "int4-sym" (NPUs), "f16" or "f32"."""
     kv_precision: Literal["int8", "f16", "f32"] = "int8"
-    """Or "f16" or "f32". OpenVINO's operations take "int8" as "f16"."""
+    """The KV: "int8" ("f16" on OpenVINO's operations), "f16" or "f32"."""
     kv_budget: Size | None = None
     """The size of the KV on each device. By default, from what is free."""
     host_budget: Size | None = None
@@ -73,7 +73,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     prefill_chunk: Count = 128
     """Prompt tokens in one step."""
     capacity_policy: Literal["max_utilization", "no_evict", "static_batch"] = "max_utilization"
-    """Or "no_evict" or "static_batch"."""
+    """Admission: this, "no_evict" or "static_batch"."""
     mailbox_size: Count = 64
     """Queued messages beyond which `tell` and `submit` raise."""
     watchdog: Annotated[float, Meta(gt=0, le=86400)] = 120.0

@@ -36,7 +36,7 @@ class DeviceBinding:
 
     @classmethod
     def place(cls, router: Router, tokens: Tokens, options: Options, device: str | None) -> "DeviceBinding":
-        """For a new conversation. Even with no device left it can be read and saved."""
+        """Binds a new conversation. With no device left it still succeeds, so that logs can be read."""
         pin = () if device is None else router.named(device)
         key = CacheKey.of(options)
         need = Need(tokens, options.max_tokens, options.workload_type == "Efficient", len(tokens), key=key)
@@ -100,7 +100,7 @@ class DeviceBinding:
         self.worker.call(Align(self.seq_id, tokens, self.key))
 
     async def recall(self, tokens: Tokens) -> None:
-        """Take back what is still cached of `tokens`."""
+        """Takes back what is still cached of `tokens`."""
         await self._apply_soon(Align(self.seq_id, tokens, self.key))
 
     async def park(self, halted: Promise[FinishReason]) -> None:
@@ -110,7 +110,7 @@ class DeviceBinding:
         return await self._apply(Export(self.seq_id), halted)
 
     async def move(self, device: str, tokens: Tokens, halted: Promise[FinishReason]) -> None:
-        """Go to `device`, and stay there."""
+        """Moves the conversation to `device`, and pins it there."""
         pin = self._router.named(device)
         target = self._router.choose(Need(tokens, 0, False, len(tokens), self.worker, key=self.key), pin)
         if target is None or target not in pin:

@@ -12,10 +12,10 @@ class SettingKeywords(TypedDict, total=False):
     """Settings, where a size is bytes as an int, or text such as "2GiB":
 
     devices=None                  Such as "CPU", "GPU.1" or a `Device`. By default, all present.
-    engine="auto"                 Or "paged" or "stateful".
+    engine="auto"                 The engine: "auto", "paged" or "stateful".
     kernels="auto"                On a CPU, "native" for kvactors' own or "stock" for OpenVINO's.
-    weights="int8"                Or "int4", "int4-sym" (for NPUs), "f16" or "f32".
-    kv_precision="int8"           Or "f16" or "f32". OpenVINO's operations take "int8" as "f16".
+    weights="int8"                The weights: "int8", "int4", "int4-sym" (NPUs), "f16" or "f32".
+    kv_precision="int8"           The KV: "int8" ("f16" on OpenVINO's operations), "f16" or "f32".
     kv_budget=None                The size of the KV on each device. By default, from what is free.
     host_budget=None              The size of the parked KV in host memory.
     disk_budget=None              The size of the parked KV on disk.
@@ -27,7 +27,7 @@ class SettingKeywords(TypedDict, total=False):
     threads=None                  CPU threads in all. By default, OpenVINO's choice.
     max_batch=64                  Replies in progress on one device.
     prefill_chunk=128             Prompt tokens in one step.
-    capacity_policy="max_utilization"  Or "no_evict" or "static_batch".
+    capacity_policy="max_utilization"  Admission: this, "no_evict" or "static_batch".
     mailbox_size=64               Queued messages beyond which `tell` and `submit` raise.
     watchdog=120.0                Seconds after which a step counts as hung.
     max_restarts=5                Faults after which a device is retired.

@@ -15,7 +15,7 @@ from kvactors.backends.stateful import StatefulRunner
 from kvactors.backends.stateful_cache import RequestState
 
 _TRIAL_SOURCE = (0,)
-"""For the warm-up, which has no options. A conversation cannot be without an input of its own."""
+"""The encoder's input during the warm-up. A conversation always has an input of its own."""
 
 
 class EncoderDecoderLayout(StateLayout):

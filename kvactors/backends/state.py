@@ -45,7 +45,7 @@ class StateLayout:
     def read(
         self, request: ov.InferRequest, held: int, keep: NDArray[np.intp], recurrent: Bytes | None
     ) -> Copying[Bytes | None]:
-        """The positions `keep` of the `held` that the request has, or None if its state has another shape.
+        """Copies positions `keep` of the request's `held`. Returns None if its state has another shape.
 
         `recurrent` is the recurrent state that goes with them, if the model has any.
         """
@@ -61,7 +61,7 @@ class StateLayout:
         return data
 
     def read_recurrent(self, request: ov.InferRequest) -> Bytes:
-        """The variables that do not grow. That is the same as all the state, with no positions kept."""
+        """Copies the variables that do not grow, laid out as a whole state of no positions."""
         states, data = _states(request), np.empty(self.fixed_bytes, np.uint8)
         for name, variable, part in self._views(data, 0):
             if variable.axis is None:
@@ -117,7 +117,7 @@ def _reads(graph: ov.Model) -> list[ov.Node]:
 
 
 def _growing_axis(read: ov.Node) -> int | None:
-    """The last one of unknown size, unless that is the batch."""
+    """Returns a variable's last axis of unknown size, unless that is the batch."""
     return (
         max((i for i, dim in enumerate(read.get_output_partial_shape(0)) if dim.is_dynamic), default=0)
         or None

@@ -1,7 +1,8 @@
 """The stateful backend's KV cache. A rewind masks positions, and takes recurrent state from a saved state."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -30,12 +31,24 @@ REQUEST_BYTES = 330_000
 """What a used InferRequest costs beside its KV."""
 MIN_DEAD = 128
 """Compaction waits for this many masked positions, and for half as many as are live."""
+MAX_DONORS = 64
+COPY_COST = 0.01
+"""Copying a token's KV costs about this share of computing it."""
 
 
 class RequestState(SlotWithStates):
     """`tokens` may run past `length`: a rewind is only carried out by the next step, so redo is free."""
 
-    __slots__ = ("charge", "mask", "offloaded", "offloaded_states", "request", "run_start", "tokens")
+    __slots__ = (
+        "active",
+        "charge",
+        "mask",
+        "offloaded",
+        "offloaded_states",
+        "request",
+        "run_start",
+        "tokens",
+    )
 
     def __init__(self, key: CacheKey) -> None:
         super().__init__(key)
@@ -46,6 +59,7 @@ class RequestState(SlotWithStates):
         self.offloaded: OffloadedBlock | None = None
         self.offloaded_states: list[int] = []
         """The lengths of the saved states that are packed in `offloaded`."""
+        self.active = False
         self.run_start = 0
         """Where the present job started to add a run of tokens, which is a place to save the state."""
         self.charge = 0
@@ -53,7 +67,10 @@ class RequestState(SlotWithStates):
 
 
 class StatefulCache(KvCache[RequestState]):
-    """Saved states take only room that no running sequence needs, so admission does not count them."""
+    """Saved states take only room that no running sequence needs, so admission does not count them.
+
+    A recurrent model may have no paged engine to turn to, so its slots share prefixes here, by copying.
+    """
 
     def __init__(
         self,
@@ -71,36 +88,47 @@ class StatefulCache(KvCache[RequestState]):
 
         `prime` readies a new request to have its state set.
         """
-        super().__init__(capabilities, can_trim=masks and not layout.recurrent, can_copy=copies)
         self.saves_state = layout.recurrent and copies
+        capabilities = replace(capabilities, shares=self.saves_state)
+        super().__init__(capabilities, can_trim=masks and not layout.recurrent, can_copy=copies)
         self._compiled, self._layout, self._offload, self._prime = compiled, layout, offload, prime
         self._masks, self._pool = masks, SavedStatePool()
         self._idle: OrderedDict[RequestState, None] = OrderedDict()
         self._used = self._idle_bytes = 0
+        self._donors: OrderedDict[RequestState, None] = OrderedDict()
+        """The slots that ran most recently, whose prefixes others may copy."""
+        self._abandoned: dict[RequestState, None] = {}
+        """The donors that have been closed."""
 
     def open(self, key: CacheKey = NO_KEY) -> RequestState:
         return RequestState(key)
 
     def close(self, slot: RequestState) -> None:
-        self._clear(slot)
-        slot.clear()
+        """A slot whose prefix others may want leaves its request behind, until the room is needed."""
+        self.deactivate(slot)
+        if slot in self._donors and slot.request is not None:
+            self._leave_idle(slot)
+            self._abandoned[slot] = slot.next_logits = None
+        else:
+            self._discard(slot)
 
     def align(self, slot: RequestState, tokens: Tokens) -> None:
-        shared = common_prefix(slot.tokens, tokens)
-        kept = slot.offloaded_states or [each.length for each in slot.saved_states]
-        slot.length = max([self.restorable(len(slot.tokens), shared), *(at for at in kept if at <= shared)])
+        """An active slot also takes a copy of another's longer prefix, if the model saves states."""
+        slot.length = self._reach(slot, tokens)
+        if slot.active and self.capabilities.shares:
+            donor, length = self._best_donor(tokens, slot.key)
+            worthwhile = length - slot.length > length * COPY_COST
+            if donor and worthwhile and self._could_fit(self.cost(length) - slot.charge):
+                self._borrow(slot, donor, tokens)
 
     def fork(self, slot: RequestState, twin: RequestState, tokens: Tokens) -> None:
-        length = slot.length
-        self.align(slot, tokens)
-        copy = copy_now(self._read(slot))
-        slot.length = length
-        self._fill(twin, copy)
+        self._fill(twin, self._copy_prefix(slot, tokens))
 
     def activate(self, slot: RequestState, length: int, promised: int) -> bool:
         if not self._could_fit(self.cost(length) + promised * self._layout.token_bytes):
             return False
         self._leave_idle(slot)
+        slot.active = True
         if not slot.length:
             self._clear(slot)
         elif slot.offloaded is not None:
@@ -110,6 +138,7 @@ class StatefulCache(KvCache[RequestState]):
         return True
 
     def deactivate(self, slot: RequestState) -> None:
+        slot.active = False
         if slot.request is not None and slot not in self._idle:
             self._idle[slot] = None
             self._idle_bytes += slot.charge
@@ -137,6 +166,7 @@ class StatefulCache(KvCache[RequestState]):
             slot.request = self._compiled.create_infer_request()
         slot.mask += b"\1" * len(row.tokens)
         slot.tokens = slot.tokens + row.tokens
+        self._offer(slot)
         return slot.request
 
     def cost(self, length: int) -> int:
@@ -146,7 +176,7 @@ class StatefulCache(KvCache[RequestState]):
         if slot.request is None:
             return
         if (copy := copy_now(self._read(slot))) is None:
-            self.close(slot)
+            self._discard(slot)
         else:
             self._clear(slot)
             self._store(slot, copy)
@@ -166,10 +196,60 @@ class StatefulCache(KvCache[RequestState]):
         return CacheUsage(slot.length, 0, 0, KvUse(slot.charge + sum(c.data.size for c in slot.saved_states)))
 
     def total_use(self) -> KvUse:
-        return KvUse(self._used + self._pool.size, self._offload.host_bytes, self._offload.disk_bytes)
+        abandoned = list(self._abandoned)
+        states = Counter(saved for slot in abandoned for saved in slot.saved_states)
+        cached = sum(slot.charge for slot in abandoned)
+        cached += sum(saved.data.size for saved, count in states.items() if count == saved.ref_count)
+        held = self._used + self._pool.size - cached
+        return KvUse(held, self._offload.host_bytes, self._offload.disk_bytes, cached)
+
+    def match_prefix(self, tokens: Tokens, key: CacheKey = NO_KEY) -> int:
+        return self._best_donor(tokens, key)[1]
+
+    def reset_prefix_cache(self) -> None:
+        while self._abandoned:
+            self._discard(next(iter(self._abandoned)))
 
     def shutdown(self) -> None:
         self._offload.close()
+
+    def _reach(self, slot: RequestState, tokens: Tokens) -> int:
+        """The longest prefix of `tokens` that `slot` can go back to, or forward to."""
+        shared = common_prefix(slot.tokens, tokens)
+        saved = slot.offloaded_states or [each.length for each in slot.saved_states]
+        return max([self.restorable(len(slot.tokens), shared), *(at for at in saved if at <= shared)])
+
+    def _best_donor(self, tokens: Tokens, key: CacheKey) -> tuple[RequestState | None, int]:
+        reaches = [(each, self._reach(each, tokens)) for each in list(self._donors) if each.key == key]
+        return max(reaches, key=lambda pair: pair[1], default=(None, 0))
+
+    def _offer(self, slot: RequestState) -> None:
+        """Makes `slot` the most recent donor. The oldest beyond MAX_DONORS is forgotten."""
+        if not self.capabilities.shares:
+            return
+        self._donors[slot] = None
+        self._donors.move_to_end(slot)
+        if (
+            len(self._donors) > MAX_DONORS
+            and (oldest := self._donors.popitem(last=False)[0]) in self._abandoned
+        ):
+            self._discard(oldest)
+
+    def _borrow(self, slot: RequestState, donor: RequestState, tokens: Tokens) -> None:
+        if (copy := self._copy_prefix(donor, tokens)) is None:
+            return
+        superseded = all(each.length <= len(copy.tokens) for each in donor.saved_states)
+        if donor in self._abandoned and superseded:
+            self._discard(donor)
+        self._clear(slot)
+        self._load(slot, copy)
+        slot.run_start, slot.next_logits = slot.length, None
+
+    def _copy_prefix(self, slot: RequestState, tokens: Tokens) -> SlotCopy | None:
+        length, slot.length = slot.length, self._reach(slot, tokens)
+        copy = copy_now(self._read(slot))
+        slot.length = length
+        return copy
 
     def _compact(self, slot: RequestState, coming: int) -> None:
         """Carry out a rewind, and compact if masked positions are many or in the way of `coming` more."""
@@ -217,6 +297,7 @@ class StatefulCache(KvCache[RequestState]):
         if copy is None:
             return
         slot.next_logits = None if copy.logits is None else (len(copy.tokens), copy.logits)
+        self._offer(slot)
         if self._load(slot, copy):
             self.deactivate(slot)
         else:
@@ -251,7 +332,7 @@ class StatefulCache(KvCache[RequestState]):
 
     def _moved(self, slot: RequestState, tier: Tier | None) -> None:
         if tier is None:
-            self.close(slot)
+            self._discard(slot)
 
     def _charge(self, slot: RequestState, positions: int) -> bool:
         """Account for a request of that many positions."""
@@ -263,13 +344,17 @@ class StatefulCache(KvCache[RequestState]):
 
     def _could_fit(self, size: int) -> bool:
         """Whether `size` bytes fit beside the requests of the active slots."""
-        return self._used - self._idle_bytes + size <= self.capabilities.budget
+        spare = self._idle_bytes + sum(slot.charge for slot in self._abandoned)
+        return self._used - spare + size <= self.capabilities.budget
 
     def _make_room(self, size: int) -> bool:
-        """Thins saved states out, then parks idle slots, and last takes the active slots' saved states."""
+        """Drops abandoned slots, thins saved states, parks idle slots, and last drops any saved state."""
         if not self._could_fit(size):
             return False
         while self._used + self._pool.size + size > self.capabilities.budget:
+            if self._abandoned:
+                self._discard(next(iter(self._abandoned)))
+                continue
             if self._pool.drop_spare(self._layout.size):
                 continue
             if self._idle:
@@ -282,6 +367,12 @@ class StatefulCache(KvCache[RequestState]):
         if slot in self._idle:
             del self._idle[slot]
             self._idle_bytes -= slot.charge
+
+    def _discard(self, slot: RequestState) -> None:
+        self._abandoned.pop(slot, None)
+        self._donors.pop(slot, None)
+        self._clear(slot)
+        slot.clear()
 
     def _clear(self, slot: RequestState) -> None:
         """Drops the request, as reset_state would free nothing."""

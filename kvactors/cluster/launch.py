@@ -13,7 +13,7 @@ from unittest.mock import patch
 from kvactors.errors import DeviceFailed, InvalidRequest
 
 OBJECT_STORE_BYTES = 512 * 2**20
-"""Only KV on the move passes through it, and Ray spills what does not fit. Its default is 30% of memory."""
+"""Only moving KV passes through Ray's object store, which by default takes 30% of memory."""
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": True}
 
 
@@ -91,7 +91,7 @@ def _connected(ray: Any, address: str | None, cpus: int) -> Iterator[None]:
 
 
 def _start_local(ray: Any, cpus: int) -> None:
-    """Ray has no public switch for two of these. If a release renames them, the start fails."""
+    """Starts a Ray on loopback. Two of the switches are private: if Ray renames them, the start fails."""
     environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with (
         # In spite of its name, that variable selects loopback on every system. Otherwise Ray finds its

@@ -11,7 +11,7 @@ BLOCK = 32
 
 class Prefixes:
     def __init__(self, tokens: int) -> None:
-        """It remembers as many `tokens` as the worker's devices have room for."""
+        """`tokens` is how many the worker has room for, and so how many are remembered."""
         self._capacity = tokens // BLOCK
         self._blocks: OrderedDict[int, None] = OrderedDict()
 

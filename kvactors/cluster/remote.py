@@ -16,13 +16,13 @@ _tickets = itertools.count()
 
 
 class RemoteWorker(Worker):
-    """It answers questions from the actor's last report, and sends commands without waiting."""
+    """A stand-in that answers from the actor's last report, and sends commands without waiting."""
 
     copy_cost = 0.5  # KV crosses the network twice, by way of the caller.
 
     def __init__(self, node: str, report: DeviceReport, send: Callable[[Command], None]) -> None:
         self.device = report.stats.name
-        """Its label within the actor."""
+        """The device's label within the actor."""
         super().__init__(f"{node}/{self.device}")
         self._send, self._deaths = send, 0
         self._waiting: dict[int, Assignment | Call] = {}
@@ -50,7 +50,7 @@ class RemoteWorker(Worker):
             self._answer(waiting, answer)
 
     def lose(self, state: DeviceState, reason: str) -> None:
-        """Its process is gone: for good, or until it sends a report again."""
+        """Notes that the actor's process is gone: for good, or until it reports again."""
         died, self.reachable = self.reachable, False
         self.state, self.failure = state, reason
         self._deaths += state == "restarting"

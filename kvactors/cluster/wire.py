@@ -40,21 +40,21 @@ class DeviceReport(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What has happened since the last one."""
+    """What has happened in an actor since its last report."""
 
     answers: list[tuple[int, Update | KvImage | None]]
-    """By ticket: a job's updates and then None when it has ended, or the result of an operation."""
+    """Tickets, each with a job's update, None once the job has ended, or an operation's result."""
     usage: dict[tuple[str, int], CacheUsage]
-    """By device and seq_id, for those that the answers concern."""
+    """The KV of the conversations that the answers concern, by device and seq_id."""
     devices: list[DeviceReport]
     events: list[Event]
 
 
 class Greeting(NamedTuple):
     session: str
-    """Goes with every later call, so that neither side mistakes a restarted peer for the one it knew."""
+    """A token for every later call, so that neither side mistakes a restarted peer for the one it knew."""
     model: Model
-    """With its tokenizer and without its graph, so that the caller needs none of its files."""
+    """The model with its tokenizer and without its graph, so that the caller needs no files."""
     host: str
     pid: int
     report: Report

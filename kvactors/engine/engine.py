@@ -22,6 +22,7 @@ from kvactors.engine.sequence import Sequence
 from kvactors.errors import KvActorsError
 from kvactors.events import Event, KvUse, Stepped, StepRow
 from kvactors.kvcache.base import NO_KEY, CacheKey, CacheUsage, Copying, KvImage, Logits, Tokens
+from kvactors.sampling.constraint import prepare_masks
 from kvactors.sampling.ngram import Guess
 from kvactors.sampling.sampler import spoilt_rows
 from kvactors.settings import Settings
@@ -103,7 +104,7 @@ class Engine:
     def add(self, seq_id: int, sequence: Sequence) -> None:
         """Starts a job under `seq_id`, which is not negative. Its earlier job, if any, is aborted."""
         self.abort(seq_id)
-        parallel = min(MAX_PARALLEL, self.capabilities.active // 4) if self.capabilities.shares else 1
+        parallel = min(MAX_PARALLEL, self.capabilities.rows // 4) if self.capabilities.shares else 1
         helpers = sequence.helpers(max(0, parallel - 1))
         self._jobs[seq_id] = [sequence, *helpers]
         for each in self._jobs[seq_id]:
@@ -241,6 +242,7 @@ class Engine:
         prefills, at = [planned.sequence.phase == "prefill" for planned in plan], 0
         prompt_tokens = sum(count for sequence, count in served if sequence.phase == "prefill")
         self.totals.prompt_seconds += seconds * prompt_tokens / fed
+        prepare_masks([each.constraint for each, row, _ in plan if each.constraint and row.logits])
         for planned in plan:
             self._record(planned, logits[at : at + planned.row.logits])
             at += planned.row.logits

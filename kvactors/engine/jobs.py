@@ -15,7 +15,7 @@ HEADER_TOKENS = 16
 
 class Job(Struct, frozen=True, kw_only=True):
     name: str
-    """The conversation's, for traces."""
+    """The conversation's name, for traces."""
     tokens: Tokens
     options: Options
     starts: Tokens = ()
@@ -58,18 +58,18 @@ class GenerateJob(Job, frozen=True, kw_only=True):
 
 
 class FeedJob(Job, frozen=True, kw_only=True):
-    """Its result is the logits of the positions from `wanted` on."""
+    """Computes the KV of `tokens`. `Update.result` has the logits of the positions from `wanted` on."""
 
     wanted: int
 
     @property
     def boundaries(self) -> Tokens:
-        """Not its end, as a caller's own decoding loop feeds every token in a job of its own."""
+        """Leaves out the job's end, as a caller's own decoding loop feeds each token in a job."""
         return self.starts
 
 
 class ScoreJob(Job, frozen=True, kw_only=True):
-    """Its `scores` are those of each continuation's tokens, after `tokens`."""
+    """Scores the tokens of each continuation of `tokens`, for `Update.scores`."""
 
     continuations: list[list[int]]
     top: int | None = None
@@ -92,7 +92,7 @@ class Update(Struct, kw_only=True):
     finish_reason: FinishReason | None = None
     stop: str | None = None
     """The stop string that ended the reply."""
-    result: Logits | list[float] | None = None
+    result: Logits | None = None
     scores: list[list[TokenLogprob]] = []
     error: KvActorsError | None = None
     outgrown: int = 0

@@ -27,30 +27,31 @@ class Sequence:
         self.tokens, self.wanted = list(job.tokens), wanted
         self.prompt_length, self.boundaries = len(job.tokens), job.boundaries
         self.computed = 0
-        """Prompt tokens that this engine computed for it."""
+        """How many tokens of the prompt this engine has computed."""
         self.reached = self.replayed = 0
-        """The most KV that it had when it left the batch, and how many tokens it has computed again."""
+        """The slot's greatest length on leaving the batch, and how many tokens were then computed again."""
         self.prefilled = False
-        """Whether its whole prompt has had KV at some time."""
+        """Whether the whole prompt has had KV at some time."""
+        self.constraint: Constraint | None = None
         self.phase: Phase = "queued"
         self.done = False
         self.error: KvActorsError | None = None
         self.drafted = self.accepted = 0
         self.strikes = 0
-        """Faults in steps that it took part in, since it last made progress."""
+        """Faults in the job's steps since it last made progress."""
 
         self.seq_id = -1
         self.slot = SequenceCache()
-        """Its KV, while it is running."""
+        """The sequence's KV, while it is running."""
         self.rank = 0
-        """Its place in the queue; lower goes first."""
+        """The sequence's place in its tenant's queue. Lower goes first."""
         self.efficient = job.options.workload_type == "Efficient"
         self.weight = 2.0 ** max(-4, min(job.options.priority, 4))
-        """Its share of its tenant's service."""
+        """The sequence's share of its tenant's service, by its priority."""
         self.decoded = 0
-        """Steps in which it has decoded since it was admitted."""
+        """Decoding steps since the sequence was last admitted."""
         self.served = 0.0
-        """Its job's virtual time, kept on the `root`: service received, weighted by priority."""
+        """The job's virtual time, kept on the `root`: the service received, divided by `weight`."""
         self._parent: Sequence | None = None
 
     @property
@@ -74,7 +75,7 @@ class Sequence:
 
     @property
     def remaining(self) -> int:
-        """The most tokens that it may yet add."""
+        """The most tokens that the sequence may yet add."""
         return 0
 
     def helpers(self, limit: int) -> list[Self]:
@@ -86,7 +87,7 @@ class Sequence:
         return False
 
     def draft(self, limit: int) -> list[Guess]:
-        """Up to `limit` guesses at its next tokens, from text that is already known."""
+        """Up to `limit` guesses at the next tokens, from text that is already known."""
         return []
 
     def guess(self, logits: Logits, ahead: int) -> int | None:
@@ -164,7 +165,6 @@ class Scoring(Sequence):
         update = super().report(finished)
         if finished:
             update.scores, update.cached = self._scores, min(self._cached, default=0)
-            update.result = [sum(each.logprob for each in part) for part in self._scores]
         return update
 
 
@@ -187,7 +187,7 @@ class Generation(Sequence):
         self._noise_start = job.reply_start if job.noise_start is None else job.noise_start
         self._text = ReplyText(job, form, self._eos)
         self._drafter = None if job.hints is None else Drafter(self.tokens, job.hints)
-        self._constraint = constraint
+        self.constraint = constraint
         self._finish_reason: FinishReason | None = None
 
     @property
@@ -211,17 +211,17 @@ class Generation(Sequence):
         update = super().report(finished)
         update.deltas, self._text.deltas = self._text.deltas, []
         update.finish_reason, update.stop = self._finish_reason, self._text.stopped
-        update.resumed = self._constraint is not None and self._constraint.resumed
+        update.resumed = self.constraint is not None and self.constraint.resumed
         return update
 
     def _next(self, logits: Logits) -> bool:
         """Draw one token. Returns whether the reply goes on."""
-        banned = self._constraint.banned() if self._constraint else None
+        banned = self.constraint.banned() if self.constraint else None
         token = self._sampler.draw(logits, len(self.tokens) - self._noise_start, banned)
         self.tokens.append(token)
         self.wanted += 1
-        if self._constraint:
-            self._constraint.accept(token)
+        if self.constraint:
+            self.constraint.accept(token)
         if self._drafter:
             self._drafter.accept(token)
         top = self.options.logprobs

@@ -13,13 +13,13 @@ class Tenant:
         self.waiting: dict[Sequence, int] = {}
         """The serial number of each waiting sequence's heap entry. Other entries are stale."""
         self.seats = 0
-        """How many of its sequences are running."""
+        """How many of the tenant's sequences are running."""
         self.seated_at = now
-        """The step at which it last took or gave up a seat."""
+        """The step at which the tenant last took or gave up a seat."""
         self.served_at = float(now)
-        """The step in which it last got a prompt chunk, or had the device to itself."""
+        """The step in which the tenant last got a prompt chunk, or had the device to itself."""
         self.virtual_now = 0.0
-        """The virtual time of its least served sequence, from which a new one starts."""
+        """The virtual time of the tenant's least served sequence, from which a new one starts."""
         self._heap: list[tuple[int, int]] = []
         self._entries: dict[int, Sequence] = {}
         self._serials = itertools.count()

@@ -160,8 +160,8 @@ class KvCache(ABC, Generic[S]):
 
     def distrust(self, *, trims: bool, copies: bool) -> None:
         """Replay from now on, where trimming or copying KV has proved wrong."""
-        self._trust(self.can_trim and not trims, self.can_copy and not copies)
         self.saves_state &= not (trims or copies)
+        self._trust(self.can_trim and not trims, self.can_copy and not copies)
 
     def set_budget(self, budget: int) -> None:
         """Lowers the budget of a cache that is still empty, and the context to what then fits."""
@@ -172,7 +172,8 @@ class KvCache(ABC, Generic[S]):
     def open(self, key: CacheKey = NO_KEY) -> S: ...
 
     @abstractmethod
-    def close(self, slot: S) -> None: ...
+    def close(self, slot: S) -> None:
+        """Lets go of the slot's KV. The slot is not used again."""
 
     @abstractmethod
     def align(self, slot: S, tokens: Tokens) -> None:
@@ -256,7 +257,7 @@ class KvCache(ABC, Generic[S]):
         # Rejected drafts are trimmed away, and a stateful slot is compacted by copying.
         self.capabilities = replace(
             self.capabilities,
-            shares=self.capabilities.shares and can_trim,
+            shares=self.capabilities.shares and (can_trim or self.saves_state),
             drafts=can_trim and can_copy,
             keeps_logits=not can_trim,
         )

@@ -21,18 +21,18 @@ MAX_UNWRITTEN = 128 * 2**20
 
 
 class OffloadedBlock:
-    """`moved` is told when it goes to disk, or (with None) is dropped."""
+    """KV that has left the device. `moved` is called when it goes to disk, and with None if it is dropped."""
 
     __slots__ = ("data", "lost", "moved", "size", "tier", "units")
 
     def __init__(self, data: Bytes, moved: Callable[[Tier | None], None]) -> None:
         self.data: Bytes | None = data
-        """Until it has been written to disk."""
+        """The bytes, until they have been written to disk."""
         self.size, self.moved = data.size, moved
         self.tier: Tier = "host"
         self.units: list[int] = []
         self.lost = False
-        """It was discarded, or could not be written."""
+        """Whether the block was discarded, or could not be written."""
 
 
 class SpillFile:
@@ -118,10 +118,10 @@ class OffloadStore:
         self._host: OrderedDict[OffloadedBlock, None] = OrderedDict()
         self._disk: OrderedDict[OffloadedBlock, None] = OrderedDict()
         self._free: list[int] = []
-        """A heap: on a disk that is nearly full, the start of the file is the part that is sure to exist."""
+        """A heap of free units. On a disk that is nearly full, only the file's start is sure to exist."""
 
     def put(self, block: OffloadedBlock) -> None:
-        """Any block, this one included, may be moved or dropped to make room."""
+        """Stores `block`. Any block, this one included, may be moved or dropped to make room."""
         while not block.lost and block.size <= self._host_budget < self.host_bytes + block.size:
             self._spill(next(iter(self._host)))
         if block.size > self._host_budget:
@@ -134,7 +134,7 @@ class OffloadStore:
         (self._host if block.tier == "host" else self._disk).move_to_end(block)
 
     def read(self, block: OffloadedBlock) -> Bytes | None:
-        """Its bytes, or None if the disk failed."""
+        """Returns the block's bytes, or None if the disk failed."""
         data = block.data  # Read before `lost`, which the writer sets before it clears this.
         return data if data is not None or block.lost else self.file.read(block)
 

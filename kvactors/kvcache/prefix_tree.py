@@ -20,10 +20,10 @@ class Entry(ABC):
 
     def __init__(self, weight: int) -> None:
         self.weight = weight
-        """How many pages of the budget it takes on the device."""
+        """How many pages of the budget the entry takes on the device."""
         self.offloaded: OffloadedBlock | None = None
         self.ref_count = self.pins = self.parkers = 0
-        """How many block tables hold it; how many of those are running; how many asked to be parked."""
+        """The block tables that hold the entry, those that are running, and those that are parked."""
 
     @property
     def lost(self) -> bool:
@@ -70,7 +70,7 @@ class Attachment(Entry):
         self.size = data.size
         self.place: Place | None = None
         self.lasting = False
-        """Whether it is worth keeping after the sequence that made it has moved on."""
+        """Whether the attachment is worth keeping after the sequence that made it has moved on."""
         self.use(data)
 
     @property
@@ -113,7 +113,7 @@ class Block(Entry):
         self.id, self.parent, self.tokens, self.page = id, parent, tokens, page
         self.children: list[Block] = []
         self.attached: dict[tuple[int, ...], Attachment] = {}
-        """By `Place.tail`."""
+        """The block's window page and saved states, by `Place.tail`."""
         if parent is not None:
             insort(parent.children, self, key=_TOKENS)
 

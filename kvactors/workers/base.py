@@ -27,7 +27,7 @@ class Assignment:
         """The job's progress, if it runs in this process."""
         self.ended: Promise[None] = Promise()
         self.lost = False
-        """Whether it ended because its worker's process died."""
+        """Whether the assignment ended because its worker's process died."""
         self._lock = threading.Lock()
 
     @property
@@ -54,16 +54,16 @@ class Worker(ABC):
     capabilities: Capabilities
     cost_model: StepCostModel
     copy_cost = 0.05
-    """Moving a token's KV to or from it, as a share of computing that KV."""
+    """The cost of moving a token's KV to or from this worker, as a share of computing that KV."""
     reachable = True
-    """False while its process is being replaced. It still takes jobs, which wait."""
+    """False while the worker's process is being replaced. Jobs are still taken, and wait."""
 
     def __init__(self, label: str) -> None:
         self.label = label
         self.state: DeviceState = "idle"
         self.failure = ""
         self.load = 0.0
-        """An estimate of the seconds of work that it has been given."""
+        """An estimate of the seconds of work that the worker has been given."""
         self.residents: set[int] = set()
         """The seq_id of each conversation that lives here."""
         self.moves = 0
@@ -95,7 +95,7 @@ class Worker(ABC):
             self._abort(assignment)
 
     def call(self, op: KvOp) -> Call:
-        """Its result is an Export's image. It is None if the device fails first: KV can be recomputed."""
+        """Returns a promise of an Export's image, or of None. A failed device gives None too."""
         call: Call = Promise()
         with self._lock:
             self._calls.add(call)
@@ -135,7 +135,7 @@ class Worker(ABC):
 
     @abstractmethod
     def _device_stats(self) -> DeviceStats:
-        """Right in all but the fields that `stats` fills in."""
+        """Returns the device's statistics, apart from the fields that `stats` fills in."""
 
     @abstractmethod
     def _start(self, assignment: Assignment) -> None: ...

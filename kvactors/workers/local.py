@@ -1,6 +1,7 @@
 """Starting a worker for each of this machine's devices, and looking after them."""
 
 import logging
+import weakref
 from typing import Any
 
 import anyio
@@ -27,6 +28,8 @@ class LocalWorkers:
         draft = load_draft(settings.draft, model) if settings.draft else None
         self._grammar_pool = FairPool("grammar", 2)
         self.workers: list[LocalWorker] = []
+        # A second Ctrl-C can cut `stop` short. The threads then end when this object is collected.
+        weakref.finalize(self, _tell_to_stop, self.workers).atexit = False
         failed: list[str] = []
 
         def start_workers() -> None:
@@ -62,8 +65,7 @@ class LocalWorkers:
         self._grammar_pool.close()
 
     def _stop_workers(self) -> None:
-        for worker in self.workers:
-            worker.stop()
+        _tell_to_stop(self.workers)
         for worker in self.workers:
             worker.join()  # A program that exits while one compiles would crash.
 
@@ -75,6 +77,11 @@ class LocalWorkers:
         for worker, error in failed:
             logger.warning("Skipping %s: %s", worker.label, error)
         return [worker.plan.name for worker, _ in failed]
+
+
+def _tell_to_stop(workers: list[LocalWorker]) -> None:
+    for worker in workers:
+        worker.stop()
 
 
 def model_for(source: Any, settings: Settings, **more: Any) -> Model:

@@ -25,7 +25,7 @@ class Need(NamedTuple):
     held: int = 0
     """How many of `tokens` have KV at home."""
     load: float = 0.0
-    """The part of its home's load that it would not have to wait for."""
+    """The part of the home worker's load that this work would not have to wait for."""
     key: CacheKey = NO_KEY
 
 

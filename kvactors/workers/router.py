@@ -28,7 +28,7 @@ class Route:
 
 
 class Router:
-    """Any thread may read it and `choose`. The rest belongs to the supervisor's loop."""
+    """Any thread may read the router and call `choose`. The rest belongs to the supervisor's loop."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         self.workers = workers
@@ -56,7 +56,7 @@ class Router:
         return workers
 
     def choose(self, need: Need, pin: Pin) -> Worker | None:
-        """None if no live device has the room. A pin gives way while its workers cannot serve."""
+        """Returns the best worker, or None if none fits. A pin gives way while its workers cannot serve."""
         able = [w for w in self.workers if w.alive and need.context <= w.capabilities.context]
         able = [worker for worker in able if worker.reachable] or able
         able = [worker for worker in able if worker in pin] or able

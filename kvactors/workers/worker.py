@@ -54,7 +54,7 @@ Command = Add | Abort | Apply | Hold
 
 class LocalWorker(Worker):
     engine: Engine
-    """Other threads may use only its read-only methods."""
+    """Other threads may use only the engine's read-only methods."""
     sequences: SequenceFactory
     """The worker's owner sets this, having made it while the device compiles."""
 
@@ -96,6 +96,7 @@ class LocalWorker(Worker):
 
     def stop(self) -> None:
         self._end("closed", "the runtime is closed")
+        self._commands.put(None)  # An earlier call may have been interrupted before it woke the thread.
 
     def join(self) -> None:
         while self._thread and self._thread.is_alive() and not self._watchdog.expired():
@@ -273,7 +274,7 @@ class LocalWorker(Worker):
             self._end("retired", reason)
 
     def _become(self, state: DeviceState, failure: str = "") -> bool:
-        """Returns False if it was retired or closed, which is final."""
+        """Returns False if the worker was retired or closed, which is final."""
         with self._lock:
             if alive := self.alive:
                 self.failure, self.state = failure, state

@@ -133,7 +133,8 @@ def test_scores_are_each_continuations_own(model, hashed):
         sum(logprobs(fresh_logits(context + each[:at], model.vocab_size))[t] for at, t in enumerate(each))
         for each in continuations
     ]
-    assert driver.run(0, score(context, continuations)).result == pytest.approx(expected)
+    scores = driver.run(0, score(context, continuations)).scores
+    assert [sum(each.logprob for each in part) for part in scores] == pytest.approx(expected)
     assert driver.engine.totals.computed <= len(context) + sum(map(len, continuations))
     assert audit(driver.engine) == []
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import operator
 import random
 
 import pytest
+from msgspec.structs import replace
 
 import kvactors as kv
 from kvactors.backends.cost_model import StepCostModel
@@ -19,6 +21,8 @@ from tests.hash_engine import assert_balanced
 from tests.helpers import LONG, NPU, Oracle, computed, exactly, ids
 from tests.tiny_hybrids import HYBRIDS, write_hybrid
 
+SALTS = map(str, itertools.count())
+"""Each conversation gets one, so that no other's prefix can stand in for its own saved states."""
 PRECISE = {
     "devices": ["CPU"],
     "engine": "stateful",
@@ -43,7 +47,7 @@ def hybrid(request, models):
 
 
 def talk(rt, turns=3, reply=4):
-    chat = rt.spawn(system="Be brief.")
+    chat = rt.spawn(system="Be brief.", cache_salt=next(SALTS))
     for turn in range(turns):
         chat.generate(f"Question {turn}: what is the world made of?", **exactly(reply))
     return chat
@@ -67,7 +71,7 @@ def test_a_rewind_replays_only_the_last_token_that_stays(hybrid):
 
 
 def test_messages_that_came_in_one_prompt_each_get_a_saved_state(hybrid):
-    chat = hybrid.spawn(messages=talk(hybrid).messages)
+    chat = hybrid.spawn(messages=talk(hybrid).messages, cache_salt=next(SALTS))
     chat.generate("More", **exactly(2))
     chat.rewind(turns=3)
     kept = len(chat.tokens)
@@ -95,7 +99,7 @@ def test_redo_costs_nothing(hybrid):
 
 
 def test_a_cut_within_a_long_message_goes_back_to_a_regular_saved_state(hybrid):
-    chat = hybrid.spawn()
+    chat = hybrid.spawn(cache_salt=next(SALTS))
     chat.generate(tokens=ids(2 * INTERVAL - 5), **exactly(20))
     for to, kept in (2 * INTERVAL + 9, 2 * INTERVAL), (INTERVAL + 99, INTERVAL), (99, 0):
         chat.rewind(to=to)
@@ -140,7 +144,7 @@ def test_samples_and_choices_do_not_replay_the_log(hybrid):
 
 
 def test_a_repetitive_reply_is_not_drafted(hybrid):
-    chat = hybrid.spawn()
+    chat = hybrid.spawn(cache_salt=next(SALTS))
     reply = chat.generate(tokens=[7] * 30, **exactly(12), logit_bias={7: 100})
     assert (reply.tokens, reply.usage.drafted_tokens) == ([7] * 12, 0)
     assert check(hybrid, chat, tokens=[8]) == 41
@@ -167,7 +171,7 @@ def test_snapshots_keep_the_state_and_the_saved_states(hybrid, tmp_path):
 
 
 def test_a_fed_prompt_is_saved_with_its_logits(hybrid, tmp_path):
-    chat = hybrid.spawn()
+    chat = hybrid.spawn(cache_salt=next(SALTS))
     chat.feed(ids(40))
     chat.save(tmp_path / "chat.kva")
     assert check(hybrid, hybrid.load(tmp_path / "chat.kva")) == 40
@@ -182,7 +186,7 @@ def test_a_saved_world_and_a_store_keep_saved_states(models, tmp_path):
         for each in rt.restore(tmp_path / "world", prefix="copy/").by_name["alice"], rt.open("alice"):
             each.rewind()
             kept = len(each.tokens)
-            assert check(rt, each, "Instead") == kept - 1
+            assert check(rt, each, each.name) == kept - 1
 
 
 def test_saved_states_stay_within_the_budget_and_give_way(models):
@@ -234,7 +238,7 @@ def test_random_verbs_in_a_tight_budget_change_no_answer_and_leak_nothing(models
             assert rt.stats().devices[0].kv.device <= budgets["kv_budget"]
         for chat in chats:
             chat.close()
-        assert (rt.stats().devices[0].kv, rt.stats().devices[0].restarts) == (KvUse(), 0)
+        assert (replace(rt.stats().devices[0].kv, cached=0), rt.stats().devices[0].restarts) == (KvUse(), 0)
 
 
 def test_a_model_that_masks_would_mislead_is_cut_by_copying(models):
@@ -278,7 +282,7 @@ def test_engines_that_hold_only_keys_and_values_refuse_it(models, asked):
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_on_the_paged_engine_every_path_gives_a_fresh_conversations_bits(models, name, tmp_path, monkeypatch):
     monkeypatch.setattr(StepCostModel, "seconds", lambda self, tokens: 1 + tokens / 100)
-    options, salts = {"logprobs": 3, **exactly(40)}, map(str, range(99))
+    options = {"logprobs": 3, **exactly(40)}
     with kv.start(models[name].tokenizer, devices=["CPU"], threads=1, prefill_chunk=13) as rt:
         chat = talk(rt)
         chat.generate("Again", **options)
@@ -290,8 +294,25 @@ def test_on_the_paged_engine_every_path_gives_a_fresh_conversations_bits(models,
         replies = [pending.result() for pending in [each.submit("Again", **options) for each in chats]]
         for each, reply in zip(chats, replies, strict=True):
             prompt = each.tokens[: reply.usage.prompt_tokens]
-            fresh = rt.spawn(cache_salt=next(salts)).generate(tokens=prompt, **options)
+            fresh = rt.spawn(cache_salt=next(SALTS)).generate(tokens=prompt, **options)
             assert (reply.tokens, reply.logprobs) == (fresh.tokens, fresh.logprobs)
             assert reply.usage.cached_tokens > len(prompt) - 50
         assert replies[0].usage.accepted_tokens > 20
         assert_balanced(rt)
+
+
+def test_stateless_requests_compute_only_what_is_new(models, engine):
+    system, oracle_salt = ("system", "The harbour is busy. " * 20), next(SALTS)
+    with kv.start(models["qwen3_5"].tokenizer, **PRECISE | {"engine": engine}) as rt:
+        chats = [rt.spawn(system[1], **exactly(1)) for _ in range(16)]
+        shared = len(chats[0].tokens)
+        replies = [each.result() for each in [chat.submit(chr(97 + n) * 5) for n, chat in enumerate(chats)]]
+        assert computed(rt) <= sum(reply.usage.prompt_tokens for reply in replies) - 15 * (shared - 1)
+        messages, known = [system], shared
+        for turn in range(20):
+            messages += [("assistant", "As the client has it."), ("user", f"Question {turn}")][not turn :]
+            reply = rt.complete(messages, logprobs=1, **exactly(2))
+            assert reply.usage.cached_tokens >= known - 16  # The reply's header comes again.
+            known = reply.usage.prompt_tokens
+        fresh = rt.complete(messages, logprobs=1, cache_salt=oracle_salt, **exactly(2))
+        assert reply.logprobs[1].logprob == pytest.approx(fresh.logprobs[1].logprob, abs=2e-3)
