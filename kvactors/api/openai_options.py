@@ -62,15 +62,14 @@ def final_message_as_prefill(
             "To be continued, as with continue_final_message, the last message must be the assistant's, "
             "follow another, and have no tool calls."
         )
-    return earlier, options | {
-        "prefill": final["content"] + checked(options.get("prefill", ""), str, "prefill")
-    }
+    prefill = final["content"] + checked(options.get("prefill", ""), str, "prefill")
+    return earlier, options | {"prefill": prefill}
 
 
 def from_openai(given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns our options, from OpenAI's and ours mixed. What cannot be honoured is an InvalidRequest."""
     refuse_unknown(given, _NAMES, "option")
-    ours = without_sentinels({k: v for k, v in given.items() if v is not None and k not in _LABELS})
+    ours = {name: each for name, each in given.items() if each is not None and name not in _LABELS}
     if checked(ours.pop("n", 1), int, "n") != 1:
         raise InvalidRequest("n must be 1 here. For several replies, use a conversation's sample.")
     if "max_completion_tokens" in ours:
@@ -85,7 +84,7 @@ def from_openai(given: Mapping[str, Any]) -> dict[str, Any]:
         effort = checked(ours.pop("reasoning_effort"), str, "reasoning_effort")
         own = checked(ours.get("template_args", {}), dict[str, Any], "template_args")
         ours["template_args"] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | own
-    return ours
+    return without_sentinels(ours)
 
 
 def _schema(response_format: Any) -> Any:

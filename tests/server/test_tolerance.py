@@ -117,6 +117,7 @@ def test_minus_one_means_no_seed_and_no_limit(live):
     assert (
         chat(live, [{"role": "user", "content": "a" * 470}], max_tokens=-1, **drawn).usage.total_tokens == 512
     )
+    assert chat(live, max_completion_tokens=-1, stop=["", "b"], regex="abc").choices[0].message.content == "a"
     assert respond(live, "a" * 470, max_output_tokens=-1, store=False, **drawn).usage.total_tokens == 512
 
 

@@ -1,12 +1,14 @@
 """The body of Anthropic's /v1/messages."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from kvactors.api.bodies.fields import REQUIRED, Fields, Json
 from kvactors.api.bodies.request import Request, function_tool, read_history, read_options, tool_options
 from kvactors.api.openai_options import final_message_as_prefill
+
+_Messages = Annotated[list[Json], Meta(min_length=1)]
 
 
 class _ToolChoice(Struct):
@@ -17,7 +19,7 @@ class _ToolChoice(Struct):
 
 def read_messages(fields: Fields) -> Request:
     """As with Anthropic, the model thinks only if asked, and continues a last message of the assistant's."""
-    system, given = fields.take("system", str | list[Json]), fields.take("messages", list[Json], REQUIRED)
+    system, given = fields.take("system", str | list[Json]), fields.take("messages", _Messages, REQUIRED)
     messages = read_history([{"role": "system", "content": system}, *given] if system else given, "messages")
     choice, tools = (
         fields.take("tool_choice", _ToolChoice, _ToolChoice()),

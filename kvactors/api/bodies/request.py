@@ -23,7 +23,7 @@ _FOREIGN_CONSTRAINTS = (
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
 """Other servers' ways to constrain a reply. A client that sends one counts on the reply's form."""
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 """Claude Code starts its system prompt with this. It changes with each request, and defeats a cache."""
 
 
@@ -49,6 +49,10 @@ def read_options(fields: Fields, given: Mapping[str, Any]) -> Json:
         fields.refuse(name, "", advice="Give a JSON schema as the reply's format, or a regex.")
     fields.refuse("moderation")
     given = fields.take_present(*_SAMPLING) | {key: each for key, each in given.items() if each is not None}
+    if isinstance(stop := given.pop("stop", None), list):  # Forms leave empty strings, which stop nothing.
+        stop = [each for each in stop if each not in ("", None)]
+    if stop not in ("", None):
+        given["stop"] = stop
     if arguments := fields.take("chat_template_kwargs", Json):
         given["template_args"] = given.get("template_args", {}) | arguments
     return from_openai(given | {"cache_salt": fields.take("cache_salt", str) or None})
@@ -62,7 +66,7 @@ def read_history(given: list[Json], name: str) -> list[Json]:
         raise InvalidField(name, str(error)) from None
     if messages[0]["role"] == "system":
         messages[0]["content"], billed = _BILLING_LINE.subn("", messages[0]["content"])
-        if billed and not messages[0]["content"]:
+        if billed and not messages[0]["content"] and messages[1:]:
             del messages[0]
     return messages
 
