@@ -1,4 +1,4 @@
-"""Photograph both widgets in JupyterLab, on SmolLM2: `python -m scripts.screenshot [FOLDER]`."""
+"""Photograph the widgets in JupyterLab, on SmolLM2: `python -m scripts.screenshot [FOLDER]`."""
 
 import argparse
 import tempfile
@@ -6,14 +6,14 @@ from pathlib import Path
 
 from playwright.sync_api import Locator, expect
 
-from tests.ui.lab import Notebook, open_lab
+from tests.ui.lab import PATIENCE, Notebook, open_lab
 
 SETUP = """
 import kvactors as kv
 from kvactors.ui import ChatView, Dashboard
 
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-rt = kv.start(model, devices=["CPU", "CPU"], kv_budget="64MiB", max_context=1024, seed=7)
+rt = kv.start(model, devices=["CPU", "CPU"], kv_budget="64MiB", max_context=1024, seed=7, store="store")
 chat = rt.spawn("Answer briefly.", name="lesson", device="CPU", max_tokens=120, temperature=0.4)
 view = ChatView(chat)
 view
@@ -33,14 +33,46 @@ crowd = [rt.spawn(teacher, name=topic, device=rt.devices[i % 2]) for i, topic in
 for reply in [each.submit(f"Explain {each.name}.", max_tokens=30 + 12 * i) for i, each in enumerate(crowd)]:
     reply.result()
 crowd += [crowd[2].fork(name=f"comets-{twist}") for twist in ("tails", "orbits")]
+for each in crowd[7:9]:
+    each.close()
+crowd[7:9] = []
 crowd[1].park()
 crowd[4].park()
 for each in (crowd[0], crowd[3], crowd[5], crowd[6]):
     each.submit("Tell me more.", max_tokens=400, ignore_eos=True)
 """
+TOWN = """
+trades = {"ann": "a fisher", "bob": "a baker", "cy": "a teacher", "dee": "a boat builder", "eli": "a doctor"}
+rules = "You live in a small town by a lake. Answer in one short sentence."
+options = dict(device="CPU", temperature=0.6, max_tokens=24, stop=[".", "\\n"])
+town = rt.group([rt.spawn(f"{rules} You are {job}.", name=name, **options) for name, job in trades.items()])
+questions = ["What is your work?", "How is the lake?", "What will you do next?", "What do you hope for?"]
+
+def play(world, rounds):
+    for number in rounds:
+        said = world.generate(questions[number])
+        for listener, speaker in zip(world.names[1:], world.names):
+            world[listener].append(said[speaker].content, name=speaker)  # Each hears one neighbour.
+
+play(town, [0])
+law = town.fork("law")
+law["bob"].append("News: fishing in the lake is now banned.")
+for world in (town, law):
+    play(world, [1, 2, 3])
+law
+"""
+TOOLS = """
+call = {"id": "abc123def", "name": "tide", "arguments": {"port": "Hull"}}
+view.chat = rt.spawn("Be brief.", name="tools", max_tokens=12)
+for question in ("Hello", "Where is Hull?", "Is it by the sea?"):
+    view.chat.generate(question)
+view.chat.compact("The user asked about Hull, a port in England.", keep_turns=1)
+view.chat.append("When is high water?")
+view.chat.append("", role="assistant", tool_calls=[call])
+"""
 SAMPLER = r'''
 reply = """## Tides
-1. **High** water is at `06:12`, by [the table](https://example.org).
+1. **High** water is at `06:12`, by https://example.org ![a chart](https://example.org/a.png).
 2. Low water:
    - about six hours *later*
 
@@ -124,11 +156,22 @@ def photograph(notebook: Notebook, studio: Studio) -> None:
         view.get_by_role("button", name="Options").click()
         view.locator(".kva-scroller").evaluate("el => el.style.height = '760px'")
         studio.shoot(view, "sampler", hover=view.get_by_role("article").first)
+        notebook.run(TOOLS)
+        expect(view.locator(".kva-result")).to_be_visible()
+        press(view, 9, "Edit")
+        studio.shoot(view, "tools")
 
     notebook.run(CROWD)
     notebook.page.wait_for_timeout(2000)
     studio.shoot(dashboard, "dashboard")
+
+    notebook.run_cell(2, TOWN)
+    group = notebook.page.locator(".kva-root").nth(2)
+    expect(group).to_contain_text("4 rounds", timeout=1000 * PATIENCE)
+    studio.shoot(group, "group")
     if studio.review:
+        group.locator("[role=gridcell][data-mark=differs]").first.click()
+        studio.shoot(group, "cell", hover=group.locator(".kva-round").nth(2))
         dashboard.get_by_role("row").filter(has_text="volcanoes").click()
         notebook.run("crowd[1].submit('More', max_tokens=900, ignore_eos=True)\ncrowd[1].submit('Why?')")
         notebook.page.wait_for_timeout(500)
@@ -145,7 +188,7 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         open_lab(Path(scratch)) as lab,
-        lab.notebook(SETUP, "Dashboard(rt)", scale=1.5) as notebook,
+        lab.notebook(SETUP, "Dashboard(rt)", "", scale=1.5) as notebook,
     ):
         photograph(notebook, Studio(notebook, arguments.folder, arguments.review))
         if notebook.errors:

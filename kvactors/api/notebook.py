@@ -86,13 +86,14 @@ def _after_cell(result: Any) -> None:
     cell = result.info.cell_id or result.info.raw_cell
     _started[:] = [each for each in _started if each.lease() is not None or each.supervisor() is not None]
     _shown[:] = [each for each in _shown if each.view() is not None]
-    new_runtimes, new_views = ([each for each in made if each.cell is None] for made in (_started, _shown))
+    new_runtimes = [each for each in _started if each.cell is None]
+    new_views = [each for each in _shown if each.cell is None]
     if new_runtimes or new_views:
-        _free_replaced(cell, any(new_runtimes))
-    for each in (*new_runtimes, *new_views):
-        each.cell = cell
-    for each in new_runtimes:
-        each.named = each.handle() is not None
+        _free_replaced(cell, bool(new_runtimes))
+    for started in new_runtimes:
+        started.cell, started.named = cell, started.handle() is not None
+    for shown in new_views:
+        shown.cell = cell
 
 
 def _free_replaced(cell: str, started_another: bool) -> None:
@@ -102,7 +103,7 @@ def _free_replaced(cell: str, started_another: bool) -> None:
     for earlier in _started:
         replaced = started_another and earlier.cell == cell
         own_views = [each for each in views if each.lease == earlier.lease]
-        if earlier.cell is None or not (replaced or own_views):
+        if earlier.cell is None or not (replaced or own_views) or _has_variable(earlier):
             continue
         _forget_outputs(earlier.lease())
         if earlier.handle() is not None:
@@ -114,6 +115,12 @@ def _free_replaced(cell: str, started_another: bool) -> None:
                 _close(earlier)
     if views:
         gc.collect()  # A widget is full of cycles.
+
+
+def _has_variable(started: _Started) -> bool:
+    shell, handle = kernel_shell(), started.handle()
+    own = (value for name, value in list(shell.user_ns.items()) if name not in shell.user_ns_hidden)
+    return handle is not None and any(value is handle for value in own)
 
 
 def _forget_outputs(lease: object) -> None:

@@ -11,7 +11,7 @@ def read(name: str) -> str:
 
 
 def module(entry: str) -> str:
-    """`entry` with its imports in place of their import lines.
+    """Returns `entry` with its imports in place of their import lines.
 
     The browser gets the module as a blob, from which a relative import cannot be resolved.
     The files so share one scope, and their top-level names must differ.

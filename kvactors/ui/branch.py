@@ -1,4 +1,4 @@
-"""One conversation in a chat pane: its past, and its view state."""
+"""One conversation in a chat pane: its KV length over time, and its view state."""
 
 import time
 from typing import Any

@@ -61,14 +61,14 @@ class ChatView(LiveWidget):
 
     def _draw(self) -> ViewState:
         chat = self.chat
-        if chat.parent is None:  # No other branch would lead back to it.
+        if chat.parent is None:  # The branch tree would otherwise lose it once another chat is shown.
             self._pane.adopt(chat)
         return {"chat": self._pane.view_state(chat)}
 
-    async def _obey(self, command: commands.Command) -> bool:
+    async def _obey(self, command: commands.Command) -> None:
         if not isinstance(command, commands.OnBranch):
-            raise InvalidRequest(f"{type(command).__name__} is a command for a Dashboard, not a ChatView.")
-        return await self._pane.obey(command)
+            raise InvalidRequest(f"{type(command).__name__} is not a command for a ChatView.")
+        await self._pane.obey(command)
 
     def _finished(self) -> bool:
         return bool(self.chat.closed) and self._pane.closed

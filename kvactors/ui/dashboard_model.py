@@ -1,10 +1,9 @@
-"""A runtime as the dashboard shows it: devices over time, actors, and recent failures."""
+"""A runtime as the dashboard shows it: its devices over time, and recent failures."""
 
 from collections import defaultdict
 from typing import Any
 
 from kvactors.api.runtime import RuntimeBase
-from kvactors.api.view.runtime import actor_rows
 from kvactors.events import DeviceChanged, DeviceStats, Event, MessageFailed
 
 SAMPLE_SECONDS = 0.25
@@ -18,7 +17,7 @@ class DashboardModel:
         self._runtime = runtime
         self._clock = self._quiet = self._event = 0
         self._last: list[tuple[int, float]] = []
-        # By sample number, so that the window's moving on is one key added and one dropped.
+        # Samples are keyed by number, so that moving the window adds one key and drops one.
         self._history: dict[str, dict[str, tuple[int, float]]] = defaultdict(dict)
         self._failures: list[str] = []
 
@@ -36,12 +35,11 @@ class DashboardModel:
             "limit": runtime.max_context,
             "window": [SAMPLES, SAMPLES * SAMPLE_SECONDS],
             "devices": [self._lane(device, closed) for device in stats.devices],
-            "actors": {} if closed else actor_rows(runtime),
             "failures": self._failures,
         }
 
     def _sample(self, devices: list[DeviceStats]) -> None:
-        """The clock stops while nothing happens, so an idle dashboard sends nothing and keeps its charts."""
+        """Takes a sample unless nothing happens: an idle dashboard sends nothing and keeps its charts."""
         samples = [(device.kv.device, device.tokens_per_second) for device in devices]
         idle = samples == self._last and not any(device.running for device in devices)
         self._quiet, self._last = self._quiet + 1 if idle else 0, samples

@@ -1,4 +1,4 @@
-"""What both widgets are: a view state that is polled and sent as differences, and commands that come back."""
+"""The widgets' base class. It polls a view state, sends the differences, and obeys the page's commands."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from kvactors.ui.patch import diff
 
 logger = logging.getLogger("kvactors")
 ViewState = dict[str, Any]
-"""Plain data, never changed once drawn."""
+"""All that a widget shows, as plain data that is never changed once drawn. The page calls it the picture."""
 FRAME_SECONDS = 0.05
 KEYFRAME_SECONDS = 1.0
 DOUBLE_CLICK_SECONDS = 0.5
@@ -32,13 +32,15 @@ class LiveWidget(anywidget.AnyWidget):
     """
 
     _css = assets.read("style.css")
-    # Read when it is sent, so a page that reloads gets the latest view state with the widget's state.
+    # The keyframe is read only when it is sent, so a page that reloads gets the latest view state.
     _keyframe = traitlets.Any().tag(sync=True, to_json=lambda _, view: view._frame)
 
     def __init__(self, **traits: Any) -> None:
         self._frame: tuple[int, ViewState] = (0, {})
         self._sent_whole = 0, 0.0
         self._error: str | None = None
+        self._note: str | None = None
+        self._refused_options: set[str] = set()
         self._tickets: dict[str, str] = {}
         self._obeying: list[commands.Command] = []
         self._last: tuple[commands.Command | None, float] = None, 0.0
@@ -60,12 +62,11 @@ class LiveWidget(anywidget.AnyWidget):
     def _draw(self) -> ViewState:
         raise NotImplementedError
 
-    async def _obey(self, command: commands.Command) -> bool:
-        """Returns whether it took effect. A message that is stopped before its reply begins has none."""
+    async def _obey(self, command: commands.Command) -> None:
         raise NotImplementedError
 
     def _finished(self) -> bool:
-        """Whether all that it shows is closed."""
+        """Returns whether all that the widget shows is closed."""
         raise NotImplementedError
 
     def _wake(self) -> None:
@@ -101,7 +102,11 @@ class LiveWidget(anywidget.AnyWidget):
                 del self._tickets[ticket]
                 self._send_whole()
                 return
-            done = self._repeats(command) or await self._carry_out(command)
+            if not self._repeats(command):
+                await self._carry_out(command)
+            done = True
+        except commands.NotDone as note:
+            self._note = str(note)
         except KvActorsError as error:
             self._error = str(error)
         except Exception as error:
@@ -118,19 +123,29 @@ class LiveWidget(anywidget.AnyWidget):
         just_done = command == last and time.monotonic() - at < DOUBLE_CLICK_SECONDS
         return isinstance(command, commands.Once) and (just_done or command in self._obeying)
 
-    async def _carry_out(self, command: commands.Command) -> bool:
-        self._error, self._last = None, (None, 0.0)
-        self._publish(self._frame[1] | {"error": None})  # Now, so that the same error again is news.
+    async def _carry_out(self, command: commands.Command) -> None:
+        # Leaving a field for a button sends two commands, and the second must not hide the field's error.
+        options = set(command.options) if isinstance(command, commands.Configure) else set()
+        if not self._refused_options - options or isinstance(command, commands.Dismiss):
+            self._error, self._refused_options = None, set()
+        self._note, self._last = None, (None, 0.0)
+        # The error is withdrawn now, so that the same error again is announced again.
+        self._publish(self._frame[1] | {"error": self._error, "note": None})
         self._obeying.append(command)
         try:
-            done = isinstance(command, commands.Dismiss) or await self._obey(command)
+            if not isinstance(command, commands.Dismiss):
+                await self._obey(command)
+        except KvActorsError:
+            self._refused_options = options
+            raise
         finally:
             self._obeying.remove(command)
         self._last = command, time.monotonic()
-        return done
 
     def _refresh(self) -> None:
-        self._publish(self._draw() | {"error": self._error, "tickets": dict(self._tickets)})
+        self._publish(
+            self._draw() | {"error": self._error, "note": self._note, "tickets": dict(self._tickets)}
+        )
         # A page misses what is sent while it loads, and a running cell can hold up its request to catch up.
         version, at = self._sent_whole
         if not self._heard and version != self._frame[0] and time.monotonic() - at >= KEYFRAME_SECONDS:

@@ -67,7 +67,7 @@ class UiLoop:
 
 def _run(loop: asyncio.AbstractEventLoop, previous: threading.Thread | None) -> None:
     if previous is not None:
-        previous.join()  # It has no jobs, but may not have ended yet.
+        previous.join()  # The previous thread has no jobs, but may not have ended yet.
     try:
         loop.run_forever()
     finally:

@@ -22,7 +22,7 @@ from kvactors.replies import Part
 Run = tuple[str, int] | tuple[str, int, str]
 """Text, its offset in the source and, in code, its style."""
 Element = dict[str, Any]
-"""A "tag", its "children" (elements and runs), and perhaps "href", "start", "align" or "language"."""
+"""A "tag", its "children" (elements and runs), and attributes such as "href" or "language"."""
 
 MAX_NESTING = 18
 """A block that is nested deeper is shown as written. The parser would leave out what lies below 20 levels."""
@@ -59,11 +59,26 @@ def _link_with_ending(state: rules_inline.StateInline, silent: bool) -> bool:
     return matched
 
 
-# Without "image", an image is a link. Without "reference", no block depends on a later one. Without
-# "text_join", an escape or an entity stays a token of its own, with the markup that it came from.
-_parser = _Parser("commonmark", {"html": False}).enable(["table", "strikethrough"])
-_parser.disable(["image", "reference", "text_join"])
+def _image_as_link(state: rules_inline.StateInline, silent: bool) -> bool:
+    """Makes an image a link to it, so that showing a reply never fetches anything."""
+    if not state.src.startswith("![", state.pos):
+        return False
+    state.pos, first = state.pos + 1, len(state.tokens)
+    if not (matched := _link_with_ending(state, silent)):
+        state.pos -= 1
+    elif not silent:
+        next(token for token in state.tokens[first:] if token.type == "link_open").attrs["image"] = 1
+    return matched
+
+
+# Without "reference", no block depends on a later one. Without "text_join", an escape or an entity stays a
+# token of its own, with the markup that it came from.
+_parser = _Parser("commonmark", {"html": False, "linkify": True})
+_parser.enable(["table", "strikethrough", "linkify"]).disable(["reference", "text_join"])
 _parser.inline.ruler.at("link", _link_with_ending)
+_parser.inline.ruler.at("image", _image_as_link)
+assert _parser.linkify is not None
+_parser.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # "setup.py" is a file, not an address.
 
 
 class Markdown:
@@ -132,7 +147,7 @@ class _Builder:
                     return None
             elif token.nesting < 0:
                 stack.pop()
-                if not token.block and token.markup != "autolink":
+                if not token.block and token.markup not in ("autolink", "linkify"):
                     self._skip(token.markup)
             else:
                 stack[-1] += self._leaves(token)
@@ -142,10 +157,10 @@ class _Builder:
     def _open(self, token: Token) -> Element:
         if token.tag == "li":
             self._skip(token.info + token.markup)
-        elif not token.block:
+        elif not token.block and token.markup != "linkify":
             self._skip(token.markup if token.tag != "a" else "<" if token.markup else "[")
         element: Element = {"tag": "div" if token.hidden else token.tag, "children": []}
-        element |= {name: token.attrs[name] for name in ("href", "start") if name in token.attrs}
+        element |= {name: token.attrs[name] for name in ("href", "image", "start") if name in token.attrs}
         if style := token.attrs.get("style"):
             element["align"] = str(style).removeprefix("text-align:")
         return element

@@ -1,4 +1,4 @@
-"""Options as the text in a form's fields. Text, because JavaScript would round a 64-bit seed."""
+"""Options as the text in a form's fields. They travel as text, as JavaScript would round a 64-bit seed."""
 
 import re
 from typing import Any
@@ -30,7 +30,7 @@ def written(options: Options) -> dict[str, str]:
 
 
 def read(fields: dict[str, Any]) -> dict[str, Any]:
-    """The changes that `fields` ask for, or an InvalidRequest that says what a field takes."""
+    """Returns the changes that `fields` ask for. An InvalidRequest says what a wrong field takes."""
     changes = {}
     for name, given in fields.items():
         if name not in _RULES:

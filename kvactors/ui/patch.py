@@ -1,4 +1,4 @@
-"""The difference between two JSON trees. static/store.js applies it.
+"""The difference between two JSON trees. static/live_widget.js applies it.
 
 JSON Patch cannot append to a string, which is most of what a streaming reply does.
 """

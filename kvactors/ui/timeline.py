@@ -24,7 +24,7 @@ class Timeline:
 
 
 def _thinned(points: list[Point]) -> list[Point]:
-    """Every other point, and both corners of each rewind. If that is still too many, the oldest go."""
+    """Keeps every other point, and both corners of each rewind. If that is too many, the oldest go."""
     last = len(points) - 1
     kept = [p for i, p in enumerate(points) if i % 2 == 0 or i == last or p[2] or points[i + 1][2]]
     return kept[-MAX_POINTS * 3 // 4 :]

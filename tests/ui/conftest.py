@@ -78,6 +78,7 @@ def screen(shared_notebook):
     yield show_cell
     shared_notebook.page.set_viewport_size({"width": 1100, "height": 1500})
     shared_notebook.page.mouse.move(0, 0)
+    shared_notebook.page.evaluate("sessionStorage.clear()")
     errors, shared_notebook.errors[:] = list(shared_notebook.errors), []
     assert errors == []
 

@@ -70,6 +70,10 @@ class Notebook:
         """Await a call on JupyterLab's notebook panel, such as "context.save()"."""
         self.page.evaluate(f"{_PANEL}.{call}.then(() => null)")
 
+    def restart(self) -> None:
+        self.panel("sessionContext.restartKernel()")
+        self.page.wait_for_function(f"{_PANEL}.sessionContext.session.kernel.status === 'idle'")
+
     def set_theme(self, theme: str) -> None:
         self.page.emulate_media(color_scheme="dark" if theme == "dark" else "light")
         expect(self.page.locator("body")).to_have_attribute(
@@ -133,7 +137,8 @@ def open_lab(folder: Path) -> Iterator[Lab]:
     expect.set_options(timeout=250 * PATIENCE)
     with _server(folder, token) as url, sync_playwright() as playwright:
         browser = playwright.chromium.launch(
-            executable_path=executable, args=["--disable-gpu", "--disable-quic"]
+            executable_path=executable,
+            args=["--disable-gpu", "--disable-quic", "--disable-background-networking"],
         )
         with browser:
             yield Lab(folder, url, token, browser)

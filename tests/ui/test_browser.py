@@ -41,9 +41,11 @@ def test_send_watch_the_bar_grow_rewind_stop_and_reload(own_screen):
     stopped = view.settled()
     assert view.value("rt.events()[-1].finish_reason") == "cancelled"
 
+    view.box.press_sequentially("A draft")
     view.notebook.panel("context.save()")
     view.page.reload()
     expect(view.messages).to_have_count(7)
+    expect(view.box).to_have_value("A draft")
     view.shows(stopped)
     view.messages.nth(1).hover()
     view.messages.nth(1).get_by_role("button", name="Rewind").click()
@@ -136,6 +138,20 @@ def test_a_view_streams_while_its_cell_is_still_running(screen):
     expect(view.root.locator(".kva-state")).to_have_text("idle")
 
 
+def test_a_click_on_the_bar_of_a_growing_reply_makes_the_cut_that_was_shown(screen):
+    view = screen("chat")
+    view.start_endless_reply()
+    bar, hint = view.root.locator(".kva-bar"), view.root.locator(".kva-hint")
+    bar.hover(position={"x": 0.97 * bar.bounding_box()["width"], "y": 9})
+    scale = int(view.root.locator(".kva-bar-end").text_content())
+    view.page.wait_for_function(f"parseInt(document.querySelector('.kva-length').textContent) > {scale + 20}")
+    shown = int(re.match(r"Rewind to (\d+)", hint.text_content())[1])
+    view.page.mouse.down()
+    view.page.mouse.up()
+    view.shows(shown)
+    assert shown == round(0.97 * scale)
+
+
 def test_the_dashboard_with_a_thousand_actors(screen):
     cell = "crowd = [rt.spawn(name=f'user-{n}', device='CPU', max_tokens=9) for n in range(998)]\n"
     view = screen(cell + f"rt.spawn(name={MARKUP!r})\nrt")
@@ -147,6 +163,13 @@ def test_the_dashboard_with_a_thousand_actors(screen):
     expect(view.root.locator(".kva-selection")).to_contain_text(MARKUP)
     expect(rows.last).to_contain_text(MARKUP)
     expect(view.root.locator("img")).to_have_count(0)
+
+    rows.filter(has_text="user-990").click()
+    view.button("Close").click()
+    view.button("Close for good?").click()
+    expect(view.root.get_by_text("999 actors")).to_be_visible()
+    view.root.get_by_role("grid").press("ArrowDown")
+    expect(view.root.locator(".kva-selection .kva-name")).to_have_text("user-991")
 
     view.run("chat = crowd[700]\nchat.generate('Hello')")
     view.button("KV length").click()
@@ -164,5 +187,5 @@ def test_the_dashboard_with_a_thousand_actors(screen):
     expect(rows).to_have_count(1)
     view.button("Close").click()
     view.button("Close for good?").click()
-    expect(view.root.get_by_text("0 of 999 actors")).to_be_visible()
+    expect(view.root.get_by_text("0 of 998 actors")).to_be_visible()
     assert view.value("chat.closed")

@@ -1,5 +1,7 @@
 """Markdown, options, the keyboard's focus and the layout, in JupyterLab."""
 
+import re
+
 import pytest
 
 from tests.replies.forms import FORMS, write_model
@@ -116,6 +118,27 @@ def test_reasoning_folds_and_tool_calls_show_as_such(screen, tmp_path):
     reply.get_by_text("Reasoning").click()
     expect(thought).to_be_hidden()
 
+    view.press(1, "Copy")
+    expect(reply.locator(".kva-actions")).to_contain_text("Copied")
+    call = '{"name": "tide", "arguments": {"port": "Hull"}}'
+    assert view.page.evaluate("navigator.clipboard.readText()") == call
+    view.press(1, "Edit")
+    expect(reply.get_by_label("Edit the tool calls")).to_be_focused()
+    reply.get_by_label("Edit the tool calls").fill(call.replace("Hull", "Leith"))
+    view.page.keyboard.press("Enter")
+    expect(view.root.locator(".kva-result")).to_contain_text('tide({"port": "Leith"})')
+    view.run("other.set_options(max_tokens=3)")
+    view.root.get_by_label("Result of tide").press_sequentially("07:40")
+    view.button("Continue").click()
+    expect(view.messages).to_have_count(4)
+    assert view.value("other.messages[2]") == {
+        "role": "tool",
+        "content": "07:40",
+        "tool_call_id": "abc123def",
+    }
+    view.press(1, "Compare")
+    expect(view.root.locator(".kva-side").last).to_contain_text('tide({"port": "Leith"})')
+
 
 def test_focus_stays_where_one_goes_on(screen):
     view = screen("chat.generate('One')\nDashboard(rt, selected=chat)")
@@ -160,6 +183,15 @@ def test_the_table_counts_each_press_filters_by_words_and_scrolls_to_the_selecte
     for words, count in [("CPU", "31 of 61"), ("cpu#2", "30 of 61"), ("parked user", "1 of 61")]:
         view.root.get_by_role("searchbox").fill(words)
         expect(view.root.get_by_text(f"{count} actors", exact=True)).to_be_visible()
+    long = "simulation-of-the-fishing-village-with-a-new-law-{}-agent-of-the-northern-harbour-office"
+    view.run(f"extra = [rt.spawn(name={long!r}.format(town)) for town in ('İstanbul', 'Izmir')]")
+    view.root.get_by_role("searchbox").fill("village")
+    for row, town in enumerate(["İstanbul", "Izmir"]):
+        own = rows.nth(row).locator(".kva-name").last
+        expect(own).to_have_text(re.compile(f"^{town}-agent"))
+        assert own.bounding_box()["width"] > 100
+    view.root.get_by_role("searchbox").fill("istanbul")
+    expect(rows).to_have_count(1)
     view.run("board.selected = crowd[55]")
     expect(selected).to_contain_text("user-55")
     expect(selected).to_be_in_viewport(ratio=0.9)

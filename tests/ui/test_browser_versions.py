@@ -111,6 +111,54 @@ def test_an_editor_stays_with_its_actor_on_the_dashboard(screen):
     expect(editor).to_have_value("Changed")
 
 
+def test_line_breaks_undo_and_saving_work_in_a_cell_and_an_editor_outlasts_continue(screen):
+    view = screen("chat.generate('One')\nchat")
+    keys = view.page.keyboard
+
+    def type_two_lines(box):
+        box.click()
+        keys.press("ControlOrMeta+a")
+        keys.type("one")
+        keys.press("Shift+Enter")
+        keys.type("two")
+        expect(box).to_have_value("one\ntwo")
+
+    type_two_lines(view.box)
+    keys.press("ControlOrMeta+z")
+    expect(view.box).not_to_have_value("one\ntwo")
+    is_dirty = "jupyterapp.shell.currentWidget.context.model.dirty"
+    view.page.evaluate(f"{is_dirty} = true")
+    keys.press("ControlOrMeta+s")
+    view.page.wait_for_function(f"!{is_dirty}")
+
+    view.press(2, "Edit")
+    editor = view.messages.nth(2).get_by_label("Edit the message")
+    type_two_lines(editor)
+    before = view.settled()
+    view.button("Continue").click()
+    view.shows(before + 20)
+    expect(editor).to_have_value("one\ntwo")
+    view.box.fill("")
+    view.run("chat.rewind()")
+    expect(view.box).to_have_value("one\ntwo")
+
+    view.say("Again")
+    view.button("Options").click()
+    type_two_lines(view.root.get_by_label("Stop strings"))
+    for versions, typed in enumerate(["7", "0.5"], 2):
+        view.root.get_by_label("top_p").fill(typed)
+        view.button("Regenerate").click(delay=300)
+        expect(view.messages.last.locator(".kva-place")).to_have_text(f"{versions}/{versions}")
+        view.settled()
+        expect(view.root.get_by_role("alert")).to_be_visible(visible=typed == "7")
+    assert view.value("chat.options.stop, chat.options.top_p") == (["one", "two"], 0.5)
+
+    view.run("chat.regenerate()\nchat.regenerate()\nchat.select(-1, 0)")
+    expect(view.messages.last.locator(".kva-place")).to_have_text("1/5")
+    view.press(2, "Rewind")
+    expect(view.button("Restore")).to_have_count(5)
+
+
 def test_refused_text_stays_where_it_was_written(screen):
     view, long = screen(FORKED), "x" * 9000
     view.box.fill("A draft")
@@ -159,9 +207,7 @@ view
     expect(view.root.locator(".kva-branch")).to_have_count(51)
     expect(view.branch("fork-11")).to_be_in_viewport(ratio=0.9)
     expect(view.branch("fork-11")).to_have_accessible_name(
-        view.value(
-            "f'fork-11: {len(family[12].tokens)} tokens, forked from fork-2 at {family[12].forked_at}'"
-        )
+        view.value("f'fork-11: {len(family[12].tokens)} tokens, parts from fork-2 at {family[12].forked_at}'")
     )
     assert view.root.locator(".kva-branch-rows [tabindex='0']").count() == 3
     view.button("Compare with fork-10").click()

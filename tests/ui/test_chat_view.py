@@ -142,7 +142,7 @@ def test_of_clicks_from_many_threads_on_one_picture_exactly_one_applies(chat, sh
     for thread in threads:
         thread.join()
     assert "has changed" in until(lambda: front.picture["error"])
-    assert chat.revision == shown["revision"] + 1
+    until(lambda: sorted(front.picture["tickets"].values()) == ["done"] * 2 + ["failed"] * 7)
     assert 1 <= len(chat.tokens) <= 8
 
 
@@ -204,6 +204,37 @@ def test_a_wrong_option_is_refused_in_plain_words(chat, show):
         front.click("configure", options={name: typed})
         assert re.fullmatch(f"(An empty field|“{typed}”) will not do: {name} takes a [^`$]+", front.error())
     assert chat.options == before
+
+
+def test_a_click_right_after_a_wrong_option_works_and_leaves_the_error(chat, show):
+    front = show(ChatView(chat))
+    front.do("send", text="One")
+    front.click("configure", options={"top_p": "7"})
+    assert front.do("regenerate")["messages"][-1]["versions"] == 2
+    assert "top_p takes" in front.picture["error"]
+    front.do("configure", options={"top_p": "0.7"})
+    assert front.picture["error"] is None
+
+
+def test_a_prompt_that_is_stopped_in_prefill_says_so_and_counts_only_what_was_computed(slow, endless, show):
+    front, before = show(ChatView(endless)), slow.stats().devices[0].computed_tokens
+    ticket = front.click("send", text="x y " * 1900)
+    until(lambda: front.chat["state"] == "prefill")
+    front.click("stop")
+    assert not front.succeeds(ticket)
+    assert "stopped before the reply began" in front.picture["note"]
+    assert front.settled(endless)["computed"] <= slow.stats().devices[0].computed_tokens - before
+
+
+def test_a_reply_that_fills_the_context_says_so_even_after_it_has_left_the_context(tiny, show):
+    with kv.start(tiny, devices=["CPU"], kv_budget="16MiB", max_context=96) as rt:
+        chat = rt.spawn(max_tokens=500, ignore_eos=True)
+        chat.generate("One")
+        chat.generate("Two", max_tokens=2, on_overflow="drop_oldest")
+        assert [each["ending"][0] for each in show(ChatView(chat)).chat["messages"][1::2]] == [
+            "full",
+            "length",
+        ]
 
 
 def test_a_reply_says_why_it_ended_and_goes_on_past_a_stop_string(chat, show):

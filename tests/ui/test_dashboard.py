@@ -12,7 +12,7 @@ from tests.ui.front import ui_threads, until
 
 
 def row(front, name):
-    fields = ("state", "device", "queued", "tokens", "kv", "shared", "parked", "parent", "forked_at")
+    fields = ("state", "device", "queued", "tokens", "kv", "shared", "parked", "parent", "meta")
     return dict(zip(fields, front.picture["actors"].get(f"@{name}", ()), strict=False))
 
 
@@ -51,8 +51,26 @@ def test_a_row_says_what_it_was_forked_from_and_opens_with_its_relatives(shared,
     front.settled(chat)
     front.do("fork", to=5)
     with front.view.selected as twin:
-        assert until(lambda: row(front, twin.name)).items() >= {"parent": chat.name, "forked_at": 5}.items()
+        assert until(lambda: row(front, twin.name))["parent"] == chat.name
         assert [each["name"] for each in front.chat["tree"]] == [chat.name, twin.name]
+
+
+def test_a_park_that_moves_nothing_says_why(shared, chat, show):
+    chat.generate("One")
+    front = show(Dashboard(shared))
+    with chat.fork() as twin:
+        assert not front.succeeds(front.send("park", name=twin.name))
+        assert "another conversation shares it" in front.picture["note"]
+        assert front.succeeds(front.send("park", name=chat.name))
+        assert (front.picture["note"], front.picture["error"]) == (None, None)
+
+
+def test_the_pane_follows_a_conversation_that_replaces_the_selected_one(shared, show):
+    with shared.spawn("Old", name="replaced") as old:
+        front = show(Dashboard(shared, selected=old))
+    with shared.spawn("New", name="replaced") as new:
+        assert front.settled(new)["messages"][0]["text"] == "New"
+        assert front.view.selected is new
 
 
 def test_a_park_in_mid_reply_says_that_it_waits_and_does_not_pile_up(slow, endless, show):

@@ -1,7 +1,6 @@
 """The runtime and its widgets in a real IPython kernel, with no page."""
 
 import ast
-import re
 import time
 
 import pytest
@@ -102,21 +101,35 @@ def test_a_handle_displayed_again_is_the_same_widget_with_a_text_fallback(kernel
     assert kernel.cell("import ipywidgets\nipywidgets.Widget.close_all()\nchat")[WIDGET] != first[WIDGET]
 
 
-@pytest.mark.parametrize("shown", ["display(chat)", "display(rt)", "chat"])
-def test_a_cell_that_is_run_again_frees_its_runtime_or_says_how(kernel, tiny, shown):
-    start = f"rt = kv.start({str(tiny)!r}, devices=['CPU'], kv_budget='16MiB')\nchat = rt.spawn()\n"
-    kernel.cell("%reset -f out")
-    for _ in range(3):
-        kernel.cell(start + shown)
-    warned = "".join(each["text"] for each in kernel.of_type("stream") if each["name"] == "stderr")
-    kernel.messages.clear()
-    if shown == "chat":
-        assert "have left 2 runtimes open" in warned
-        kernel.cell(re.search("`(%.*?)`", warned)[1])
-    else:
-        assert not warned
-    kernel.cell(f"while {THREADS}.count('kvactors-supervisor') > 1: time.sleep(0.01)")
-    assert kernel.value("chat.closed") is False
+@pytest.mark.parametrize("shown", ["display(chat)", "display(rt)", "chat", "rt"])
+def test_a_cell_that_is_run_again_frees_its_runtime_whatever_old_variables_hold(kernel, tiny, shown):
+    cell = f"rt = kv.start({str(tiny)!r}, devices=['CPU'], kv_budget='16MiB')\nchat = rt.spawn()\n{shown}"
+    kernel.cell(cell)
+    kernel.cell("stale = chat")
+    kernel.cell(cell)
+    assert kernel.value(f"{THREADS}.count('kvactors-supervisor'), stale.closed, chat.closed") == (
+        1,
+        True,
+        False,
+    )
+    assert kernel.of_type("comm_close")
+
+
+def test_a_cell_that_is_run_again_takes_over_its_store(kernel, tiny, tmp_path):
+    start = f"kv.start({str(tiny)!r}, devices=['CPU'], kv_budget='16MiB', store={str(tmp_path)!r})"
+    for _ in range(2):
+        assert kernel.cell(f"rt = {start}\nrt.open('kept').append('Hi')\ndisplay(rt)") is None
+    assert kernel.value("len(rt.open('kept').messages)") == 2
+    assert kernel.cell(f"rt = {start}\nsecond = {start}") == "StoreError"
+
+
+def test_a_cell_that_collects_runtimes_or_their_conversations_keeps_them_all(kernel, tiny):
+    start = f"kv.start({str(tiny)!r}, devices=['CPU'], kv_budget='16MiB')"
+    kernel.cell("kept = []")
+    for _ in range(2):
+        kernel.cell(f"rt = {start}\nkept += [rt, {start}.spawn()]")
+    assert kernel.value("[each.closed for each in kept]") == [False] * 4
+    kernel.cell("del kept")
 
 
 def test_a_runtime_that_a_variable_names_keeps_its_view(kernel, tiny):

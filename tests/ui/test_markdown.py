@@ -30,7 +30,10 @@ SAMPLE = """# A # title
 ---
 """
 PIECES = ["\n", "\n\n", "\r\n", " ", "    ", "\t", "a", "b", "1", ".", "- ", "> ", "#", "*", "`", "```", "|"]
-texts = st.lists(st.sampled_from([*PIECES, "|-|", "[", "](http://a)", "\\", "=", "🙂", "\0"]), max_size=30)
+texts = st.lists(
+    st.sampled_from([*PIECES, "|-|", "[", "](http://a)", "!", "http://a.bc", "\\", "=", "🙂", "\0"]),
+    max_size=30,
+)
 
 
 def walk(nodes):
@@ -86,6 +89,15 @@ def test_html_stays_text_links_are_safe_and_an_image_is_a_link():
     blocks = Markdown().blocks("![a cat](https://cats.example/cat.png)")
     assert not elements(blocks, "img")
     assert [link["href"] for link in elements(blocks, "a")] == ["https://cats.example/cat.png"]
+    assert (text_of(blocks), elements(blocks, "a")[0]["image"]) == ("a cat", 1)
+
+
+def test_a_bare_address_is_a_link_and_a_files_name_is_not():
+    source = "See (https://a.example/x_y?q=1), [b](http://b.example) or setup.py! Then http://c.example/é."
+    blocks = Markdown().blocks(source)
+    hrefs = [link["href"] for link in elements(blocks, "a")]
+    assert hrefs == ["https://a.example/x_y?q=1", "http://b.example", "http://c.example/%C3%A9"]
+    assert all(source.startswith(text, at) for text, at in runs(blocks))
 
 
 @pytest.mark.parametrize("source", ["> " * 40 + "deep", "*" * 3000 + "deep" + "*" * 3000, "- " * 30 + "deep"])

@@ -58,7 +58,7 @@ def test_a_character_of_several_tokens_shows_whole_however_it_arrives(chat):
 
 
 def test_a_bundle_has_no_imports_no_clashing_names_and_no_way_to_parse_html():
-    for entry in ("chat_view.js", "dashboard.js"):
+    for entry in ("chat_view.js", "dashboard.js", "group_view.js"):
         source = assets.module(entry)
         names = re.findall(r"^(?:export )?(?:const|function) (\w+)", source, re.MULTILINE)
         assert "liveWidget" in names

@@ -89,6 +89,18 @@ def test_messages_dropped_from_the_context_stay_in_sight_and_can_be_edited(share
     assert places(front.do("resend", index=1, text="Short")) == [(1, 1), (2, 2), (1, 1)]
 
 
+def test_a_summary_stands_after_what_it_replaces_until_it_is_undone(chat, show):
+    front = show(ChatView(chat))
+    assert [front.do("send", text=text)["canCompact"] for text in "abc"] == [False, False, True]
+    whole, shown = chat.tokens, front.do("compact")
+    roles = [each["role"] if each["span"] else None for each in shown["messages"]]
+    assert roles == ["system", None, None, "summary", "user", "assistant", "user", "assistant"]
+    assert shown["messages"][3]["text"] == chat.messages[1]["content"]
+    assert [each["span"][0] for each in shown["messages"] if each["span"]] == [s.start for s in chat.spans]
+    assert all(each["span"] for each in front.do("undo")["messages"])
+    assert chat.tokens == whole
+
+
 def test_the_tree_has_the_true_lineage_of_forks_from_code(shared, chat, show, closing):
     chat.generate("One")
     closing(shared.spawn("Be brief.", name="stranger"))
@@ -105,6 +117,15 @@ def test_the_tree_has_the_true_lineage_of_forks_from_code(shared, chat, show, cl
     closing(shared.spawn(name="b"))
     until(lambda: front.chat["tree"][2]["state"] == "closed")
     assert lineage(front.chat) == wanted
+
+
+def test_a_fork_parts_where_the_logs_do_whichever_is_rewound(chat, show, closing):
+    chat.generate("One")
+    twin, front = closing(chat.fork()), show(ChatView(chat))
+    for rewound, to in [(twin, chat.spans[2].body + 3), (chat, chat.spans[1].body + 1)]:
+        rewound.rewind(to=to)
+        rewound.feed([rewound.encode("~")[0]] * 40)
+        until(lambda: [row["at"] for row in front.chat["tree"]] == [0, to])  # noqa: B023
 
 
 def test_forks_of_a_closed_parent_stay_together_and_a_namesake_is_no_parent(shared, show, closing):
@@ -133,10 +154,10 @@ def test_closing_a_branch_leaves_the_view_where_it_is(chat, show):
     front = show(ChatView(chat))
     root, first, second = front.chat["tree"]
     front.do("switch", branch=second["id"])
-    assert list(lineage(front.do("prune", branch=first["id"]))) == [chat.name, b.name]
+    assert list(lineage(front.do("closefork", branch=first["id"]))) == [chat.name, b.name]
     assert (a.closed, front.view.chat) == (True, b)
-    assert (front.do("prune")["state"], front.view.chat) == ("closed", b)
-    front.click("prune", branch=root["id"])
+    assert (front.do("closefork")["state"], front.view.chat) == ("closed", b)
+    front.click("closefork", branch=root["id"])
     assert "is not a fork" in front.error()
 
 

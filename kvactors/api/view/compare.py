@@ -5,7 +5,7 @@ from typing import Any
 from kvactors._base.sequences import common_prefix
 from kvactors.api.view.conversation import ConversationView
 from kvactors.api.view.tokens import Spell
-from kvactors.errors import InvalidRequest
+from kvactors.api.view.tool_calls import readable
 from kvactors.history.tree import TreeNode, ancestry
 
 Said = tuple[str, tuple[int, ...]]
@@ -13,21 +13,34 @@ Said = tuple[str, tuple[int, ...]]
 
 
 def side_by_side(
-    pair: tuple[int, int], index: int | None, left: ConversationView, right: ConversationView
-) -> dict[str, Any]:
-    """Compares two conversations or, with `index`, the versions `pair` of that message of `left`."""
+    pair: tuple[Any, Any], index: int | None, left: ConversationView, right: ConversationView
+) -> dict[str, Any] | None:
+    """Compares two conversations or, with `index`, two versions of that message. None if one is gone."""
     ends, first = [each.history.head for each in (left, right)], None
     if index is not None:
-        if max(pair) >= len(versions := left.history.versions(index)):
-            raise InvalidRequest("That version is gone.")
+        versions = left.history.versions(index) if index < len(left.history.said()) else []
+        if not all(n in range(len(versions)) for n in pair):
+            return None
         ends, first = [versions[n][1] for n in pair], versions[0][0].depth - 1
-    sides = compared(_path_to(ends[0]), _path_to(ends[1]), (left.cells.texts, right.cells.texts), first)
+    sides = compared(
+        _path_to(ends[0], left), _path_to(ends[1], right), (left.cells.texts, right.cells.texts), first
+    )
     return sides | {"pair": pair, "index": index}
 
 
-def _path_to(end: TreeNode | None) -> list[Said]:
-    nodes = [node.describe(False) for node in ancestry(end)]
-    return [(node.role, node.tokens) for node in reversed(nodes)]
+def _path_to(end: TreeNode | None, view: ConversationView) -> list[Said]:
+    return [(node.entry.role, _tokens(node, view)) for node in ancestry(end)][::-1]
+
+
+def _tokens(node: TreeNode, view: ConversationView) -> tuple[int, ...]:
+    """Returns a message's tokens. Reasoning and calls are spelled out, without the model's markers."""
+    fields = node.entry.fields or {}
+    reasoning = fields.get("reasoning_content")
+    if not reasoning and "tool_calls" not in fields:
+        return node.describe(False).tokens
+    return tuple(
+        view.chat.encode((f"Reasoning: {reasoning}\n\n" if reasoning else "") + readable(node.entry))
+    )
 
 
 def compared(
@@ -54,4 +67,4 @@ def compared(
                 whole = "".join(texts)
                 side.append((role, whole, None, "") if index < common else (role, "", None, whole))
         sides.append(side)
-    return {"sides": sides, "equal": left == right, "messages": common, "tokens": same}
+    return {"sides": sides, "first": first, "equal": left == right, "messages": common, "tokens": same}

@@ -4,7 +4,7 @@ import { h, repeat, setText } from "./dom.js";
 const LABEL_HEIGHT = 14;
 const LABEL_CHARACTER_WIDTH = 7;
 
-/** Gives each mark's label a side, the latest first. One that would cover another label gets none. */
+/** Gives each mark's label a side, the latest first. A label that would cover another gets no side, and is hidden. */
 function placeLabels(marks, width, height, peakLabel) {
   const taken = [[0, 8 + LABEL_CHARACTER_WIDTH * peakLabel.length, 0]];
   const placed = marks.map((mark) => ({ ...mark }));

@@ -4,12 +4,14 @@ import { areaChart } from "./chart.js";
 import { compareView } from "./compare_view.js";
 import { composer } from "./composer.js";
 import { button, count, duration, figure, h, plural, setText, showState } from "./dom.js";
+import { draftsOf } from "./drafts.js";
 import { kvBar, snapped } from "./kv_bar.js";
 import { optionsForm } from "./options_form.js";
 import { tokenView } from "./token_view.js";
 import { transcript, waitingList } from "./transcript.js";
 
-const QUIET_COMMANDS = ["configure", "version", "compare", "prune", "stop"];
+// These commands do not scroll the transcript to its end.
+const QUIET_COMMANDS = ["configure", "version", "compare", "closefork", "stop"];
 
 function replyFigures() {
   const ttft = figure("to first token", "Of the last reply");
@@ -39,21 +41,22 @@ function timelineChart() {
   return { el: chart.el, update };
 }
 
-/** The picture's conversation, with what the page knows of it. Without a kernel, nothing is in progress. */
-function asShown({ chat, link, jobs }) {
+/** Returns the picture's conversation with what the page knows of it. Without a kernel, nothing is in progress. */
+function asShown({ chat, link, kernel, jobs }) {
   const live = link === "live";
   const own = jobs.filter((job) => job.branch === chat.branch || (job.do !== "select" && job.name === chat.name));
   const stilled = live ? {} : { state: link, busy: false, queued: 0, waiting: [], comparison: null };
   const greedy = Number(chat.options.temperature) === 0;
-  return { ...chat, ...stilled, live, usable: live && chat.state !== "closed", greedy, jobs: own };
+  const drafts = draftsOf(kernel, chat.name);
+  return { ...chat, ...stilled, live, usable: live && chat.state !== "closed", greedy, jobs: own, drafts };
 }
 
 /** `banner`, if given, is placed under the input box. */
 export function chatPane(send, banner = "") {
-  let chat, seen, tab;
+  let chat, seen, tab, revealed;
   let [at, following, peeking, scrolled] = [null, true, false, 0];
   const el = h("section.chat");
-  // Commands name what is on the screen, which may be a frame behind the store.
+  // Commands name what is on the screen, which may be a frame behind the picture.
   function act(name, fields = {}) {
     // A step between versions leaves the message where it is, under the pointer.
     following = name !== "version" && (following || !QUIET_COMMANDS.includes(name));
@@ -79,7 +82,7 @@ export function chatPane(send, banner = "") {
   const messages = transcript({ act, preview, compare, redraw: drawLog });
   const [tokens, comparison, bar] = [tokenView(act, preview, el), compareView(act), kvBar(act, peek)];
   const [options, waiting] = [optionsForm(act), waitingList()];
-  const [input, figures, chart, tree] = [composer(act), replyFigures(), timelineChart(), branchTree(act)];
+  const [input, figures, chart, tree] = [composer(act, drawLog), replyFigures(), timelineChart(), branchTree(act)];
   const [name, place, state] = [h("b.name"), h("span.muted"), h("span.state")];
 
   const tabs = [
@@ -109,7 +112,7 @@ export function chatPane(send, banner = "") {
   function follow() {
     if (following && !chat?.comparison) scroller.scrollTop = scroller.scrollHeight;
   }
-  // JupyterLab may attach an output after its first drawing, when there was nothing to scroll.
+  // JupyterLab may attach an output only after its first drawing, when there was nothing to scroll yet.
   new ResizeObserver(follow).observe(scroller);
 
   const switcher = h("span.tabs", { role: "group", "aria-label": "View" }, ...tabs.map(([control]) => control));
@@ -137,6 +140,7 @@ export function chatPane(send, banner = "") {
       scroller.scrollTop = 0;
       if (el.matches(":focus-within")) comparison.focus();
     }
+    input.update(chat);
     bar.update(chat, at);
   }
 
@@ -148,8 +152,19 @@ export function chatPane(send, banner = "") {
     setText(place, `${chat.device} · ${chat.engine}`);
     showState(state, picture.unheard && chat.state === "idle" ? "waiting" : chat.state);
     drawLog();
-    for (const part of [options, waiting, input, figures, chart, tree]) part.update(chat);
+    bar.followPointer();
+    for (const part of [options, waiting, figures, chart, tree]) part.update(chat);
     if (at === null || at === chat.tokens.length) follow();
   }
-  return { el, update };
+
+  /** Scrolls to the message at `depth` on the path, unless that is the one that was last revealed. */
+  function reveal(depth) {
+    const place = `${chat.branch} ${depth} ${!chat.comparison}`;
+    const shown = chat.comparison ? comparison : messages;
+    const row = shown.el.querySelector(`[data-depth="${depth}"]`);
+    if (place === revealed || !row?.checkVisibility()) return;
+    [revealed, following] = [place, false];
+    scroller.scrollTop += row.getBoundingClientRect().top - scroller.getBoundingClientRect().top - scroller.clientHeight / 3;
+  }
+  return { el, update, reveal };
 }

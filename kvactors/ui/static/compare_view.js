@@ -1,10 +1,11 @@
 // Two versions or two branches side by side, with the first differing token marked.
-import { button, count, h, plural, repeat, setText } from "./dom.js";
+import { button, count, h, picker, plural, repeat, setText } from "./dom.js";
 
 function comparedMessage() {
   const [role, same, first, rest] = [h("div.role"), h("span.muted"), h("mark.first"), h("span")];
   const el = h("div.message", {}, role, h("div.verbatim", {}, same, first, rest));
-  function update([who, shared, token, following]) {
+  function update([[who, shared, token, following], depth]) {
+    el.dataset.depth = depth;
     setText(role, (el.dataset.role = who));
     setText(same, shared);
     first.hidden = token === null;
@@ -16,21 +17,17 @@ function comparedMessage() {
 }
 
 function comparedSide(label, pick, take) {
-  const choice = h("select.input", { "aria-label": label, onchange: () => pick(Number(choice.value)) });
-  const use = button("Use", "Go on with this one", () => take(Number(choice.value)));
+  let value;
+  const choice = picker(label, pick);
+  const use = button("Use", "Go on with this one", () => take(value));
   const [list, nothing] = [h("div"), h("div.remark", {}, "It ends before this.")];
-  const showChoices = repeat(choice, () => {
-    const el = h("option");
-    return { el, update: ([value, text]) => setText(Object.assign(el, { value }), text) };
-  });
   const show = repeat(list, comparedMessage);
-  function update(choices, chosen, messages, usable) {
-    showChoices(choices);
-    choice.value = chosen;
+  function update(choices, chosen, messages, first, usable) {
+    choice.update(choices, (value = chosen));
     [use.disabled, nothing.hidden] = [!usable, messages.length > 0];
-    show(messages);
+    show(messages.map((message, offset) => [message, first + offset]));
   }
-  return { el: h("div.side", {}, h("div.side-head", {}, choice, use), list, nothing), update };
+  return { el: h("div.side", {}, h("div.side-head", {}, choice.el, use), list, nothing), update };
 }
 
 export function compareView(act) {
@@ -62,7 +59,7 @@ export function compareView(act) {
     const parting = `They share ${plural(messages, "message")}, and part at token ${count(tokens + 1)} of the next.`;
     setText(summary, equal ? "They are the same, token for token." : parting);
     const usable = index === null || chat.usable;
-    sides.forEach((side, at) => side.update(choices, pair[at], comparison.sides[at], usable));
+    sides.forEach((side, at) => side.update(choices, pair[at], comparison.sides[at], comparison.first, usable));
   }
   return { el, update, focus: () => el.querySelector("select").focus({ preventScroll: true }) };
 }

@@ -3,14 +3,15 @@ import { actorTable } from "./actor_table.js";
 import { chatPane } from "./chat_pane.js";
 import { deviceLane } from "./device_lane.js";
 import { askingButton, button, h, plural, repeat, setText } from "./dom.js";
-import { liveWidget } from "./store.js";
+import { liveWidget } from "./live_widget.js";
 
 function selectionBar(send) {
   let name;
   const [label, moves] = [h("b.name"), h("span.row")];
   const park = button("Park", "Move its KV off the device until it is needed", () => ask(park, "park"));
-  const ending = "End this conversation and free its KV";
-  const close = askingButton("Close", "Close for good?", ending, () => send("close", { name }), ".danger");
+  const close = askingButton("Close", null, "", () => send("close", { name }));
+  const erase = askingButton("Delete", "Delete for good?", "Erase it from the store", () => send("delete", { name }), ".danger");
+  const open = button("Open", "Load it from the store", () => send("select", { name }));
   const hide = button("Hide", "Deselect", () => send("select", { name: null }));
   const showMoves = repeat(moves, () => {
     let device;
@@ -22,25 +23,30 @@ function selectionBar(send) {
     if (control.ariaDisabled !== "true") send(command, { name, ...fields });
   }
 
-  /** Not `disabled`, which would take the focus away. */
+  /** A button whose command waits is only aria-disabled, as `disabled` would take its focus. */
   function showWaiting(control, text, waits) {
     control.ariaDisabled = waits;
     setText(control, waits ? `${text}: waiting` : text);
   }
 
-  function update({ chat, devices, jobs, link }) {
-    if (name !== chat.name) close.disarm();
-    setText(label, (name = chat.name));
-    const usable = link === "live" && chat.state !== "closed";
+  function update({ chat, selected, devices, jobs, link, closed }) {
+    if (name !== selected.name) [close, erase].forEach((control) => control.disarm());
+    setText(label, (name = selected.name));
+    const usable = link === "live" && chat !== null && chat.state !== "closed";
     const waits = (kind, device) => jobs.some((job) => job.do === kind && job.name === name && job.device === device);
     const targets = devices.filter((each) => usable && each.name !== chat.device && each.state !== "retired");
     showMoves(targets.map((each) => ({ name: each.name, waits: waits("move", each.name) })));
     showWaiting(park, "Park", waits("park"));
     park.disabled = !usable || chat.state === "parked";
     close.disabled = !usable;
+    close.question = selected.stored ? null : "Close for good?";
+    close.title = selected.stored ? "Free its memory. It stays in the store." : "End this conversation and free its KV";
+    close.classList.toggle("kva-danger", !selected.stored);
+    [erase.hidden, open.hidden] = [!selected.stored, !selected.stored || usable];
+    erase.disabled = open.disabled = link !== "live" || closed;
     hide.disabled = link !== "live";
   }
-  return { el: h("div.row.selection", {}, "Selected", label, h("span.push"), moves, park, close, hide), update };
+  return { el: h("div.row.selection", {}, "Selected", label, h("span.push"), moves, open, park, close, erase, hide), update };
 }
 
 function failureList() {
@@ -61,7 +67,7 @@ function failureList() {
 function dashboard(send, banner) {
   const [model, status, lanes] = [h("b.name"), h("span.muted"), h("div")];
   const showLanes = repeat(lanes, deviceLane);
-  const table = actorTable((name) => send("select", { name }));
+  const table = actorTable(send);
   const [failures, selection, pane] = [failureList(), selectionBar(send), chatPane(send)];
   const detail = h("div", { hidden: "" }, selection.el, pane.el);
   const head = h("div.row.head", {}, model, h("span.push"), status);
@@ -71,11 +77,11 @@ function dashboard(send, banner) {
     const [samples, seconds] = picture.window;
     setText(model, picture.model);
     const { link } = picture;
-    const hint = picture.chat || link !== "live" ? "" : "Select an actor to open it.";
+    const hint = picture.selected || link !== "live" ? "" : "Select an actor to open it.";
     setText(status, picture.closed ? "The runtime is closed." : picture.unheard ? "Waiting for the kernel" : hint);
     showLanes(picture.devices.map((device) => ({ device, samples, seconds, link })));
-    detail.hidden = !picture.chat;
-    for (const part of [table, failures, ...(picture.chat ? [selection, pane] : [])]) part.update(picture);
+    [detail.hidden, pane.el.hidden] = [!picture.selected, !picture.chat];
+    for (const part of [table, failures, picture.selected && selection, picture.chat && pane]) part?.update(picture);
   }
   return { el, update };
 }

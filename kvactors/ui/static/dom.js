@@ -17,19 +17,22 @@ export function h(selector, attributes = {}, ...children) {
   return element;
 }
 
-/** The second click of a double click does nothing. It would act on whatever the first had made. */
+/** A button that ignores the second click of a double click, which would act on what the first had made. */
 export const button = (label, title, action, kind = "") =>
   h(`button.button${kind}`, { type: "button", title, onclick: (event) => event.detail > 1 || action() }, label);
 
-/** A button for what nothing undoes: it shows `question` first. Its `disarm()` takes that back. */
+/**
+ * A button for an action that cannot be undone: the first press shows its `question`, and the second acts.
+ * While `question` is null it acts at once. `disarm()` withdraws the question.
+ */
 export function askingButton(label, question, title, action, kind = "") {
-  const arm = (armed) => setText(el, (el.dataset.armed = armed) ? question : label);
+  const arm = (armed) => setText(el, (el.dataset.armed = armed) ? el.question : label);
   const onpress = () => {
-    const confirmed = el.dataset.armed === "true";
+    const confirmed = el.dataset.armed === "true" || el.question === null;
     arm(!confirmed);
     if (confirmed) action();
   };
-  const el = Object.assign(button(label, title, onpress, kind), { disarm: () => arm(false) });
+  const el = Object.assign(button(label, title, onpress, kind), { question, disarm: () => arm(false) });
   el.addEventListener("blur", el.disarm);
   el.addEventListener("keydown", (event) => event.key === "Escape" && arm(false));
   return el;
@@ -74,7 +77,46 @@ export function textBox(label, submit) {
   return h("textarea.input", { rows: 1, "aria-label": label, placeholder: label, onkeydown });
 }
 
-/** Leaves equal text alone, so that a selection in it survives and a screen reader does not repeat it. */
+/** A drop-down list. Its `update` takes [value, label] pairs, and `pick` gets the value that the user chooses. */
+export function picker(label, pick) {
+  let values;
+  const el = h("select.input", { "aria-label": label, onchange: () => pick(values[el.selectedIndex]) });
+  const show = repeat(el, () => {
+    const option = h("option");
+    return { el: option, update: ([, text]) => setText(option, text) };
+  });
+  function update(choices, chosen, enabled = true) {
+    values = choices.map(([value]) => value);
+    show(choices);
+    if (el.selectedIndex !== values.indexOf(chosen)) el.selectedIndex = values.indexOf(chosen);
+    el.disabled = !enabled;
+  }
+  return { el, update };
+}
+
+/** A name in a list. Where room is short, the start that it shares with its neighbours is what gets cut. */
+export function nameLabel() {
+  const [shared, own] = [h("span.name.shared-start"), h("span.name")];
+  const el = h("span.split-name", {}, shared, own);
+  function set(name, neighbours) {
+    const letters = [...name];
+    const agreeing = (other) => [...other, null].findIndex((letter, at) => letter !== letters[at]);
+    const start = letters.slice(0, Math.max(0, ...neighbours.filter(Boolean).map(agreeing))).join("");
+    // The word in which the names part stays whole, up to a length.
+    const cut = start.replace(/[\p{L}\p{N}]{0,8}$/u, "");
+    setText(shared, cut.length > 8 ? cut : "");
+    setText(own, name.slice(shared.textContent.length));
+    el.title = name;
+  }
+  return { el, set };
+}
+
+/** Returns `text` without case or accents, as _base/search.py does for stored conversations. */
+export const folded = (text) =>
+  text.normalize("NFKD").replace(/[\u0300-\u036f]/g, "").toUpperCase().toLowerCase().replaceAll("ς", "σ");
+export const filterWords = (text) => folded(text).match(/\S+/g) ?? [];
+
+/** Sets an element's text. Equal text is left alone, so that a selection in it survives and is not read out again. */
 export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
@@ -126,7 +168,7 @@ export function bytes(size) {
   return `${Number(value.toFixed(value < 100 ? 1 : 0))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-/** A round length above `length`, so that a scale changes seldom. */
+/** Returns a round length above `length`, so that a scale changes seldom. */
 export function roomFor(length, limit) {
   const power = 2 ** Math.ceil(Math.log2(Math.max(64, 1.05 * length)));
   return Math.max(length, Math.min(limit, 0.75 * power >= 1.05 * length ? 0.75 * power : power));

@@ -24,16 +24,16 @@ function legendKey() {
   return { el: h("span.key", {}, swatch, label), update };
 }
 
-/** A cut in a message's header, which would leave it empty, moves to the message's start. */
+/** Moves a cut that would leave an empty message, or part of a summary, to that message's start. */
 export function snapped(chat, position) {
-  const inHeader = ({ span }) => span && span[0] < position && position <= span[1];
+  const inHeader = ({ role, span }) => span && span[0] < position && position <= (role === "summary" ? span[2] - 1 : span[1]);
   return chat.messages.find((message) => message.role !== "raw" && inHeader(message))?.span[0] ?? position;
 }
 
 /** `preview(position)` tells the pane how many tokens a rewind would keep, or null. */
 export function kvBar(act, preview) {
   let chat, spans, scale, at, dragging;
-  let clickedAt = -Infinity;
+  let [clickedAt, pointer] = [-Infinity, null];
   const [segments, legend, hint] = [h("div"), h("div.legend"), h("span.hint")];
   const [missing, shared, parked] = [h("div.missing"), h("div.shared"), h("div.parked")];
   const [doomed, thumb, end] = [h("div.doomed"), h("div.thumb"), h("span.bar-end")];
@@ -41,6 +41,7 @@ export function kvBar(act, preview) {
   const [showSegments, showLegend] = [repeat(segments, barSegment), repeat(legend, legendKey)];
   const undo = button("Undo", "Undo the last rewind", () => act("undo"));
   const fork = button("Fork", "Fork the whole conversation", () => act("fork", { to: chat.tokens.length }));
+  const compact = button("Compact", "Replace all but the last two turns with a summary that the model writes", () => act("compact"));
   const slider = h("input.slider", {
     type: "range",
     min: 0,
@@ -57,22 +58,23 @@ export function kvBar(act, preview) {
   const el = h(
     "div.kv",
     {},
-    h("div.row", {}, title, gauge, h("span.push"), h("span.row", {}, undo, fork)),
+    h("div.row", {}, title, gauge, h("span.push"), h("span.row", {}, compact, undo, fork)),
     bar,
     h("div.row.small", {}, legend, h("span.push"), hint),
   );
 
   const boundaries = () => [...spans.map((span) => span.start), chat.tokens.length];
 
-  function positionOf(event) {
+  function positionOf(clientX) {
     const box = track.getBoundingClientRect();
-    const exact = clamp(((event.clientX - box.left) / box.width) * scale, 0, chat.tokens.length);
+    const exact = clamp(((clientX - box.left) / box.width) * scale, 0, chat.tokens.length);
     const nearest = boundaries().reduce((a, b) => (Math.abs(b - exact) < Math.abs(a - exact) ? b : a));
     return (Math.abs(nearest - exact) * box.width) / scale <= SNAP_PIXELS ? nearest : snapped(chat, Math.round(exact));
   }
 
-  /** A step to the right leaps over a header, or it would snap back for ever. */
+  /** Previews the slider's value. A step to the right leaps over a header, or it would snap back for ever. */
   function oninput() {
+    pointer = null;
     let to = slider.valueAsNumber;
     while (to > (at ?? to) && to < chat.tokens.length && snapped(chat, to) !== to) to++;
     preview(to);
@@ -81,11 +83,12 @@ export function kvBar(act, preview) {
   function commit(to, forking) {
     if (forking) act("fork", { to });
     else if (to < chat.tokens.length) act("rewind", { to });
+    pointer = null;
     preview(null);
   }
 
   function abandon() {
-    dragging = false;
+    [dragging, pointer] = [false, null];
     preview(null);
   }
 
@@ -99,15 +102,21 @@ export function kvBar(act, preview) {
   }
 
   function onpointermove(event) {
-    if (!slider.disabled) preview(positionOf(event));
+    if (!slider.disabled) preview(positionOf((pointer = event.clientX)));
+  }
+
+  /** Keeps the preview under a pointer at rest while the conversation grows, so that a click does what is shown. */
+  function followPointer() {
+    if (pointer !== null && !slider.disabled && positionOf(pointer) !== at) preview(positionOf(pointer));
   }
 
   function onpointerup(event) {
-    if (dragging && performance.now() - clickedAt > DOUBLE_CLICK_MS) commit(positionOf(event), event.shiftKey);
+    if (dragging && at !== null && performance.now() - clickedAt > DOUBLE_CLICK_MS) commit(at, event.shiftKey);
     [dragging, clickedAt] = [false, performance.now()];
   }
 
   function onkeydown(event) {
+    if (event.key !== "Shift") pointer = null;
     const now = slider.valueAsNumber;
     if (event.key === "Enter" && !event.repeat) commit(now, event.shiftKey);
     else if (event.key === "Escape") abandon();
@@ -129,10 +138,10 @@ export function kvBar(act, preview) {
     [chat, at] = [picture, position];
     spans = chat.messages.filter(({ span }) => span).map(({ role, span }) => ({ role, start: span[0], end: span[2] }));
     const total = chat.tokens.length;
-    // The scale holds still across a rewind, so that the bar is seen to shrink.
+    // The scale holds still across a rewind, so that the bar is seen to shrink, and under the pointer.
     const fitted = roomFor(total, chat.limit);
     const holds = scale >= fitted && (chat.canUndo || scale <= 4 * fitted);
-    if (!dragging && !holds) scale = fitted;
+    if (pointer === null && !holds) scale = fitted;
     showSegments(spans.map((span) => ({ ...span, scale })));
     stretch(missing, chat.kv, total, scale);
     stretch(shared, 0, chat.shared, scale);
@@ -140,7 +149,7 @@ export function kvBar(act, preview) {
     stretch(doomed, at ?? total, total, scale);
     thumb.style.left = `${(100 * Math.min(at ?? total, scale)) / scale}%`;
     setText(end, count(scale));
-    // It has no width while JupyterLab changes theme.
+    // The track has no width while JupyterLab changes theme.
     if (track.clientWidth) end.hidden = (1 - total / scale) * track.clientWidth < SCALE_LABEL_PIXELS;
     setText(length, count(chat.kv));
     setText(limit, ` / ${count(chat.limit)}`);
@@ -163,8 +172,12 @@ export function kvBar(act, preview) {
     hint.dataset.active = at !== null && at < total;
     Object.assign(slider, { max: total, value: at ?? total, disabled: closed || !total });
     slider.ariaValueText = at === null ? `Keeps all ${plural(total, "token")}.` : describe(total);
-    undo.disabled = closed || chat.busy || !chat.canUndo;
+    undo.disabled = closed || chat.busy || !(chat.canUndo || chat.compacted);
+    undo.title = chat.compacted ? "Undo the compaction" : "Undo the last rewind";
     fork.disabled = closed;
+    const compacting = chat.jobs.some((job) => job.do === "compact");
+    compact.disabled = closed || compacting || !chat.canCompact;
+    setText(compact, compacting ? "Compacting…" : "Compact");
   }
-  return { el, update };
+  return { el, update, followPointer };
 }

@@ -1,6 +1,6 @@
 // Whether a view is connected to its kernel.
 
-// "starting" too: it is all that a page hears of a restart that another client asked for.
+// "starting" counts as an ending: it is all that a page hears of a restart that another client asked for.
 const KERNEL_ENDINGS = ["restarting", "autorestarting", "starting", "dead"];
 
 /**
@@ -29,5 +29,5 @@ export function kernelLink(model, onchange) {
     if (ended || !hasComm) return "disconnected";
     return (kernel?.connectionStatus ?? "connected") === "connected" ? "live" : "reconnecting";
   }
-  return { state, close: () => watched.forEach(([signal, slot]) => signal?.disconnect(slot)) };
+  return { state, kernelId: () => kernel?.id ?? "", close: () => watched.forEach(([signal, slot]) => signal?.disconnect(slot)) };
 }

@@ -1,4 +1,4 @@
-// Elements for the blocks of markdown.py. They are changed in place, so a selection outlasts a streaming reply.
+// Draws the blocks of markdown.py. Elements are changed in place, so a selection outlasts a streaming reply.
 import { copyButton, h, setText } from "./dom.js";
 
 const MARKDOWN_TAGS = new Set(
@@ -32,12 +32,13 @@ function blankFor({ tag }) {
   return h("div.code", {}, head, source);
 }
 
-function fillElement(el, { tag, children, href, start, align, language }, cut) {
+function fillElement(el, { tag, children, href, image, start, align, language }, cut) {
   if (tag === "pre") {
     setText(el.firstChild.firstChild, language);
     el = el.lastChild;
   } else if (tag === "a" && /^(https?:\/\/|mailto:)/i.test(href)) {
     Object.assign(el, { href, title: href, target: "_blank", rel: "noopener noreferrer" });
+    el.classList.toggle("kva-image", Boolean(image));
   } else if (tag === "ol") el.start = start ?? 1;
   else if (tag === "th" || tag === "td") el.style.textAlign = align ?? "";
   drawMarkdown(el, children, cut);

@@ -1,5 +1,6 @@
 // One message: its parts, its versions, why it ended, its editor, and the actions that start from it.
 import { button, copyButton, count, h, repeat, setText, textBox, toolButton } from "./dom.js";
+import { draftShower } from "./drafts.js";
 import { drawMarkdown } from "./markdown.js";
 
 const ENDINGS = {
@@ -10,21 +11,25 @@ const ENDINGS = {
   cut: "Unfinished.",
 };
 
-/** A reply that ended by itself is the usual case, so only the last one says so. */
-function remarkOn(message, { greedy, limit }, last) {
-  let [reason, stop] = message.ending ?? [];
-  if (reason === "length" && message.span?.[2] >= limit) reason = "full";
-  const whole = last && { eos: "The reply is complete.", tool_calls: "It waits for the tool's result." }[reason];
+/** The key of a message's draft. It names a place, so an editor stays open when its message is continued or replaced. */
+export const editKey = ({ index, role }) => `edit ${index} ${role}`;
+const wholeText = ({ text, calls }) => [text, calls].filter(Boolean).join("\n");
+
+/** Returns the remark under a message. Most replies end by themselves, so only the last one says that. */
+function remarkOn(message, { greedy }, last) {
+  if (message.role === "summary") return "The model sees this in place of the greyed messages.";
+  const [reason, stop] = message.ending ?? [];
+  const whole = last && reason === "eos" && "The reply is complete.";
   const stopped = stop ? `Ended at the stop string ${JSON.stringify(stop)}.` : "Ended at a stop token.";
   const repeats = message.repeats !== null && message.role === "assistant";
   return [
     reason === "stop" ? stopped : (ENDINGS[reason] ?? whole),
     repeats && `The same as version ${message.repeats + 1}${greedy ? ": raise the temperature to vary it" : ""}.`,
-    !message.span && "Dropped from the context, so the model no longer sees it.",
+    !message.span && "Out of the context: the model no longer sees it.",
   ].filter(Boolean).join(" ");
 }
 
-/** Content stands bare. Reasoning folds, and a tool call has a heading. */
+/** One part of a message: its content, its reasoning (which folds) or a tool call (which has a heading). */
 function messagePart() {
   let chosen;
   const [summary, prose] = [h("summary", { onclick: () => (chosen = !el.open) }), h("div.prose")];
@@ -44,7 +49,7 @@ function messagePart() {
   return { el, update };
 }
 
-/** "‹ 2/3 ›". At either end an arrow is not `disabled`, which would take the focus away. */
+/** The "‹ 2/3 ›" control. An arrow at either end is only aria-disabled, as `disabled` would take its focus. */
 function versionStepper(choose) {
   let [at, total] = [0, 1];
   const arrow = (label, title, by) => {
@@ -61,66 +66,70 @@ function versionStepper(choose) {
   return { el: h("span.versions", { role: "group", "aria-label": "Versions" }, back, place, on), update };
 }
 
-/** `edits` holds each open editor's text by conversation and message, as this row shows other messages later. */
-export function messageRow({ act, preview, compare, redraw }, edits) {
-  let message, key, drawn;
+/** A row is used again for other messages, so what is typed in its editor is kept in the conversation's drafts. */
+export function messageRow({ act, preview, compare, redraw }) {
+  let message, drafts, drawn;
   const [role, text, remark] = [h("span.role"), h("div.text"), h("div.remark")];
   const showParts = repeat(text, messagePart);
   const stepper = versionStepper((n) => act("version", { index: message.index, n }));
   const versus = toolButton("Compare", "Compare with another version", () => compare(message));
 
-  const box = textBox("Edit the message", resend);
-  box.addEventListener("input", () => edits.set(key, box.value));
+  const [box, callsBox] = [textBox("Edit the message", resend), textBox("Edit the tool calls, as JSON", resend)];
+  callsBox.classList.add("kva-calls");
+  const [showText, showCalls] = [draftShower(box), draftShower(callsBox)];
+  const typed = () => ({ text: box.value, calls: callsBox.hidden ? null : callsBox.value });
+  const oninput = () => drafts.set(editKey(message), { ...drafts.get(editKey(message)), ...typed() });
   const confirm = button("Resend", "Make this a new version. The old one is kept.", resend, ".primary");
   const onkeydown = (event) => event.key === "Escape" && closeEditor(edit);
   const cancel = button("Cancel", "Keep the message as it is", () => closeEditor(edit));
-  const editor = h("div.editor", { hidden: "", onkeydown }, box, h("span.row", {}, cancel, confirm));
+  const editor = h("div.editor", { hidden: "", onkeydown, oninput }, box, callsBox, h("span.row", {}, cancel, confirm));
 
   const edit = toolButton("Edit", "Write another version", () => {
-    edits.set(key, message.text);
+    drafts.set(editKey(message), { text: message.text, calls: message.calls, original: wholeText(message) });
     redraw();
-    box.focus();
+    (message.calls && !message.text ? callsBox : box).focus();
   });
   const rewind = toolButton("Rewind", "Go back to before this message. It is kept as a version.", () => {
     act("rewind", { to: message.span[0] });
     preview(null);
   });
-  // On a move, not on entry: a new message can slide under a pointer that is at rest.
+  // The preview follows a move and not an entry, as a new message can slide under a pointer at rest.
   rewind.addEventListener("pointermove", () => preview(message.span[0]));
   rewind.addEventListener("pointerleave", () => preview(null));
   const fork = toolButton("Fork", "Fork after this message", () => act("fork", { to: message.span[2] }));
-  const actions = h("span.actions", {}, copyButton("Copy the message", () => message.text), edit, rewind, fork);
+  const actions = h("span.actions", {}, copyButton("Copy the message", () => wholeText(message)), edit, rewind, fork);
   const head = h("div.message-head", {}, role, stepper.el, versus, h("span.push"), actions);
   const el = h("div.message", { role: "article" }, head, text, editor, remark);
 
   function closeEditor(next) {
-    edits.delete(key);
+    drafts.set(editKey(message));
     redraw();
     next.focus({ preventScroll: true });
   }
 
   async function resend() {
-    const [edited, written] = [key, box.value];
-    if (!written.trim() || confirm.disabled) return;
-    const outcome = act("resend", { index: message.index, text: written });
+    const [own, key, draft] = [drafts, editKey(message), typed()];
+    if (!wholeText(draft).trim() || confirm.disabled) return;
+    const outcome = act("resend", { index: message.index, ...draft });
     closeEditor(el.closest("section").querySelector("[data-home]"));
     if (await outcome) return;
-    edits.set(edited, written);
+    own.set(key, draft);
     redraw();
   }
 
   /** `cut` is how many characters of the message's tokens a previewed rewind keeps. */
-  function update({ chat, cut, asked }, position) {
-    message = chat.messages[position];
-    key = `${chat.branch} ${message.id}`;
+  function update({ chat, edit: draft, cut, asked }, position) {
+    [message, drafts] = [chat.messages[position], chat.drafts];
     const isLast = position === chat.messages.length - 1;
-    const writing = chat.busy && isLast && message.role === "assistant";
-    const state = [message, key, cut, asked, isLast, writing, edits.get(key), chat.usable, chat.greedy];
+    const writing = chat.busy && chat.writing && isLast && message.role === "assistant";
+    const state = [message, chat.branch, cut, asked, isLast, writing, JSON.stringify(draft), chat.usable, chat.greedy];
     if (drawn?.every((value, index) => value === state[index])) return;
     drawn = state;
 
-    const editing = edits.has(key);
-    if (editing && box.value !== edits.get(key)) box.value = edits.get(key);
+    const editing = draft !== undefined;
+    showText(draft?.text);
+    showCalls(draft?.calls ?? "");
+    callsBox.hidden = draft?.calls == null;
     [editor.hidden, text.hidden, actions.hidden] = [!editing, editing, editing];
     setText(confirm, message.role === "user" ? "Resend" : "Save");
     confirm.disabled = !chat.usable;
@@ -131,12 +140,12 @@ export function messageRow({ act, preview, compare, redraw }, edits) {
     setText(role, message.answers ? `result of ${message.answers}` : message.role);
     setText(remark, writing ? "" : remarkOn(message, chat, isLast));
     el.dataset.role = el.ariaLabel = message.role;
-    Object.assign(el.dataset, { writing, outside: !message.span });
+    Object.assign(el.dataset, { writing, outside: !message.span, depth: message.depth });
     stepper.update(asked ?? message.version, message.versions, chat.usable);
     stepper.el.hidden = message.versions < 2;
     versus.hidden = message.versions < 2 || !chat.live;
-    edit.hidden = !chat.usable || writing || message.role === "raw";
-    rewind.hidden = fork.hidden = !chat.usable || !message.span;
+    edit.hidden = !chat.usable || writing || ["raw", "summary"].includes(message.role);
+    rewind.hidden = fork.hidden = !chat.usable || !message.span || message.role === "summary";
   }
   return { el, update };
 }

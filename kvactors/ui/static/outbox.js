@@ -18,7 +18,7 @@ export function outbox(model, onchange) {
     });
   }
 
-  /** The kernel takes commands in order, and forgets old tickets: one that it has passed over is done. */
+  /** Ends the jobs that `tickets` report. The kernel forgets old tickets, so a job before a reported one is done. */
   function acknowledge(tickets) {
     const heard = jobs.findLastIndex((job) => job.ticket in tickets);
     jobs = jobs.filter((job, index) => {

@@ -1,7 +1,7 @@
 // The conversation as tokens, coloured by probability, with a card of alternatives for each.
 import { button, clamp, count, h, percent, setText } from "./dom.js";
 
-// Long enough for the pointer to cross a neighbouring token on its way to the card.
+// The card waits long enough for the pointer to cross a neighbouring token on its way there.
 const CARD_DELAY = 120;
 const TOKENS_LABEL =
   "Tokens. Left and Right choose one, Enter rewinds to it, F forks, a digit continues with that alternative.";

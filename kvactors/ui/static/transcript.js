@@ -1,8 +1,8 @@
-// The conversation as messages, what a rewind kept after them, and what waits.
+// The conversation as messages, what a rewind kept after them, and what waits in its mailbox.
 import { button, count, h, repeat, setText } from "./dom.js";
-import { messageRow } from "./message.js";
+import { editKey, messageRow } from "./message.js";
+import { resultKeys, toolResults } from "./tool_results.js";
 
-const KEPT_SHOWN = 3;
 const WAITING_NAMES = {
   Generate: "Continue",
   SetOptions: "Change options",
@@ -13,10 +13,11 @@ const WAITING_NAMES = {
   configure: "Change options",
   version: "Switch version",
   swap: "Take another token",
-  prune: "Close a branch",
+  closefork: "Close a branch",
+  answer: "Send the results",
 };
 
-/** How many characters of a message's tokens a rewind to `at` keeps. */
+/** Returns how many characters of a message's tokens a rewind to `at` keeps. */
 function keptCharacters({ span }, tokens, at) {
   if (at === null || !span || at >= span[2]) return Infinity;
   return tokens.slice(span[0], at).reduce((sum, [text]) => sum + [...text].length, 0);
@@ -35,26 +36,30 @@ function keptRow(act) {
 }
 
 export function transcript(pane) {
-  const edits = new Map();
+  const results = toolResults(pane.act, pane.redraw);
   const [log, rewound] = [h("div.transcript", { role: "log", "aria-label": "Transcript" }), h("div")];
-  const [show, showKept] = [repeat(log, () => messageRow(pane, edits)), repeat(rewound, () => keptRow(pane.act))];
+  const [show, showKept] = [repeat(log, () => messageRow(pane)), repeat(rewound, () => keptRow(pane.act))];
   function update(chat, at) {
     log.ariaBusy = chat.busy; // A screen reader then reads a reply once, and not token by token.
+    if (chat.usable) chat.drafts.rescue([...chat.messages.map(editKey), ...resultKeys(chat)]);
+    const edits = chat.drafts.all();
     const switching = chat.jobs.findLast((job) => job.do === "version");
     show(
       chat.messages.map((message) => ({
         chat,
+        edit: edits[editKey(message)],
         cut: keptCharacters(message, chat.tokens, at),
         asked: switching?.index === message.index ? switching.n : null,
       })),
     );
     const { index, versions = [] } = chat.kept ?? {};
-    showKept(versions.map(([role, start], n) => ({ index, n, role, start, usable: chat.usable })).slice(-KEPT_SHOWN));
+    showKept(versions.map(([role, start], n) => ({ index, n, role, start, usable: chat.usable })));
+    results.update(chat);
   }
-  return { el: h("div.messages", {}, log, rewound), update };
+  return { el: h("div.messages", {}, log, results.el, rewound), update };
 }
 
-/** What the kernel has not taken up yet, and what is in the conversation's mailbox. */
+/** Lists the messages in the conversation's mailbox, and the commands that the kernel has not taken up yet. */
 export function waitingList() {
   const el = h("div.waiting-list", { role: "status", "aria-label": "Waiting" });
   const show = repeat(el, () => {

@@ -1,4 +1,4 @@
-// The page's copy of the kernel's picture, and the glue between a view and anywidget.
+// The glue between a view and anywidget. It keeps the page's copy of the picture: the view state from live.py.
 import { button, h, setText } from "./dom.js";
 import { kernelLink } from "./link.js";
 import { outbox } from "./outbox.js";
@@ -9,7 +9,7 @@ const NOTICES = {
   saved: "Not live: this is the view as it was saved with the notebook. Run the cell for a live one.",
 };
 
-/** Applies the steps of patch.py. All on the way to a change is copied, so views can compare by identity. */
+/** Applies the steps of patch.py. Each node above a change is copied, so views can compare by identity. */
 function patched(picture, steps) {
   const copies = new Set();
   const own = (node) => {
@@ -28,12 +28,14 @@ function patched(picture, steps) {
   return root;
 }
 
+/** Shows the last command's error, or else its note. */
 function errorBanner(send) {
   const text = h("span", { role: "alert" });
-  const el = h("div.error", { hidden: "" }, text, button("Dismiss", "Hide this error", () => send("dismiss")));
-  const update = (error) => {
-    el.hidden = !error;
-    setText(text, error ?? "");
+  const el = h("div.error", { hidden: "" }, text, button("Dismiss", "Hide this message", () => send("dismiss")));
+  const update = ({ error, note }) => {
+    el.hidden = !error && !note;
+    el.dataset.note = !error;
+    setText(text, error ?? note ?? "");
   };
   return { el, update };
 }
@@ -49,9 +51,24 @@ function keepingFocus(root, change) {
   (homes.find(usable) ?? root).focus({ preventScroll: true });
 }
 
+/** Keeps JupyterLab from taking the keys that are pressed in `root`, except for the one that saves. */
+function claimKeys(root) {
+  // JupyterLab heeds this attribute only on the focused element.
+  root.addEventListener("focusin", (event) => event.target.setAttribute("data-lm-suppress-shortcuts", "true"));
+  // Inside a cell, JupyterLab cancels line breaks and undo with a listener on the text box itself.
+  root.addEventListener("beforeinput", (event) => event.stopPropagation(), { capture: true });
+  root.addEventListener("keydown", (event) => {
+    // A held Enter would press a button again and again, and so confirm the button's own question.
+    if (event.repeat && event.key === "Enter" && !event.shiftKey) event.preventDefault();
+    if (event.key !== "s" || !(event.ctrlKey || event.metaKey) || !root.closest(".jp-ThemedContainer")) return;
+    event.preventDefault();
+    root.parentNode.dispatchEvent(new KeyboardEvent("keydown", event));
+  });
+}
+
 /**
  * An anywidget definition. `build(send, banner)` returns { el, update(picture) }.
- * The picture is the kernel's, with the page's own `link`, `jobs` and `unheard`.
+ * The picture is the kernel's, with the page's own `link`, `kernel`, `jobs` and `unheard`.
  */
 export function liveWidget(build) {
   let [version, picture] = [0, null];
@@ -68,7 +85,7 @@ export function liveWidget(build) {
     };
     const take = (at, next) => {
       if (at > version) [version, picture] = [at, next];
-      // This is what the notebook saves. It is changed in place, as model.set would send it to the kernel.
+      // The notebook saves the keyframe. It is changed in place, as model.set would send it to the kernel.
       Object.assign(model.get("_keyframe"), [version, picture]);
       commands.acknowledge(picture?.tickets ?? {});
       asked = false;
@@ -88,11 +105,8 @@ export function liveWidget(build) {
     const send = async (name, fields) => link.state(el) === "live" && commands.send(name, fields);
     const [banner, notice] = [errorBanner(send), h("div.notice", { role: "status", hidden: "" })];
     const view = build(send, banner.el);
-    // Or JupyterLab would take keys for its own shortcuts. It heeds this only on the focused element.
-    const onfocusin = (event) => event.target.setAttribute("data-lm-suppress-shortcuts", "true");
-    // A held Enter would press a button again and again, and so confirm its own question.
-    const onkeydown = (event) => event.repeat && event.key === "Enter" && !event.shiftKey && event.preventDefault();
-    const root = h("div.root", { tabindex: -1, onfocusin, onkeydown }, notice, view.el);
+    const root = h("div.root", { tabindex: -1 }, notice, view.el);
+    claimKeys(root);
     el.append(root);
 
     function draw() {
@@ -101,16 +115,25 @@ export function liveWidget(build) {
       const jobs = commands.jobs();
       notice.hidden = state === "live";
       setText(notice, NOTICES[state] ?? "");
-      banner.update(state === "live" ? picture.error : null);
-      view.update({ ...picture, link: state, jobs, unheard: jobs.some((job) => job.late && !job.begun) });
+      banner.update(state === "live" ? picture : {});
+      const unheard = jobs.some((job) => job.late && !job.begun);
+      view.update({ ...picture, link: state, kernel: link.kernelId(), jobs, unheard });
     }
-    let frame = 0;
+    let [frame, pressing] = [0, false];
     const redraw = () => {
       frame ||= requestAnimationFrame(() => {
         frame = 0;
-        if (picture) keepingFocus(root, draw);
+        if (picture && !pressing) keepingFocus(root, draw);
       });
     };
+    // Nothing is redrawn while a button is held down, or it could move away before the click.
+    root.addEventListener("pointerdown", (event) => (pressing = event.button === 0 && !!event.target.closest("button:enabled")));
+    for (const name of ["pointerup", "pointercancel", "pointerleave"]) {
+      root.addEventListener(name, () => {
+        pressing = false;
+        redraw();
+      });
+    }
     const resizing = new ResizeObserver(redraw);
     resizing.observe(root);
     views.add(redraw);
