@@ -11,6 +11,8 @@ import time
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 import kvactors as kv
 from benchmarks.actors import Figures, fed, noise, resident, start, timed
 from kvactors.history.transcript import Transcript
@@ -30,7 +32,15 @@ def fill(model: Path, store: Path, count: int) -> None:
         for first in range(0, count, 1000):
             numbers = range(first, first + 1000)
             database.create(
-                [record._replace(name=f"user-{n}", history=record.history.advanced(own(n))) for n in numbers]
+                [
+                    replace(
+                        record,
+                        name=f"user-{n}",
+                        history=record.history.advanced(own(n)),
+                        meta={"title": f"Talk {n}"},
+                    )
+                    for n in numbers
+                ]
             ).result()
 
 
@@ -41,9 +51,11 @@ def measure_open(model: str, store: str, count: str) -> None:
     rt = kv.start(model, devices=["CPU"], store=store, max_idle=100)
     assert len(rt.open("user-999").tokens) > 60
     seconds = time.perf_counter() - started
+    listing, searching = timed(rt.catalog), timed(partial(rt.catalog, "talk 999"))
     for number in range(0, int(count), max(1, int(count) // 2000)):
         rt.open(f"user-{number}")
     print(f"{seconds:.2f} s; {(resident() - before) / 1e6:.0f} MB more after opening up to 2,000 of them")
+    print(f"{listing:.2f} s, and {searching:.2f} s")
 
 
 def many(folder: Path) -> Figures:
@@ -52,7 +64,9 @@ def many(folder: Path) -> Figures:
         fill(model, store := folder / str(count), count)
         script = "import sys; from benchmarks.store import measure_open; measure_open(*sys.argv[1:])"
         said = subprocess.check_output([sys.executable, "-c", script, model, store, str(count)], text=True)
-        yield f"Starting a tiny model on {count:,} stored conversations, and opening one", said.strip()
+        opening, listing = said.splitlines()
+        yield f"Starting a tiny model on {count:,} stored conversations, and opening one", opening
+        yield "Listing them all with their meta, and then searching them", listing
 
 
 def crowd(folder: Path) -> Figures:

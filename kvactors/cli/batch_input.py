@@ -28,6 +28,7 @@ _LABELS = ("model", "user", "metadata", "stream", "stream_options")
 _OPTIONS = [name for name in CompletionKeywords.__annotations__ if name not in _LABELS]
 _IDS = ("id", "custom_id")
 _FIELDS = ("prompt", "messages", "system", *_OPTIONS)
+_COUNTS = ("max_tokens", "max_completion_tokens", "seed", "top_k")
 _SPELLINGS = {
     "system_prompt": "system",
     "max_output_tokens": "max_tokens",
@@ -176,7 +177,11 @@ def _cell(name: str, value: Any, tabular: bool) -> Any:
     """A file made from a table has numbers as text, integers as floats, and "" or NaN for an empty cell."""
     if isinstance(value, str) and name not in ("prompt", "system"):
         if tabular and re.fullmatch(r"\s*-?(0,\d+|\d+,\d\d?)\s*", value) and name != "stop":
-            value = value.replace(",", ".")  # A decimal comma. "1,000" could be either, and is refused.
+            value = value.replace(",", ".")  # A decimal comma
+        if name in _COUNTS and re.fullmatch(r"\s*[1-9]\d{0,2}[.,]\d{3}\s*", value):
+            raise InvalidRequest(
+                f"{name} is {value!r}, which could be thousands. Write it with digits alone."
+            )
         if isinstance(parsed := option_value(name, value), int | float) or tabular:
             value = parsed
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:

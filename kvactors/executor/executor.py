@@ -63,7 +63,8 @@ class Executor:
         # The listener does not refer to the executor, or the runtime's threads would keep both alive.
         listener = partial(_on_event, self._recorder, self._kv_events, config.on_event)
         settings = {name: getattr(config, name) for name in Settings.__struct_fields__}
-        self.runtime = start(loaded, **settings | {"on_event": listener})
+        settings["on_event"] = listener
+        self.runtime = start(loaded, **settings)
         """Holds the conversations that requests name: spawn, rewind, fork, save or close them here."""
         if self._kv_events is not None:
             self._kv_events.start()

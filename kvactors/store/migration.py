@@ -81,7 +81,7 @@ def version_1_store(path: Path) -> Iterator[tables.Contents]:
             if served and _RESPONSE_ID.fullmatch(name):
                 response = msgspec.json.decode((responses / f"{name}.json").read_bytes(), type=_Response)
                 meta = msgspec.structs.asdict(response) | {"document": bytes(response.document).decode()}
-                record = record._replace(meta={"response": meta})
+                record = replace(record, meta={"response": meta})
             return record, tables.Stamp(1, time, *origin)
 
         def abandoned(name: str) -> bool:

@@ -1,6 +1,5 @@
 """All that is kept of a conversation, and the checks on one that was read back."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -38,12 +37,6 @@ class Record(msgspec.Struct, frozen=True):
     meta: dict[str, Any] = {}
     """The user's JSON data, which the model never sees. It is replaced, never changed in place."""
     revision: int = 0
-
-    def _replace(self, **changes: Any) -> "Record":
-        return msgspec.structs.replace(self, **changes)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.name, self.history, self.options, self.lineage))
 
 
 def read_node(parent: TreeNode | None, splice: Splice, source: bytes = b"") -> TreeNode:

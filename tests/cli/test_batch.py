@@ -70,6 +70,7 @@ def test_a_bad_record_is_reported_by_its_line_and_the_rest_are_answered(files):
         '{"prompt": "cut': "not valid JSON",
         '{"prompt": "a", "temprature": 1}': "Did you mean 'temperature'",
         '{"prompt": "a", "max_tokens": "1,000"}': "max_tokens",
+        '{"prompt": "a", "max_tokens": "1.000"}': "could be thousands",
         '{"text": "a"}': 'either "prompt" or "messages"',
         '{"prompt": "", "id": "\\ud83d"}': "not an empty one",
         '"a"': "is an object",

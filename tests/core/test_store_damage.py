@@ -6,6 +6,7 @@ import shutil
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 from typer.testing import CliRunner
 
 import kvactors as kv
@@ -181,10 +182,10 @@ def test_backup_copies_the_sound_and_names_the_rest(stores, tmp_path):
 def test_the_catalog_follows_commits_and_finds_words_in_names_and_meta(tmp_path):
     with closing(Database(tmp_path, ORIGIN)) as database:
         ann = record("ann", said(History(), "Hello"))
-        database.put(ann, ann._replace(name="bob", meta={"city": "İstanbul", "long": "x" * 9000})).result()
+        database.put(ann, replace(ann, name="bob", meta={"city": "İstanbul", "long": "x" * 9000})).result()
         assert [(each.name, each.messages) for each in database.catalog()] == [("ann", 1), ("bob", 1)]
         assert [each.name for each in database.catalog("istanbul BOB")] == ["bob"]
-        database.put(ann._replace(meta={"say": 'a"b'})).result()
+        database.put(replace(ann, meta={"say": 'a"b'})).result()
         database.delete("bob").result()
         assert database.catalog('a"b') == database.catalog() == [database.summary("ann")]
         assert (database.summary("ann").meta, database.summary("bob")) == ({"say": 'a"b'}, None)

@@ -53,7 +53,7 @@ async def test_a_thousand_users_finish_within_the_budgets(opener, monkeypatch):
     monkeypatch.setattr(monitor, "MAX_SAMPLES", 8)
     monkeypatch.setattr(monitor, "_memory", lambda: 0)  # Finding this process's children is slow.
     scripts = [script(f"{number} is the", "and") for number in range(1000)]
-    budget = 2**19
+    budget = 2**18
     async with opener(kv_budget=budget, host_budget=budget, disk_budget=budget) as runtime:
         report = await sim.simulate(runtime, replace(QUICK, users=1000, max_tokens=2), scripts)
         (device,) = runtime.stats().devices
