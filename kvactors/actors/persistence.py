@@ -14,7 +14,8 @@ from kvactors._base.validation import checked_path
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.mailbox import Envelope, Unload
 from kvactors.actors.prefixes import Prefixes
-from kvactors.errors import Closed
+from kvactors.errors import Closed, StoreError
+from kvactors.history.transcript import Transcript
 from kvactors.kvcache.base import KvImage
 from kvactors.replies import FinishReason
 from kvactors.settings import Settings
@@ -38,6 +39,8 @@ class Persistence:
         self._settings, self._pool = settings, ThreadPool("store-kv", MAX_IMAGES)
         self._saving, self._loading = asyncio.Semaphore(MAX_IMAGES), asyncio.Semaphore(MAX_IMAGES)
         self._idle_since: OrderedDict[Actor, float] = OrderedDict()
+        self._loaded: dict[str, tuple[Actor, Transcript | None]] = {}
+        """The conversations in memory that came from the store, each with the log that its stored KV fits."""
         self._lock = threading.Lock()
         self.prefixes = Prefixes(self, self._kv, self._pool)
 
@@ -50,6 +53,12 @@ class Persistence:
     async def delete(self, name: str) -> None:
         """Erases a conversation. Its KV goes first, so that a crash leaves none that belongs to nobody."""
         await self._pool.run(partial(self._kv.delete, name))
+        # A loaded conversation's stored KV may hold what it shared with this one, and has since rewound.
+        for other, (actor, log) in list(self._loaded.items()):
+            if (now := actor.history.log) is not log:
+                await self._pool.run(partial(self._kv.delete_unless_start_of, other, now.tokens))
+                if other in self._loaded:
+                    self._loaded[other] = actor, now
         await wait(self.database.delete(name))
 
     async def read_kv(self, name: str, layout: str | None = None) -> KvImage | None:
@@ -57,6 +66,7 @@ class Persistence:
 
     async def load_kv(self, actor: "Actor") -> None:
         binding, tokens = actor.binding, actor.history.log.tokens
+        self._loaded[actor.name] = actor, None
         async with self._loading:
             await binding.enter(tokens, await self.read_kv(actor.name, binding.worker.capabilities.layout))
         binding.align(tokens)  # After a crash the KV is older than the log.
@@ -66,6 +76,11 @@ class Persistence:
             async with self._saving:
                 if image := None if actor.discarded else await self.export(actor.binding):
                     await self._pool.run(partial(self._kv.put, actor.name, image))
+        if self._loaded.pop(actor.name, None):
+            with contextlib.suppress(StoreError):
+                await self._pool.run(
+                    partial(self._kv.delete_unless_start_of, actor.name, actor.history.log.tokens)
+                )
 
     async def export(self, binding: DeviceBinding) -> KvImage | None:
         given_up: Promise[FinishReason] = Promise()

@@ -73,7 +73,9 @@ def grouped(**groups: Callable[..., object]) -> Callable[[Command], Command]:
 def _settings_group(*left_out: str) -> Callable[..., SettingKeywords]:
     """A group with a flag for each of the runtime's settings, so that a new setting needs no code here."""
     described = re.findall(r"^ *(\w+)=(\S+) +(.*)$", SettingKeywords.__doc__ or "", re.MULTILINE)
-    helps = {name: f"{text} Default: {value}." * (value != "None") or text for name, value, text in described}
+    helps = {
+        name: text if value == "None" else f"Default: {value}. {text}" for name, value, text in described
+    }
     flags = [inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Devices)]
     for field in msgspec.inspect.type_info(Settings).fields:  # type: ignore[attr-defined]
         if field.name not in ("devices", "on_event", "trace", *left_out):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 def line_reader(is_command: Callable[[str], bool]) -> Callable[[str], str]:
-    """It takes the prompt to show, and raises EOFError and KeyboardInterrupt as `input` does."""
+    """Returns a function that shows a prompt and reads a message, and raises as `input` does."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         return input
     # Only here, as it would slow every command's start.
@@ -19,7 +19,7 @@ def line_reader(is_command: Callable[[str], bool]) -> Callable[[str], str]:
 
     @keys.add("enter")
     def send(event: KeyPressEvent) -> None:
-        """Not every terminal brackets a paste. There, it shows as keys that are already waiting."""
+        """Handles Enter. In a terminal that brackets no paste, a paste shows as keys already waiting."""
         event.key_processor.feed_multiple(event.app.input.read_keys())
         if event.key_processor.input_queue and not is_command(event.current_buffer.text):
             event.current_buffer.insert_text("\n")

@@ -12,7 +12,7 @@ Seconds = Annotated[float, Meta(ge=0, le=86400)]
 
 
 class Habits(msgspec.Struct, frozen=True, kw_only=True):
-    """The chance of each at every turn."""
+    """The chance of each habit at every turn."""
 
     rewind: Fraction = 0.0
     """Take back the last exchange or two, and ask in other words."""
@@ -29,7 +29,7 @@ RESTLESS = Habits(rewind=0.1, regenerate=0.1, fork=0.05, abandon=0.05)
 class Goal(msgspec.Struct, frozen=True, kw_only=True):
     ttft: Seconds = 2.0
     itl: Seconds = 0.2
-    """For the mean gap between a reply's tokens."""
+    """The limit on the mean gap between a reply's tokens."""
     share: Fraction = 0.95
     """A load is held if this share of its requests meet both limits."""
 

@@ -12,7 +12,7 @@ from kvactors.sim.metrics import Metrics
 from kvactors.sim.report import DeviceUse, Sample
 
 MAX_SAMPLES = 400
-"""A longer timeline is thinned. Peaks are taken from every sample."""
+"""A timeline with more samples than this is thinned. Peaks are still taken from every sample."""
 _COUNTERS = ("busy_seconds", "computed_tokens", "generated_tokens", "restarts")
 
 

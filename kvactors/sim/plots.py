@@ -22,7 +22,7 @@ class Plot(NamedTuple):
 
 
 def sweep_plots(sweep: Sweep) -> list[Plot]:
-    """Each number of users gets the same room, as they usually rise by factors."""
+    """Plots a sweep. Its numbers of users are evenly spaced, as they usually rise by factors."""
     runs = [run for run in sweep.runs if run.ttft and run.itl]
     if len(runs) < 2:
         return []
@@ -107,7 +107,7 @@ def _scale(end: float, low: int, high: int) -> Callable[[float], float]:
 
 
 def _ticks(top: float) -> list[float]:
-    """Round values from 0 to `top` or a little more."""
+    """Returns round values from 0 to `top` or a little more."""
     top = top or 1
     power = 10.0 ** math.floor(math.log10(top / 6))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 6 >= top * (1 - 1e-9))

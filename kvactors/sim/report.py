@@ -34,7 +34,7 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True):
     kv_host: int
     kv_disk: int
     memory: int
-    """Resident, summed over this process and its children."""
+    """The resident size, summed over this process and its children."""
 
 
 class DeviceUse(msgspec.Struct, kw_only=True):
@@ -55,7 +55,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     load: Load
     duration: float
     users_finished: int
-    """Those who reached the end of their script or chose to leave. The rest met an error."""
+    """The users who reached the end of their script or chose to leave. The rest met an error."""
     peak_users: int
     requests: int
     errors: dict[str, int]
@@ -87,7 +87,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
 
 class Sweep(msgspec.Struct, frozen=True):
     runs: list[Report]
-    """By rising number of users."""
+    """The runs, by rising number of users."""
     capacity: int
     """The most users present at once in the runs before the first that was not held. It may be 0."""
     unfinished: list[int] = []

@@ -28,7 +28,7 @@ def users(count: int) -> str:
 
 
 def given(value: float) -> str:
-    """A number that the user chose is never rounded, but for the error of turning it into ms or percent."""
+    """Spells a number that the user chose, rounding only the error of turning it into ms or percent."""
     return f"{value:.15g}"
 
 
@@ -42,13 +42,13 @@ def goal(sweep: Sweep) -> str:
 
 
 def setting(sweep: Sweep) -> str:
-    """When and where it ran."""
+    """Says when and where the sweep ran."""
     run = sweep.runs[0]
     return f"Run on {run.started:%Y-%m-%d at %H:%M %z}, from {run.machine}." if run.started else ""
 
 
 def verdict(sweep: Sweep) -> str:
-    """Users come and go, so it claims only as many as were present at once."""
+    """Says how many users the machine held, counting only those who were present at once."""
     missed = next((run for run in sweep.runs if not run.held), None)
     holds = f"Holds {users(sweep.capacity)}"
     if missed is None:
@@ -64,7 +64,7 @@ def verdict(sweep: Sweep) -> str:
 
 
 def figures(sweep: Sweep) -> Table:
-    """One column for each run."""
+    """Returns the table of figures, with a column for each run."""
     rows = [[label, *(show(run) for run in sweep.runs)] for label, show in _FIGURES]
     return Table(["", *(users(run.load.users) for run in sweep.runs)], rows)
 
@@ -98,7 +98,7 @@ def errors(sweep: Sweep) -> list[str]:
 
 
 def _share(value: float) -> str:
-    """Rounded down, so that a near miss does not read as a hit."""
+    """Spells a share rounded down, so that a near miss does not read as a hit."""
     return f"{int(value * 1000 + 1e-9) / 10:g}%"
 
 

@@ -4,7 +4,7 @@ import logging
 import shutil
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -111,6 +111,11 @@ class StoredKv:
             if self._release(_manifest_name(name)):
                 sync_folder(self._folder)
 
+    def delete_unless_start_of(self, name: str, tokens: Sequence[int]) -> None:
+        manifest = _read_manifest(self._folder / _manifest_name(name))
+        if manifest and manifest.tokens != list(tokens[: len(manifest.tokens)]):
+            self.delete(name)
+
     def count(self) -> None:
         """Reads the folder, after which `prefixes` is complete."""
         with suppress(StoreError), self._changing():
@@ -182,7 +187,7 @@ def _manifest_name(name: str) -> str:
 
 def _read_manifest(path: Path) -> Manifest | None:
     """Returns None for a file that is missing or damaged."""
-    with reporting(f"read {path}"):
+    with reporting(f"read {path}", StoreError):
         try:
             content = path.read_bytes()
         except FileNotFoundError:

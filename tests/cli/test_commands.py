@@ -2,6 +2,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -61,9 +62,9 @@ def test_retrying_and_editing_keep_versions_between_runs(tiny, tmp_path):
         return run("chat", tiny, "--store", tmp_path, typed="\n".join(lines))
 
     first = chat("/version", "/set regex a", "one", "/set regex b", "/retry", "/edit uno", "/edit #1 by hand")
-    done = chat("/version #0 1", "/version 1", "/version 3", "/history")
+    done = chat("/rewind", "tres", "/version #0 1", "/version 1", "/version 3", "/history")
     assert "* #1 version 1: a\n  #1 version 2: b\n" in done.stdout
-    assert re.findall(r"(\d/\d) \w+: (.*)", done.stdout) == [("1/2", "one"), ("1/2", "a")]
+    assert re.findall(r"(\d/\d) \w+: (.*)", done.stdout) == [("1/3", "one"), ("1/2", "a")]
     assert ("No message has" in first.stderr, "versions 1 to 2" in done.stderr) == (True, True)
 
 
@@ -80,8 +81,7 @@ def test_ctrl_c_stops_the_reply_and_not_the_program(tiny):
     assert (process.returncode, "cancelled" in rest, "alive\nKV" in rest) == (0, True, True)
 
 
-def test_demo_devices_doctor_and_convert(tiny, tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", "no-compiler")  # Or convert would compile for every other CPU too.
+def test_demo_devices_doctor_and_convert(tiny, tmp_path):
     assert run("convert", tiny, "-o", tmp_path / "ir").stdout.strip() == str(tmp_path / "ir")
     demo = run("demo", tmp_path / "ir").stdout
     assert "Rewound one turn" in demo
@@ -92,7 +92,7 @@ def test_demo_devices_doctor_and_convert(tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "named"), [(["./no/such/folder"], "no/such/folder"), (["x", "-d", "TPU"], "TPU")]
+    ("arguments", "named"), [(["./no/such/folder"], str(Path("no/such/folder"))), (["x", "-d", "TPU"], "TPU")]
 )
 def test_bad_input_is_one_line(arguments, named):
     done = run("chat", *arguments)

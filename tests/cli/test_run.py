@@ -3,9 +3,13 @@ import subprocess
 import sys
 
 import pytest
+import typer
 
 import kvactors as kv
+from kvactors.cli import app
 from kvactors.cli.common import json_line, show
+from kvactors.cli.flags import runtime
+from kvactors.settings import Settings
 from tests.cli.conftest import COMMAND
 
 
@@ -75,3 +79,10 @@ def test_a_closed_pipe_is_quiet(tiny):
 def test_the_version():
     done = subprocess.run([*COMMAND, "--version"], capture_output=True, text=True, check=True)
     assert done.stdout.startswith("kvactors 0.")
+
+
+def test_every_setting_has_a_flag():
+    flags = {flag.name for flag in typer.main.get_command(app).commands["serve"].params}
+    assert set(Settings.__struct_fields__) - flags == {"devices", "on_event", "trace"}
+    given = runtime(device=["CPU"], exact=False, watchdog=2.5, draft="small", kv_budget=None)
+    assert given == {"devices": ["CPU"], "exact": False, "watchdog": 2.5, "draft": "small"}

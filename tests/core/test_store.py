@@ -163,6 +163,16 @@ def test_delete_erases_what_is_its_alone(start, folder):
         assert (rt.conversations, b"SHARED" in on_disk(folder)) == ([], False)
 
 
+def test_delete_also_erases_the_ids_that_a_fork_has_since_rewound(start, folder):
+    with start() as rt:
+        rt.open("ann").feed(ids(40))
+        rt.open("ann").fork(name="bob").close()
+        rt.open("bob").rewind(to=3)
+        assert kv_files(folder)
+        rt.delete("ann")
+        assert (kv_files(folder), list(folder.rglob("*.manifest"))) == ([], [])
+
+
 @pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_a_deleted_conversation_leaves_no_kv_in_a_page_that_it_shared(tiny, tmp_path, oracle, kernels):
     def stored_kv(secret):
