@@ -65,7 +65,7 @@ def calibrate(
         elif isinstance(op, Remember):
             remembered = op
         elif isinstance(op, Attend) and origin.shares is None:
-            choices.vectors[balance_name(origin)] = _balance_keys(origin, remembered, op, index)
+            _choose_kv(origin, remembered, op, choices, index)
         Program([op], threads).run(step)
     return choices
 
@@ -120,7 +120,7 @@ def _choose_rounding(op: Linear, name: str, sample: Sample, index: Index, thread
             break
         index.widened.setdefault(name, index.errors.pop(name))
         kind = WIDER[kind][1]
-    return [each._replace(format=kind) if kind != Format.f16 else Rounding(kind) for each in roundings]
+    return [_with_format(each, kind) for each in roundings]
 
 
 def _error(x: Floats, weights: Floats, rounding: Rounding, threads: int) -> float:
@@ -137,8 +137,8 @@ def _error(x: Floats, weights: Floats, rounding: Rounding, threads: int) -> floa
     )
 
 
-def _balance_keys(layer: Attention, remember: Remember, attend: Attend, index: Index) -> Floats:
-    """Returns a factor for each channel of the keys, and notes in `index` if bytes will not do even so."""
+def _choose_kv(layer: Attention, remember: Remember, attend: Attend, choices: Choices, index: Index) -> None:
+    """Balances the keys against the queries, and widens the KV if bytes will not do even so."""
     keys, values = (
         _energy(each, layer.kv_heads, layer.head_size) for each in (remember.keys, remember.values)
     )
@@ -151,11 +151,20 @@ def _balance_keys(layer: Attention, remember: Remember, attend: Attend, index: I
     ]
     score_error = abs(layer.scale) * _BYTE_NOISE * np.sqrt(2 * products.mean() / layer.head_size)
     value_error = _BYTE_NOISE * np.sqrt((values.mean(axis=1) / (np.median(values, axis=1) + 1e-300)).mean())
+    choices.vectors[balance_name(layer)], name = factors.astype(np.float32), layer.qkv.name
     if score_error > MOST_SCORE_ERROR:
-        index.wide_kv[layer.qkv.name] = f"scores would be off by {score_error:.2f} nats"
+        index.wide_kv[name] = f"scores would be off by {score_error:.2f} nats"
+        # Scores that are so sensitive feel the rounding of the queries' and keys' own matrix as much.
+        for key, (rounding, *_) in choices.roundings.items():
+            if key[0] == name and rounding.format in WIDER:
+                choices.roundings[key] = [_with_format(rounding, WIDER[rounding.format][1])]
+                index.widened.setdefault(name, index.errors.pop(name, 0))
     elif value_error > MOST_VALUE_ERROR:
-        index.wide_kv[layer.qkv.name] = f"values would be off by {value_error:.1%}"
-    return factors.astype(np.float32)
+        index.wide_kv[name] = f"values would be off by {value_error:.1%}"
+
+
+def _with_format(rounding: Rounding, kind: Format) -> Rounding:
+    return Rounding(kind) if kind == Format.f16 else rounding._replace(format=kind)
 
 
 def _energy(heads: Heads, count: int, size: int) -> Doubles:

@@ -16,10 +16,11 @@ from kvactors.backends.native.operations import Format
 from kvactors.backends.native.pack import Packer
 from kvactors.backends.native.pages import NativePages
 from kvactors.backends.native.weights import Index, PackedWeights
+from kvactors.errors import ModelError
 from kvactors.models.cache import cached
 from kvactors.models.model import Built, Model
 
-VERSION = 4
+VERSION = 5
 """Raise this with any change to the packed bytes or to what the kernels compute from them."""
 _DATA, _INDEX = "packed.bin", "packed.json"
 _FORMATS = {"int8": Format.int8, "int4": Format.int4, "int4-sym": Format.int4}
@@ -75,12 +76,17 @@ def packed_folder(model: Model, threads: int | None = None) -> Path:
         return built.packed
     start = built.config.get("bos_token_id")
     openings = sorted({*model.eos_tokens, *([start] if start in range(model.vocab_size) else ())})
-    return cached(
-        f"{model.name}-{built.weights}-packed",
-        built.origin,
-        [VERSION, built.fingerprint, openings],
-        lambda folder: _convert(built, openings, folder, threads or host.cpu_count()),
-    )
+    try:
+        return cached(
+            f"{model.name}-{built.weights}-packed",
+            built.origin,
+            [VERSION, built.fingerprint, openings],
+            lambda folder: _convert(built, openings, folder, threads or host.cpu_count()),
+        )
+    except ModelError as error:
+        if model.folder and isinstance(error.__cause__, OSError):  # OpenVINO can run its IR with no cache.
+            raise Unavailable(f"the weights cannot be packed in the cache ({error.__cause__})") from error
+        raise
 
 
 def _is_whole(folder: Path) -> bool:

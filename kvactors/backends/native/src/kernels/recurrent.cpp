@@ -42,29 +42,32 @@ void each_sequence(Step& step, int parts, bool worthwhile, const Body& body) {
 }
 
 void run(const Convolve& op, Step& step) {
-    constexpr int PART = 256;
+    constexpr int PART = 512;
     const int channels = int(op.channels), pitch = round_up(channels, 16), taps = int(op.taps);
-    each_sequence(
-        step, ceil_div(channels, PART), step.rows * channels > 4096, [&](int first, int end, int part) {
-            for (int row = first; row < end; row++) {
-                const char* before = step.tokens[row].state_before;
-                const float* past = before ? reinterpret_cast<const float*>(before + op.offset) : nullptr;
-                float *kept = reinterpret_cast<float*>(step.tokens[row].state_after + op.offset),
-                      *x = op.x[row];
-                for (int at = part * PART; at < min(pitch, (part + 1) * PART); at += LANES) {
-                    const int left = channels - at;
-                    Floats sum = load_some(op.weights + taps * channels + at, left);
-                    for (int tap = 0; tap < taps; tap++) {
-                        const Floats value = tap == taps - 1 ? load_some(x + at, left)
-                                             : past          ? widen(past + tap * pitch + at)
-                                                             : Floats{};
-                        sum = fma(value, load_some(op.weights + tap * channels + at, left), sum);
-                        if (tap) store(kept + (tap - 1) * pitch + at, value);
-                    }
-                    store_some(x + at, activate(op.activation, sum), left);
+    const auto convolve = [&](int first, int end, int part) {
+        const int start = part * PART, count = min(PART, pitch - start), left = channels - start;
+        const float* weights = op.weights + start;
+        const Activation activation = op.activation;
+        for (int row = first; row < end; row++) {
+            const char* before = step.tokens[row].state_before;
+            float *x = op.x[row] + start, sums[PART];
+            float* kept = reinterpret_cast<float*>(step.tokens[row].state_after + op.offset) + start;
+            const float* past = before ? reinterpret_cast<const float*>(before + op.offset) + start : nullptr;
+            for (int tap = 0; tap < taps; tap++) {
+                const float* values = tap == taps - 1 ? x : past ? past + tap * pitch : nullptr;
+                const float *own = weights + tap * channels, *so_far = tap ? sums : weights + taps * channels;
+                for (int at = 0; at < count; at += LANES) {
+                    const Floats value = values ? load_some(values + at, left - at) : Floats{};
+                    store(sums + at,
+                          fma(value, load_some(own + at, left - at), load_some(so_far + at, left - at)));
+                    if (tap) store(kept + (tap - 1) * pitch + at, value);
                 }
             }
-        });
+            for (int at = 0; at < count; at += LANES)
+                store_some(x + at, activate(activation, widen(sums + at)), left - at);
+        }
+    };
+    each_sequence(step, ceil_div(channels, PART), step.rows * channels > 4096, convolve);
 }
 
 // log(1 + e^x), with log(1 + u) as the series of 2 atanh(u / (2 + u)).
