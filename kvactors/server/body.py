@@ -42,7 +42,7 @@ async def read_request(exchange: Exchange, read: Callable[[Fields], R]) -> R:
 
     request = await exchange.prepare("body", work)
     for name in request.ignored[:_MAX_LOGGED]:
-        log_once(f"The server ignores the field {name!r:.80}.")
+        log_once(f"The server ignores {name!r:.80} in requests.")
     request.options["cache_salt"] = _salt(exchange.tenant, request.options.get("cache_salt"))
     return request
 

@@ -46,6 +46,15 @@ def test_tools_that_cannot_be_used_are_left_out_unless_required(live, thinker):
         refusal(thinker.post(RESPONSES, input="Hello", tools=tools, tool_choice=choice), 400)
 
 
+def test_only_a_strict_format_is_refused_for_what_cannot_be_enforced(live):
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1, "uniqueItems": True}
+    form = {"name": "ones", "schema": schema}
+    loose, strict = ({"type": "json_schema", "json_schema": form | {"strict": s}} for s in (False, True))
+    assert json.loads(chat(live, response_format=loose).choices[0].message.content) == [1]
+    assert json.loads(respond(live, text={"format": {"type": "json_schema", **form}}).output_text) == [1]
+    assert "uniqueItems" in refusal(live.post(CHAT, messages=HELLO, response_format=strict), 400).message
+
+
 def test_allowed_tools_are_the_only_ones_offered(thinker):
     tools = [{"type": "function", **CLOCK, "name": name} for name in ("clock", "dial")]
     choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "dial"}]}

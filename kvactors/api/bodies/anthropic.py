@@ -28,11 +28,12 @@ def read_messages(fields: Fields) -> Request:
     offered = tool_options(list(map(_chat_tool, tools)), _chat_choice(choice))
     thinks = fields.take_object("thinking", type=str).get("type", "disabled") != "disabled"
     output = fields.take_object("output_config", format=Json, effort=str)
+    form = fields.take("output_format", Json, output.get("format"))
     chat_fields = {
         "max_tokens": fields.take("max_tokens", int),
         "stop": fields.take("stop_sequences", list[str]),
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "response_format": fields.take("output_format", Json, output.get("format")),
+        "response_format": form and form | {"strict": True},
         "reasoning_effort": output.get("effort"),
         "template_args": {"enable_thinking": thinks},
     }

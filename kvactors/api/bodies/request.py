@@ -8,9 +8,11 @@ import msgspec
 from msgspec import Meta
 
 from kvactors._base.chat_messages import clean_prompt
+from kvactors._base.validation import checked
 from kvactors.api.bodies.fields import Fields, InvalidField, Json
 from kvactors.api.openai_options import from_openai
 from kvactors.errors import InvalidRequest
+from kvactors.schemas.simplify import simplified
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 """How many of the likeliest tokens come with each log-probability."""
@@ -55,7 +57,19 @@ def read_options(fields: Fields, given: Mapping[str, Any]) -> Json:
         given["stop"] = stop
     if arguments := fields.take("chat_template_kwargs", Json):
         given["template_args"] = given.get("template_args", {}) | arguments
+    if (relaxed := _relaxed_schema(given.get("response_format"))) is not None:
+        fields.ignore("schema keywords that cannot be enforced")
+        given["response_format"] = {"type": "json_schema", "schema": relaxed}
     return from_openai(given | {"cache_salt": fields.take("cache_salt", str) or None})
+
+
+def _relaxed_schema(form: Any) -> Json | None:
+    """Returns the schema of a format that is not strict, if it has keywords to lose."""
+    details = form.get("json_schema", form) if isinstance(form, dict) else None
+    if not isinstance(details, dict) or details.get("strict") or not isinstance(details.get("schema"), dict):
+        return None
+    schema = checked(details["schema"], Json, "response_format")
+    return relaxed if (relaxed := simplified(schema, relax=True)) != simplified(schema) else None
 
 
 def read_history(given: list[Json], name: str) -> list[Json]:
