@@ -13,7 +13,6 @@ from typing import Any
 
 import msgspec
 
-from kvactors._base.validation import checked_meta as checked_meta
 from kvactors.errors import SnapshotError
 from kvactors.kvcache.base import KvImage
 from kvactors.store import blocks, snapshot

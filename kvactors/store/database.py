@@ -30,12 +30,12 @@ class _Change(NamedTuple):
 
 
 class Database:
-    """Safe from any thread. Changes are committed in the order given, each whole or not at all."""
+    """The open database, safe from any thread. Changes are committed in order, each whole or not at all."""
 
     def __init__(self, folder: Path, origin: Origin) -> None:
         self._folder, self._origin = folder, origin
         self._db: sqlite3.Connection | None = None
-        """None after a repair that failed."""
+        """The connection, which a repair closes and the next use opens again."""
         self.commits = 0
         """Rises whenever the catalog may have changed."""
         self._receipts_added = 0
@@ -58,7 +58,7 @@ class Database:
         return name in self._serials
 
     def names(self) -> list[str]:
-        """Oldest first."""
+        """Every stored name, oldest first."""
         return list(self._serials)
 
     def read(self, name: str) -> Record | None:

@@ -41,7 +41,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 class StoredKv:
-    """Safe from any thread. The manifests are the only record of who uses a block."""
+    """The KV folder, safe from any thread. Its manifests are the only record of who uses a block."""
 
     def __init__(self, store: Path, budget: Size | None) -> None:
         self._folder, self._lock, self._closed = store / FOLDER, threading.Lock(), False

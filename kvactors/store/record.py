@@ -40,7 +40,7 @@ class Record(msgspec.Struct, frozen=True):
 
 
 def read_node(parent: TreeNode | None, splice: Splice, source: bytes = b"") -> TreeNode:
-    """Raises ValueError unless `splice` fits `parent`."""
+    """Makes a node that was read back. Raises ValueError unless `splice` fits `parent`."""
     if not splice.entries:
         raise ValueError("a node has no message")
     node = TreeNode(parent, splice, source)
@@ -49,7 +49,7 @@ def read_node(parent: TreeNode | None, splice: Splice, source: bytes = b"") -> T
 
 
 def read_history(head: TreeNode | None, splice: Splice, tips: tuple[TreeNode, ...]) -> History:
-    """Raises ValueError unless `splice` fits `head`."""
+    """Makes a history that was read back. Raises ValueError unless `splice` fits `head`."""
     _check(splice, head, head.depth if head else 0)
     return History(splice.onto(head), head, splice.keep, splice.dropped, tips)
 

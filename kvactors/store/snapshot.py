@@ -18,8 +18,7 @@ from kvactors.kvcache.base import CacheKey, KvImage
 from kvactors.options import Options
 from kvactors.store import blocks, migration
 from kvactors.store.files import Data, reporting, sync_folder, write_atomically
-from kvactors.store.record import NO_LINEAGE, Lineage, Record, read_history, read_node
-from kvactors.store.record import Origin as Origin
+from kvactors.store.record import NO_LINEAGE, Lineage, Origin, Record, read_history, read_node
 
 MAGIC = b"KVACTORS"
 VERSION = 3
@@ -94,7 +93,7 @@ def matching(image: KvImage | None, record: Record) -> KvImage | None:
 def encode(
     origin: Origin, record: Record, image: KvImage | None, kv_blocks: Sequence[str] = ()
 ) -> list[Data]:
-    """A file's parts, the last being its checksum. With `kv_blocks`, it leaves the KV's bytes out."""
+    """Returns a file's parts, the last being its checksum. `kv_blocks` take the place of the KV."""
     header = Header(
         **origin._asdict(),
         name=record.name,
@@ -121,7 +120,7 @@ def read(path: Path) -> Snapshot:
         preamble = file.read(_PREAMBLE.size)
         version, header_size, data_size = _sizes(path, preamble, os.fstat(file.fileno()).st_size)
         encoded = file.read(header_size)
-        # Mapped, since reading the KV into fresh memory takes longer than all the rest of a load.
+        # The KV is mapped, since reading it into fresh memory takes longer than the rest of a load.
         rest = np.asarray(np.memmap(file, np.uint8, "c", offset=_PREAMBLE.size + header_size))
         data, stored = rest[:data_size], rest[data_size:].tobytes()
     if _checksum(preamble + encoded, data.data) != stored:
