@@ -255,7 +255,7 @@ class Executor:
                     error.add_note(f"It concerns requests[{index}]. None of the requests was enqueued.")
                 raise
             if name is not None:
-                known.setdefault(name, self.runtime.options(**batch[-1].defaults))
+                known.setdefault(name, self.runtime.defaults.merge(batch[-1].defaults))
         return batch
 
     def _check_room(self, names: list[str | None], chats: dict[str, BlockingConversation]) -> None:
