@@ -27,12 +27,12 @@ class Move(msgspec.Struct):
 
 async def story(runtime):
     """Every verb, and all that can be seen after each."""
-    chat, seen = await runtime.spawn("Hello world", **SAMPLED), []
+    chat, seen = await runtime.spawn("Hello world", name="teller", **SAMPLED), []
 
     def note(result=None):
         if isinstance(result, kv.Reply):
             result = (result.text, result.tokens, result.finish_reason, result.usage.prompt_tokens)
-        seen.append((result, chat.tokens, chat.messages, chat.options, chat.can_redo, chat.revision))
+        seen.append((result, chat.tokens, chat.messages, chat.options, chat.can_redo))
 
     note(await chat.generate("one"))
     note(await chat.generate())
@@ -62,6 +62,16 @@ async def story(runtime):
     note(await chat.edit(-2, "and"))
     note(await chat.select(-2, 0))
     note(await chat.prune())
+    note(list((await chat.probe("which?", ["the", "and"])).probabilities))
+    note([(each.token, round(each.entropy, 2)) for each in await chat.score_tokens(" the", top=2)])
+    note(await chat.set_meta(a=1))
+    await chat.compact(keep_turns=1)
+    town = runtime.group({"a": chat})
+    start = town.mark()
+    async with await town.fork("law") as law:
+        said = [(await world.generate("seven", seed=None))["a"].tokens for world in (town, law)]
+        assert (said[0], town.diff(law)) == (said[1], {"a": None})
+    note(await town.rewind(start))
     twin = await chat.fork(to=20)
     note(await twin.generate())
     note(await runtime.complete([{"role": "user", "content": "six"}], **SAMPLED))
