@@ -35,7 +35,7 @@ class StepCostModel:
             self.per_token += _SMOOTHING * (_other_part(seconds, base) / tokens - self.per_token)
         else:
             factor, seen = self._factors.get(_size_class(tokens), 1.0), seconds / self._curve(tokens)
-            self._factors[_size_class(tokens)] = factor + (0.4 if seen < factor else 0.2) * (seen - factor)
+            self._factors[_size_class(tokens)] = factor + (0.3 if seen < factor else 0.1) * (seen - factor)
         # A size that looks too dear is not tried again. So a high factor fades, and it gives up what the
         # base has just taken over of a general slowdown.
         fading = (1 - _FORGETTING) * min(1, base / self.base)

@@ -72,8 +72,9 @@ class DraftModel:
 
         def pays(chances: list[float]) -> bool:
             step, count = costs.seconds(tokens), len(chances)
-            verifying = max(0.0, costs.seconds(tokens + 2 * count) - step) / 2
-            cost = self._costs.seconds(count) + verifying
+            # The measured cost of any one size is noisy, so the least slope over the next few counts.
+            verifying = min((costs.seconds(tokens + n * count) - step) / n for n in (1, 2, 4))
+            cost = self._costs.seconds(count) + max(0.0, verifying)
             return self._rates[-1] * sum(chances) * (step + spent) > MIN_GAIN * expected * cost
 
         if not limits or not pays([1.0] * len(limits)):
