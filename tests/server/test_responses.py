@@ -1,6 +1,9 @@
 """/v1/responses: its shapes, its forks, and what it keeps."""
 
+import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -174,6 +177,20 @@ def test_a_restart_finds_each_response_in_its_conversation(hashed, tiny, tmp_pat
         )
         later = respond(live, previous_response_id=kept.id)
         assert rt.stored() == [kept.id, "mine", later.id]
+
+
+def test_a_released_servers_responses_are_retrieved_continued_and_referred_to(serve, tmp_path):
+    released = Path(__file__).parents[1] / "core" / "store1-served"
+    documents = [json.loads(path.read_bytes())["document"] for path in (released / "responses").iterdir()]
+    live = serve({"store": shutil.copytree(released, tmp_path / "store")})
+    assert len(documents) == live.metric("kvactors_responses") == 2
+    for old in documents:
+        assert live.http.get(f"{RESPONSES}/{old['id']}").json() == old
+        later = respond(live, instructions="Be brief.", previous_response_id=old["id"])
+        assert live.rt.get(later.id).messages[:-2] == live.rt.get(old["id"]).messages
+        (item,) = old["output"]
+        referring = respond(live, [*HELLO, {"type": "item_reference", "id": item["id"]}])
+        assert live.rt.get(referring.id).messages[1]["content"] == item["content"][0]["text"]
 
 
 def test_a_response_that_cannot_be_committed_fails_whole(hashed, serve, tmp_path, monkeypatch):
