@@ -9,7 +9,6 @@ import pytest
 
 import kvactors as kv
 from kvactors.backends.native import candidate, check, library
-from kvactors.backends.native.convert import write_packed
 from kvactors.models import convert_model, load_model
 from tests.helpers import ids
 from tests.tiny import write_tiny_model
@@ -94,18 +93,17 @@ def test_a_snapshot_from_the_other_kernels_loads_and_is_computed_anew(tiny, tmp_
             oracle.check(loaded)
 
 
-def test_a_converted_folder_needs_no_packing_unless_its_own_is_cut_short(tiny, tmp_path, monkeypatch):
+def test_a_converted_folder_needs_no_packing_unless_its_own_is_damaged(tiny, tmp_path, monkeypatch):
     def logits(model):
         with kv.start(model, kernels="native") as rt:
             return rt.spawn().feed(ids(5))
 
     folder, expected = convert_model(tiny, output=tmp_path / "ir"), logits(tiny)
-    (folder / "native").mkdir(exist_ok=True)
-    write_packed(load_model(tiny), folder / "native")
     monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path / "cache"))
     assert np.array_equal(logits(folder), expected)
     assert not list((tmp_path / "cache").rglob("packed.bin"))
-    os.truncate(folder / "native" / "packed.bin", 1000)
+    packed = folder / "native" / "packed.bin"
+    packed.write_bytes(bytes(packed.stat().st_size))
     np.testing.assert_allclose(logits(folder), expected, atol=1)
 
 

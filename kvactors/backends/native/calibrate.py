@@ -39,6 +39,7 @@ _BYTE_NOISE = 2.6 / 127 / 12**0.5
 """Rounding a rotated head to bytes adds this share of its root mean square to each channel."""
 
 
+@np.errstate(all="ignore")  # Where the model overflows, its matrices stay unbalanced and become f16.
 def calibrate(
     spec: Decoder,
     first: PackedWeights,
@@ -87,9 +88,10 @@ def _write_texts(runner: NativeRunner, openings: Sequence[int]) -> list[list[int
     noise = (np.rint(-64 * np.log(-np.log((draws + 0.5) / 2**32))) / 64).astype(np.float32)
     starts = [*(list(openings) * TEXTS)[: TEXTS - 2], *(int(draw) % vocabulary for draw in draws[:TEXTS])]
     texts, tables, slot = [[start] for start in starts[:TEXTS]], _tables(runner, 1), SequenceCache()
-    for slot.length in range(LENGTH - 1):
+    for position in range(LENGTH - 1):
+        slot.length = position
         logits = runner.forward([Row(slot, text[-1:], 1) for text in texts], tables)
-        for at, (text, row) in enumerate(zip(texts, logits, strict=True), slot.length * TEXTS):
+        for at, (text, row) in enumerate(zip(texts, logits, strict=True), position * TEXTS):
             text.append(int((row + noise[at : at + vocabulary]).argmax()))
     return texts
 
@@ -115,10 +117,11 @@ def _choose_rounding(op: Linear, name: str, sample: Sample, index: Index, thread
         roundings.append(Rounding(op.matrix.format, factors, mean if op.repeats == op.chosen else None))
     probed, kind = x if op.choices is None else typical, op.matrix.format
     while len(probed) and kind in WIDER:
-        index.errors[name] = error = _error(probed, sample.rows, roundings[0]._replace(format=kind), threads)
-        if not error > WIDER[kind][0]:
+        error = _error(probed, sample.rows, roundings[0]._replace(format=kind), threads)
+        if error <= WIDER[kind][0]:
+            index.errors[name] = error
             break
-        index.widened.setdefault(name, index.errors.pop(name))
+        index.widened.setdefault(name, f"outputs would be off by {error:.1%}")
         kind = WIDER[kind][1]
     return [_with_format(each, kind) for each in roundings]
 
@@ -132,24 +135,18 @@ def _error(x: Floats, weights: Floats, rounding: Rounding, threads: int) -> floa
     ]
     Program(products, threads).run(Step.of_rows(len(x)))
     exact, rounded = results.astype(np.float64)
-    return float(
-        np.sqrt((np.square(rounded - exact).sum(axis=1) / (np.square(exact).sum(axis=1) + 1e-300)).mean())
-    )
+    shares = np.square(rounded - exact).sum(axis=1) / (np.square(exact).sum(axis=1) + 1e-300)
+    return float(np.sqrt(shares.mean()))
 
 
 def _choose_kv(layer: Attention, remember: Remember, attend: Attend, choices: Choices, index: Index) -> None:
     """Balances the keys against the queries, and widens the KV if bytes will not do even so."""
-    keys, values = (
-        _energy(each, layer.kv_heads, layer.head_size) for each in (remember.keys, remember.values)
-    )
-    queries = _energy(attend.queries, layer.heads, layer.head_size).reshape(
-        layer.kv_heads, -1, layer.head_size
-    )
-    factors = _balance(queries.mean(axis=1), keys)
-    products = (queries / np.square(factors)[:, None]).sum(axis=2) * (keys * np.square(factors)).sum(axis=1)[
-        :, None
-    ]
-    score_error = abs(layer.scale) * _BYTE_NOISE * np.sqrt(2 * products.mean() / layer.head_size)
+    heads, size = layer.kv_heads, layer.head_size
+    keys, values = _energy(remember.keys, heads, size), _energy(remember.values, heads, size)
+    queries = _energy(attend.queries, layer.heads, size).reshape(heads, -1, size).mean(axis=1)
+    factors = _balance(queries, keys)
+    lengths = (queries / np.square(factors)).sum(axis=1) * (keys * np.square(factors)).sum(axis=1)
+    score_error = abs(layer.scale) * _BYTE_NOISE * np.sqrt(2 * lengths.mean() / size)
     value_error = _BYTE_NOISE * np.sqrt((values.mean(axis=1) / (np.median(values, axis=1) + 1e-300)).mean())
     choices.vectors[balance_name(layer)], name = factors.astype(np.float32), layer.qkv.name
     if score_error > MOST_SCORE_ERROR:
@@ -158,7 +155,8 @@ def _choose_kv(layer: Attention, remember: Remember, attend: Attend, choices: Ch
         for key, (rounding, *_) in choices.roundings.items():
             if key[0] == name and rounding.format in WIDER:
                 choices.roundings[key] = [_with_format(rounding, WIDER[rounding.format][1])]
-                index.widened.setdefault(name, index.errors.pop(name, 0))
+                index.widened.setdefault(name, "rounding would move its attention scores too far")
+                index.errors.pop(name, None)
     elif value_error > MOST_VALUE_ERROR:
         index.wide_kv[name] = f"values would be off by {value_error:.1%}"
 
@@ -170,9 +168,8 @@ def _with_format(rounding: Rounding, kind: Format) -> Rounding:
 def _energy(heads: Heads, count: int, size: int) -> Doubles:
     """The mean square of each head's channels. RoPE mixes the two of a pair, so they get the same."""
     x = heads.x[: TEXTS * LENGTH, : count * heads.stride].reshape(-1, count, heads.stride)[..., :size]
-    energy: Doubles = np.square(_normed(x, heads.epsilon) if heads.epsilon >= 0 else x).mean(
-        axis=0, dtype=np.float64
-    )
+    x = _normed(x, heads.epsilon) if heads.epsilon >= 0 else x
+    energy: Doubles = np.square(x).mean(axis=0, dtype=np.float64)
     if heads.gains is not None:
         energy *= np.square(heads.gains.reshape(count, size))
     pairs = heads.pairs

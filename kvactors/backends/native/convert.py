@@ -1,6 +1,7 @@
 """Converts a model for the kernels, once: it is packed, calibrated, and then packed for good."""
 
 import shutil
+import statistics
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -17,10 +18,11 @@ from kvactors.backends.native.pack import Packer
 from kvactors.backends.native.pages import NativePages
 from kvactors.backends.native.weights import Index, PackedWeights
 from kvactors.errors import ModelError
-from kvactors.models.cache import cached
+from kvactors.models.cache import cached, remembered
+from kvactors.models.files import file_digest, stamp
 from kvactors.models.model import Built, Model
 
-VERSION = 5
+VERSION = 6
 """Raise this with any change to the packed bytes or to what the kernels compute from them."""
 _DATA, _INDEX = "packed.bin", "packed.json"
 _FORMATS = {"int8": Format.int8, "int4": Format.int4, "int4-sym": Format.int4}
@@ -39,7 +41,7 @@ def built_for_kernels(model: Model) -> Built:
 def packed_weights(model: Model, threads: int | None = None) -> PackedWeights:
     folder = packed_folder(model, threads)
     with (folder / _DATA).open("rb") as file:
-        return PackedWeights(file, msgspec.json.decode((folder / _INDEX).read_bytes(), type=Index))
+        return PackedWeights(file, _read_index(folder))
 
 
 def write_packed(model: Model, folder: Path) -> None:
@@ -52,27 +54,21 @@ def write_packed(model: Model, folder: Path) -> None:
 def rounding_report(model: Model) -> list[str]:
     """Lines that tell how the model's layers round, and which were kept wider."""
     index = packed_weights(model).index
-    matrices = [entry for entries in index.entries.values() for entry in entries if entry.format is not None]
-    counts = Counter(entry.format.name for entry in matrices if entry.format is not None)
-    size = sum(entry.stop - entry.start for entry in matrices) / 1e6
-    lines = [
-        f"Matrices: {', '.join(f'{count} in {name}' for name, count in counts.items())} ({size:,.0f} MB)."
-    ]
-    if index.errors:
-        errors, worst = sorted(index.errors.values()), max(index.errors, key=index.errors.__getitem__)
-        lines.append(
-            f"Rounding error: {errors[len(errors) // 2]:.1%} at the median, {errors[-1]:.1%} in {worst}."
-        )
-    lines += (
-        f"Kept wider: {name}, whose error would be {error:.1%}." for name, error in index.widened.items()
-    )
+    entries = [entry for each in index.entries.values() for entry in each]
+    counts = Counter(entry.format.name for entry in entries if entry.format is not None)
+    formats = ", ".join(f"{count} in {name}" for name, count in counts.items())
+    lines = [f"Matrices: {formats} ({max(entry.stop for entry in entries) / 1e6:,.0f} MB)."]
+    if errors := index.errors:
+        median, worst = statistics.median(errors.values()), max(errors, key=errors.__getitem__)
+        lines.append(f"Rounding error: {median:.1%} at the median, {errors[worst]:.1%} in {worst}.")
+    lines += (f"Kept wider: {name}, whose {why}." for name, why in index.widened.items())
     return lines + [f"KV kept in f16: {name}, whose {why}." for name, why in index.wide_kv.items()]
 
 
 def packed_folder(model: Model, threads: int | None = None) -> Path:
     """Returns the folder with the packed weights, converting the model into the cache if need be."""
     built = built_for_kernels(model)
-    if built.packed and _is_whole(built.packed):
+    if built.packed and _is_intact(built.packed, model, built):
         return built.packed
     start = built.config.get("bos_token_id")
     openings = sorted({*model.eos_tokens, *([start] if start in range(model.vocab_size) else ())})
@@ -89,19 +85,26 @@ def packed_folder(model: Model, threads: int | None = None) -> Path:
         raise
 
 
-def _is_whole(folder: Path) -> bool:
-    """Whether a converted folder has packed weights of this version, at their full length."""
+def _is_intact(folder: Path, model: Model, built: Built) -> bool:
+    """Whether a converted folder has this model's packed weights, undamaged and of this version."""
     try:
-        index = msgspec.json.decode((folder / _INDEX).read_bytes(), type=Index)
-        size = max(entry.stop for entries in index.entries.values() for entry in entries)
-        return index.version == VERSION and (folder / _DATA).stat().st_size == size
+        index, data = _read_index(folder), folder / _DATA
+        if (index.version, index.fingerprint) != (VERSION, built.fingerprint):
+            return False
+        return bool(
+            remembered(model.name, str(data), stamp([data]), lambda: file_digest(data)) == index.digest
+        )
     except (OSError, ValueError):
         return False
 
 
+def _read_index(folder: Path) -> Index:
+    return msgspec.json.decode((folder / _INDEX).read_bytes(), type=Index)
+
+
 def _convert(built: Built, openings: list[int], folder: Path, threads: int) -> None:
     def packer(file: IO[bytes]) -> Packer:
-        return Packer(built.source, file, Index(VERSION), _FORMATS[built.weights], threads)
+        return Packer(built.source, file, Index(VERSION, built.fingerprint), _FORMATS[built.weights], threads)
 
     def pack(writer: Packer) -> None:
         Lowering(built.spec, writer, NativePages(built.spec, "f16").caches, rows=1)
@@ -113,4 +116,5 @@ def _convert(built: Built, openings: list[int], folder: Path, threads: int) -> N
         unbalanced = PackedWeights(scratch, first.index)
         final.choices = calibrate(built.spec, unbalanced, first.samples, openings, threads, final.index)
         pack(final)
+    final.index.digest = file_digest(folder / _DATA)
     (folder / _INDEX).write_bytes(msgspec.json.encode(final.index))

@@ -134,10 +134,10 @@ class _Pools(threading.local):
     """Each thread has pools of its own, which end with it. A model and its draft model so share one."""
 
     def __init__(self) -> None:
-        self._pools: dict[tuple[Library, int], _Pool] = {}
+        self._pools: dict[tuple[Library, int, int], _Pool] = {}
 
     def get(self, owner: Library, threads: int) -> int:
-        if (key := (owner, threads)) not in self._pools:
+        if (key := (owner, threads, os.getpid())) not in self._pools:  # Helpers do not survive a fork.
             self._pools[key] = _Pool(owner, threads)
         return self._pools[key].address
 
@@ -152,7 +152,7 @@ class _Pool:
 
     @staticmethod
     def _stop(stop: Callable[[int], None], address: int, pid: int) -> None:
-        if os.getpid() == pid:  # A forked child has no helpers to wait for.
+        if os.getpid() == pid:
             stop(address)
 
 

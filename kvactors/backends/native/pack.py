@@ -1,6 +1,5 @@
 """Writes the packed weights that a lowering asks for, reading the source a few rows at a time."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby
@@ -56,7 +55,7 @@ class Packer:
         self, source: Source, file: IO[bytes], index: Index, narrowest: Format, threads: int
     ) -> None:
         self._source, self._file, self._narrowest, self._threads = source, file, narrowest, threads
-        self._pending, self._hash = bytearray(), hashlib.sha256()
+        self._pending = bytearray()
         self.index = index
         self.choices: Choices | None = None
         self.samples: dict[tuple[str, int], Sample] = {}
@@ -78,7 +77,6 @@ class Packer:
     def finish(self) -> None:
         self._file.write(self._pending)
         self._file.flush()
-        self.index.digest = self._hash.hexdigest()[:16]
 
     def _split_by_format(self, product: Product) -> Iterator[tuple[Format | None, list[list[Projection]]]]:
         """Yields runs of parts that are stored in the same format, or None for those that must be rounded."""
@@ -162,7 +160,6 @@ class Packer:
         self._pending += bytes(-len(self._pending) % 64)
         start = self._file.tell() + len(self._pending)
         for piece in pieces:
-            self._hash.update(piece.data)
             self._pending += piece.data
             # Written in whole huge pages, the file is also cached and mapped in them.
             if whole := len(self._pending) // _HUGE_PAGE * _HUGE_PAGE:

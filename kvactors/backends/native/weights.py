@@ -52,13 +52,15 @@ class Entry(msgspec.Struct, array_like=True):
 
 class Index(msgspec.Struct):
     version: int
+    fingerprint: str
+    """The model's."""
     entries: dict[str, list[Entry]] = {}
     digest: str = ""
     """Of the file's bytes."""
     errors: dict[str, float] = {}
     """For each matrix that was rounded, the relative error of its outputs on the calibration text."""
-    widened: dict[str, float] = {}
-    """The matrices that got more bits, with the error that they would have had."""
+    widened: dict[str, str] = {}
+    """The matrices that got more bits, with the reason."""
     wide_kv: dict[str, str] = {}
     """The attention layers whose KV is f16 in place of int8, with the reason."""
 

@@ -8,7 +8,8 @@
 namespace {
 
 constexpr int SPAN = 2 * PAGE, SEGMENT = 8 * SPAN;
-constexpr int TEAM = 24;  // How many queries share one pass over the pages.
+constexpr int TEAM = 24;                   // How many queries share one pass over the pages.
+constexpr size_t MOST_WAITING = 64 << 20;  // Bytes of softmaxes that wait to be merged.
 constexpr float UNSEEN = -1e30f;
 
 enum Precision : int64_t { KV_INT8, KV_F16, KV_F32 };
@@ -487,7 +488,10 @@ struct Attention {
             teams++, longest = max(longest, range.segments), largest = max(largest, range.end - range.begin);
         });
         // With few teams, each segment is an item of its own, whose softmaxes wait to be merged.
-        const int parts = step.threads > 1 && teams * heads < 4 * step.threads ? longest : 1;
+        const size_t waiting_bytes = size_t(teams) * heads * longest * largest * pitch * sizeof(float);
+        const bool splits =
+            step.threads > 1 && teams * heads < 4 * step.threads && waiting_bytes < MOST_WAITING;
+        const int parts = splits ? longest : 1;
         const size_t own_bytes = sizeof(Team) + TEAM * (2 * width + pitch) * sizeof(float);
         const size_t part_floats = parts > 1 ? largest * pitch : 0, items = size_t(heads) * teams * parts;
         char* memory = step.scratch(step.threads * own_bytes + items * part_floats * sizeof(float) +
