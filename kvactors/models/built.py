@@ -32,7 +32,6 @@ class Record(msgspec.Struct):
     """Whether the head is the embedding, which the config alone does not settle."""
     weights: str
     fingerprint: str
-    origin: str
     graph: str | None = None
     """The digest of the folder's graph. In version 9 that was the fingerprint itself."""
 
@@ -90,14 +89,13 @@ def write_record(built: Built, folder: Path, graph: str | None) -> None:
         tied=built.spec.tied,
         weights=built.weights,
         fingerprint=built.fingerprint,
-        origin=built.origin,
         graph=graph,
     )
     (folder / BUILT).write_bytes(msgspec.json.encode(record))
 
 
 def open_converted(folder: Path, graph: str) -> Built | None:
-    """None unless the folder's record describes the graph with that digest, and the graph can be a source."""
+    """Returns None unless the folder's record describes the graph with that digest, and it can be read."""
     if (record := _read_record(folder)) is None:
         return None
     spec = read_decoder(folder.name, record.config, record.max_context)

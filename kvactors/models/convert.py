@@ -31,19 +31,18 @@ def convert_model(
             raise InvalidRequest(f"{target} is in use. Give a new or empty folder as the output.")
         model = load_model(source, weights=weights, max_context=max_context)
         originals = find_model(source).folder
-        if model.built and model.built.spec.has_experts:
-            converted, weight_files = (
-                originals,
-                [*(paths := model.built.source.paths), paths[0].with_name(SHARD_INDEX)],
-            )
-        else:
-            converted = _ir_folder(model, originals)
-            # The graph goes last: until it is there, the folder does not pass for a model.
-            weight_files = [converted / name for name in (BUILT, "openvino_model.bin", GRAPH)]
+        sources = model.built.source.paths if model.built and model.built.spec.has_experts else []
+        converted = originals if sources else _ir_folder(model, originals)
         if target is None:
             return converted
         files = [(name, at / name) for at in (originals, converted) for name in COMPANIONS]
-        files += [(path.name, path) for path in weight_files]
+        # The weights go last: until they are there, the folder does not pass for a model.
+        if sources:
+            paths = (*sources, sources[0].with_name(SHARD_INDEX))
+            # Ollama's GGUF files have no suffix, but in a folder they are found by theirs.
+            files += [(path.name + ".gguf" * (not path.suffix), path) for path in paths]
+        else:
+            files += [(name, converted / name) for name in (BUILT, "openvino_model.bin", GRAPH)]
         _write_folder(model, {name: path for name, path in files if path.is_file()}, target)
     except OSError as error:
         raise ModelError(f"Cannot write the converted model to {target}: {error}.") from error

@@ -78,7 +78,7 @@ def test_a_hybrid_of_version_0_1_is_a_plain_ir(tmp_path):
 def test_a_new_folder_gives_the_same_bits_with_no_source_and_no_cache(folder, tmp_path, cache, form):
     source = folder if form == "dense" else write_family(folder, QWEN3_MOE)
     if form == "experts-gguf":
-        source = write_gguf(folder, folder / "m.gguf", "Q4_0")
+        source = write_gguf(folder, folder / "sha256-12", "Q4_0")
     elif form == "experts-adapter":
         source = write_adapter(folder / "adapter", folder, dict(list(FACTORS.items())[:2]))
     expected = native_logits(source, weights="int4")
