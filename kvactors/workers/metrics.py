@@ -1,4 +1,4 @@
-"""A worker's recent rates."""
+"""A worker's recent rate of generation."""
 
 import time
 from collections import deque
@@ -8,11 +8,7 @@ WINDOW = 2.0
 
 class Meter:
     def __init__(self) -> None:
-        self.ttft: float | None = None
         self._generated: deque[tuple[float, int]] = deque([(0.0, 0)], maxlen=64)
-
-    def note_ttft(self, seconds: float) -> None:
-        self.ttft = seconds if self.ttft is None else 0.8 * self.ttft + 0.2 * seconds
 
     def note_total(self, generated: int) -> None:
         """Keeps ten samples a second, however quick the steps are."""
