@@ -54,6 +54,8 @@ class DeviceStats(Exportable, frozen=True, kw_only=True):
     max_context: int
     kv_budget: int
     bytes_per_token: int
+    state_bytes: int = 0
+    """The size of a hybrid's recurrent state. A running conversation needs two, and keeps a few more."""
     kv: KvUse
     conversations: int
     running: int

@@ -64,6 +64,9 @@ class HashKernel:
     def prepare(self, page):
         assert page < self.capacity
 
+    def allocate(self, size):
+        return np.zeros(size, np.uint8)
+
     def release(self, page):
         self.memory[page] = 0
 

@@ -21,6 +21,19 @@ _MADV_POPULATE_WRITE = 23
 _USM = {"SHARED_MEM_TYPE": "USM_DEVICE_BUFFER"}
 
 
+def _map(size: int) -> mmap.mmap:
+    """NumPy would ask for huge pages, whose first use costs 2 MB a tensor and is slow in a VM."""
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY if os.name == "posix" else mmap.ACCESS_WRITE)
+
+
+def _populate(memory: mmap.mmap, start: int, size: int) -> None:
+    """Takes memory in one call, which costs half as much as a page fault for every 4 KB."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # Kernels before 5.14 lack it.
+            skew = start % mmap.PAGESIZE
+            memory.madvise(_MADV_POPULATE_WRITE, start - skew, size + skew)
+
+
 class _Pages:
     """A page is the same row of several tensors. `sizes` has the bytes in a row of each."""
 
@@ -32,6 +45,10 @@ class _Pages:
 
     def release(self, page: int) -> None:
         pass
+
+    def allocate(self, size: int) -> Bytes:
+        _populate(memory := _map(size), 0, size)
+        return np.frombuffer(memory, np.uint8)
 
     def erase_window(self, data: Bytes, keep: int) -> None:
         raise NotImplementedError
@@ -48,21 +65,16 @@ class MappedPages(_Pages):
 
     def __init__(self, sizes: list[int], budget: int) -> None:
         super().__init__(sizes, budget)
-        # NumPy would ask for huge pages, whose first use costs 2 MB a tensor and is slow in a VM.
-        private, count = mmap.ACCESS_COPY if os.name == "posix" else mmap.ACCESS_WRITE, max(self.capacity, 1)
-        self._maps = [mmap.mmap(-1, count * size, access=private) for size in sizes]
+        count = max(self.capacity, 1)
+        self._maps = [_map(count * size) for size in sizes]
         self.arrays = [np.frombuffer(memory, np.uint8).reshape(count, -1) for memory in self._maps]
         # The first pages' memory is taken now, so that the first prompt or load does not wait for it.
         for page in range(min(self.capacity, 2 * FIRST_PAGES, READY_BYTES // self.page_bytes)):
             self.prepare(page)
 
     def prepare(self, page: int) -> None:
-        """One call for the whole page costs half as much as a page fault for every 4 KB."""
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # Kernels before 5.14 lack it.
-                for memory, size in zip(self._maps, self._sizes, strict=True):
-                    skew = page * size % mmap.PAGESIZE
-                    memory.madvise(_MADV_POPULATE_WRITE, page * size - skew, size + skew)
+        for memory, size in zip(self._maps, self._sizes, strict=True):
+            _populate(memory, page * size, size)
 
     def release(self, page: int) -> None:
         if sys.platform != "win32":  # Windows pages unused memory out instead.

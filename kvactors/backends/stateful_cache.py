@@ -89,7 +89,7 @@ class StatefulCache(KvCache[RequestState]):
         `prime` readies a new request to have its state set.
         """
         self.saves_state = layout.recurrent and copies
-        capabilities = replace(capabilities, shares=self.saves_state)
+        capabilities = replace(capabilities, shares=self.saves_state, state_bytes=layout.fixed_bytes)
         super().__init__(capabilities, can_trim=masks and not layout.recurrent, can_copy=copies)
         self._compiled, self._layout, self._offload, self._prime = compiled, layout, offload, prime
         self._masks, self._pool = masks, SavedStatePool()

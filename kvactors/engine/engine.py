@@ -221,7 +221,9 @@ class Engine:
                 for sequence, found in guesses.items()
                 if sequence.phase == "decode" and not (found and found[0].chance > SURE)
             }
+            started = time.perf_counter()
             guesses |= self._draft_model.propose(unsure, self.cost_model, rows, tokens)
+            self.totals.seconds += time.perf_counter() - started
         return guesses
 
     def _run(self, backend: Backend, plan: list[Planned]) -> None:

@@ -30,6 +30,8 @@ class Capabilities:
     """The longest log that the backend can serve, by the model's limit and the KV budget."""
     budget: int
     bytes_per_token: int
+    state_bytes: int = 0
+    """The size of a recurrent state, whatever the log's length."""
     layout: str
     """Engines with the same layout can exchange KV images."""
     rows: int

@@ -14,8 +14,6 @@ from kvactors.kvcache.base import Bytes, CacheKey, copy_bytes
 from kvactors.kvcache.offload import OffloadedBlock, OffloadStore
 from kvactors.kvcache.prefix_tree import Attachment, Block, Entry, Place
 
-ALIGNMENT = 64
-
 
 class Pages(Protocol):
     """A device's KV memory."""
@@ -35,6 +33,9 @@ class Pages(Protocol):
 
     def release(self, page: int) -> None:
         """Gives the memory of an unused page back to the system."""
+
+    def allocate(self, size: int) -> Bytes:
+        """Returns zeroed, aligned memory for a state or a window page."""
 
     def read(self, page: int, into: Bytes) -> None: ...
 
@@ -268,8 +269,7 @@ class Pool:
         while self._touched - len(self._released) + self._lent > self.pages.capacity:
             self._released.append(self._free.pop())
             self.pages.release(self._released[-1])
-        memory = np.frombuffer(bytearray(size + ALIGNMENT), np.uint8)  # np.zeros would release the GIL.
-        return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+        return self.pages.allocate(size)
 
     def _drop_buffer(self) -> bool:
         for size, buffers in self._buffers.items():

@@ -63,7 +63,12 @@ class HybridCache(PagedCache):
         self._window, self.saves_state = pages.window, bool(pages.state_bytes)
         self._active: dict[BlockTable, int] = {}
         """The weight of the attachments that each active slot may come to pin between steps."""
-        self.capabilities = replace(self.capabilities, keeps_logits=True)
+        self.capabilities = replace(
+            self.capabilities,
+            keeps_logits=True,
+            state_bytes=pages.state_bytes,
+            bytes_per_token=(pages.page_bytes + pages.window_bytes) // self._size,
+        )
         self.set_budget(capabilities.budget)
         if self.capabilities.context < min(self._size, capabilities.context):
             raise InvalidRequest(
@@ -159,7 +164,10 @@ class HybridCache(PagedCache):
         self._anchor(twin, slot.anchors)
 
     def export_kv(self, slot: BlockTable) -> Copying[KvImage | None]:
-        """Attachments are copied at once, as the next step may overwrite a state."""
+        """The image is the pages, the header, the attachments of each anchor in turn, and any logits.
+
+        Attachments are copied at once, as the next step may overwrite a state.
+        """
         length, anchors, copies = slot.length, [], dict[Place, Bytes]()
         for at in dict.fromkeys([length, *slot.anchors]):
             found = {

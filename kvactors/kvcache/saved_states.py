@@ -121,7 +121,11 @@ class SavedStatePool:
 
 
 class SlotCopy(NamedTuple):
-    """All that a stateful slot has of `tokens`. docs/snapshots.md specifies its packed form."""
+    """All that a stateful slot has of `tokens`.
+
+    Packed, it is `state`; the count of saved states and the length of each, as u32; their bytes; and the
+    logits as f32. With neither saved states nor logits, it is `state` alone.
+    """
 
     tokens: list[int]
     state: Bytes

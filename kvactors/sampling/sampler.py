@@ -5,6 +5,7 @@ it. Nothing that a step calls here releases the GIL: beside a busy thread, getti
 """
 
 import ctypes
+import itertools
 import secrets
 from array import array
 from collections import Counter
@@ -37,49 +38,50 @@ class Sampler:
         self._options = options
         self._seed = secrets.randbits(63) if options.seed is None else options.seed % 2**64
         self._rules = _Rules(options.temperature, options.top_p, options.min_p, min(options.top_k, 2**31))
-        self._adjustments = array("d")
-        """An id, a penalty and a shift for each token whose logit the options change."""
-        self._places: dict[int, int] = {}
-        """Where each such token's entry starts."""
-        self._counts = Counter[int]()
         self._counting = bool(options.presence_penalty or options.frequency_penalty)
         self._repeating = options.repetition_penalty != 1
+        seen = list(set(log)) if self._repeating else []
+        self._adjustments = array("d", (0, options.repetition_penalty, 0)) * len(seen)
+        """An id, a penalty and a shift for each token whose logit the options change."""
+        self._adjustments[::3] = array("d", seen)
+        self._places = dict(zip(seen, itertools.count(0, 3)))
+        """Where each such token's entry starts."""
+        self._counts = Counter[int]()
         for token, bias in (options.logit_bias or {}).items():
-            self._adjust(token, 1, bias)
-        for token in set(log) if self._repeating else ():
-            self._penalise(token, 0)
+            self._adjust(token, options.repetition_penalty if token in self._places else 1, bias)
         for token in log[reply_start:] if self._counting else ():
-            self._penalise(token, 1)
+            self._penalise(token)
 
     def draw(self, logits: Logits, position: int, banned: TokenMask | None = None) -> int:
         """Returns the token for `position`, and counts it towards the penalties."""
         if (token := self.peek(logits, position, banned)) is None:
             raise InvalidRequest("The options rule out every token.")
         if self._counting or self._repeating:
-            self._penalise(token, 1)
+            self._penalise(token)
         return token
 
     def peek(self, logits: Logits, position: int, banned: TokenMask | None = None) -> int | None:
         """Returns the token that `draw` would, or None if every token is ruled out. It changes nothing."""
         logits, allowed = np.ascontiguousarray(logits, np.float32), banned and banned.allowed
         scratch = _scratch(size := len(logits)).buffer_info()[0]
+        if self._places:
+            self._rules.adjustments = self._adjustments.buffer_info()[0]
+            self._rules.adjusted = len(self._places)
         token: int = kernels().draw(
             self._rules, logits.ctypes.data, size, allowed, len(allowed or b""), self._seed, position, scratch
         )
         return None if token < 0 else token
 
-    def _penalise(self, token: int, times: int) -> None:
+    def _penalise(self, token: int) -> None:
         options = self._options
-        count = self._counts[token] = self._counts[token] + times
+        self._counts[token] += 1
         shift = options.logit_bias.get(token, 0.0) if options.logit_bias else 0.0
-        if count:
-            shift -= options.presence_penalty + options.frequency_penalty * count
+        shift -= options.presence_penalty + options.frequency_penalty * self._counts[token]
         self._adjust(token, options.repetition_penalty, shift)
 
     def _adjust(self, token: int, penalty: float, shift: float) -> None:
         at = self._places.setdefault(token, len(self._adjustments))
         self._adjustments[at : at + 3] = array("d", (token, penalty, shift))
-        self._rules.adjustments, self._rules.adjusted = self._adjustments.buffer_info()[0], len(self._places)
 
 
 def describe(logits: Logits, token: int, alternatives: int) -> TokenLogprob:

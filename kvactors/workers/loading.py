@@ -77,7 +77,7 @@ def load_draft(source: str, model: Model) -> Model:
         ]
         added = ours.get_added_tokens_decoder().keys() | theirs.get_added_tokens_decoder().keys()
         for token, (our, their) in enumerate(names):
-            if our != their and token not in added:
+            if our and their and our != their and token not in added:
                 raise InvalidRequest(
                     f"{draft.name} cannot draft for {model.name}, as it has another tokenizer: token {token} "
                     f"is {their!r} in one and {our!r} in the other. Use a smaller model of the same family."

@@ -113,6 +113,7 @@ class LocalWorker(Worker):
             max_context=capabilities.context,
             kv_budget=capabilities.budget,
             bytes_per_token=capabilities.bytes_per_token,
+            state_bytes=capabilities.state_bytes,
             kv=KvUse(),
             conversations=0,
             running=engine.running,

@@ -1,8 +1,8 @@
 // The sampler's arithmetic, over one row of logits. sampling/sampler.py calls these while it holds the GIL.
 //
 // Sampling is Gumbel-max: the draw is the token with the largest weight / noise, where the noise is
-// exponentially distributed and keyed by the token's id. Sums have a fixed order and the logarithm is our own,
-// so every instruction set draws the same token.
+// exponentially distributed and keyed by the token's id. Sums have a fixed order and the logarithm is our
+// own, so every instruction set draws the same token.
 #include "../step.h"
 #include "../vector.h"
 
@@ -48,7 +48,9 @@ int argmax(const float* scores, int size) {
 
 // Leaves in `ids` the `count` likeliest tokens, in no order. Of equal scores, the lower id is the likelier.
 void select_top(const float* scores, int size, int count, int32_t* ids) {
-    const auto worse = [&](int a, int b) { return scores[a] < scores[b] || (scores[a] == scores[b] && a > b); };
+    const auto worse = [&](int a, int b) {
+        return scores[a] < scores[b] || (scores[a] == scores[b] && a > b);
+    };
     const auto sink = [&](int at, int id) {  // `ids` is a heap, with the least likely on top.
         for (int child; (child = 2 * at + 1) < count; at = child) {
             child += child + 1 < count && worse(ids[child + 1], ids[child]);
@@ -137,17 +139,19 @@ int race(const float* weights, const int32_t* ids, int size, int favourite, floa
 }
 
 // Copies the logits to `scores`, with the options' changes, and NEVER for each token whose bit is not set.
-void adjust(const Rules& rules, const float* logits, int size, const uint8_t* allowed, int bytes, float* scores) {
+void adjust(const Rules& rules, const float* logits, int size, const uint8_t* allowed, int bytes,
+            float* scores) {
     __builtin_memcpy(scores, logits, size * sizeof(float));
     for (const Adjustment* each = rules.adjustments; each < rules.adjustments + rules.adjusted; each++) {
-        if (each->id >= size) continue;  // A draft model's vocabulary may be the narrower.
+        if (each->id < 0 || each->id >= size) continue;  // A draft model's vocabulary may be the narrower.
         float& score = scores[int(each->id)];
         const double changed = (score > 0 ? score / each->penalty : score * each->penalty) + each->shift;
         score = changed > -1e30 ? float(changed < 1e30 ? changed : 1e30) : NEVER;
     }
     for (int at = 0; allowed && at < size; at += LANES) {
         const int byte = at / 8;
-        const uint32_t word = (byte < bytes ? allowed[byte] : 0) | (byte + 1 < bytes ? allowed[byte + 1] << 8 : 0);
+        const uint32_t word =
+            (byte < bytes ? allowed[byte] : 0) | (byte + 1 < bytes ? allowed[byte + 1] << 8 : 0);
         const Words bit = splat(word >> at % 8) >> Words(lane_numbers()) & 1u;
         store(scores + at, bit != 0u ? widen(scores + at) : splat(NEVER));
     }
@@ -156,8 +160,8 @@ void adjust(const Rules& rules, const float* logits, int size, const uint8_t* al
 }  // namespace
 
 // Returns the token, or -1 if all are ruled out. `scratch` has room for 3 (size + GROUP) floats.
-KV_EXPORT int KV_NAME(draw)(const Rules* rules, const float* scores, int size, const uint8_t* allowed, int bytes,
-                            uint64_t seed, uint64_t position, float* scratch) {
+KV_EXPORT int KV_NAME(draw)(const Rules* rules, const float* scores, int size, const uint8_t* allowed,
+                            int bytes, uint64_t seed, uint64_t position, float* scratch) {
     float* weights = scratch + size + GROUP;
     int32_t* ids = nullptr;
     if (allowed || rules->adjusted) adjust(*rules, scores, size, allowed, bytes, scratch), scores = scratch;
@@ -197,12 +201,14 @@ KV_EXPORT int KV_NAME(draw)(const Rules* rules, const float* scores, int size, c
 // Leaves the logarithm of the softmax's denominator and the entropy in `sums`, and the likeliest in `top`.
 KV_EXPORT void KV_NAME(summarise)(const float* logits, int size, double* sums, int32_t* top, int count) {
     const float best = logits[argmax(logits, size)];
-    Floats gaps[1024 / LANES];  // Each term's weight times its distance from the best, for one run of `total`.
+    Floats
+        gaps[1024 / LANES];  // Each term's weight times its distance from the best, for one run of `total`.
     double mass = 0, spread = 0;
     for (int start = 0; start < size; start += 1024) {
         const int run = min(1024, size - start);
         mass += total(run, [&](int at) KV_LAMBDA {
-            const Floats gap = larger(scores_at(logits, start + at, size) - best, splat(-100.f)), weight = exp(gap);
+            const Floats gap = larger(scores_at(logits, start + at, size) - best, splat(-100.f)),
+                         weight = exp(gap);
             return gaps[at / LANES] = weight * gap, weight;
         });
         spread += total(run, [&](int at) KV_LAMBDA { return gaps[at / LANES]; });
