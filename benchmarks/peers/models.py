@@ -27,8 +27,7 @@ MODELS = {
     "360M": Subject("HuggingFaceTB/SmolLM2-360M-Instruct", 12_288),
     "1.7B": Subject("HuggingFaceTB/SmolLM2-1.7B-Instruct", 4096, draft="135M"),
     "experts": Subject("ibm-granite/granite-3.1-1b-a400m-instruct", 4096, scored=False),
-    # kvactors takes recurrent state out of its KV budget too, so this room is larger.
-    "hybrid": Subject(None, 131_072, scored=False, rewinds=False),
+    "hybrid": Subject(None, 4096, scored=False, rewinds=False),
 }
 CACHE = user_cache_path("kvactors-bench")
 _QWEN3_5 = {
@@ -76,9 +75,9 @@ class ModelFiles:
     def accuracy(self, peer: str) -> Path:
         return self.cache / f"{peer}.accuracy.json"
 
-    def token_bytes(self, runtime: str) -> Path:
-        """A file that says how many bytes of KV one of kvactors' runtimes takes for a token."""
-        return self.cache / f"{runtime}.token-bytes"
+    def kv_sizes(self, runtime: str) -> Path:
+        """A file with the bytes that one of our runtimes takes for a token, and for a recurrent state."""
+        return self.cache / f"{runtime}.sizes.json"
 
 
 def download(model: str) -> ModelFiles:

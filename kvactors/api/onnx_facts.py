@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from kvactors._base.sequences import common_prefix
 from kvactors.api.runtime import RuntimeBase
-from kvactors.kvcache.base import common_prefix
 from kvactors.models import Model, onnx
 from kvactors.models.files import read_json
 from kvactors.models.model import NodeArg, Signature

@@ -1,5 +1,6 @@
 """kvactors, through its public API and with its default settings."""
 
+import json
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
@@ -15,6 +16,8 @@ import kvactors as kv
 from . import Decoding, Setup
 
 Chat = kv.BlockingConversation
+STATES = 48
+"""Room for recurrent states, three for each conversation of a batch. llama.cpp keeps its own apart."""
 
 
 class Actors:
@@ -96,10 +99,12 @@ def _start(setup: Setup) -> kv.BlockingRuntime:
         threads=setup.threads,
         **({} if runtime.reads_gguf else {"weights": runtime.weights}),
     )
-    known = setup.model.token_bytes(f"kvactors-{runtime.engine}")
+    known = setup.model.kv_sizes(f"kvactors-{runtime.engine}")
     if not known.exists():  # The start that prepares a run finds it out, off the clock.
         with start() as first:
             known.parent.mkdir(parents=True, exist_ok=True)
-            known.write_text(str(first.stats().devices[0].bytes_per_token))
-    budget = setup.room * int(known.read_text())
+            (device,) = first.stats().devices
+            known.write_text(json.dumps([device.bytes_per_token, device.state_bytes]))
+    token_bytes, state_bytes = json.loads(known.read_text())
+    budget = setup.room * token_bytes + STATES * state_bytes
     return start(kv_budget=budget, speculate=setup.speculate, draft=setup.draft and str(setup.draft.source))
