@@ -19,6 +19,7 @@ from kvactors.kvcache.saved_states import INTERVAL
 from kvactors.models import load_model
 from tests.hash_engine import assert_balanced
 from tests.helpers import LONG, NPU, Oracle, computed, exactly, ids
+from tests.tiny import write_tiny_model
 from tests.tiny_hybrids import HYBRIDS, write_hybrid
 
 SALTS = map(str, itertools.count())
@@ -316,3 +317,21 @@ def test_stateless_requests_compute_only_what_is_new(models, engine):
             known = reply.usage.prompt_tokens
         fresh = rt.complete(messages, logprobs=1, cache_salt=oracle_salt, **exactly(2))
         assert reply.logprobs[1].logprob == pytest.approx(fresh.logprobs[1].logprob, abs=2e-3)
+
+
+def test_sliding_windows_let_a_longer_log_fit_and_change_no_bit(tmp_path):
+    folder, options = (
+        write_tiny_model(tmp_path, model_type="mistral", sliding_window=40),
+        {"logprobs": 3, **exactly(9)},
+    )
+    with (
+        kv.start(folder, devices=["CPU"], kv_budget="300KB", prefill_chunk=32) as rt,
+        kv.start(folder) as roomy,
+    ):
+        (device,) = rt.stats().devices
+        chat, log = rt.spawn(), ids(2 * device.kv_budget // device.bytes_per_token)
+        for kept in (0, len(log) - 3, 500):
+            chat.rewind(to=kept)
+            fresh = roomy.spawn(cache_salt=next(SALTS)).generate(tokens=log, **options)
+            assert chat.generate(tokens=log[kept:], **options).logprobs == fresh.logprobs
+        assert_balanced(rt)
