@@ -5,7 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -244,7 +244,8 @@ class Engine:
         prefills, at = [planned.sequence.phase == "prefill" for planned in plan], 0
         prompt_tokens = sum(count for sequence, count in served if sequence.phase == "prefill")
         self.totals.prompt_seconds += seconds * prompt_tokens / fed
-        prepare_masks([each.constraint for each, row, _ in plan if each.constraint and row.logits])
+        with suppress(Exception):  # A grammar's error comes again with its own draw, and fails only that job.
+            prepare_masks([each.constraint for each, row, _ in plan if each.constraint and row.logits])
         for planned in plan:
             self._record(planned, logits[at : at + planned.row.logits])
             at += planned.row.logits

@@ -71,7 +71,7 @@ def _share_out(queues: Queues) -> Shares:
             chunk -= shares[sequence]
         elif sequence.pending:
             shares[sequence] = 1
-        else:  # It wants no logits, and all its KV was cached.
+        else:  # The job wants no logits, and all its KV was cached.
             sequence.done = True
             queues.changed[sequence] = None
     return shares
@@ -105,9 +105,8 @@ def _drafts(queues: Queues, shares: Shares, cost_model: StepCostModel, propose: 
     drafts: Drafts = {}
     if ranked:
         ranked.sort(key=lambda pair: -pair[0].chance)
-        for guess, owner in ranked[
-            : cost_model.worth_drafting([guess.chance for guess, _ in ranked], rows, tokens)
-        ]:
+        worth = cost_model.worth_drafting([guess.chance for guess, _ in ranked], rows, tokens)
+        for guess, owner in ranked[:worth]:
             drafts.setdefault(owner, []).append(guess.token)
     return drafts
 
