@@ -33,9 +33,8 @@ crowd = [rt.spawn(teacher, name=topic, device=rt.devices[i % 2]) for i, topic in
 for reply in [each.submit(f"Explain {each.name}.", max_tokens=30 + 12 * i) for i, each in enumerate(crowd)]:
     reply.result()
 crowd += [crowd[2].fork(name=f"comets-{twist}") for twist in ("tails", "orbits")]
-for each in crowd[7:9]:
+for each in (rt.get("quiz"), rt.get("with tests"), crowd[7], crowd[8]):
     each.close()
-crowd[7:9] = []
 crowd[1].park()
 crowd[4].park()
 for each in (crowd[0], crowd[3], crowd[5], crowd[6]):
@@ -56,7 +55,7 @@ def play(world, rounds):
 
 play(town, [0])
 law = town.fork("law")
-law["bob"].append("News: fishing in the lake is now banned.")
+law["ann"].append("News: fishing in the lake is now banned, and the lake is closed. Everyone is upset.")
 for world in (town, law):
     play(world, [1, 2, 3])
 law
@@ -142,7 +141,7 @@ def photograph(notebook: Notebook, studio: Studio) -> None:
 
     press(view, 2, "Compare")
     view.get_by_label("Left side").select_option("Version 1")
-    expect(view.get_by_label("Left side")).to_have_value("0")
+    expect(view.get_by_label("Left side")).to_have_value("Version 1")
     view.get_by_label("Right side").select_option("Version 2")
     studio.shoot(view, "compare")
 

@@ -130,4 +130,7 @@ class GroupView(LiveWidget):
         self._chat = None if cell.agent is None else self.group[cell.agent]
         self._cell = cell
         if cell.agent is not None and self._chat is not None:
-            self._pane.compare(self._chat, None if self._other is None else self._other[cell.agent])
+            other = self._other
+            cells = self._rounds.rows(self.group, other)[self.group.names.index(cell.agent)]["cells"]
+            marked = any(len(each) > 2 for each in cells[cell.round : cell.round + 1])
+            self._pane.compare(self._chat, other[cell.agent] if other is not None and marked else None)

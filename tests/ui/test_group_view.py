@@ -91,6 +91,8 @@ def test_a_fork_shows_beside_its_original_with_the_spread_of_an_intervention(tow
         fork[name].append(reply["content"] + "!" * (name == "ann"), role="assistant")
     until(lambda: marks(front) == [[None, None, "differs"], [None, None, "reached"], [None, None]])
 
+    assert front.succeeds(front.send("opencell", agent="bob", round=1))
+    assert (front.chat["messages"][3]["heading"], front.chat["comparison"]) == ("user · ann", None)
     assert front.succeeds(front.send("opencell", agent="bob", round=2))
     assert front.picture["cell"]["message"] == len(fork["bob"].history) - 1
     assert "".join(filter(None, front.chat["comparison"]["sides"][0][0][1:])) == "A secret"

@@ -4,12 +4,13 @@ from typing import Any
 
 from kvactors._base.sequences import common_prefix
 from kvactors.api.view.conversation import ConversationView
+from kvactors.api.view.messages import heading
 from kvactors.api.view.tokens import Spell
 from kvactors.api.view.tool_calls import readable
 from kvactors.history.tree import TreeNode, ancestry
 
 Said = tuple[str, tuple[int, ...]]
-"""A role, and the tokens of its content."""
+"""A message's heading, and the tokens of its content."""
 
 
 def side_by_side(
@@ -29,7 +30,7 @@ def side_by_side(
 
 
 def _path_to(end: TreeNode | None, view: ConversationView) -> list[Said]:
-    return [(node.entry.role, _tokens(node, view)) for node in ancestry(end)][::-1]
+    return [(heading(node.entry), _tokens(node, view)) for node in ancestry(end)][::-1]
 
 
 def _tokens(node: TreeNode, view: ConversationView) -> tuple[int, ...]:
@@ -48,7 +49,7 @@ def compared(
 ) -> dict[str, Any]:
     """Returns both paths from message `first` on, or else from where they part.
 
-    A message is (role, the text that both have, the first token that differs or None, the rest).
+    A message is (heading, the text that both have, the first token that differs or None, the rest).
     """
     common, same = common_prefix(left, right), 0
     if common < min(len(left), len(right)) and left[common][0] == right[common][0]:

@@ -18,7 +18,14 @@ Message = dict[str, Any]
 Render = Callable[[str, Part, int | None], list[Any]]
 """Makes blocks of a message's role, one of its parts and, if that may still grow, the part's number."""
 _PREVIEW = 120
-_SUMMARY = {"role": "summary", "index": None, "version": 0, "versions": 1, "repeats": None}
+_SUMMARY = {
+    "role": "summary",
+    "heading": "summary",
+    "index": None,
+    "version": 0,
+    "versions": 1,
+    "repeats": None,
+}
 _UNPLACED = -1
 """The start of a part that is not in the log, so that no rewind cuts through it."""
 
@@ -87,6 +94,7 @@ class TranscriptView:
             ]
         return {
             "role": said.role,
+            "heading": heading(said),
             "text": parts[0].text if parts and said.role == RAW else said.content,
             "calls": calls_json(said),
             "parts": [self._part(said, part, number if last else None) for number, part in enumerate(parts)],
@@ -121,6 +129,11 @@ class TranscriptView:
             return None
         following = self._children[history.head]
         return {"index": index, "versions": [(n.entry.role, readable(n.entry)[:_PREVIEW]) for n in following]}
+
+
+def heading(entry: Entry) -> str:
+    """Returns a message's role, followed by its speaker's name if it has one."""
+    return " · ".join(filter(None, [entry.role, (entry.fields or {}).get("name")]))
 
 
 def _children(history: History) -> dict[TreeNode | None, list[TreeNode]]:

@@ -6,6 +6,7 @@ A member's nth round is its nth reply, with the tool calls and results that led 
 from collections import Counter
 from typing import Any, NamedTuple
 
+from kvactors._base.sequences import common_prefix
 from kvactors.actors.actor import Actor
 from kvactors.api.group import GroupBase
 from kvactors.api.view.tool_calls import readable
@@ -19,8 +20,8 @@ class _Round(NamedTuple):
     last: int
     """The indices in the member's `history` of the round's first reply and its last."""
     text: str
-    cell: tuple[str, int]
-    """The start of the text, and the log's length after it."""
+    length: int
+    """The log's length after the round."""
 
 
 class _Member(NamedTuple):
@@ -76,19 +77,24 @@ class Rounds:
             if node.entry.role == "assistant":
                 first = rounds.pop().first if rounds and said[index - 1].entry.role == "tool" else index
                 text, length = readable(node.entry), node.splice.entries[0].start + len(node.splice.tokens)
-                shown = " ".join(text[: 2 * _CELL_CHARACTERS].split())[:_CELL_CHARACTERS]
-                rounds.append(_Round(first, index, text, (shown, length)))
+                rounds.append(_Round(first, index, text, length))
         return _Member(history, said, rounds)
 
 
 def _cells(ours: list[_Round], theirs: list[_Round], parting: int | None) -> list[tuple[Any, ...]]:
-    cells: list[tuple[Any, ...]] = [each.cell for each in ours]
+    cells: list[tuple[Any, ...]] = [(_excerpt(each.text), each.length) for each in ours]
     for number, (own, other) in enumerate(zip(ours, theirs, strict=False)):
         if own.text != other.text:
-            cells[number] = *own.cell, "differs", other.cell[0]
+            start = own.text.rfind(" ", 0, common_prefix(own.text, other.text)) + 1
+            cells[number] = _excerpt(own.text, start), own.length, "differs", _excerpt(other.text, start)
         elif parting is not None and parting <= own.last:
-            cells[number] = *own.cell, "reached"
+            cells[number] = *cells[number], "reached"
     return cells
+
+
+def _excerpt(text: str, start: int = 0) -> str:
+    """Returns what a cell has room for. Replies that differ are shown from the word where they part."""
+    return "…" * bool(start) + text[start : start + _CELL_CHARACTERS]
 
 
 def _cut(member: _Member, keep: int, dropped: dict[str, list[str]]) -> int:

@@ -73,9 +73,12 @@ export function actorTable(send) {
   let [actors, stored, link, revealed, searched] = [null, null, null, null, null];
   // Where the selected row last stood, so that the arrow keys go on from there once it is closed.
   let selectedAt = -1;
-  // Rows keep the order in which they were first seen, so that opening or closing one moves nothing.
-  const ranks = new Map();
-  const select = (name) => send("select", { name });
+  // Open rows come first, in the order in which they were seen. A row that the user opens or closes stays put.
+  const [seenOpen, chosenAs] = [new Map(), new Map()];
+  function select(name) {
+    if (!chosenAs.has(name)) chosenAs.set(name, `@${name}` in actors ? "open" : "stored");
+    send("select", { name });
+  }
   const filter = h("input.input.filter", { type: "search", placeholder: "Filter", oninput: refilter });
   filter.ariaLabel = "Filter by name, meta, state or device";
   const headers = Object.entries(COLUMNS).map(([key, label]) => {
@@ -121,7 +124,7 @@ export function actorTable(send) {
   }
 
   function refilter() {
-    ranks.clear();
+    chosenAs.clear();
     [viewport.scrollTop, selectedAt] = [0, -1];
     arrange();
   }
@@ -153,10 +156,13 @@ export function actorTable(send) {
     // A row holds only the start of its meta, so the store's own matches count too.
     const found = new Set(words.length && stored?.words === words.join(" ") ? stored.rows.map(([name]) => name) : []);
     rows = all.filter((row) => found.has(row.name) || matches(row, words, devices));
-    for (const { name, state } of rows) {
-      if (!ranks.has(name)) ranks.set(name, ranks.size + (state === "stored" ? 1e9 : 0));
+    const places = new Map(stored?.rows.map(([name], place) => [name, place]));
+    for (const row of rows) {
+      const open = (chosenAs.get(row.name) ?? row.state) !== "stored";
+      if (open && !seenOpen.has(row.name)) seenOpen.set(row.name, seenOpen.size);
+      row.rank = open ? seenOpen.get(row.name) : 1e9 + (places.get(row.name) ?? -1);
     }
-    rows.sort((a, b) => (column && direction * COMPARE[column](a, b)) || ranks.get(a.name) - ranks.get(b.name));
+    rows.sort((a, b) => (column && direction * COMPARE[column](a, b)) || a.rank - b.rank);
     const index = rows.findIndex((row) => row.name === selected);
     if (index >= 0 || !selected) selectedAt = index;
     sheet.style.height = `calc(${rows.length} * var(--row))`;

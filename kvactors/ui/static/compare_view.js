@@ -5,8 +5,8 @@ function comparedMessage() {
   const [role, same, first, rest] = [h("div.role"), h("span.muted"), h("mark.first"), h("span")];
   const el = h("div.message", {}, role, h("div.verbatim", {}, same, first, rest));
   function update([[who, shared, token, following], depth]) {
-    el.dataset.depth = depth;
-    setText(role, (el.dataset.role = who));
+    Object.assign(el.dataset, { depth, role: who.split(" ")[0] });
+    setText(role, who);
     setText(same, shared);
     first.hidden = token === null;
     first.dataset.ends = token === "";
@@ -16,16 +16,29 @@ function comparedMessage() {
   return { el, update };
 }
 
+/** Splits messages, each paired with its depth on the path, after each reply. */
+function exchanges(messages, first) {
+  const groups = [];
+  messages.forEach((message, at) => {
+    if (!at || messages[at - 1][0] === "assistant") groups.push([]);
+    groups.at(-1).push([message, first + at]);
+  });
+  return groups;
+}
+
 function comparedSide(label, pick, take) {
   let value;
   const choice = picker(label, pick);
   const use = button("Use", "Go on with this one", () => take(value));
-  const [list, nothing] = [h("div"), h("div.remark", {}, "It ends before this.")];
-  const show = repeat(list, comparedMessage);
-  function update(choices, chosen, messages, first, usable) {
+  const [list, nothing] = [h("div.exchanges"), h("div.remark", {}, "It ends before this.")];
+  const show = repeat(list, () => {
+    const el = h("div.exchange");
+    return { el, update: repeat(el, comparedMessage) };
+  });
+  function update(choices, chosen, groups, usable) {
     choice.update(choices, (value = chosen));
-    [use.disabled, nothing.hidden] = [!usable, messages.length > 0];
-    show(messages.map((message, offset) => [message, first + offset]));
+    [use.disabled, nothing.hidden] = [!usable, groups.length > 0];
+    show(groups);
   }
   return { el: h("div.side", {}, h("div.side-head", {}, choice.el, use), list, nothing), update };
 }
@@ -59,7 +72,9 @@ export function compareView(act) {
     const parting = `They share ${plural(messages, "message")}, and part at token ${count(tokens + 1)} of the next.`;
     setText(summary, equal ? "They are the same, token for token." : parting);
     const usable = index === null || chat.usable;
-    sides.forEach((side, at) => side.update(choices, pair[at], comparison.sides[at], comparison.first, usable));
+    const groups = comparison.sides.map((side) => exchanges(side, comparison.first));
+    columns.style.setProperty("--exchanges", 1 + Math.max(1, ...groups.map((side) => side.length)));
+    sides.forEach((side, at) => side.update(choices, pair[at], groups[at], usable));
   }
   return { el, update, focus: () => el.querySelector("select").focus({ preventScroll: true }) };
 }

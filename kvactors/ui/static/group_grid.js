@@ -1,7 +1,7 @@
 // A group's replies, with a row for each agent and a column for each round. Only the rows in sight exist.
 import { clamp, count, filterWords, folded, h, nameLabel, plural, repeat, setText, stretch, toolButton } from "./dom.js";
 
-const AGENT_ROW_PIXELS = 62;
+const AGENT_ROW_PIXELS = 64;
 const AGENTS_DRAWN = 16;
 const CELL_STEPS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1], PageUp: [-7, 0], PageDown: [7, 0] };
 
@@ -91,6 +91,7 @@ export function groupGrid(send, act, onpreview) {
     const [down, right] = from < 0 ? [1, 0] : CELL_STEPS[event.key];
     const index = clamp(from + down, 0, agents.length - 1);
     open({ agent: agents[index].key, round: clamp((cell?.round ?? 0) + right, 0, agents[index].cells.length - 1) });
+    grid.scrollTop = clamp(grid.scrollTop, (index + 2) * AGENT_ROW_PIXELS - grid.clientHeight, index * AGENT_ROW_PIXELS);
     draw();
     sheet.querySelector("[aria-selected=true]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
   }

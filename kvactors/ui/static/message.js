@@ -137,7 +137,7 @@ export function messageRow({ act, preview, compare, redraw }) {
     const within = (part) => (cut > 0 && part.start >= 0 ? cut - part.start : Infinity);
     showParts(message.parts.map((part) => ({ part, cut: within(part), growing: writing && part === last })));
     text.classList.toggle("kva-dropped", cut === 0);
-    setText(role, message.answers ? `result of ${message.answers}` : message.role);
+    setText(role, message.answers ? `result of ${message.answers}` : message.heading);
     setText(remark, writing ? "" : remarkOn(message, chat, isLast));
     el.dataset.role = el.ariaLabel = message.role;
     Object.assign(el.dataset, { writing, outside: !message.span, depth: message.depth });
