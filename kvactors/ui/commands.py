@@ -122,21 +122,22 @@ class Select(_Command, frozen=True):
     name: str | None
 
 
-class Move(_Command, frozen=True):
+class OnActor(_Command, frozen=True):
+    """A command to the dashboard's conversation of that name."""
+
     name: str
+
+
+class Move(OnActor, frozen=True):
     device: str
 
 
-class Park(_Command, frozen=True):
-    name: str
+class Park(OnActor, frozen=True):
+    pass
 
 
-class Close(_Command, frozen=True):
-    name: str
-
-
-class Delete(_Command, frozen=True):
-    name: str
+class Close(OnActor, frozen=True):
+    erase: bool = False
 
 
 class OnGroup(_Command, frozen=True):
@@ -171,7 +172,7 @@ class OpenCell(_Command, frozen=True):
 ChangesTranscript = Send | Resume | Answer | Compact | Regenerate | Rewind
 Once = (
     Resume | Answer | Compact | Regenerate | Resend | Rewind | Undo | Swap | Fork | CloseFork
-    | Move | Park | Close | Delete | RewindGroup | ForkGroup | UndoGroup
+    | Move | Park | Close | RewindGroup | ForkGroup | UndoGroup
 )  # fmt: skip
 """An equal command that follows one of these at once, or while it still waits, is a second click."""
 Command = (

@@ -82,9 +82,9 @@ class Dashboard(LiveWidget):
                 await self._named(name).aio.move(device)
             case commands.Park(name=name):
                 await _park(self._named(name))
-            case commands.Close(name=name):
+            case commands.Close(name=name, erase=False):
                 await self._named(name).aio.close()
-            case commands.Delete(name=name):
+            case commands.Close(name=name):
                 await self._runtime.delete(name)
                 if self.selected is None or self.selected.name == name:
                     await self._select(None)

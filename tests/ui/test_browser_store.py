@@ -28,6 +28,7 @@ def test_stored_conversations_and_worlds_outlast_a_rerun_and_a_restart(lab, tiny
         rows, search = view.root.locator(".kva-sheet").get_by_role("row"), view.root.get_by_role("searchbox")
         view.root.wait_for()
         view.run(FILL)
+        expect(view.root.get_by_text("1 actor · 191 stored")).to_be_visible()
         rows.filter(has_text="trip").click()
         view.say("One")
         view.root.locator(".kva-kv").get_by_role("button", name="Fork").click()
@@ -54,7 +55,7 @@ def test_stored_conversations_and_worlds_outlast_a_rerun_and_a_restart(lab, tiny
         for text in ("Two", "Three"):
             view.say(text, "rt.get('trip.1')")
         view.button("Compact").click()
-        expect(view.root.locator(".kva-legend")).to_contain_text("summary")
+        expect(view.root.locator(".kva-kv")).to_contain_text("summary")
         expect(view.messages.nth(3)).to_contain_text("in place of the greyed messages")
 
         view.button("Close").click()

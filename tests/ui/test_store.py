@@ -55,7 +55,7 @@ def test_the_dashboard_lists_finds_opens_closes_and_deletes(restarted, show, mon
     assert front.chat["messages"][-1]["text"] == "One"
     assert front.succeeds(front.send("close", name="root"))
     assert (front.picture["actors"], front.picture["selected"]) == ({}, {"name": "root", "stored": True})
-    assert front.succeeds(front.send("delete", name="root"))
+    assert front.succeeds(front.send("close", name="root", erase=True))
     until(lambda: front.picture["stored"]["total"] == 11)
     assert (front.chat, "root" in restarted.stored()) == (None, False)
     front.send("select", name="root")
@@ -71,7 +71,7 @@ def test_a_stored_conversation_that_cannot_be_opened_can_be_deleted(restarted, s
     front = show(Dashboard(restarted))
     assert not front.succeeds(front.send("select", name="twig"))
     assert (front.picture["selected"]["name"], front.chat) == ("twig", None)
-    assert front.succeeds(front.send("delete", name="twig"))
+    assert front.succeeds(front.send("close", name="twig", erase=True))
     assert (front.picture["selected"], "twig" in restarted.stored()) == (None, False)
 
 

@@ -99,15 +99,11 @@ class Family:
 
     async def open(self, key: BranchId, kind: type[Chat]) -> Chat:
         """Returns a member's handle, and loads it if it is only in the store."""
-        member = self._member(key)
+        if (member := self.members.get(key)) is None:
+            raise InvalidRequest("The conversation has changed since you chose that: the branch is gone.")
         if isinstance(member, _Absent):
             member = await open_stored(self._contexts[member.runtime], member.name)
         return kind.of(member)
-
-    def _member(self, key: BranchId) -> Member:
-        if key not in self.members:
-            raise InvalidRequest("The conversation has changed since you chose that: the branch is gone.")
-        return self.members[key]
 
     def _stored(self, member: _Absent) -> bool:
         return is_stored(self._contexts[member.runtime], member.name)

@@ -10,7 +10,7 @@ function selectionBar(send) {
   const [label, moves] = [h("b.name"), h("span.row")];
   const park = button("Park", "Move its KV off the device until it is needed", () => ask(park, "park"));
   const close = askingButton("Close", null, "", () => send("close", { name }));
-  const erase = askingButton("Delete", "Delete for good?", "Erase it from the store", () => send("delete", { name }), ".danger");
+  const erase = askingButton("Delete", "Delete for good?", "Erase it from the store", () => send("close", { name, erase: true }), ".danger");
   const open = button("Open", "Load it from the store", () => send("select", { name }));
   const hide = button("Hide", "Deselect", () => send("select", { name: null }));
   const showMoves = repeat(moves, () => {
