@@ -11,7 +11,6 @@ from kvactors.api.bodies import Request
 from kvactors.api.bodies.completions import read_completion
 from kvactors.api.bodies.fields import Json
 from kvactors.api.map import derive_seed
-from kvactors.api.runtime import Runtime
 from kvactors.api.stream import Pending
 from kvactors.api.tokens import encode_prompts, token_bytes
 from kvactors.messages import Feed, Generate, ScoreTokens
@@ -37,7 +36,7 @@ async def create(exchange: Exchange) -> Answer:
             raise ApiError(413, message, code="request_too_large")
         # Every prompt is checked before any starts, so that none is refused once the stream has begun.
         prompts = await generation.prepare(partial(encode_prompts, rt, request.prompts))
-        scorings = [await _start_scoring(generation, rt, request, tokens) for tokens in prompts]
+        scorings = [await _start_scoring(generation, request, tokens) for tokens in prompts]
         for number, (tokens, scoring) in enumerate(zip(prompts, scorings, strict=True)):
             scores = None if scoring is None else [TokenLogprob(tokens[0], math.nan, []), *await scoring]
             await generation.write(writer.begin_prompt(number, tokens, scores))
@@ -54,12 +53,12 @@ async def create(exchange: Exchange) -> Answer:
 
 
 async def _start_scoring(
-    generation: Generation, rt: Runtime, request: Request, tokens: list[int]
+    generation: Generation, request: Request, tokens: list[int]
 ) -> Pending[list[TokenLogprob]] | None:
     """Starts to score all but the first of a prompt's tokens, if the answer is to echo their scores."""
     if not request.echo or "logprobs" not in request.options:
         return None
-    chat = generation.own(await rt.spawn(temporary=True, cache_salt=request.options["cache_salt"]))
+    chat = await generation.spawn(cache_salt=request.options["cache_salt"])
     chat.submit(Feed(tokens[:1], logits=None))
     return chat.submit(ScoreTokens(tokens[1:], request.options["logprobs"])).then_close()
 

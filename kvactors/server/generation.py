@@ -61,16 +61,15 @@ class Generation:
         self._chats.append(chat)
         return chat
 
+    async def spawn(self, **keywords: Any) -> Conversation:
+        async def work() -> Conversation:
+            return self.own(await self._rt.spawn(temporary=True, **keywords))
+
+        return await self.prepare(work)
+
     async def start(self, message: Generate | Sample) -> Conversation:
         """Sends `message` to a new conversation, which closes with its replies and not with a slow client."""
-
-        async def spawn() -> Conversation:
-            request = self._request
-            return self.own(
-                await self._rt.spawn(messages=request.messages, temporary=True, **request.options)
-            )
-
-        chat = await self.prepare(spawn)
+        chat = await self.spawn(messages=self._request.messages, **self._request.options)
         await keep_prefix(chat, message.tokens if isinstance(message, Generate) else None)
         self.submit(chat, message).then_close()
         return chat
