@@ -219,7 +219,7 @@ class Engine:
             unsure = {
                 sequence: limits[sequence]
                 for sequence, found in guesses.items()
-                if sequence.phase == "decode" and not (found and found[0].chance > SURE)
+                if sequence.pending == 1 and not (found and found[0].chance > SURE)
             }
             started = time.perf_counter()
             guesses |= self._draft_model.propose(unsure, self.cost_model, rows, tokens)
