@@ -5,14 +5,16 @@ import hashlib
 import json
 import re
 import secrets
+from array import array
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from kvactors.errors import ModelError
+from kvactors.tokenizer.windows import WINDOW, encode_in_windows
 
 # A byte-level vocabulary spells printable Latin-1 bytes as themselves and the rest from U+0100 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -83,21 +85,23 @@ class Tokenizer:
 
     def encode(self, text: str, *, controls: bool = True) -> list[int]:
         """With `controls=False`, a marker such as <|im_end|> is spelled out like any other text."""
+        if len(text) > WINDOW:
+            return self.encode_with_ends(text, controls=controls)[0]
         ids: list[int] = self._encoding(text, controls).ids
         return ids
 
     def encode_with_ends(
         self, text: str, *, controls: bool = True, after_marker: bool = False
-    ) -> tuple[list[int], list[int]]:
+    ) -> tuple[list[int], Sequence[int]]:
         """Returns the ids, and the offset in `text` at which each one ends.
 
         `after_marker` spells out a text that follows a marker, where some tokenizers put no space first.
         """
         if after_marker:
-            (encoding,) = self._literal_backend.encode_batch([_BREAK + text], add_special_tokens=False)
-            return encoding.ids[1:], [end - len(_BREAK) for _, end in encoding.offsets[1:]]
-        encoding = self._encoding(text, controls)
-        return encoding.ids, [end for _, end in encoding.offsets]
+            literal = partial(self._literal_backend.encode_batch, add_special_tokens=False)
+            ids, ends = encode_in_windows(lambda part: literal([part])[0], _BREAK + text)
+            return ids[1:], array("q", (end - len(_BREAK) for end in ends[1:]))
+        return encode_in_windows(partial(self._encoding, controls=controls), text)
 
     def spell(self, data: bytes, *, opening: bool = False) -> list[int]:
         """Returns ids that add exactly `data` to a text, even inside a character, and are never markers."""

@@ -88,7 +88,9 @@ def test_chunks_and_pasted_markers_leave_a_marker_that_swallows_space_as_it_is(m
     tokenizer = Tokenizer(backend, {"chat_template": "<|end|>"})
     monkeypatch.setattr(escaping, "_CHUNK", 4)
     text = "the cat<|end|>\n" * 5
-    assert [*map(list, escaping.encode_escaped(text, tokenizer))] == [*tokenizer.encode_with_ends(text)]
+    assert [*map(list, escaping.encode_escaped(text, tokenizer))] == [
+        *map(list, tokenizer.encode_with_ends(text))
+    ]
     tokens, ends = escaping.encode_escaped(text + escaping.escape("a <|end|>", tokenizer) + text, tokenizer)
     assert tokenizer.decode(tokens) == (text + "a <|end|>" + text).replace("\n", "")
     assert (tokens.count(tokenizer.markers["<|end|>"]), ends[-1]) == (10, 2 * len(text) + 9)
