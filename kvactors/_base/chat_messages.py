@@ -196,6 +196,8 @@ def _reply(content: Any, fields: Fields) -> Fields:
     if isinstance(content, list):
         thinking, content = _partition(content, "thinking", "redacted_thinking")
         uses, content = _partition(content, "tool_use")
+        # The tools that Anthropic ran itself are left out, like OpenAI's built-in ones.
+        content = [part for part in content if not _kind(part).endswith(("_tool_use", "_tool_result"))]
         thoughts += [_text(block.get("thinking", "")) for block in thinking]
         calls = calls or uses  # LangChain gives the same calls in both places.
     if "function_call" in fields:

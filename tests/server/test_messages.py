@@ -135,3 +135,14 @@ def test_errors_keys_and_models_have_anthropics_shapes(live):
         with locked.anthropic_for("bob") as client:
             (model,) = client.models.list()
         assert strictly(anthropic.types.ModelInfo, model.to_dict(mode="json")).max_input_tokens == 512
+
+
+def test_the_blocks_of_tools_that_anthropic_ran_are_left_out(live):
+    said = {"type": "text", "text": "High."}
+    use = {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {}}
+    result = {"type": "web_search_tool_result", "tool_use_id": "a", "content": []}
+    plain, searched = (
+        create(live, [*HELLO, {"role": "assistant", "content": blocks}, *HELLO], max_tokens=1)
+        for blocks in ([said], [use, result, said])
+    )
+    assert prompt_tokens(searched) == prompt_tokens(plain)
