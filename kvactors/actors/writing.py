@@ -8,6 +8,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from kvactors import messages
+from kvactors._base.sequences import common_prefix
 from kvactors.actors.actor import Actor, Outcome
 from kvactors.actors.mailbox import Envelope
 from kvactors.actors.replying import Replying
@@ -15,7 +16,6 @@ from kvactors.actors.seeds import reply_seeds
 from kvactors.errors import TimedOut
 from kvactors.history.transcript import Transcript
 from kvactors.history.tree import History
-from kvactors.kvcache.base import common_prefix
 from kvactors.options import Options
 from kvactors.replies import Reply, Usage
 

@@ -9,7 +9,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kvactors._base.sequences import common_prefix as common_prefix
 from kvactors.events import Kernels, KvUse
 from kvactors.options import Options
 

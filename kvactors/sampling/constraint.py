@@ -3,7 +3,7 @@
 import functools
 import os
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from string import Template
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -54,8 +54,6 @@ class _Path:
 
     def __init__(self, fixed: Sequence[int], matcher: "LLMatcher | None" = None) -> None:
         self.fixed, self.matcher = list(fixed), matcher and matcher.deep_copy()
-        self.mask_bytes = 0
-        """The size of the grammar's masks, once it has given one."""
         self.prepared: bytes | None = None
         """The grammar's mask for the next token, if `prepare_masks` has computed it."""
 
@@ -64,7 +62,6 @@ class _Path:
         if self.fixed or not self.matcher:
             return 1 << self.fixed[0] if self.fixed else 0
         mask = self.prepared or self.matcher.compute_bitmask()
-        self.mask_bytes = len(mask)
         if self.matcher.is_error():
             raise InvalidRequest(f"The schema or regex cannot be followed: {self.matcher.get_error()[:500]}")
         return int.from_bytes(mask, "little")
@@ -181,12 +178,14 @@ class Constraint:
         return paths
 
 
-def prepare_masks(constraints: Iterable[Constraint]) -> None:
+def prepare_masks(constraints: Sequence[Constraint]) -> None:
     """Computes the next masks of one model's constraints together, which lets go of the GIL only once."""
-    paths = [path for each in constraints for path in each._paths if path.mask_bytes and not path.prepared]
+    paths = [path for each in constraints for path in each._paths if not (path.fixed or path.prepared)]
+    paths = [path for path in paths if path.matcher]
     if len(paths) < 2:
         return
-    size, matchers = paths[0].mask_bytes, [(path.matcher, n) for n, path in enumerate(paths) if path.matcher]
+    size = 4 * -(-constraints[0]._vocab_size // 32)  # compute_bitmask may give a word more.
+    matchers = [(path.matcher, n) for n, path in enumerate(paths) if path.matcher]
     masks = array("I", bytes(size * len(paths)))
     _executor(os.getpid()).unsafe_compute_mask_ptr(matchers, masks.buffer_info()[0], size, len(paths))
     packed = masks.tobytes()
