@@ -22,7 +22,7 @@ def npu(tiny):
 
 @pytest.fixture(scope="module")
 def mixed(tiny):
-    with kv.start(tiny, devices=["CPU", "CPU", NPU]) as rt:
+    with kv.start(tiny, devices=["CPU", "CPU", NPU], kernels="stock") as rt:
         yield rt
 
 
@@ -93,7 +93,7 @@ def deep(tmp_path_factory):
     )
     with (
         kv.start(folder, devices=[device], weights="int4-sym", workload_type="Efficient") as rt,
-        kv.start(folder, devices=["CPU"], weights="int4-sym") as cpu,
+        kv.start(folder, devices=["CPU"], kernels="stock", weights="int4-sym") as cpu,
     ):
         assert (rt.max_context, cpu.stats().devices[0].kernels) == (703, "native")
         yield rt, Oracle(cpu)
@@ -196,5 +196,5 @@ def test_smollm_on_the_pipeline(graph, tmp_path):
         chat.rewind(to=len(chat.tokens) - 5)
         Oracle(cpu).check(chat, "And a lake?")
         if graph == "optimum":
-            with kv.start(model, devices=["CPU"], engine="paged") as paged:
+            with kv.start(model, devices=["CPU"], engine="paged", kernels="stock") as paged:
                 Oracle(cpu).check(paged.spawn(), "Name a river.")

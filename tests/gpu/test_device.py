@@ -75,7 +75,7 @@ def test_a_driver_that_crashes_costs_only_its_device(tmp_path, monkeypatch, capl
 
 @pytest.fixture(scope="module")
 def three(small):
-    with kv.start(small, devices=["CPU", "GPU", NPU], max_restarts=0, **SLOW) as rt:
+    with kv.start(small, devices=["CPU", "GPU", NPU], max_restarts=0, kernels="stock", **SLOW) as rt:
         yield rt
 
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 def test_a_gemma_whose_residual_stream_outgrows_f16(tmp_path):
     folder = with_large_activations(write_tiny_model(tmp_path, **GEMMA3 | SHAPE))
     with (
-        kv.start(folder, devices=["CPU"]) as cpu,
+        kv.start(folder, devices=["CPU"], kernels="stock") as cpu,
         kv.start(folder, devices=["GPU"], **SLOW) as gpu,
     ):
         Oracle(cpu, F16_TOLERANCE).check(gpu.spawn(), tokens=ids(40))

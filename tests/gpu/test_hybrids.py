@@ -18,7 +18,10 @@ CONFIG = QWEN3_5 | SMALL | DELTA | {"layer_types": ["linear_attention", "full_at
 
 def test_a_hybrid_goes_back_to_a_checkpoint(tmp_path):
     folder = write_hybrid(tmp_path, CONFIG)
-    with kv.start(folder, devices=["GPU"], **SLOW) as gpu, kv.start(folder, devices=["CPU"]) as cpu:
+    with (
+        kv.start(folder, devices=["GPU"], **SLOW) as gpu,
+        kv.start(folder, devices=["CPU"], kernels="stock") as cpu,
+    ):
         chat, oracle = gpu.spawn(), Oracle(cpu, F16_TOLERANCE)
         oracle.check(chat, tokens=ids(40))
         twin = chat.fork()
