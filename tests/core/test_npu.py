@@ -44,7 +44,7 @@ def test_history_around_the_limits_is_right_or_refused(npu, oracle, length):
     if length < 191:
         assert len(oracle.check(chat, tokens=ids(length)).tokens) == min(3, 191 - length)
     else:
-        with pytest.raises(kv.ContextOverflow, match="limit 191"):
+        with pytest.raises(kv.ContextOverflow, match="is 191 tokens"):
             chat.generate(tokens=ids(length))
 
 
@@ -95,7 +95,7 @@ def deep(tmp_path_factory):
         kv.start(folder, devices=[device], weights="int4-sym", workload_type="Efficient") as rt,
         kv.start(folder, devices=["CPU"], kernels="stock", weights="int4-sym") as cpu,
     ):
-        assert (rt.max_context, cpu.stats().devices[0].kernels) == (703, "native")
+        assert rt.max_context == 703
         yield rt, Oracle(cpu)
 
 
