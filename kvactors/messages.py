@@ -212,7 +212,10 @@ def validated(message: M) -> M:
             f"A mailbox takes messages such as kvactors.Generate, not {type(message).__name__}."
         )
     if isinstance(message, Append) and isinstance(message.fields, Mapping):
-        [fields] = clean_messages([{**message.fields, "role": message.role, "content": message.content}])
+        cleaned = clean_messages([{**message.fields, "role": message.role, "content": message.content}])
+        if len(cleaned) != 1:
+            raise InvalidRequest(f"append takes one message, and this content makes {len(cleaned)}.")
+        [fields] = cleaned
         message = type(message)(fields.pop("content"), fields.pop("role"), fields)
     copy = checked(message, type(message), type(message).__name__, prose=not isinstance(message, Save | Fork))
     if isinstance(copy, Sample) and not 1 <= copy.n <= MAX_SAMPLES:

@@ -16,7 +16,7 @@ from kvactors.schemas.values import as_schema
 
 
 def _capped(limit: Any) -> Any:
-    """A limit such as 10**20 means none. So does the largest number that a snapshot can hold."""
+    """Caps a limit such as 10**20, which means none, at the largest number that a snapshot can hold."""
     return min(limit, MAX_INT) if type(limit) is int else limit
 
 
@@ -25,7 +25,7 @@ def _as_stops(stop: Any) -> Any:
 
 
 def _with_int_keys(bias: Any) -> Any:
-    """JSON has only text for keys."""
+    """Turns token ids that are text, as JSON's keys must be, into numbers."""
     if not isinstance(bias, Mapping):
         return bias
     return {int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 19 else k: v for k, v in bias.items()}
@@ -51,11 +51,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     min_p: Fraction = 0.0
     """Drop tokens below this share of the likeliest one's probability."""
     repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
-    """On every token in the log. 1 means none."""
+    """Penalises every token in the log. 1 means none."""
     presence_penalty: Penalty = 0.0
-    """On each token that this reply has."""
+    """Penalises each token that this reply has."""
     frequency_penalty: Penalty = 0.0
-    """On each token, for each time that this reply has it."""
+    """Penalises a token for each time that this reply has it."""
     logit_bias: Annotated[
         Bias | None, Takes("Mapping[int, float] | Mapping[str, float] | None", _with_int_keys)
     ] = None
@@ -114,7 +114,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         return calls or self.json_schema is not None or self.regex is not None
 
     def merge(self, changes: Mapping[str, Any]) -> "Options":
-        """These options with `changes` applied, all or nothing."""
+        """Returns these options with `changes` applied, all or nothing."""
         if not changes:
             return self
         changes = converted(changes)
@@ -127,7 +127,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def from_generation_config(cls, config: Mapping[str, Any]) -> "Options":
-        """A model's own defaults, read as transformers reads them. A value that makes no sense is skipped."""
+        """Reads a model's own defaults as transformers does. A value that makes no sense is skipped."""
         names, options = {"max_new_tokens": "max_tokens", "repetition_penalty": "repetition_penalty"}, cls()
         if config.get("do_sample"):
             options = cls(temperature=1.0, top_k=50)
@@ -147,7 +147,7 @@ _CONVERTERS = converters(Options)
 
 
 def converted(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Options with their types and functions as plain data. Ranges are checked when they are merged."""
+    """Returns options with their types and functions as plain data. `merge` checks their ranges."""
     refuse_unknown(given, Options.__struct_fields__, "option")
     return {name: _CONVERTERS[name](value) if name in _CONVERTERS else value for name, value in given.items()}
 

@@ -69,6 +69,10 @@ async def awaited() -> None:
         async with await rt.complete(HI, stream=True, json_schema=Move) as turn:
             assert_type(turn.reply.value, Move)
 
+        town = await rt.group([chat]).fork("law")
+        assert_type((await town.generate("Hi", json_schema=Move))["a"].value, Move)
+        assert_type(town["a"], kv.Conversation)
+
         await rt.spawn(temprature=1)  # type: ignore[call-arg]
         await rt.open("a", temprature=1)  # type: ignore[call-arg]
         await rt.complete(HI, top_logprobs="2")  # type: ignore[call-overload]

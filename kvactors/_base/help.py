@@ -20,7 +20,7 @@ def lists_keywords(target: T) -> T:
 
 
 def _docstrings(keywords: Any) -> Iterator[str]:
-    """Its bases' come first."""
+    """Yields the docstrings of a TypedDict's bases, then its own."""
     kind = typing.get_origin(keywords) or keywords
     if typing.is_typeddict(kind):
         for base in getattr(kind, "__orig_bases__", ()):

@@ -1,4 +1,4 @@
-"""What is said to someone who mixes up the async and the blocking API."""
+"""Errors and warnings for someone who mixes up the async and the blocking API."""
 
 import asyncio
 import sys
@@ -38,7 +38,7 @@ class AsyncOnly(Generic[T]):
 
 
 def warn_if_on_loop() -> None:
-    """Once in a process. Call it from the public function itself, so that the warning names its caller."""
+    """Warns, once, of a blocking call on an event loop. The warning names the caller of this one's caller."""
     global _warned
     if not _warned and _loop_runs() and not _in_notebook():
         _warned = True
@@ -65,6 +65,6 @@ def _loop_runs() -> bool:
 
 
 def _in_notebook() -> bool:
-    """Its cells always run on a loop, and are what the blocking API is for."""
+    """A notebook's cells always run on a loop, and the blocking API is meant for them."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     return shell is not None

@@ -22,7 +22,7 @@ class Takes(NamedTuple):
     """Marks a field of `Options` or `Settings` that accepts more than the type that it is kept as."""
 
     annotation: str | None = None
-    """What it accepts, as source for scripts/keywords.py."""
+    """The type that the field accepts, as source for scripts/keywords.py."""
     convert: Callable[[Any], Any] | None = None
     """Runs before the field is checked, perhaps more than once."""
 

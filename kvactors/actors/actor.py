@@ -68,9 +68,9 @@ class Actor:
         """An actor with a `persistence` is in the store. A `temporary` one is not, nor in checkpoints."""
         self.ctx, self.binding, self.persistence, self.temporary = ctx, binding, persistence, temporary
         self.unloaded = False
-        """Whether its KV is in the store only. Then nothing but handles and mail keep it in memory."""
+        """Whether the KV is in the store only. Then only handles and mail keep the actor in memory."""
         self.discarded = False
-        """Whether it is being deleted, so that its KV is not worth keeping."""
+        """Whether the conversation is being deleted, so that its KV is not worth keeping."""
         self.deletion: Promise[None] | None = None
         self.name, self.revision = record.name, record.revision or _next_revision(0)
         self.committed = replace(record, revision=self.revision)

@@ -33,7 +33,7 @@ class Callbacks:
 
     @property
     def holding_back(self) -> bool:
-        """Whether a waiter should wait on, so that the callbacks have run when it gets the reply."""
+        """Whether `result` should keep waiting, so that the callbacks have run when it returns."""
         blocked = self._running.locked() and time.monotonic() > self._overdue_at > 0
         return not self.finished.done() and not blocked
 

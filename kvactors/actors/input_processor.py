@@ -1,4 +1,4 @@
-"""From a message to checked options and tokens: a log that fits the context.
+"""Turns a message into checked options and a log that fits the context.
 
 Each `for_` method takes a conversation's history, its options, the context limit and a message. It changes
 nothing, so any thread can run it.

@@ -59,9 +59,9 @@ class Envelope:
         self.sent = time.monotonic()
         self.outcome: Promise[Any] = Promise()
         self.halted: Promise[FinishReason] = Promise()
-        """Done when its work on a device must stop."""
+        """Done when the message's work on a device must stop."""
         self.withdrawn = False
-        """Whether it was cancelled, as opposed to timed out or overtaken by a Close."""
+        """Whether the message was cancelled, as opposed to timed out or overtaken by a Close."""
         self.output = OutputStream(streamed)
 
     def halt(self, reason: FinishReason = "cancelled") -> None:
@@ -123,7 +123,7 @@ class Mailbox:
             self._queue[envelope] = None
 
     def cancel(self, envelope: Envelope | None = None) -> Envelope | None:
-        """Cancel `envelope`, or else the reply that is in progress or first in line. Returns which."""
+        """Cancel `envelope`, or else the reply that is in progress or first in line. Returns that."""
         check_process(self._pid)
         with self._lock:
             if envelope is None:

@@ -109,6 +109,7 @@ class _Sample:
             self._form = ReplyFormat(self._form.tokenizer, chat=False)
         check_tools(self._form, options)
         self._reader = DeltaReader(self._form, prompt, options)
+        self._deltas: list[Delta] = []
         self._last = Update()
         self.cached = len(prompt.tokens)
         self._drafted = self._accepted = 0
@@ -119,7 +120,7 @@ class _Sample:
 
     def log(self, reply: Reply | None = None) -> Transcript:
         """Returns the prompt with what has been delivered. Given the finished `reply`, it notes its end."""
-        log = self._processor.answered(self._prompt, self._own(self._output.delivered()))
+        log = self._processor.answered(self._prompt, self._delivered())
         if reply is not None and log.entries[-1].open:
             reason = "stop" if reply.finish_reason == "tool_calls" else reply.finish_reason
             log = log.broken_off(reason, reply.stop)
@@ -142,7 +143,7 @@ class _Sample:
 
         def remainder() -> GenerateJob:
             self._add_counts()
-            generated = (token for delta in self._own(self._output.deltas) for token in delta.tokens)
+            generated = (token for delta in self._deltas for token in delta.tokens)
             return replace(job, generated=tuple(generated))
 
         try:
@@ -160,8 +161,8 @@ class _Sample:
 
     def reply(self, dropped: int) -> Reply:
         output, prompt, options, sent = self._output, self._prompt, self._options, self._envelope.sent
-        deltas, reader, reason = self._own(output.delivered()), self._reader, self._reason
-        if output.unread and len(deltas) < len(self._own(output.deltas)):
+        deltas, reader, reason = self._delivered(), self._reader, self._reason
+        if len(deltas) < len(self._deltas):
             # The reply ends where its reader left it, with whatever was held back at that point.
             reader, reason = DeltaReader(self._form, prompt, options), output.released.result()
             deltas = reader.again(deltas)
@@ -199,8 +200,10 @@ class _Sample:
             seed=options.seed,
         ).of_schema(schema)
 
-    def _own(self, deltas: list[Delta]) -> list[Delta]:
-        return [delta for delta in deltas if delta.index == self._index]
+    def _delivered(self) -> list[Delta]:
+        if self._output.reader is None:
+            return self._deltas[:]
+        return [delta for delta in self._output.delivered() if delta.index == self._index]
 
     def _receive(self, update: Update) -> None:
         self._last = update
@@ -214,7 +217,9 @@ class _Sample:
 
     def _put(self, deltas: list[Delta]) -> None:
         if deltas:
-            self._output.put([replace(d, index=self._index) for d in deltas] if self._index else deltas)
+            numbered = [replace(delta, index=self._index) for delta in deltas] if self._index else deltas
+            self._deltas += numbered
+            self._output.put(numbered)
 
     def _add_counts(self) -> None:
         """Adds the last worker's draft counts to the totals, as each worker counts from zero."""

@@ -190,7 +190,7 @@ async def _leave_device(actor: Actor) -> None:
 
 
 async def _fitted(actor: Actor, history: History) -> History:
-    """A node's own log is over the limit if its message was the one that made older ones leave."""
+    """Drops old messages again if need be: a node keeps its log as it was before it overflowed."""
     processor, limit = actor.ctx.processor, actor.ctx.router.context
     if len(history.log.tokens) <= limit:
         return history

@@ -6,24 +6,15 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Itera
 from contextlib import aclosing, contextmanager
 from typing import Any, TypeVar
 
-from kvactors._base.chat_messages import clean_messages
 from kvactors._base.threads import until_done
 from kvactors.actors.seeds import derive_seed
 from kvactors.api.stream import Pending
-from kvactors.errors import InvalidRequest
 from kvactors.replies import Reply
 
-__all__ = ["Progress", "derive_seed", "in_order", "map_replies", "question", "reporter"]
+__all__ = ["Progress", "derive_seed", "in_order", "map_replies", "reporter"]
 Item = TypeVar("Item")
 T = TypeVar("T")
 Progress = bool | Callable[[int, int | None], object]
-
-
-def question(messages: Any) -> list[dict[str, Any]]:
-    """Returns a clean copy of `messages`, which must not be empty."""
-    if not (history := clean_messages(messages)):
-        raise InvalidRequest("There are no messages to answer.")
-    return history
 
 
 async def in_order(

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, asyn
 from functools import partial
 from typing import Any, Literal, TypeVar, Unpack, overload
 
-from kvactors._base.chat_messages import clean_messages
+from kvactors._base.chat_messages import clean_messages, clean_prompt
 from kvactors._base.help import lists_keywords
 from kvactors._base.misuse import AsyncOnly
 from kvactors._base.option_keywords import OptionKeywords, Value
@@ -17,7 +17,7 @@ from kvactors.actors.supervisor import Supervisor
 from kvactors.api.conversation import Conversation, ConversationBase, Ids
 from kvactors.api.display import Displayable
 from kvactors.api.group import Group, GroupMembers, keyed
-from kvactors.api.map import Progress, derive_seed, map_replies, question
+from kvactors.api.map import Progress, derive_seed, map_replies
 from kvactors.api.openai_options import CompletionKeywords, from_openai_chat
 from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.api.stream import Completion, Pending, Turn, refuse_inside_stream
@@ -215,7 +215,9 @@ class Runtime(RuntimeBase):
         With `stream`, the result is to be iterated for its deltas, and then has the `reply`.
         """
         streamed = stream is not None and checked(stream, bool, "stream")
-        chat = await self._one_off(*from_openai_chat(question(messages), options))
+        if not (history := clean_messages(messages)):
+            raise InvalidRequest("There are no messages to answer.")
+        chat = await self._one_off(*from_openai_chat(history, options))
         if streamed:
             return Completion(chat._actor)
         async with chat:
@@ -241,7 +243,7 @@ class Runtime(RuntimeBase):
 
         async def start(numbered: tuple[int, Any]) -> Pending[Reply]:
             index, prompt = numbered
-            history = question([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+            history = clean_prompt(prompt)
             own: dict[str, Any] = {}
             if common.seed is not None:
                 own["seed"] = derive_seed(common.seed, "map", index)

@@ -159,6 +159,22 @@ def test_a_rewind_undoes_an_overflow_and_reaches_all_of_history(quick):
         assert (chat.tokens, chat.messages) == expected
 
 
+def test_a_tool_loop_that_dropped_its_oldest_calls_can_be_cut_and_rewound(quick, tmp_path):
+    chat = quick.spawn("Rules", regex="ok", on_overflow="drop_oldest", max_tokens=4)
+    chat.generate("Earlier")
+    before = chat.tokens
+    chat.generate("Search")
+    for number in range(20):
+        chat.append(f"Folder {number}", role="tool")
+        chat.generate()
+    assert (chat.messages[1]["content"], len(chat.history)) == ("Search", 45)
+    for span in chat.spans[1:]:
+        chat.fork(to=span.body + 1).save(tmp_path / "twin.kva", kv=False)
+        assert quick.load(tmp_path / "twin.kva").history[-1]["content"] == span.content[:1]
+    chat.rewind()
+    assert chat.tokens == before
+
+
 def test_a_rewind_into_a_history_that_never_fitted_gives_a_context_that_does(quick):
     messages = [(("user", "assistant")[number % 2], f"Message {number}") for number in range(100)]
     chat = quick.spawn(messages=messages, on_overflow="drop_oldest")
