@@ -26,11 +26,10 @@ class ContextOverflow(InvalidRequest):
         self.used, self.asked, self.limit, self.advice = used, asked, limit, advice
 
     def __str__(self) -> str:
+        figures = f"{self.used} tokens used, {self.asked} more asked, limit {self.limit}"
         # Client libraries recognise an overflow by these two phrases.
-        return (
-            f"The context is full, so the prompt is too long: {self.used} tokens used, {self.asked} more "
-            f"asked. This model's maximum context length is {self.limit} tokens. {self.advice}"
-        ).rstrip()
+        known = f"This model's maximum context length is {self.limit} tokens, and the prompt is too long"
+        return f"The context is full: {figures}. {known}. {self.advice}".rstrip()
 
 
 class ModelError(KvActorsError):

@@ -13,6 +13,10 @@ from tests.hash_engine import assert_balanced
 from tests.helpers import LONG, exactly, ids, until
 
 MESSAGES = [
+    kv.Compact("So far", 1),
+    kv.ScoreTokens([1, 2], top=3),
+    kv.RunProbe("Well?", ["a", "b"], "I say", end=True),
+    kv.SetMeta({"title": "Ports"}),
     kv.Regenerate(temperature=1.0),
     kv.Edit(-2, "Why not?", max_tokens=3),
     kv.Sample("Why?", n=3),

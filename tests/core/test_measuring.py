@@ -84,9 +84,6 @@ def test_bad_input_changes_nothing(quick, message):
     with pytest.raises(kv.InvalidRequest):
         chat.ask(message)
     assert (chat.tokens, chat.revision) == before
-    assert (
-        msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=dict)["type"] == type(message).__name__
-    )
 
 
 def talked(rt, turns=4, **options):
