@@ -36,7 +36,7 @@ def computed(rt):
 
 
 class Oracle:
-    """Fresh conversations on a stateful runtime of their own, so that no cache can answer for them."""
+    """Fresh conversations on a runtime of their own, so that no cache can answer for them."""
 
     def __init__(self, rt, tolerance=0.05):
         self.rt, self.tolerance = rt, tolerance

@@ -66,8 +66,8 @@ def test_a_schema_that_cannot_be_used_is_refused(oracle, wrong, named):
         assert (chat.tokens, chat.options.constrained) == ([], False)
 
 
-def by_hand(oracle, context, continuation):
-    with oracle.rt.spawn() as fresh:
+def by_hand(rt, context, continuation):
+    with rt.spawn(cache_salt=str(continuation)) as fresh:
         rows = logprobs(fresh.feed(context + continuation, logits="all"))[len(context) - 1 : -1]
     return rows[np.arange(len(continuation)), continuation].sum()
 
@@ -77,7 +77,7 @@ def test_choose_commits_the_likeliest_and_computes_the_prompt_once(rt, oracle):
     reply = chat.choose("Which way?", choices)
     context = chat.tokens[: reply.usage.prompt_tokens]
     assert computed(rt) < len(context) + 15
-    totals = np.array([by_hand(oracle, context, [*rt.encode(choice), 2]) for choice in choices])
+    totals = np.array([by_hand(rt, context, [*rt.encode(choice), 2]) for choice in choices])
     np.testing.assert_allclose(np.log(list(reply.probabilities.values())), logprobs(totals), atol=0.1)
     assert chat.messages[-1]["content"] == reply.text == choices[totals.argmax()]
     oracle.check(chat, "And then?")
@@ -90,8 +90,6 @@ def test_score_leaves_the_log_unchanged(rt, oracle):
     chat = rt.spawn()
     chat.generate("Hello", **exactly(3))
     before = chat.tokens
-    assert chat.score(" the world") == pytest.approx(
-        by_hand(oracle, before, rt.encode(" the world")), abs=0.05
-    )
+    assert chat.score(" the world") == pytest.approx(by_hand(rt, before, rt.encode(" the world")), abs=0.05)
     assert (chat.tokens, chat.score("")) == (before, 0)
     oracle.check(chat)

@@ -99,7 +99,6 @@ def test_a_long_prompt_holds_others_up_for_one_chunk_and_cancels_within_one(tiny
         ({"prompt": None, "tokens": [1.5]}, "tokens"),
         ({"tokens": [5]}, "not both"),
         ({"prompt": 5}, "prompt"),
-        ({"prompt": "\ud800"}, "surrogates"),
         ({"prompt": "x" * 9000}, "limit 8192"),
     ],
 )

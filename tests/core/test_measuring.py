@@ -211,6 +211,14 @@ def test_bare_ids_that_are_stopped_and_continued_equal_an_unbroken_reply(quick):
     assert chat.generate(tokens=ids(2)).tokens != whole
 
 
+def test_half_an_emoji_is_replaced_in_text_and_refused_in_a_path(quick):
+    chat = quick.spawn("\ud83d")
+    chat.generate("a\ud83d", max_tokens=1)
+    assert [message["content"] for message in chat.messages[:2]] == ["\ufffd", "a\ufffd"]
+    with pytest.raises(kv.InvalidRequest):
+        chat.save("\ud83d.kva")
+
+
 def test_a_reply_in_a_message_is_its_content_and_holds_no_timings(quick):
     reply, chat = quick.spawn().generate("Hi", regex="ok"), quick.spawn(messages=[("user", "Hi")])
     chat.append(reply)

@@ -170,7 +170,7 @@ def test_what_is_accepted_is_saved_and_loaded(rt, tmp_path, given):
     [
         {"template_args": {"a": 10**30}},
         {"template_args": {"a": np.array([1j])}},
-        {"messages": [{"role": "user", "content": "a", "when": np.datetime64("2020-01-01")}]},
+        {"messages": [{"role": "user", "content": "a", "when": object()}]},
         {"name": "a\u202eb"},
         {"name": "a\nb"},
         {"name": "\ud800"},
