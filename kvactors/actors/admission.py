@@ -20,31 +20,38 @@ from kvactors.store.record import Record
 class Admission:
     """Makes actors from records. Each gets the first of its `names` that is free."""
 
-    def __init__(self, ctx: RuntimeContext, temporary: bool) -> None:
-        self._ctx, self._temporary = ctx, temporary
+    def __init__(self, ctx: RuntimeContext) -> None:
+        self._ctx = ctx
         self.actors: list[Actor] = []
 
     async def place(
-        self, names: Iterable[str], record: Record, device: str | None = None, image: KvImage | None = None
+        self,
+        names: Iterable[str],
+        record: Record,
+        device: str | None = None,
+        image: KvImage | None = None,
+        temporary: bool = False,
     ) -> Actor:
         """Adds a conversation on `device`, or on the best one. `image` is its saved KV."""
         tokens = record.history.log.tokens
         binding = DeviceBinding.place(self._ctx.router, tokens, record.options, device)
-        actor = self._add(names, record, binding, DraftHints())
+        actor = self._add(names, record, binding, DraftHints(), temporary)
         await binding.enter(tokens, image)
         return actor
 
-    async def fork(self, names: Iterable[str], record: Record, parent: Actor) -> Actor:
+    async def fork(self, names: Iterable[str], record: Record, parent: Actor, temporary: bool) -> Actor:
         """Adds a conversation that shares the KV and the draft hints of `parent`."""
         tokens = record.history.log.tokens
-        twin = self._add(names, record, parent.binding.beside(), parent.hints)
+        twin = self._add(names, record, parent.binding.beside(), parent.hints, temporary)
         parent.hints.note(parent.history.log, len(tokens))
         parent.hints.shared = True
         await twin.binding.enter_as_fork(parent.binding, tokens)
         return twin
 
-    def _add(self, names: Iterable[str], record: Record, binding: DeviceBinding, hints: DraftHints) -> Actor:
-        ctx, temporary = self._ctx, self._temporary
+    def _add(
+        self, names: Iterable[str], record: Record, binding: DeviceBinding, hints: DraftHints, temporary: bool
+    ) -> Actor:
+        ctx = self._ctx
         persistence = None if temporary else ctx.persistence
 
         def make(name: str) -> Actor:
@@ -56,16 +63,14 @@ class Admission:
 
 
 @asynccontextmanager
-async def admitting(
-    ctx: RuntimeContext, change: Change = "spawned", *, temporary: bool = False
-) -> AsyncIterator[Admission]:
+async def admitting(ctx: RuntimeContext, change: Change = "spawned") -> AsyncIterator[Admission]:
     """The conversations that the block admits are stored together at its end, or else none is left."""
-    admission = Admission(ctx, temporary)
+    admission = Admission(ctx)
     made = admission.actors
     try:
         yield admission
-        if ctx.persistence and not temporary:
-            await ctx.persistence.create(made)
+        if ctx.persistence and (kept := [actor for actor in made if not actor.temporary]):
+            await ctx.persistence.create(kept)
         for actor in made:
             actor.announce(change)
     except BaseException as error:

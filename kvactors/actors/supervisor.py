@@ -133,8 +133,9 @@ class Supervisor:
         await processor.check_grammar(options)
         compose = partial(processor.for_spawn, messages, options, self.ctx.router.context)
         history = await processor.run(compose, History(), (messages, options))
-        async with admitting(self.ctx, temporary=temporary) as admission:
-            return await admission.place(names, Record("", history, options, meta=meta or {}), device)
+        async with admitting(self.ctx) as admission:
+            record = Record("", history, options, meta=meta or {})
+            return await admission.place(names, record, device, temporary=temporary)
 
     async def load(self, path: Path, name: str | None, device: str | None) -> Actor:
         record, image = await self._read(path)

@@ -37,7 +37,11 @@ async def apply_to_all(ctx: RuntimeContext, members: Members, sent: Mapping[str,
 
 
 async def fork_all(
-    ctx: RuntimeContext, members: Members, prefix: str, marks: Mapping[str, str] | None, temporary: bool
+    ctx: RuntimeContext,
+    members: Members,
+    prefix: str,
+    marks: Mapping[str, str] | None,
+    temporary: bool | None,
 ) -> list[Actor]:
     """Forks each member with its whole tree and its seed key, so that the twin draws what it would."""
     twins: list[Actor] = []
@@ -54,8 +58,9 @@ async def fork_all(
                 keyed.append((actor, Outcome(options=options)))  # Its draws would be random, and unpaired.
             lineage = Lineage(actor.name, len(history.log.tokens), actor.lineage.forks, member=key)
             record = replace(actor.committed, history=history._replace(undone=()), options=options)
-            records.append(([prefix + key], replace(record, lineage=lineage), actor))
-        async with admitting(ctx, "forked", temporary=temporary) as admission:
+            own = actor.temporary if temporary is None else temporary
+            records.append(([prefix + key], replace(record, lineage=lineage), actor, own))
+        async with admitting(ctx, "forked") as admission:
             forks = await asyncio.gather(*(admission.fork(*each) for each in records), return_exceptions=True)
             for fork in forks:
                 if isinstance(fork, BaseException):

@@ -113,8 +113,8 @@ async def _fork(actor: Actor, message: messages.Fork, envelope: Envelope) -> Out
         lineage = Lineage(actor.lineage.parent, actor.lineage.forked_at)
     meta = actor.committed.meta if message.meta is None else message.meta
     record = Record("", actor.history.forked(log), actor.options.merge({"seed_key": key}), lineage, meta)
-    async with admitting(ctx, "forked", temporary=temporary) as admission:
-        return Outcome(await admission.fork(names, record, actor))
+    async with admitting(ctx, "forked") as admission:
+        return Outcome(await admission.fork(names, record, actor, temporary))
 
 
 async def _set_meta(actor: Actor, message: messages.SetMeta, envelope: Envelope) -> Outcome:

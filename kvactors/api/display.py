@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 class Displayable:
     _view: ClassVar[str]
-    """The name of the handle's widget in kvactors.ui, which is imported only if a notebook asks."""
+    """The name of its widget in kvactors.ui, which is imported only if a notebook asks."""
 
     def _repr_mimebundle_(self, **arguments: Any) -> Any:
         return importlib.import_module("kvactors.ui").mimebundle(self, self._view, **arguments)

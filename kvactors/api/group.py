@@ -183,11 +183,9 @@ class Group(GroupBase[Conversation]):
         Each copy draws the same noise as its original, so the two differ only by what is done to them.
         """
         prefix, marks = checked_name(name), None if at is None else self._places(at)
-        if temporary is None:
-            temporary = any(actor.temporary for actor in self._actors.values())
+        temporary = None if temporary is None else checked(temporary, bool, "temporary")
         self._refuse_inside_streams()
-        ctx, brief = self._supervisor.ctx, checked(temporary, bool, "temporary")
-        twins = await fork_all(ctx, self._actors, f"{prefix}/", marks, brief)
+        twins = await fork_all(self._supervisor.ctx, self._actors, f"{prefix}/", marks, temporary)
         return Group(self._supervisor, dict(zip(self._actors, twins, strict=True)), prefix)
 
     async def close(self) -> None:

@@ -179,12 +179,9 @@ class Runtime(RuntimeBase):
 
         `device` pins it. A `temporary` one is never stored or saved. `meta` is JSON data to keep with it.
         """
-        history, brief, data = (
-            _opening(system, messages),
-            checked(temporary, bool, "temporary"),
-            checked_meta(meta),
-        )
-        actor = await self._supervisor.spawn(history, name, device, options, temporary=brief, meta=data)
+        history, temporary = _opening(system, messages), checked(temporary, bool, "temporary")
+        data = checked_meta(meta)
+        actor = await self._supervisor.spawn(history, name, device, options, temporary=temporary, meta=data)
         return Conversation.of(actor)
 
     @overload

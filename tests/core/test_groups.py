@@ -147,6 +147,12 @@ def test_forks_and_marks_last_across_a_store_and_a_checkpoint(start, tmp_path):
     assert talk(rt.group(restored[:3])) == talk(rt.group(restored[3:])) == drawn
 
 
+def test_each_copy_is_temporary_if_its_original_is(start, tmp_path):
+    rt = start(store=tmp_path)
+    rt.group([rt.spawn(name="kept"), rt.spawn(name="brief", temporary=True)]).fork("law")
+    assert rt.stored() == ["kept", "law/kept"]
+
+
 def test_a_failure_names_its_member_and_the_others_finish(start):
     town = found(start(max_context=128))
     with pytest.raises(kv.ContextOverflow, match="Member 'bob' failed") as caught:
