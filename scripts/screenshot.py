@@ -159,6 +159,7 @@ def photograph(notebook: Notebook, studio: Studio) -> None:
         expect(view.locator(".kva-result")).to_be_visible()
         press(view, 9, "Edit")
         studio.shoot(view, "tools")
+        notebook.run("rt.delete('tools')\nrt.delete('tides-at-hull')")
 
     notebook.run(CROWD)
     notebook.page.wait_for_timeout(2000)

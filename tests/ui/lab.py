@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -75,10 +75,16 @@ class Notebook:
         self.page.wait_for_function(f"{_PANEL}.sessionContext.session.kernel.status === 'idle'")
 
     def set_theme(self, theme: str) -> None:
-        self.page.emulate_media(color_scheme="dark" if theme == "dark" else "light")
-        expect(self.page.locator("body")).to_have_attribute(
-            "data-jp-theme-light", json.dumps(theme != "dark")
-        )
+        """JupyterLab now and then misses a change of the system's scheme, which is then made again."""
+        body, light = self.page.locator("body"), json.dumps(theme != "dark")
+        for _ in range(3):
+            self.page.emulate_media(color_scheme="dark" if theme == "dark" else "light")
+            with suppress(AssertionError):
+                expect(body).to_have_attribute("data-jp-theme-light", light, timeout=10_000)
+                break
+            self.page.emulate_media(color_scheme="light" if theme == "dark" else "dark")
+            self.page.wait_for_timeout(1000)
+        expect(body).to_have_attribute("data-jp-theme-light", light)
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
 
