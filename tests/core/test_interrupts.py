@@ -52,6 +52,7 @@ def ours():
     return {thread for thread in threading.enumerate() if thread.name.startswith("kvactors")}
 
 
+@pytest.mark.filterwarnings("ignore:coroutine")  # Recording it would keep the runtime alive.
 @pytest.mark.parametrize("twice", [False, True], ids=["once", "twice"])
 def test_ctrl_c_at_any_moment(tiny, hashed, tmp_path, twice):
     model, before = load_model(tiny), ours()
