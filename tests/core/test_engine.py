@@ -267,3 +267,15 @@ def test_a_disk_that_was_full_is_used_again(model, hashed, monkeypatch, caplog):
     assert [driver.run(n, generate(ids(41, n))).cached for n in range(3)] == [0, 0, 40]
     assert dict(driver.tokens) == {n: greedy(model, ids(41, n), 4) for n in range(3)}
     assert audit(driver.engine) == []
+
+
+@pytest.mark.parametrize("vocab_size", [320, 333])
+def test_a_steps_grammar_masks_come_from_one_call(model, hashed, monkeypatch, vocab_size):
+    monkeypatch.setattr("llguidance.LLMatcher.compute_bitmask", fail)
+    driver = Driver(dataclasses.replace(model, vocab_size=vocab_size))
+    for n in range(3):
+        driver.add(n, generate(ids(3, n), 5, regex="[a-c]{9}"))
+    driver.drain()
+    assert [(update.error, update.finish_reason) for update in driver.endings.values()] == [
+        (None, "length")
+    ] * 3
