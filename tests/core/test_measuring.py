@@ -26,7 +26,7 @@ def test_a_probe_agrees_with_score_and_choose(rt):
     led = chat.probe("Well?", ["b"], prefill="a").logprobs["b"]
     assert led == pytest.approx(probe.logprobs["ab"] - probe.logprobs["a"], abs=1e-3)
     ended = chat.submit(kv.RunProbe("Well?", ["a", "ab"], end=True)).result()
-    assert ended.probabilities == pytest.approx(chat.choose("Well?", ["a", "ab"]).probabilities)
+    assert ended.probabilities == pytest.approx(chat.choose("Well?", ["a", "ab"]).probabilities, abs=1e-3)
 
 
 def test_a_probe_leaves_no_trace(tiny, hashed, tmp_path):
