@@ -12,7 +12,7 @@ from kvactors.backends.native.operations import Activation, Format, Precision
 from kvactors.backends.native.pages import block_layout
 from kvactors.models.sources import Blocks, Floats
 
-KNOWN_DIGEST = "bebadf5791d62767"
+KNOWN_DIGEST = "bc93080fba1958ae"
 _ROWS, _WIDTH = 70, 256
 
 

@@ -22,7 +22,7 @@ from kvactors.models.cache import cached, remembered
 from kvactors.models.files import file_digest, stamp
 from kvactors.models.model import Built, Model
 
-VERSION = 6
+VERSION = 7
 """Raise this with any change to the packed bytes or to what the kernels compute from them."""
 _DATA, _INDEX = "packed.bin", "packed.json"
 _FORMATS = {"int8": Format.int8, "int4": Format.int4, "int4-sym": Format.int4}

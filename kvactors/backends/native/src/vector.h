@@ -92,19 +92,23 @@ struct Series {
     }
 };
 
-// 2^x for x within ±120, from a Taylor series. It is exact for integers.
-template <int DEGREE>
-KV_INLINE Floats exp2_series(Floats x) {
-    constexpr float terms[] = {
-        1, 0.693147181f, 0.240226507f, 0.0555041087f, 9.618129e-3f, 1.333356e-3f, 1.540353e-4f};
-    const Floats shifted = x + ROUNDER, rest = x - (shifted - ROUNDER);
-    Floats series = splat(terms[DEGREE]);
-    KV_UNROLL for (int i = DEGREE - 1; i >= 0; i--) series = fma(series, rest, splat(terms[i]));
-    return Floats(Words(series) + (Words(shifted) << 23));
+// For x >= 0: x - floor(x), and y * 2^floor(x). AVX-512 has an instruction for each.
+#ifndef KV_HAS_POWERS
+KV_INLINE Floats fraction(Floats x) { return x - to_floats(Words(__builtin_convertvector(x, Ints))); }
+KV_INLINE Floats times_power(Floats y, Floats x) {
+    return Floats(Words(y) + (Words(__builtin_convertvector(x, Ints)) << 23));
 }
+#endif
 
-// Within 3e-7 of 2^x for x <= 120, and 0 below -60, which keeps slow subnormal numbers out of later sums.
-KV_INLINE Floats exp2(Floats x) { return x < -60.f ? Floats{} : exp2_series<6>(x); }
+// Within 3e-7 of 2^x for x <= 120, and exact for integers. It is 0 below -60, which keeps slow subnormal
+// numbers out of later sums.
+KV_INLINE Floats exp2(Floats x) {
+    constexpr float taylor[] = {1, 0.693147181f, 0.240226507f, 0.0555041087f, 9.618129e-3f, 1.333356e-3f};
+    const Floats shifted = x + ROUNDER, rest = x - (shifted - ROUNDER);
+    Floats series = splat(1.540353e-4f);
+    KV_UNROLL for (int i = 5; i >= 0; i--) series = fma(series, rest, splat(taylor[i]));
+    return x < -60.f ? Floats{} : Floats(Words(series) + (Words(shifted) << 23));
+}
 KV_INLINE Floats exp(Floats x) { return exp2(x * LOG2_E); }
 KV_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp2(smaller(x * -LOG2_E, splat(60.f)))); }
 

@@ -17,6 +17,10 @@ KV_INLINE Floats widen(const Half* from) { return _mm512_maskz_cvtph_ps(0xFFFF, 
 KV_INLINE void narrow(Half* to, Floats x) { store(to, _mm512_maskz_cvtps_ph(0xFFFF, x, 0)); }
 KV_INLINE void narrow(uint8_t* to, Words x) { store(to, _mm512_maskz_cvtepi32_epi8(0xFFFF, __m512i(x))); }
 
+#define KV_HAS_POWERS
+KV_INLINE Floats fraction(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC); }
+KV_INLINE Floats times_power(Floats y, Floats x) { return _mm512_maskz_scalef_ps(0xFFFF, y, x); }
+
 KV_INLINE Words dot(Words sums, Words codes, Words bytes) {
     // With the intrinsic, GCC copies the sums to another register and back.
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(bytes));

@@ -8,7 +8,8 @@
 namespace {
 
 constexpr int SPAN = 2 * PAGE, SEGMENT = 8 * SPAN;
-constexpr int TEAM = 24;                   // How many queries share one pass over the pages.
+constexpr int TEAM = 24;  // How many queries share one pass over the pages.
+constexpr int BAND = 8;
 constexpr size_t MOST_WAITING = 64 << 20;  // Bytes of softmaxes that wait to be merged.
 constexpr float UNSEEN = -1e30f;
 
@@ -96,7 +97,8 @@ struct Team {
     int size, first[TEAM], last[TEAM];  // The positions that each query sees.
     float scales[TEAM];
     uint32_t starts[TEAM];
-    // Logarithms are to base 2. `tops` is the largest score of the span, and `mosts` of the segment so far.
+    // Logarithms are to base 2. `tops` is taken from a span's scores, and `mosts` is its largest in the
+    // segment.
     alignas(64) float tops[32], mosts[32], old_shares[32], new_shares[32];
     alignas(64) float scores[TEAM][SPAN];
     uint8_t bytes[TEAM][SPAN];
@@ -256,6 +258,20 @@ __attribute__((noinline)) void score(Team& team, int first, const Span& span) {
     }
 }
 
+// 2^(x - HEADROOM) to a ten-thousandth, for x from 0 to 120. That is fine enough for what becomes a byte.
+constexpr int HEADROOM = 100;
+template <int COUNT>
+KV_INLINE void rough_exp2(Floats (&x)[COUNT]) {
+    constexpr float terms[] = {0.9999252f, 0.6958334f, 0.2260673f, 0.0780246f}, unit = 0x1p-100f;
+    Floats rests[COUNT], series[COUNT];
+    KV_UNROLL for (int v = 0; v < COUNT; v++) rests[v] = fraction(x[v]), series[v] = splat(terms[3] * unit);
+    KV_UNROLL for (int i = 2; i >= 0; i--) {
+        KV_UNROLL for (int v = 0; v < COUNT; v++) series[v] =
+            fma(series[v], rests[v], splat(terms[i] * unit));
+    }
+    KV_UNROLL for (int v = 0; v < COUNT; v++) x[v] = times_power(series[v], x[v]);
+}
+
 // Turns the scores of the span that begins at position `start` into weights, of which the largest is 1 or
 // 255.
 template <class B, bool MASKED>
@@ -265,21 +281,40 @@ void weigh(Team& team, const Span& span, int start) {
         const Ints positions = lane_numbers() + (start + v * LANES);
         return (positions >= team.first[q]) & (positions <= team.last[q]);
     };
-    for (int q = 0; q < team.size; q++) {
-        Floats top = splat(UNSEEN);
+    for (int first = 0; first < team.size; first += 3) {
+        Floats tops[3];
         KV_UNROLL for (int v = 0; v < VECTORS; v++) {
-            const Floats scores = widen(team.scores[q] + v * LANES);
-            top = larger(top, MASKED ? (seen(q, v) ? scores : splat(UNSEEN)) : scores);
+            KV_UNROLL for (int i = 0; i < 3; i++) {
+                const int q = min(first + i, team.size - 1);
+                Floats scores = widen(team.scores[q] + v * LANES);
+                if (MASKED) scores = seen(q, v) ? scores : splat(UNSEEN);
+                tops[i] = v ? larger(tops[i], scores) : scores;
+            }
         }
-        team.tops[q] = largest(top);
+        KV_UNROLL for (int distance = LANES / 2; distance; distance /= 2) {
+            KV_UNROLL for (Floats& top : tops) top = larger(top, swapped(top, distance));
+        }
+        KV_UNROLL for (int i = 0; i < 3; i++) {
+            // The margin keeps the rounding of a huge score from taking its weight past 255.
+            const float top = tops[i][0],
+                        margin = MASKED && top == UNSEEN ? 0 : __builtin_fabsf(top) * 0x1p-22f;
+            team.tops[min(first + i, team.size - 1)] =
+                B::IN_BYTES ? top - (HEADROOM + 7.9943f - margin) : top;
+        }
     }
     for (int q = 0; q < team.size; q++) {
         Series total;
         const float top = team.tops[q];
+        Floats some[4];  // They are computed side by side, so that their latencies overlap.
         KV_UNROLL for (int v = 0; v < VECTORS; v++) {
-            const Floats below = widen(team.scores[q] + v * LANES) - top;
-            Floats weights =
-                B::IN_BYTES ? exp2_series<4>(larger(splat(-100.f), below + 7.9943f)) : exp2(below);
+            if (v % 4 == 0) {
+                KV_UNROLL for (int i = 0; i < 4; i++) {
+                    const Floats below = widen(team.scores[q] + (v + i) * LANES) - top;
+                    some[i] = B::IN_BYTES ? larger(Floats{}, below) : exp2(below);
+                }
+                if (B::IN_BYTES) rough_exp2(some);
+            }
+            Floats weights = some[v % 4];
             if (MASKED) weights = seen(q, v) ? weights : Floats{};
             Floats& part = total.parts[v % Series::PARTS];
             if constexpr (B::IN_BYTES) {
@@ -500,10 +535,16 @@ struct Attention {
         float* waiting = reinterpret_cast<float*>(memory + step.threads * own_bytes);
         Range *ranges = reinterpret_cast<Range*>(waiting + items * part_floats), *next = ranges;
         for_each_team([&](Range range) { *next++ = range; });
+        // A few neighbouring teams take each head in turn, so that its pages stay in their thread's cache.
+        const auto band = [&](int job) { return min(BAND, teams - job / (BAND * heads) * BAND); };
+        const auto head_of = [&](int job) { return job % (BAND * heads) / band(job); };
+        const auto range_of = [&](int job) {
+            return ranges[job / (BAND * heads) * BAND + job % (BAND * heads) % band(job)];
+        };
 
         step.each(int(items), true, [&](int item, int thread) {
-            const int head = item / parts % heads, part = item % parts;
-            const Range range = ranges[item / parts / heads];
+            const int head = head_of(item / parts), part = item % parts;
+            const Range range = range_of(item / parts);
             if (part >= range.segments) return;
             Team& team = *reinterpret_cast<Team*>(memory + thread * own_bytes);
             team.queries = reinterpret_cast<float*>(&team + 1), team.sums = team.queries + TEAM * width;
@@ -517,14 +558,14 @@ struct Attention {
                 finish(softmaxes + q * pitch, head, range.begin + q);
         });
         step.each(parts > 1 ? heads * teams : 0, items * largest > 256, [&](int item, int) {
-            const Range range = ranges[item / heads];
+            const Range range = range_of(item);
             for (int query = range.begin; query < range.end; query++) {
                 float* softmax = waiting + item * parts * part_floats + (query - range.begin) * pitch;
                 for (int part = 1; part < range.segments; part++) {
                     const float* other = softmax + part * part_floats;
                     merge(softmax, width, other, load<Tail>(other + width));
                 }
-                finish(softmax, item % heads, query);
+                finish(softmax, head_of(item), query);
             }
         });
     }

@@ -273,11 +273,13 @@ void run_format(const Linear& op, Step& step) {
     using Unpacked = typename F::Unpacked;
     constexpr int MOST = max(F::ROWS, 1), NEAR = 4096, TEAM_ROWS = 32,
                   TILES_TO_UNPACK = F::ROUNDING == BY_ROW ? 4 : 8;
+    constexpr size_t SMALL_BYTES = 3 << 20;
     const Layout<F> layout{op.matrix};
     if ((step.error = layout.misfit())) return;
     const int count = int(step.rows * op.chosen), width = layout.width, blocks = width / BLOCK;
-    // Given enough rows, each thread keeps to its own, which then stay in its cache for the next operation.
-    const int teams = op.choices ? int(op.matrix.experts) : max(min(int(step.threads), count / TEAM_ROWS), 1);
+    // A small matrix is quicker to read twice than the rows are to move between the threads' caches.
+    const int shares = layout.expert_bytes < SMALL_BYTES ? min(int(step.threads), count / TEAM_ROWS) : 1;
+    const int teams = op.choices ? int(op.matrix.experts) : max(shares, 1);
     const size_t own_bytes = UNPACKS<F> ? HEADER + blocks * Unpacked::SPAN_BYTES : width * sizeof(float);
     char* memory = step.scratch(step.threads * own_bytes + 2 * (teams + 1) * sizeof(int) +
                                 count * (blocks * sizeof(In) + sizeof(Row) + sizeof(Tile)));
