@@ -126,7 +126,9 @@ def recording(folder_of):
     ],
     ids=["arm", "clang", "sanitizers"],
 )
-def test_a_build_gives_the_same_bits(compiler, machine, isas, runner, recording, tmp_path):
+def test_a_build_gives_the_same_bits(compiler, machine, isas, runner, recording, tmp_path, monkeypatch):
+    if compiler is SANITIZED:  # Unrolled and instrumented, the kernels would take many minutes to compile.
+        monkeypatch.setattr(build_kernels, "FLAGS", [*build_kernels.FLAGS, "-O0"])
     objects = build_kernels.compile_all(compiler, machine)
     for isa in isas or library().supported:
         names = [f"kv_{name}_{isa}" for name in recording.kernels]
