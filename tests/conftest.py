@@ -1,8 +1,6 @@
 import contextlib
 import os
 import signal
-import uuid
-from types import SimpleNamespace
 
 import pytest
 
@@ -57,19 +55,16 @@ def smol(engine):
 
 
 class TwoOracles(Oracle):
-    """The kernels and OpenVINO round differently. A reply must match a fresh one on either."""
+    """The kernels and OpenVINO round differently, so a reply is compared with a fresh one of its own kind."""
 
     def __init__(self, model, stack):
         super().__init__(stack.enter_context(kv.start(model, devices=["CPU"], engine="stateful")))
         self._native = stack.enter_context(kv.start(model, devices=["CPU"], kv_budget="256MiB"))
 
-    def check_reply(self, log, reply):
-        # With a new salt each time, no prefix cache can answer.
-        unshared = SimpleNamespace(spawn=lambda: self._native.spawn(cache_salt=uuid.uuid4().hex))
-        try:
-            Oracle(unshared).check_reply(log, reply)
-        except AssertionError:
-            super().check_reply(log, reply)
+    def judge(self, chat):
+        if chat._actor.binding.worker.capabilities.kernels == "native":
+            return self._native, 1e-4  # The logits are equal. Only their logarithms are taken differently.
+        return super().judge(chat)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 import random
 import time
+import uuid
 
 import numpy as np
 
@@ -41,20 +42,26 @@ class Oracle:
     def __init__(self, rt, tolerance=0.05):
         self.rt, self.tolerance = rt, tolerance
 
+    def judge(self, chat):
+        """The runtime that `chat` is compared with, and the tolerance."""
+        return self.rt, self.tolerance
+
     def check(self, chat, *args, **options):
         """Generates a few tokens in `chat` and compares their top log-probabilities. Returns the reply."""
         reply = chat.generate(*args, **exactly(3) | {"logprobs": 5} | options)
-        self.check_reply(chat.tokens, reply)
+        self.check_reply(chat, reply)
         return reply
 
-    def check_reply(self, log, reply):
+    def check_reply(self, chat, reply, log=None):
+        """`log` is the one that ends with the reply, if that is no longer the conversation's."""
+        log, (rt, tolerance) = log or chat.tokens, self.judge(chat)
         assert reply.tokens
         assert log[reply.usage.prompt_tokens :] == reply.tokens
-        with self.rt.spawn() as fresh:
+        with rt.spawn(cache_salt=uuid.uuid4().hex) as fresh:
             start = reply.usage.prompt_tokens - 1
             fresh.feed(log[:start], logits=None)
             expected = logprobs(fresh.feed(log[start:-1], logits="all"))
         for row, given in zip(expected, reply.logprobs, strict=True):
             tokens, values = zip(*given.top, strict=True)
-            np.testing.assert_allclose(values, row[list(tokens)], atol=self.tolerance)
-            assert values[0] >= row.max() - self.tolerance
+            np.testing.assert_allclose(values, row[list(tokens)], atol=tolerance)
+            assert values[0] >= row.max() - tolerance

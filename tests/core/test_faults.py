@@ -66,7 +66,7 @@ def test_on_a_real_backend_a_stream_carries_on_after_a_fault(rt, oracle, monkeyp
     chat = rt.spawn()
     with chat.stream(tokens=ids(50), logprobs=5, temperature=1, **exactly(40)) as turn:
         assert sum(len(delta.tokens) for delta in turn) == 40
-    oracle.check_reply(chat.tokens, turn.reply)
+    oracle.check_reply(chat, turn.reply)
     assert rt.stats().devices[0].restarts == 2
     assert [e.change for e in rt.events() if isinstance(e, kv.events.DeviceChanged)] == ["restarted"] * 2
 

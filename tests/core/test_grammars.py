@@ -82,9 +82,9 @@ def test_large_and_recursive_grammars_are_taken(grammars, options):
 def test_masks_that_are_prepared_together_are_those_computed_alone(grammars):
     options = [kv.Options(regex="a[b-d]e"), kv.Options(json_schema={"type": "boolean"})]
     together, alone = ([follow(grammars, each) for each in options] for _ in range(2))
-    for step in range(4):
+    for _ in range(4):
         prepare_masks(together)
-        assert all(bool(each._paths[0].prepared) == (step > 0) for each in together)
+        assert all(each._paths[0].prepared for each in together)
         for one, other in zip(together, alone, strict=True):
             tokens = allowed(one)
             assert tokens == allowed(other)

@@ -82,10 +82,10 @@ def test_messages_that_came_in_one_prompt_each_get_a_saved_state(hybrid):
 def test_edit_regenerate_and_select_go_back_to_a_message(hybrid):
     chat, options, oracle = talk(hybrid), exactly(3) | {"logprobs": 5}, Oracle(hybrid, 2e-3)
     reply = chat.regenerate(**options)
-    oracle.check_reply(chat.tokens, reply)
+    oracle.check_reply(chat, reply)
     assert reply.usage.cached_tokens == start_of(chat, -1) - 1
     reply = chat.edit(3, "Another question", **options)
-    oracle.check_reply(chat.tokens, reply)
+    oracle.check_reply(chat, reply)
     assert reply.usage.cached_tokens == start_of(chat, 3) - 1
     chat.select(3, 0)
     assert check(hybrid, chat, "Back again") == start_of(chat, 3) - 1
@@ -141,7 +141,7 @@ def test_samples_and_choices_do_not_replay_the_log(hybrid):
     chosen = chat.choose("Which?", choices).probabilities
     assert computed(hybrid) - before < length
     assert twin.choose("Which?", choices[::-1]).probabilities == pytest.approx(chosen, rel=2e-3)
-    Oracle(hybrid, 2e-3).check_reply(log, replies[2])
+    Oracle(hybrid, 2e-3).check_reply(chat, replies[2], log)
 
 
 def test_a_repetitive_reply_is_not_drafted(hybrid):

@@ -72,9 +72,7 @@ def test_ctrl_c_at_any_moment(tiny, hashed, tmp_path, twice):
                 program(at)
         except KeyboardInterrupt:
             interrupted += 1
-        if ours() != before:
-            gc.collect()
-        until(lambda: ours() <= before)
+        until(lambda: ours() <= before or gc.collect() < 0)  # A dropped runtime may lie in a cycle.
     assert interrupted > len(counted.lines) // STRIDE * 0.8
     with kv.start(model, devices=["CPU"], store=tmp_path) as rt:
         assert "ann" in rt.stored()

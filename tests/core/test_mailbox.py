@@ -55,7 +55,7 @@ async def test_32_actors_at_once_and_two_generates_in_order(rt, oracle):
     )
     for index, chat in enumerate(chats):
         assert [m["content"] for m in chat.messages[::2]] == [f"one {index}", f"two {index}"]
-        oracle.check_reply(chat.tokens, replies[32 + index])
+        oracle.check_reply(chat, replies[32 + index])
 
 
 def test_a_long_prompt_holds_others_up_for_one_chunk_and_cancels_within_one(tiny, engine):

@@ -31,7 +31,7 @@ def test_forks_are_independent_and_compute_nothing_twice(rt, oracle, to):
     ]
     for chat, each, held in zip((parent, twin), pending, (75, to or 75), strict=True):
         assert each.result().usage.cached_tokens == held
-        oracle.check_reply(chat.tokens, each.result())
+        oracle.check_reply(chat, each.result())
     parent.close()
     oracle.check(twin)
 
@@ -63,7 +63,7 @@ def test_16_that_start_together_compute_their_system_prompt_once(paged, oracle):
     replies = [pending.result() for pending in [chat.submit(chr(97 + n) * 5) for n, chat in enumerate(chats)]]
     prompts = [chat.tokens[:-1] for chat in chats]
     assert computed(paged) == len({tuple(prompt[: n + 1]) for prompt in prompts for n in range(len(prompt))})
-    oracle.check_reply(chats[-1].tokens, replies[-1])
+    oracle.check_reply(chats[-1], replies[-1])
 
 
 def test_complete_reuses_what_earlier_calls_computed(paged):
@@ -121,7 +121,7 @@ def test_ten_times_more_history_than_budget(tiny, engine, oracle, host, disk, re
             pending = [chat.submit(tokens=ids(size, 100 * turn + n)) for n, chat in enumerate(chats)]
             replies = [each.result() for each in pending]
         for chat, reply in list(zip(chats, replies, strict=True))[::5]:
-            oracle.check_reply(chat.tokens, reply)
+            oracle.check_reply(chat, reply)
         assert any(reply.usage.cached_tokens < 209 for reply in replies) == recomputes
         assert_balanced(rt)
     uses = [use for use in uses if use]
@@ -136,7 +136,7 @@ def test_running_replies_that_outgrow_the_budget_take_turns(tiny, engine, oracle
         pending = [chat.submit(tokens=ids(10, n), **exactly(220)) for n, chat in enumerate(chats)]
         for chat, each in zip(chats, pending, strict=True):
             assert len(each.result().tokens) == 220
-            oracle.check_reply(chat.tokens, each.result())
+            oracle.check_reply(chat, each.result())
 
 
 def test_a_conversation_can_fill_the_budget_but_not_exceed_it(tiny, engine, oracle):

@@ -81,7 +81,7 @@ def test_a_crowd_on_three_workers_and_a_conversation_through_all(mixed, oracle):
         assert traveller.device == device
     for chat, each in zip(crowd, pending, strict=True):
         each.result()
-        oracle.check_reply(chat.tokens, each.result())
+        oracle.check_reply(chat, each.result())
 
 
 @pytest.fixture(scope="module")

@@ -63,8 +63,8 @@ def break_cutting(monkeypatch):
     def unmasked(self, slot, tokens, wanted):
         return inputs(self, slot, tokens, wanted) | {"attention_mask": [[1] * len(slot.mask)]}
 
-    def blank(self, slot, used):
-        copy_tip(self, slot, used)
+    def blank(self, slot):
+        copy_tip(self, slot)
         self.pool.pages.write(slot.blocks[-1].page, self._scratch * 0)
 
     monkeypatch.setattr(StatefulRunner, "_inputs", unmasked)

@@ -43,7 +43,7 @@ def test_a_seeded_reply_is_the_same_with_drafts_as_without(precise, tiny, engine
     reply = chat.generate("Hello", **SAMPLED)
     assert (reply.tokens, expected.usage.drafted_tokens) == (expected.tokens, 0)
     assert rt.stats().devices[0].accepted_tokens >= reply.usage.accepted_tokens > 45
-    oracle.check_reply(chat.tokens, reply)
+    oracle.check_reply(chat, reply)
 
 
 def test_rejected_drafts_leave_nothing_behind(rt, oracle):

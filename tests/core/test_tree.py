@@ -55,7 +55,7 @@ def test_samples_share_their_prompt_and_each_can_be_drawn_again(rt, oracle):
     assert [node.selected for node in chat.alternatives(-1)] == [True, False, False, False]
     assert rt.stats().devices[0].conversations == 1
     chat.select(-1, 2)
-    oracle.check_reply(chat.tokens, replies[2])
+    oracle.check_reply(chat, replies[2])
     assert rt.spawn(**WILD).generate(prompt, seed=replies[2].seed).tokens == replies[2].tokens
 
 

@@ -90,7 +90,7 @@ def test_one_crowd_on_cpu_gpu_and_npu_and_a_conversation_through_all(three, orac
         assert traveller.device == device
     for chat, each in zip(crowd, pending, strict=True):
         reply = each.result()
-        oracle.check_reply(chat.tokens, reply)
+        oracle.check_reply(chat, reply)
     assert [(d.engine, d.generated_tokens > 16) for d in three.stats().devices] == [
         ("paged", True),
         ("paged", True),
@@ -117,4 +117,4 @@ def test_retiring_the_gpu_in_mid_reply_loses_no_token(three, oracle, monkeypatch
         True,
     )
     assert (streamed, len(streamed)) == (stream.reply.tokens, 20)
-    oracle.check_reply(chat.tokens, stream.reply)
+    oracle.check_reply(chat, stream.reply)

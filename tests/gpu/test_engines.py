@@ -48,7 +48,7 @@ def test_replies_that_share_steps_or_take_turns(gpu, oracle):
         pending = [chat.submit(tokens=prompt(n)) for n, chat in enumerate(chats)]
         for chat, each in zip(chats, pending, strict=True):
             reply = each.result()
-            oracle.check_reply(chat.tokens, reply)
+            oracle.check_reply(chat, reply)
 
 
 def test_drafts_are_accepted_and_rejected(gpu, oracle, monkeypatch):
