@@ -70,8 +70,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """CPU threads in all. By default, OpenVINO's choice."""
     max_batch: Count = 64
     """Replies in progress on one device."""
-    prefill_chunk: Count = 128
-    """Prompt tokens in one step."""
+    prefill_chunk: Count | None = None
+    """Prompt tokens in one step. By default 256, or 128 beside replies."""
     capacity_policy: Literal["max_utilization", "no_evict", "static_batch"] = "max_utilization"
     """Admission: this, "no_evict" or "static_batch"."""
     mailbox_size: Count = 64

@@ -133,7 +133,7 @@ def install_hash_engine(monkeypatch, recurrent=False, window=0):
             layout="hash",
             rows=settings.max_batch,
             active=settings.max_batch,
-            chunk=settings.prefill_chunk,
+            chunk=settings.prefill_chunk or 128,
             shares=True,
         )
         offload = OffloadStore(plan.host_budget, plan.disk_budget, PAGE_BYTES, cache_dir())

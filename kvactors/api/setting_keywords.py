@@ -26,7 +26,7 @@ class SettingKeywords(TypedDict, total=False):
     workload_type="Default"       With "Efficient", an NPU is compiled to save power.
     threads=None                  CPU threads in all. By default, OpenVINO's choice.
     max_batch=64                  Replies in progress on one device.
-    prefill_chunk=128             Prompt tokens in one step.
+    prefill_chunk=None            Prompt tokens in one step. By default 256, or 128 beside replies.
     capacity_policy="max_utilization"  Admission: this, "no_evict" or "static_batch".
     mailbox_size=64               Queued messages beyond which `tell` and `submit` raise.
     watchdog=120.0                Seconds after which a step counts as hung.
@@ -57,7 +57,7 @@ class SettingKeywords(TypedDict, total=False):
     workload_type: Literal["Default", "Efficient"]
     threads: int | None
     max_batch: int
-    prefill_chunk: int
+    prefill_chunk: int | None
     capacity_policy: Literal["max_utilization", "no_evict", "static_batch"]
     mailbox_size: int
     watchdog: float

@@ -19,6 +19,8 @@ from kvactors.models import Model, cache_dir
 from kvactors.settings import Settings
 
 logger = logging.getLogger("kvactors")
+CHUNK = 256
+"""The default `prefill_chunk`. A larger one reads the weights less often, and holds replies up longer."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ class Candidate(ABC):
             "kernels_note": self.kernels_note,
             "rows": 1,
             "active": self.settings.max_batch,
-            "chunk": self.settings.prefill_chunk,
+            "chunk": self.settings.prefill_chunk or CHUNK,
+            "chunk_beside_replies": self.settings.prefill_chunk or CHUNK // 2,
         }
         kind, rounded = self.engine, self.kernels == "stock" and not self.settings.exact
         layout = f"{kind}/{layout}/{self.model.fingerprint}" + "/rounded" * rounded

@@ -141,4 +141,6 @@ class NpuCandidate(StockCandidate):
             prompt=prompt,
             chunk=properties[npu_config.CHUNK] if npu_config.CONTINUOUS in properties else None,
         )
-        return Backend(NpuCache(replace(capabilities, chunk=prompt), runner), runner)
+        return Backend(
+            NpuCache(replace(capabilities, chunk=prompt, chunk_beside_replies=None), runner), runner
+        )

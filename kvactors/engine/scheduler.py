@@ -59,6 +59,8 @@ def _share_out(queues: Queues) -> Shares:
     capabilities = queues.cache.capabilities
     shares: Shares = {}
     chunk = capabilities.chunk
+    if any(sequence.phase == "decode" and sequence.remaining for sequence in queues.running):
+        chunk = capabilities.chunk_beside_replies or chunk
     for sequence in _eligible(queues):
         if len(shares) == capabilities.rows:
             break

@@ -39,6 +39,8 @@ class Capabilities:
     """How many conversations can be mid-reply at once."""
     chunk: int
     """How many prompt tokens one inference takes."""
+    chunk_beside_replies: int | None = None
+    """A smaller chunk for the steps that replies in progress wait for."""
     shares: bool = False
     """Whether conversations share the KV of a common prefix."""
     drafts: bool = False

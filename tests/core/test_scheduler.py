@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from kvactors.backends.native.runner import NativeRunner
 from kvactors.engine.queues import PRIORITY_STEPS, TIME_SLICE
 from kvactors.models import load_model
 from tests.core.direct import Driver, feed, generate, score
@@ -212,3 +213,17 @@ def test_tenants_get_equal_shares_however_many_jobs_they_have(model, engine):
         driver.step()
     served = Counter(n < 17 for batch in driver.batches[-20:] for n in batch)
     assert served[True] == served[False]
+
+
+def test_by_default_a_prompt_takes_smaller_chunks_beside_a_reply(model, monkeypatch):
+    driver, sizes, forward = Driver(model), [], NativeRunner.forward
+
+    def watched(self, rows, tables):
+        sizes.append(sorted(len(row.tokens) for row in rows))
+        return forward(self, rows, tables)
+
+    monkeypatch.setattr(NativeRunner, "forward", watched)
+    driver.add(0, generate([5], 3))
+    driver.add(1, generate(ids(768), 1))
+    driver.drain()
+    assert sizes == [[1, 256], [1, 128], [1, 128], [256]]
