@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Envelope
-from kvactors.actors.seeds import noise_seed, reply_number
+from kvactors.actors.seeds import Seeds, noise_seed, reply_number
 from kvactors.engine.jobs import FeedJob, GenerateJob, Update
 from kvactors.errors import ContextOverflow
 from kvactors.history.transcript import Transcript
@@ -33,16 +33,17 @@ class Replying:
         envelope: Envelope,
         prompt: History,
         options: Options,
-        seeds: Sequence[int],
+        seeds: Sequence[Seeds],
         dropped: int,
     ) -> None:
         """`dropped` is how many messages left the context to make room for the prompt."""
         self.envelope, self._prompt, self._options, self._dropped = envelope, prompt, options, dropped
         number = reply_number(prompt)
-        self._samples = [
-            _Sample(ctx, envelope, prompt.log, replace(options, seed=seed), index, noise_seed(seed, number))
-            for index, seed in enumerate(seeds)
-        ]
+        self._samples = list[_Sample]()
+        for index, (usual, seed) in enumerate(seeds):
+            log = prompt.log if seed == usual else prompt.log.reseeded(usual, seed)
+            own = replace(options, seed=seed)
+            self._samples.append(_Sample(ctx, envelope, log, own, index, noise_seed(seed, number)))
 
     @property
     def length(self) -> int:

@@ -6,6 +6,7 @@ said, or on how many messages others added: only on which reply of its conversat
 
 import hashlib
 import secrets
+from typing import NamedTuple
 
 import msgspec
 
@@ -24,25 +25,41 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
+class Seeds(NamedTuple):
+    usual: int
+    """What a call that continues the reply would derive."""
+    drawn: int
+
+
 def reply_seeds(
     count: int, prompt: History, name: str, options: Options, runtime_seed: int | None, *, vary: bool
-) -> list[int]:
+) -> list[Seeds]:
     """Returns the seeds of `count` replies that continue `prompt`.
 
     `vary` says that this was asked before, so that the seed in `options` would only repeat a reply.
     """
-    if options.seed is not None and not vary:
-        return [options.seed, *(derive_seed(options.seed, index) for index in range(1, count))]
     if options.seed is None and options.seed_key is None and runtime_seed is None:
-        return [secrets.randbits(63) for _ in range(count)]
-    base: object = options.seed
-    if base is None:
-        base = (_PROCESS_SEED if runtime_seed is None else runtime_seed, options.seed_key or name)
+        return [Seeds(seed := secrets.randbits(63), seed) for _ in range(count)]
     assert prompt.head is not None
     number, version = reply_number(prompt), prompt.head.splice.version
-    # An edit that changes nothing asks again, and its reply is the first version under a new message.
-    asked = prompt.head.parent.splice.version if vary and not version and prompt.head.parent else 0
-    return [derive_seed(base, number, version + index, asked) for index in range(count)]
+    base: object = options.seed
+    if options.seed is None:
+        base = (_PROCESS_SEED if runtime_seed is None else runtime_seed, options.seed_key or name)
+        usual = [derive_seed(base, number, version + index, 0) for index in range(count)]
+    else:
+        usual = [options.seed] * count
+    if vary:
+        # An edit that changes nothing asks again, and its reply is the first version under a new message.
+        asked = prompt.head.parent.splice.version if not version and prompt.head.parent else 0
+        drawn = [derive_seed(base, number, version + index, asked) for index in range(count)]
+    else:
+        noted = prompt.log.entries[-1].seeds
+        first = noted[1] if noted and noted[0] == usual[0] else usual[0]
+        drawn = [
+            first,
+            *(usual[i] if options.seed is None else derive_seed(first, i) for i in range(1, count)),
+        ]
+    return list(map(Seeds, usual, drawn))
 
 
 def noise_seed(seed: int, number: int) -> int:

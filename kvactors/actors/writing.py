@@ -12,7 +12,7 @@ from kvactors._base.sequences import common_prefix
 from kvactors.actors.actor import Actor, Outcome
 from kvactors.actors.mailbox import Envelope
 from kvactors.actors.replying import Replying
-from kvactors.actors.seeds import reply_seeds
+from kvactors.actors.seeds import Seeds, reply_seeds
 from kvactors.errors import TimedOut
 from kvactors.history.transcript import Transcript
 from kvactors.history.tree import History
@@ -54,7 +54,7 @@ async def compact(actor: Actor, message: messages.Compact, envelope: Envelope) -
         return Outcome(reply)
     if summary is None:
         prompt, options = await actor.prepare(processor.for_summary, message)
-        replying = Replying(actor.ctx, envelope, prompt, options, [0], dropped=0)
+        replying = Replying(actor.ctx, envelope, prompt, options, [Seeds(0, 0)], dropped=0)
         await replying.run(actor.name, actor.binding, None)
         [reply], _ = replying.finish()
         if reply.finish_reason == "timeout":

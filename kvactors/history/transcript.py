@@ -67,6 +67,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """For bare ids: how many the caller gave before the model wrote any. A reply's noise starts there."""
     summary: bool = False
     """Whether `compact` put this message in place of older turns. It has no node in the tree."""
+    seeds: tuple[int, int] | None = None
+    """For a version that was drawn with another seed than the usual: both, so that it goes on alike."""
 
     def message(self) -> dict[str, Any]:
         return {"role": self.role, "content": self.content, **(deepcopy(self.fields) if self.fields else {})}
@@ -214,6 +216,10 @@ class Transcript(msgspec.Struct, frozen=True):
             return self
         last = replace(last, finish_reason=reason, stop_string=stop_string)
         return Transcript(self.tokens, (*self.entries[:-1], last))
+
+    def reseeded(self, usual: int, drawn: int) -> "Transcript":
+        """Notes that the last entry, a reply, is drawn with another seed than the usual."""
+        return Transcript(self.tokens, (*self.entries[:-1], replace(self.entries[-1], seeds=(usual, drawn))))
 
     def parsed(self, content: str, reasoning: str, tool_calls: list[dict[str, Any]]) -> "Transcript":
         """Splits the last entry, a reply that was taken as plain text, into these parts."""

@@ -202,6 +202,28 @@ def test_seeds_follow_from_the_name_and_the_place(tiny, hashed):
     assert len({*first, *story(8, "a"), *story(7, "b")}) == 18
 
 
+@pytest.mark.parametrize("seeded", [{"seed": 5}, {"seed_key": "k"}])
+@pytest.mark.parametrize("verb", ["regenerate", "edit", "sample"])
+def test_a_version_that_is_stopped_and_continued_equals_an_unbroken_one(quick, tmp_path, seeded, verb):
+    def version(count):
+        chat = quick.spawn(temperature=5.0, **seeded, **exactly(count))
+        chat.generate("Hi", max_tokens=2)
+        if verb == "sample":
+            chat.sample("More", n=3)
+            chat.select(-1, 2)
+        else:
+            chat.edit(0, "Hi") if verb == "edit" else chat.regenerate()
+        return chat
+
+    whole, stopped = version(9), version(3)
+    stopped.generate()
+    stopped.save(tmp_path / "stopped.kva")
+    (loaded := quick.load(tmp_path / "stopped.kva")).generate()
+    assert loaded.tokens[-9:] == whole.tokens[-9:]
+    (other := version(3)).generate(seed=6, max_tokens=6)
+    assert other.tokens[-6:] != whole.tokens[-6:]
+
+
 def test_a_seed_that_the_caller_gave_is_used_but_does_not_make_versions_alike(quick):
     chat = quick.spawn(seed=5, **WILD)
     twin, first = chat.fork(), chat.generate("one")
