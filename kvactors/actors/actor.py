@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from kvactors import messages
-from kvactors._base.threads import Promise, until_done, wait
+from kvactors._base.threads import Promise, until_done
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.draft_hints import DraftHints
@@ -286,7 +286,7 @@ async def commit(outcomes: Sequence[tuple[Actor, Outcome]]) -> None:
     staged = [(actor, outcome, actor._changed_record(outcome)) for actor, outcome in outcomes]
     stored = [record for actor, _, record in staged if record is not None and actor.persistence]
     if stored and (persistence := staged[0][0].ctx.persistence):
-        await wait(persistence.database.put(*stored))
+        await persistence.put(stored)
     for actor, outcome, record in staged:
         actor._apply(outcome, record)
 

@@ -14,14 +14,13 @@ from kvactors._base.validation import checked_path
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.mailbox import Envelope, Unload
 from kvactors.actors.prefixes import Prefixes
-from kvactors.errors import Closed, StoreError
-from kvactors.history.transcript import Transcript
+from kvactors.errors import Closed
 from kvactors.kvcache.base import KvImage
 from kvactors.replies import FinishReason
 from kvactors.settings import Settings
 from kvactors.store.database import Database
 from kvactors.store.kv_cache import StoredKv
-from kvactors.store.record import Origin
+from kvactors.store.record import Origin, Record
 
 if TYPE_CHECKING:
     from kvactors.actors.actor import Actor
@@ -39,8 +38,8 @@ class Persistence:
         self._settings, self._pool = settings, ThreadPool("store-kv", MAX_IMAGES)
         self._saving, self._loading = asyncio.Semaphore(MAX_IMAGES), asyncio.Semaphore(MAX_IMAGES)
         self._idle_since: OrderedDict[Actor, float] = OrderedDict()
-        self._loaded: dict[str, tuple[Actor, Transcript | None]] = {}
-        """The conversations in memory that came from the store, each with the log that its stored KV fits."""
+        self._kv_tokens: dict[str, tuple[int, ...]] = {}
+        """For each conversation in memory that came from the store: the ids that its stored KV has."""
         self._lock = threading.Lock()
         self.prefixes = Prefixes(self, self._kv, self._pool)
 
@@ -50,15 +49,22 @@ class Persistence:
         for actor in actors:
             self.note(actor, idle=True)
 
+    async def put(self, records: Sequence[Record]) -> None:
+        """Commits all of `records`, or none.
+
+        Stored KV goes before the ids that it has leave its log, as a later delete of a conversation that
+        shared those ids could not find it after a kill.
+        """
+        for record in records:
+            tokens = self._kv_tokens.get(record.name, ())
+            if record.history.log.tokens[: len(tokens)] != tokens:
+                await self._pool.run(partial(self._kv.delete, record.name))
+                del self._kv_tokens[record.name]
+        await wait(self.database.put(*records))
+
     async def delete(self, name: str) -> None:
         """Erases a conversation. Its KV goes first, so that a crash leaves none that belongs to nobody."""
         await self._pool.run(partial(self._kv.delete, name))
-        # A loaded conversation's stored KV may hold what it shared with this one, and has since rewound.
-        for other, (actor, log) in list(self._loaded.items()):
-            if (now := actor.history.log) is not log:
-                await self._pool.run(partial(self._kv.delete_unless_start_of, other, now.tokens))
-                if other in self._loaded:
-                    self._loaded[other] = actor, now
         await wait(self.database.delete(name))
 
     async def read_kv(self, name: str, layout: str | None = None) -> KvImage | None:
@@ -66,21 +72,17 @@ class Persistence:
 
     async def load_kv(self, actor: "Actor") -> None:
         binding, tokens = actor.binding, actor.history.log.tokens
-        self._loaded[actor.name] = actor, None
+        self._kv_tokens[actor.name] = await self._pool.run(partial(self._kv.tokens, actor.name))
         async with self._loading:
             await binding.enter(tokens, await self.read_kv(actor.name, binding.worker.capabilities.layout))
         binding.align(tokens)  # After a crash the KV is older than the log.
 
     async def save_kv(self, actor: "Actor") -> None:
+        self._kv_tokens.pop(actor.name, None)
         if actor.binding.usage().length:
             async with self._saving:
                 if image := None if actor.discarded else await self.export(actor.binding):
                     await self._pool.run(partial(self._kv.put, actor.name, image))
-        if self._loaded.pop(actor.name, None):
-            with contextlib.suppress(StoreError):
-                await self._pool.run(
-                    partial(self._kv.delete_unless_start_of, actor.name, actor.history.log.tokens)
-                )
 
     async def export(self, binding: DeviceBinding) -> KvImage | None:
         given_up: Promise[FinishReason] = Promise()

@@ -4,7 +4,7 @@ import logging
 import shutil
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -111,10 +111,12 @@ class StoredKv:
             if self._release(_manifest_name(name)):
                 sync_folder(self._folder)
 
-    def delete_unless_start_of(self, name: str, tokens: Sequence[int]) -> None:
-        manifest = _read_manifest(self._folder / _manifest_name(name))
-        if manifest and manifest.tokens != list(tokens[: len(manifest.tokens)]):
-            self.delete(name)
+    def tokens(self, name: str) -> tuple[int, ...]:
+        """Returns the ids that the KV of `name` has, whatever its layout. Unreadable KV counts as none."""
+        with suppress(StoreError):
+            if manifest := _read_manifest(self._folder / _manifest_name(name)):
+                return tuple(manifest.tokens)
+        return ()
 
     def count(self) -> None:
         """Reads the folder, after which `prefixes` is complete."""

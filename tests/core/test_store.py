@@ -167,8 +167,14 @@ def test_delete_also_erases_the_ids_that_a_fork_has_since_rewound(start, folder)
     with start() as rt:
         rt.open("ann").feed(ids(40))
         rt.open("ann").fork(name="bob").close()
-        rt.open("bob").rewind(to=3)
         assert kv_files(folder)
+        rt.open("bob").rewind(to=3)
+        killed = shutil.copytree(folder, folder.with_name("killed"), ignore=shutil.ignore_patterns("lock"))
+        rt.delete("ann")
+        assert (kv_files(folder), list(folder.rglob("*.manifest"))) == ([], [])
+    shutil.rmtree(folder)
+    killed.rename(folder)
+    with start() as rt:
         rt.delete("ann")
         assert (kv_files(folder), list(folder.rglob("*.manifest"))) == ([], [])
 
