@@ -65,8 +65,8 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """In a long log: a digest of the chat template and its arguments when this entry was written."""
     given: int = 0
     """For bare ids: how many the caller gave before the model wrote any. A reply's noise starts there."""
-    summary: bool = False
-    """Whether `compact` put this message in place of older turns. It has no node in the tree."""
+    summary: int = 0
+    """For a message from `compact`, which has no node: the path's length then, which tells two apart."""
     seeds: tuple[int, int] | None = None
     """For a version that was drawn with another seed than the usual: both, so that it goes on alike."""
 

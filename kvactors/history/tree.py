@@ -299,7 +299,7 @@ class History(NamedTuple):
         tips = self._tips_after_cut(gone[-1], keep) if gone else self.tips
         dropped = (head.depth if head else 0) - whole
         if whole < len(new):  # What is left of a message, even of a summary, is a new node.
-            log = Transcript(log.tokens, (*new[:-1], msgspec.structs.replace(new[-1], summary=False)))
+            log = Transcript(log.tokens, (*new[:-1], msgspec.structs.replace(new[-1], summary=0)))
             version = gone[-1].splice.version if gone else 0
             if keep or not gone:
                 version = 1 + max((child.splice.version for _, child in _through(head, tips)), default=-1)
@@ -314,8 +314,8 @@ class History(NamedTuple):
         return tuple(tip for tip in self.tips if tip not in gone)
 
 
-def _summaries(log: Transcript) -> list[str]:
-    return [entry.content for entry in log.entries if entry.summary]
+def _summaries(log: Transcript) -> list[tuple[int, str]]:
+    return [(entry.summary, entry.content) for entry in log.entries if entry.summary]
 
 
 def _through(parent: TreeNode | None, tips: Sequence[TreeNode]) -> Iterator[tuple[TreeNode, TreeNode]]:

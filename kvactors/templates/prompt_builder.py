@@ -105,7 +105,8 @@ class PromptBuilder:
         self._settle_context([], new_reply=False)
         check_size(len(summary), 0, self._limit)
         first = log.turns()[-keep_turns] if keep_turns else len(log.entries)
-        entry = replace(new_entry({"role": "system", "content": summary}, self._context), summary=True)
+        depth = len(self._history.path())
+        entry = replace(new_entry({"role": "system", "content": summary}, self._context), summary=depth)
         kept = [*(each for each in log.entries[:first] if each.role == "system" and not each.summary), entry]
         compact = self._writer.with_front(log, kept, first, self._context)
         if len(compact.tokens) > self._limit:

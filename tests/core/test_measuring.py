@@ -115,6 +115,16 @@ def test_compact_swaps_old_turns_for_a_summary_and_a_rewind_undoes_it(quick, tmp
     assert chat.messages == chat.history == history[:1]
 
 
+def test_a_rewind_undoes_a_compaction_whose_summary_repeats_the_last(quick):
+    chat = talked(quick)
+    chat.compact("Small talk.", keep_turns=1)
+    chat.generate("More")
+    before = chat.tokens, chat.history
+    chat.compact("Small talk.", keep_turns=1)
+    chat.rewind()
+    assert (chat.tokens, chat.history) == before
+
+
 def test_a_compacted_log_can_be_cut_anywhere_and_compacted_again(quick, tmp_path):
     chat = talked(quick)
     chat.compact("First.", keep_turns=2)
