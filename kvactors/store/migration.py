@@ -20,6 +20,8 @@ from kvactors.store.record import Lineage, Record, read_history
 
 RESPONSES, KV = "responses", "kv-cache-1"
 """The folders of a version 1 store."""
+_NAMELESS = "(conversations whose names were lost)"
+"""Is listed as one damaged conversation, so that such a loss is not silent."""
 _RESPONSE_ID = re.compile("resp_[0-9a-f]{48}")
 
 
@@ -72,12 +74,13 @@ def version_1_store(path: Path) -> Iterator[tables.Contents]:
     """The conversations of a version 1 database. Each of the server's responses becomes `meta`."""
     responses, time = path.with_name(RESPONSES), path.stat().st_mtime
     with sqlite.read_only(path) as db:
-        origin = db.execute("SELECT model, tokenizer FROM origin").fetchone() or ("", "")
-        rows = db.execute("SELECT name, cell, checksum FROM conversations ORDER BY id").fetchall()
-        listed = {name: (cell, checksum) for name, cell, checksum in rows}
+        db.execute("PRAGMA writable_schema = ON")  # Only so does SQLite read a file that is cut short.
+        listed, origin = _listing(db), (tables.UNKNOWN, tables.UNKNOWN)
+        with _up_to_damage():
+            origin = db.execute("SELECT model, tokenizer FROM origin").fetchone() or origin
 
         def read(name: str) -> tuple[Record, tables.Stamp]:
-            record = _read_conversation(db, name, *listed.get(name, (0, b"")))
+            record = _read_conversation(db, name, listed[name])
             if served and _RESPONSE_ID.fullmatch(name):
                 response = msgspec.json.decode((responses / f"{name}.json").read_bytes(), type=_Response)
                 meta = msgspec.structs.asdict(response) | {"document": bytes(response.document).decode()}
@@ -89,10 +92,33 @@ def version_1_store(path: Path) -> Iterator[tables.Contents]:
             return served and bool(_RESPONSE_ID.fullmatch(name)) and not (responses / f"{name}.json").exists()
 
         served = responses.is_dir()
-        yield tables.Contents({str(name): 1 for name in listed if not abandoned(str(name))}, read)
+        yield tables.Contents({name: 1 for name in listed if not abandoned(name)}, read)
 
 
-def _read_conversation(db: sqlite3.Connection, name: str, cell: int, checksum: bytes) -> Record:
+@contextmanager
+def _up_to_damage() -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, UnicodeDecodeError) as error:
+        if not sqlite.is_damage(error):
+            raise
+
+
+def _listing(db: sqlite3.Connection) -> dict[str, int]:
+    """Each name's row, oldest first. The table and its index are read from both ends, up to any damage."""
+    rows, whole = dict[str, int](), False
+    for order in ("id", "id DESC", "name", "name DESC"):
+        with _up_to_damage():
+            for name, row in db.execute(f"SELECT name, id FROM conversations ORDER BY {order}"):
+                if isinstance(name, str) and isinstance(row, int):
+                    rows.setdefault(name, row)
+            whole = True
+    if not whole and not rows:
+        raise cells.Damaged("its list of conversations cannot be read")
+    return dict(sorted(rows.items(), key=lambda item: item[1])) | ({} if whole else {_NAMELESS: 0})
+
+
+def _read_conversation(db: sqlite3.Connection, name: str, number: int) -> Record:
     def read_cell(number: int) -> bytes:
         row = db.execute("SELECT CAST(data AS BLOB) FROM cells WHERE id = ?", (number,)).fetchone()
         content: bytes = row[0] if row and row[0] else b""
@@ -104,6 +130,8 @@ def _read_conversation(db: sqlite3.Connection, name: str, cell: int, checksum: b
             raise cells.Damaged("a message is missing or does not match its digest")
         return bytes(row[0] or tables.NO_PARENT) + data
 
+    row = db.execute("SELECT cell, CAST(checksum AS BLOB) FROM conversations WHERE id = ?", (number,))
+    cell, checksum = row.fetchone() or (0, b"")
     if xxhash.xxh3_128_digest(name.encode() + (data := read_cell(cell))) != checksum:
         raise cells.Damaged("its checksum does not match")
     state = msgspec.msgpack.decode(data, type=_State)

@@ -31,6 +31,8 @@ TABLES = (
 )
 SCHEMA = ";".join([f"PRAGMA application_id = {APPLICATION_ID}", f"PRAGMA user_version = {VERSION}", *TABLES])
 NO_PARENT = bytes(16)
+UNKNOWN = "unknown"
+"""In place of a model and a tokenizer that a damaged version 1 store no longer names."""
 
 Fetch = Callable[[bytes], bytes]
 """Gives a node's value by its id: its parent's id, then its encoded splice."""
@@ -46,7 +48,7 @@ class Stamp(msgspec.Struct, frozen=True, array_like=True, gc=False):
     tokenizer: str
 
     def check(self, origin: Origin) -> None:
-        if self.tokenizer != origin.tokenizer_fingerprint:
+        if self.tokenizer not in (origin.tokenizer_fingerprint, UNKNOWN):
             raise StoreError(
                 f"The store was made with another tokenizer, that of {self.model}. Load that model."
             )

@@ -4,6 +4,7 @@ import mmap
 import random
 import shutil
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -177,6 +178,18 @@ def test_backup_copies_the_sound_and_names_the_rest(stores, tmp_path):
         assert readable(database, records) == records.keys() - {"user11"}
         with pytest.raises(kv.StoreError, match="in use"):
             recovery.back_up(tmp_path / "copy", tmp_path / "other")
+
+
+def test_a_version_1_store_with_a_lost_page_is_backed_up_as_far_as_it_can_be(tmp_path):
+    released = (Path(__file__).with_name("store1") / DB).read_bytes()
+    images = [released[:at] + bytes(PAGE) + released[at + PAGE :] for at in range(PAGE, len(released), PAGE)]
+    for number, image in enumerate([*images, released[:-PAGE]]):
+        write(folder := tmp_path / "store", {DB: image})
+        copied, unread = recovery.back_up(folder, tmp_path / str(number))
+        assert copied + len(unread) == 2
+        if number == 0:  # That page only names the model.
+            with closing(Database(tmp_path / "0", ORIGIN)) as database:
+                assert database.read("b/ob").history.log.tokens == (5, 6, 7)
 
 
 def test_the_catalog_follows_commits_and_finds_words_in_names_and_meta(tmp_path):
