@@ -128,9 +128,8 @@ class CallReader:
                 braces += 1
                 continue
             is_arguments = key in _ARGUMENT_KEYS
-            if not (self._marked or is_arguments or key in ("name", "type", "id")) or (
-                is_arguments and streamed
-            ):
+            is_repeated = key in members or (is_arguments and streamed)
+            if is_repeated or not (self._marked or is_arguments or key in ("name", "type", "id")):
                 raise Malformed
             # Mistral's list has the id after the arguments, and a call cannot be announced without its id.
             if is_arguments and "name" in members and self._form is not MISTRAL_LIST:
@@ -148,11 +147,16 @@ class CallReader:
             raise Malformed
         for _ in range(braces):  # One brace too many is a common slip.
             yield from cursor.take("}")
-        name, written_id = members.pop("name", None), members.pop("id", None)
-        members.pop("type", None)
+        name = members.pop("name", None)
+        # A tool may have an `id` or a `type` of its own, and that must not be taken for the call's.
+        properties, written_id = _properties(self._tools.get(name, {})), members.get("id")
+        if "id" not in properties or self._form is MISTRAL_LIST or str(written_id).startswith("call_"):
+            members.pop("id", None)
+        if "type" not in properties or members.get("type") == "function":
+            members.pop("type", None)
         if not streamed:
             self._write_whole(self._begin(name, written_id), self._given_arguments(name, members))
-        elif not members.keys().isdisjoint(_properties(self._tools.get(name, {}))):
+        elif not members.keys().isdisjoint(properties):
             raise Malformed  # A brace closed the arguments too early.
 
     def _given_arguments(self, name: str, members: dict[str, Any]) -> Any:

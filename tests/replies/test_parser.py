@@ -286,3 +286,20 @@ def test_reasoning_comes_first_or_not_at_all_and_holds_no_calls():
     assert read("hermes", "Write <think>a</think>") == ("", "Write <think>a</think>", [])
     assert read("hermes", f"\n<think>{call}</think>\n\n  b") == (call, "  b", [])
     assert read("hermes", "<think>\nCut off ") == ("Cut off ", "", [])
+
+
+@pytest.mark.parametrize(
+    ("members", "calls"),
+    [
+        ('"id": 5, "type": "draft"', [{"id": 5, "type": "draft"}]),
+        ('"arguments": {"id": 5}, "id": "call_1", "type": "function"', [{"id": 5}]),
+        ('"arguments": {"type": "draft"}, "id": 5', []),
+        ('"arguments": {"id": 5}, "type": "draft"', []),
+        ('"arguments": {"id": 5}, "name": "Ada"', []),
+        ('"name": "Ada"', []),
+    ],
+)
+def test_an_argument_named_like_a_member_of_the_call_is_never_lost(members, calls):
+    tools = {"erase": {"properties": {"id": {}, "type": {}, "name": {}}}}
+    found = read("hermes", f'<tool_call>{{"name": "erase", {members}}}</tool_call>', tools=tools)[2]
+    assert found == [("erase", arguments) for arguments in calls]
