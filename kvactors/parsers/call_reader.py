@@ -31,6 +31,7 @@ from kvactors.schemas.simplify import simplified
 FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _NAME = re.compile(rf"""[^\s<>\[\]{{}}(),"'{FLAGS}]{{1,256}}""")
 _KEY = re.compile(rf"[^<>\n{FLAGS}]{{1,256}}")
+_LAST_TAG = re.compile(r"</([\w.-]+)>?\s*\Z")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _WRAPPERS = {"```json": "```", "```": "```", "<tools>": "</tools>", "<function_call>": "</function_call>"}
 """What models put around a call in JSON, besides or instead of their own markers."""
@@ -241,6 +242,9 @@ class CallReader:
                 written = end
 
         end, closed = yield from self._element_end(marks, properties, write_text)
+        last_tag = None if closed else _LAST_TAG.search(cursor.plain(start, end))
+        if last_tag and (last_tag[1] in properties or last_tag[1].startswith(("param", "arg_"))):
+            raise Malformed  # The closer was misspelt, or taken for a quoted one, and is not the value's.
         cursor.at = end + len(marks.value_closer) * closed
         end -= bool(marks.padding or not closed) and cursor.text.endswith("\n", written, end)
         text = cursor.plain(written, end)
