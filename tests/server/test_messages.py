@@ -146,3 +146,15 @@ def test_the_blocks_of_tools_that_anthropic_ran_are_left_out(live):
         for blocks in ([said], [use, result, said])
     )
     assert prompt_tokens(searched) == prompt_tokens(plain)
+
+
+def test_a_streamed_call_that_proves_malformed_is_never_handed_to_the_client(thinker, say):
+    def streamed(limit):
+        say('<tool_call>{"name": "tide", "arguments": {"port": "Hull", "days": two}}</tool_call>')
+        given = {"model": thinker.model, "max_tokens": limit, "messages": HELLO, "tools": TOOLS}
+        with thinker.anthropic_for("unused") as client, client.messages.stream(**given) as stream:
+            return stream.get_final_message()
+
+    with pytest.raises(anthropic.APIStatusError, match="malformed tool call"):
+        streamed(300)
+    assert streamed(45).stop_reason == "max_tokens"
