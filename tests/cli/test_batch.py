@@ -267,3 +267,10 @@ def test_a_killed_run_resumes_with_the_same_replies(tiny, tmp_path):
     with kv.start(tiny, devices=["CPU"]) as rt:
         expected = [(reply.tokens,) for reply in rt.map(prompts, temperature=1, max_tokens=40, seed=3)]
     assert rows(output.read_text("utf-8"), "tokens") == expected
+
+
+def test_a_records_digest_does_not_depend_on_the_order_of_a_set(tmp_path):
+    body = {"input": "Hi", "include": list("abcdefgh")}
+    (path := tmp_path / "in.jsonl").write_text(lines([{"url": "/v1/responses", "body": body}]))
+    (task,) = Tasks(path, path, None, {})
+    assert task.request.ignored == [f"include {name}" for name in "abcdefgh"]

@@ -68,7 +68,7 @@ def read_response(fields: Fields, stored_item: Callable[[str], Json] = _no_store
     if limit is not None and limit < 1 and limit != -1:
         raise InvalidField("max_output_tokens", "give 1 or more, or -1 for no limit.")
     top, included = fields.take("top_logprobs", Alternatives, 0), fields.take("include", list[str], [])
-    for name in set(included) - {_LOGPROBS}:
+    for name in sorted(set(included) - {_LOGPROBS}):
         fields.ignore(f"include {name}")
     truncation = fields.take("truncation", Literal["auto", "disabled"], "disabled")
     repeated = {
