@@ -145,13 +145,13 @@ def _plain(fields: dict[str, Any], ignored: list[str]) -> Request:
     prompt, listed, system, n = (fields.pop(name, None) for name in ("prompt", "messages", "system", "n"))
     if (prompt is None) == (listed is None):
         raise InvalidRequest('A record needs either "prompt" or "messages", and not an empty one.')
-    if prompt is not None and not checked(prompt, str, "prompt").strip():
+    if prompt is not None and not checked(prompt, str, "prompt", prose=True).strip():
         raise InvalidRequest("The prompt is empty.")
     messages = clean_prompt(prompt if listed is None else listed)
     if system and messages[0]["role"] == "system":
         raise InvalidRequest('Give "system" or a system message, not both.')
     if system:
-        messages.insert(0, {"role": "system", "content": checked(system, str, "system")})
+        messages.insert(0, {"role": "system", "content": checked(system, str, "system", prose=True)})
     if n is not None and not 1 <= checked(n, int, "n") <= MAX_SAMPLES:
         raise InvalidRequest(f"n is from 1 to {MAX_SAMPLES}, not {n}.")
     messages, options = from_openai_chat(messages, fields)

@@ -274,3 +274,8 @@ def test_a_records_digest_does_not_depend_on_the_order_of_a_set(tmp_path):
     (path := tmp_path / "in.jsonl").write_text(lines([{"url": "/v1/responses", "body": body}]))
     (task,) = Tasks(path, path, None, {})
     assert task.request.ignored == [f"include {name}" for name in "abcdefgh"]
+
+
+def test_half_an_emoji_in_a_prompt_is_answered(files):
+    done = files.run([json.dumps({"prompt": "Hi \ud83d", "system": "\ude00"})])
+    assert (done.status, files.rows("error")) == (0, [(None,)])
