@@ -127,10 +127,13 @@ def _read(record: Record, labels: dict[str, Any]) -> Request:
             fields[name] = item
     if not fields.keys() & {"prompt", "messages"}:
         named = {_key(key): _cell(_key(key), item, record.tabular) for key, item in value.items()}
-        if isinstance(body := named.get("body"), dict):  # A line of OpenAI's batch files
-            return read_body(str(named.get("url", "/chat/completions")), body)
-        if isinstance(body := named.get("params"), dict):  # A request of Anthropic's batches
-            return read_body("/messages", body)
+        # OpenAI's batch files have a body in each line, and Anthropic's batches have params.
+        for key, url in (("body", named.get("url", "/chat/completions")), ("params", "/messages")):
+            if isinstance(named.get(key), dict):
+                request = read_body(str(url), named[key])
+                unused = [name for name in named if name not in (*_IDS, "method", "url", key)]
+                request.ignored += unused + ["model"] * ("model" in named[key])
+                return request
     if extra := {key: item for key, item in value.items() if _key(key) not in (*_IDS, *_FIELDS)}:
         labels["extra"] = extra
     for key in extra:

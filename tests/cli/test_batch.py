@@ -279,3 +279,9 @@ def test_a_records_digest_does_not_depend_on_the_order_of_a_set(tmp_path):
 def test_half_an_emoji_in_a_prompt_is_answered(files):
     done = files.run([json.dumps({"prompt": "Hi \ud83d", "system": "\ude00"})])
     assert (done.status, files.rows("error")) == (0, [(None,)])
+
+
+def test_a_bodys_model_and_the_fields_beside_it_are_named_as_unused(files):
+    body = {"model": "another", "messages": [{"role": "user", "content": "Hi"}]}
+    done = files.run([{"custom_id": "a", "method": "POST", "body": body, "system": "Be brief."}])
+    assert "no effect on the replies: system, model." in done.err
