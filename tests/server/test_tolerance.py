@@ -142,3 +142,12 @@ def test_minus_one_means_no_seed_and_no_limit(live):
 def test_half_an_emoji_is_a_replacement_character(live, sent, read):
     answer = live.http.post(TEXT, content=json.dumps({"prompt": sent, "echo": True, "max_tokens": 0}))
     assert answer.json()["choices"][0]["text"] == read
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_bound_beyond_64_bits_does_not_fail_the_tools(thinker, say, choice):
+    days = {"type": "integer", "minimum": -9223372036854776000, "maximum": 18446744073709552000}
+    tool = {"type": "function", "function": {"name": "tide", "parameters": {"properties": {"days": days}}}}
+    say(call("tide", days=2))
+    answer = thinker.post(CHAT, messages=HELLO, tools=[tool], tool_choice=choice).json()
+    assert answer["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] == '{"days":2}'

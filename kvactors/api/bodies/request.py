@@ -92,6 +92,8 @@ def function_tool(name: Any, description: Any, parameters: Any, strict: Any) -> 
 
 def tool_options(tools: list[Json], choice: str | Json) -> Json:
     """Returns the options `tools` and `tool_choice`. A choice of allowed tools leaves the others out."""
+    # JavaScript writes the bounds of a 64-bit integer rounded, so that they no longer fit in one.
+    tools = checked(tools, list[Json], "tools", float)
     match choice:
         case {"type": "allowed_tools", "allowed_tools": {"mode": str(mode), "tools": list(allowed)}} | {
             "type": "allowed_tools",
