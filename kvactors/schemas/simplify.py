@@ -51,7 +51,7 @@ def simplified(schema: Schema, *, relax: bool = False) -> Schema:
         return _relaxed(result) if relax else result
 
     whole: Schema = rewrite(schema)
-    return whole
+    return schema if isinstance(whole, bool) else whole  # Only a part of a schema may be a bare false.
 
 
 def _restated(part: Schema, root: Schema) -> Schema:

@@ -151,3 +151,7 @@ def test_a_bound_beyond_64_bits_does_not_fail_the_tools(thinker, say, choice):
     say(call("tide", days=2))
     answer = thinker.post(CHAT, messages=HELLO, tools=[tool], tool_choice=choice).json()
     assert answer["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] == '{"days":2}'
+
+
+def test_a_schema_that_admits_nothing_is_refused(thinker):
+    assert thinker.post(CHAT, messages=HELLO, json_schema={"not": {}}).status_code == 400
