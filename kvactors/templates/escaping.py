@@ -26,10 +26,17 @@ _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-fA-F]+?){_ESCAPE}")
 def escape(value: Any, tokenizer: Tokenizer) -> Any:
     """Returns plain data with the markers in all its strings hidden."""
     if isinstance(value, str):
-        return tokenizer.marker_pattern.sub(lambda m: _ESCAPE + m[0].encode().hex() + _ESCAPE, value)
+        text = tokenizer.marker_pattern.sub(lambda match: _hidden(match[0]), value)
+        # A template that writes `<parameter=KEY>` would complete a marker at the end of the key.
+        is_open = "<" in (tail := text[-64:]) and tokenizer.marker_pattern.search(tail + ">")
+        return text[:-1] + _hidden(text[-1]) if is_open else text
     if isinstance(value, Mapping):
         return {escape(key, tokenizer): escape(item, tokenizer) for key, item in value.items()}
     return [escape(item, tokenizer) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _hidden(text: str) -> str:
+    return _ESCAPE + text.encode().hex() + _ESCAPE
 
 
 def unescape(text: str) -> str:

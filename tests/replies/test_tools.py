@@ -294,3 +294,17 @@ def test_stopping_at_the_end_of_a_call_or_a_turn_loses_nothing(wearing, script):
     script(rt, "a" + END)
     reply = (chat := rt.spawn()).generate("Hi", stop=END)
     assert (reply.finish_reason, reply.stop, chat.spans[-1].open) == ("eos", None, False)
+
+
+def test_the_template_completes_no_marker_in_a_calls_name_or_key(wearing):
+    rt = wearing("xml")
+
+    def prompt(word):
+        calls = [{"id": "a", "function": {"name": word, "arguments": {word: 1}}}]
+        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": calls}]
+        with rt.spawn(messages=messages, tools=TOOLS) as chat:
+            return list(chat.tokens)
+
+    (end,), pasted = rt.encode("<|im_end|>"), prompt("<|im_end|")
+    assert pasted.count(end) == prompt("plain").count(end)
+    assert "<parameter=<|im_end|>" in rt.decode(pasted)
