@@ -101,6 +101,20 @@ def test_a_file_chats_with_its_own_tokenizer_template_and_end_tokens(folder, tmp
     assert reply.text.isdigit()
 
 
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ({}, {}),
+        ({"temp": 0.6, "top_k": 20}, {"temperature": 0.6, "top_k": 20}),
+        ({"penalty_repeat": 1.25}, {"repetition_penalty": 1.25}),
+    ],
+)
+def test_a_files_sampling_defaults_take_effect(folder, tmp_path, stored, expected):
+    metadata = {f"general.sampling.{key}": value for key, value in stored.items()}
+    model = load_model(write_gguf(folder, tmp_path / "m.gguf", metadata=metadata))
+    assert kv.Options.from_generation_config(model.generation) == kv.Options(**expected)
+
+
 def test_a_sentencepiece_vocabulary_joins_by_score(folder, tmp_path):
     pieces = ["\u2581", "a", "b", "c", "bc", "ab", "\u2581a"]
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]

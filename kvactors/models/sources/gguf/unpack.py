@@ -33,6 +33,8 @@ def unpack(paths: list[Path], folder: Path) -> None:
         vocabulary = Vocabulary(metadata)
         sampling = {new: metadata.get(f"general.sampling.{old}") for old, new in _SAMPLING.items()}
         generation = {key: value for key, value in sampling.items() if value is not None}
+        generation["do_sample"] = bool(generation)  # The file has no such switch, and llama.cpp samples.
+        generation["repetition_penalty"] = metadata.get("general.sampling.penalty_repeat")
         files = {
             INDEX: index_tensors(header, architecture, spec),
             "config.json": config,
