@@ -51,6 +51,14 @@ def test_what_the_builder_would_misread_is_refused(folder, config, problem):
         load_model(folder)
 
 
+def test_lfm2_5_loads_with_the_keys_that_its_training_left_behind(tmp_path):
+    switches = ("ffn_te_autocast", "sequence_parallel_norm_across_tp")
+    left = {prefix + key: True for key in switches for prefix in ("", "block_")}
+    published = LFM2 | left | {"block__name_mlp": "parallel_mlp_merged"}
+    found, plain = (load_model(write_hybrid(tmp_path / n, c)) for n, c in (("a", published), ("b", LFM2)))
+    assert found.built.spec == plain.built.spec
+
+
 @pytest.mark.export
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_builder_matches_transformers(tmp_path, variant):

@@ -16,6 +16,8 @@ class Lfm2(Family, kw_only=True):
     UNUSED_KEYS: ClassVar[frozenset[str]] = frozenset(
         {"block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads"}
         | {"block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init"}
+        | {"block__name_mlp", "block_ffn_te_autocast", "ffn_te_autocast"}
+        | {"block_sequence_parallel_norm_across_tp", "sequence_parallel_norm_across_tp"}
     )
 
     intermediate_size: Count = 12288
