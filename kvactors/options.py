@@ -126,12 +126,15 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         return checked(msgspec.structs.asdict(self) | changes, Options, "option", prose=True)
 
     @classmethod
-    def from_generation_config(cls, config: Mapping[str, Any]) -> "Options":
+    def from_generation_config(cls, config: Mapping[str, Any], vocab_size: int = 0) -> "Options":
         """Reads a model's own defaults as transformers does. A value that makes no sense is skipped."""
         names, options = {"max_new_tokens": "max_tokens", "repetition_penalty": "repetition_penalty"}, cls()
         if config.get("do_sample"):
             options = cls(temperature=1.0, top_k=50)
             names |= {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
+        if isinstance(listed := config.get("suppress_tokens"), list):
+            banned = [token for token in listed if type(token) is int and 0 <= token < vocab_size]
+            options = options.merge({"logit_bias": dict.fromkeys(banned, float("-inf")) or None})
         for theirs, ours in names.items():
             if (value := config.get(theirs)) is not None:
                 try:

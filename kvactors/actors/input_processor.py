@@ -52,7 +52,7 @@ class InputProcessor:
     def __init__(self, model: Model, text: ModelText, sequences: SequenceFactory) -> None:
         self.model, self.tokenizer, self._text, self._sequences = model, text.tokenizer, text, sequences
         self.reply_format = text.reply_format
-        self.defaults = Options.from_generation_config(model.generation)
+        self.defaults = Options.from_generation_config(model.generation, model.vocab_size)
         # Two pools, so that slow grammars hold up no prompt.
         self._text_pool, self._grammar_pool = ThreadPool("text", 2), FairPool("grammar-check", 2)
 

@@ -1,5 +1,6 @@
 """GGUF files read as the models that they were made from. `test_llama_cpp.py` holds both to llama.cpp."""
 
+import json
 import pickle
 import shutil
 import subprocess
@@ -113,6 +114,17 @@ def test_a_files_sampling_defaults_take_effect(folder, tmp_path, stored, expecte
     metadata = {f"general.sampling.{key}": value for key, value in stored.items()}
     model = load_model(write_gguf(folder, tmp_path / "m.gguf", metadata=metadata))
     assert kv.Options.from_generation_config(model.generation) == kv.Options(**expected)
+
+
+@pytest.mark.parametrize("as_gguf", [False, True])
+def test_suppressed_tokens_are_never_written_even_after_a_restart(folder, tmp_path, as_gguf):
+    suppressed = [*range(7), *range(8, 400)]  # The last ones are outside the vocabulary.
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": suppressed}))
+    metadata = {"tokenizer.ggml.suppress_tokens": suppressed}
+    model = write_gguf(folder, tmp_path / "m.gguf", metadata=metadata) if as_gguf else folder
+    for _ in range(2):
+        with kv.start(model, devices=["CPU"], store=tmp_path / "store") as rt:
+            assert rt.open("chat").generate("Hi", max_tokens=3).tokens == [7, 7, 7]
 
 
 def test_a_sentencepiece_vocabulary_joins_by_score(folder, tmp_path):

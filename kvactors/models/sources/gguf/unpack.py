@@ -35,6 +35,7 @@ def unpack(paths: list[Path], folder: Path) -> None:
         generation = {key: value for key, value in sampling.items() if value is not None}
         generation["do_sample"] = bool(generation)  # The file has no such switch, and llama.cpp samples.
         generation["repetition_penalty"] = metadata.get("general.sampling.penalty_repeat")
+        generation["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
         files = {
             INDEX: index_tensors(header, architecture, spec),
             "config.json": config,
