@@ -65,6 +65,22 @@ def test_the_update_is_scaled_and_added_apart_from_or_beside_the_base(
     assert_weights(write_adapter(tmp_path / place, folder, **config), expected)
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "model.language_model.layers.1.mlp.down_proj",
+        r"^model\.language_model\..*down_proj",
+        ".*language_model.*down_proj",
+    ],
+)
+def test_alpha_pattern_goes_by_the_names_in_a_multimodal_model(folder, tmp_path, pattern):
+    expected = load_file(folder / "model.safetensors")
+    for module, scale in (QUERY, 0.5), (DOWN, 3):
+        expected[f"{module}.weight"] = expected[f"{module}.weight"] + scale * update(module)
+    stored = {name.replace("model.", "model.language_model."): each for name, each in FACTORS.items()}
+    assert_weights(write_adapter(tmp_path / "a", folder, stored, alpha_pattern={pattern: 12}), expected)
+
+
 def test_dora_sets_the_length_of_each_row(folder, tmp_path):
     expected, lengths = load_file(folder / "model.safetensors"), np.abs(random(128))
     merged = expected[f"{QUERY}.weight"] + 0.5 * update(QUERY)

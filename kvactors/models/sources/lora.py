@@ -11,7 +11,7 @@ import numpy as np
 from kvactors.errors import ModelError
 from kvactors.models.files import ADAPTER, ADAPTER_WEIGHTS, read_json
 from kvactors.models.sources.base import EMBEDDING, HEAD, Floats, Shape, Source
-from kvactors.models.sources.safetensors import UNUSED, Safetensors, plain_name
+from kvactors.models.sources.safetensors import UNUSED, Safetensors
 
 # Each of these changes what the adapter computes, in a way that merging two factors would miss.
 _UNMERGEABLE = (
@@ -123,11 +123,10 @@ class Lora(Source):
         return {name: self._adapter.stored_rows(name, 0, self._adapter.shapes[name][0]) for name in names}
 
     def _scale(self, name: str, rank: int) -> float:
-        module = name.removesuffix(".weight")
+        factor = self._adapter.name_in_file(min(self._factors[name].values()))
+        module = factor.removeprefix("base_model.model.").rpartition(".lora_")[0]
         try:
-            patterns = {
-                plain_name(key): alpha for key, alpha in (self._config.get("alpha_pattern") or {}).items()
-            }
+            patterns = self._config.get("alpha_pattern") or {}
             own = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
             alpha = float(next(own, self._config.get("lora_alpha", 8)))
         except (AttributeError, TypeError, ValueError, re.error) as error:

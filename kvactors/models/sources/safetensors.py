@@ -75,6 +75,9 @@ class Safetensors(Source):
     def shapes(self) -> dict[str, Shape]:
         return {name: stored.shape for name, stored in self._stored.items()}
 
+    def name_in_file(self, name: str) -> str:
+        return self._stored[name].name
+
     def stored_rows(self, name: str, start: int, stop: int) -> Floats:
         path, stored_name, shape, expert, first_row = self._stored[name]
         if path != self._open_path:
