@@ -70,7 +70,7 @@ def read_rope(given: dict[str, Any], head_size: int, limit: int, max_context: in
         raise ValueError(f"unsupported RoPE settings (`rope_scaling`): {error}") from error
     proportional = settings.rope_type == "proportional"
     width = head_size if proportional else int(head_size * settings.partial_rotary_factor)
-    if width == 0 or width % 2:
+    if not 0 < width <= 2**16 or width % 2:  # A damaged file may ask for gigabytes of frequencies.
         raise ValueError(f"RoPE cannot rotate {width} channels")
     frequencies = settings.rope_theta ** -(np.arange(0, width, 2) / width)
     amplitude = 1.0

@@ -40,6 +40,7 @@ def test_the_delta_rule_fuses_and_carries_on_from_chunk_to_chunk(tmp_path):
         (QWEN3_5 | {"num_experts": 8}, "`num_experts` is not implemented"),
         (QWEN3_5 | {"attn_output_gate": False}, "attn_output_gate"),
         (QWEN3_5 | {"linear_num_key_heads": 3}, "not a multiple"),
+        (LFM2 | {"head_dim": 2**20}, "cannot rotate 1048576 channels"),
         (LFM2 | {"num_experts": 8}, "`num_experts` is not implemented"),
         (LFM2 | {"layer_types": ["conv", "sliding_attention", "conv"]}, "sliding_attention"),
         (LFM2 | {"layer_types": ["conv"]}, "one entry for each layer"),
