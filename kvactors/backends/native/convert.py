@@ -20,6 +20,7 @@ from kvactors.backends.native.weights import Index, PackedWeights
 from kvactors.errors import ModelError
 from kvactors.models.cache import cached, remembered
 from kvactors.models.files import file_digest, stamp
+from kvactors.models.hf_config import text_part
 from kvactors.models.model import Built, Model
 
 VERSION = 7
@@ -70,7 +71,7 @@ def packed_folder(model: Model, threads: int | None = None) -> Path:
     built = built_for_kernels(model)
     if built.packed and _is_intact(built.packed, model, built):
         return built.packed
-    start = built.config.get("bos_token_id")
+    start = text_part(built.config).get("bos_token_id", model.generation.get("bos_token_id"))
     openings = sorted({*model.eos_tokens, *([start] if start in range(model.vocab_size) else ())})
     try:
         return cached(

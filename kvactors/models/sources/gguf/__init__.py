@@ -8,7 +8,7 @@ from kvactors.models.files import stamp
 from kvactors.models.sources.gguf.names import parts_of
 from kvactors.models.sources.gguf.source import Gguf
 
-_VERSION = 3
+_VERSION = 4
 """Raise this with any change to what `unpack` writes."""
 
 

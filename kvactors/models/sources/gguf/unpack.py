@@ -39,7 +39,8 @@ def unpack(paths: list[Path], folder: Path) -> None:
         files = {
             INDEX: index_tensors(header, architecture, spec),
             "config.json": config,
-            "generation_config.json": generation | {"eos_token_id": vocabulary.end_tokens()},
+            "generation_config.json": generation
+            | {"bos_token_id": vocabulary.start_token(), "eos_token_id": vocabulary.end_tokens()},
             "tokenizer_config.json": vocabulary.config(),
         }
         tokenizer = vocabulary.tokenizer().to_str()

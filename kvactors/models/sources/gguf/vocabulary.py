@@ -60,6 +60,9 @@ class Vocabulary:
             self._tokens.pop()
         self._ids = {token: index for index, token in enumerate(self._tokens)}
 
+    def start_token(self) -> int | None:
+        return self._ids.get(self._named("bos") or "")
+
     def end_tokens(self) -> list[int]:
         named = (self._own.get(f"{name}_token_id") for name in ("eos", "eot", "eom"))
         known = sorted(self._ids[token] for token in _ENDINGS if token in self._ids)
