@@ -105,4 +105,4 @@ def _fields(reply: kv.Reply, request: Request) -> Row:
     if reply.finish_reason in ("timeout", "cancelled"):
         raise kv.InvalidRequest(f"The reply was broken off ({reply.finish_reason}).")
     common.refuse_unfinished(reply, request.options)
-    return common.reply_fields(reply) | {"content": reply.content.removeprefix(request.continued)}
+    return common.reply_fields(reply) | {"content": reply.content.removeprefix(request.known_content)}

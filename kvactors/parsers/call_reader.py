@@ -31,6 +31,7 @@ from kvactors.schemas.simplify import simplified
 FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _NAME = re.compile(rf"""[^\s<>\[\]{{}}(),"'{FLAGS}]{{1,256}}""")
 _KEY = re.compile(rf"[^<>\n{FLAGS}]{{1,256}}")
+_QUOTES = "\"'"
 _LAST_TAG = re.compile(r"</([\w.-]+)>?\s*\Z")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _WRAPPERS = {"```json": "```", "```": "```", "<tools>": "</tools>", "<function_call>": "</function_call>"}
@@ -207,7 +208,7 @@ class CallReader:
         root = simplified(self._tools.get(name, {}), relax=True)  # As the grammar has it
         properties = _properties(root)
         while (yield from cursor.take(marks.key_opener)):
-            key = yield from cursor.word(_KEY)
+            key = (yield from cursor.word(_KEY)).strip(_QUOTES)
             for marker in filter(None, (marks.key_closer, marks.value_opener)):
                 yield from cursor.expect(marker)
             if key in seen:
@@ -268,7 +269,7 @@ class CallReader:
                 return end, True
             nested += (found in quoted) - (found == marks.value_closer)
             if found == marks.key_opener:
-                if (yield from cursor.word(_KEY)) in properties or not properties:
+                if (yield from cursor.word(_KEY)).strip(_QUOTES) in properties or not properties:
                     return end, False
                 if starts_line:
                     raise Malformed

@@ -37,7 +37,7 @@ class Generation:
         self._chats: list[Conversation] = []
         self._pendings: list[Pending[Any]] = []
         self._known_starts: dict[int, str] = {}
-        """For each reply, the part of `request.continued` that its deltas have yet to repeat."""
+        """For each reply, the part of `request.known_content` that its deltas have yet to repeat."""
         self._unpaused_tokens = 0
         exchange.writer = writer
         exchange.admit(replies := request.n * max(1, len(request.prompts)))
@@ -109,7 +109,7 @@ class Generation:
 
     def _without_known_start(self, delta: Delta) -> Delta:
         """A reply begins with its prefill, but a client that has a message continued wants only the rest."""
-        if not (known := self._known_starts.get(delta.index, self._request.continued)):
+        if not (known := self._known_starts.get(delta.index, self._request.known_content)):
             return delta
         all_known = known.startswith(delta.content)
         self._known_starts[delta.index] = known[len(delta.content) :] if all_known else ""

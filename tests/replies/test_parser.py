@@ -176,6 +176,7 @@ ELEMENTS = f"</think><tool_call>\n<function=tide>\n{PORT}"
         ("glm", FORMS["glm"].calls[0].replace("</arg_value>", ""), CALLS[:1]),
         ("glm", FORMS["glm"].calls[0].replace("\n", ""), CALLS[:1]),
         ("gemma 4", '<|tool_call>call:tide{port: "Hull"}<tool_call|>', HULL),
+        ("xml", '<tool_call><function=tide><parameter="port">Hull</parameter></function></tool_call>', HULL),
         ("lfm2", "[tide(port='Hull',)]", HULL),
         ("lfm2", f"<|tool_call_start|>[{BARE}]<|tool_call_end|>", HULL),
         ("mistral", '[TOOL_CALLS]tide{"port": "Hull"}', HULL),

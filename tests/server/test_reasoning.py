@@ -125,3 +125,10 @@ def test_a_strict_tool_is_held_to_its_schema(thinker, say, strict):
         model=thinker.model, input=HELLO, tools=tools, max_output_tokens=60
     )
     assert made.output[0].name == ("tides" if strict else "moon")
+
+
+def test_a_continued_message_that_has_reasoning_is_not_repeated(thinker, say):
+    say("it ebbs.")
+    messages = [*HELLO, {"role": "assistant", "content": "<think>a</think>\n\nSo "}]
+    answer = thinker.post(CHAT, messages=messages, continue_final_message=True).json()
+    assert answer["choices"][0]["message"]["content"] == "it ebbs."

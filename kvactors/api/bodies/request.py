@@ -44,6 +44,12 @@ class Request(msgspec.Struct, kw_only=True):
     ignored: list[str]
     """The names of the fields that were left out."""
 
+    @property
+    def known_content(self) -> str:
+        """The start of a reply's content that the client sent itself: `continued`, past any reasoning."""
+        text = self.continued
+        return text.partition("</think>")[2].lstrip() if text.lstrip().startswith("<think>") else text
+
 
 def read_options(fields: Fields, given: Mapping[str, Any]) -> Json:
     """Returns the runtime's options, from the body's sampling fields and `given`, in OpenAI's chat terms."""
