@@ -12,8 +12,9 @@ import pytest
 import kvactors as kv
 from kvactors.actors.mailbox import Envelope, Unload
 from kvactors.actors.seeds import noise_seed, reply_number
-from kvactors.sampling.sampler import Sampler, logprobs
+from kvactors.sampling.sampler import Sampler
 from tests.hash_engine import PAGE_BYTES, entry, fresh_logits, logits_after
+from tests.helpers import logprobs
 
 CONTEXT = 96
 MAX_CHATS = 8

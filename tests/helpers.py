@@ -5,7 +5,6 @@ import uuid
 import numpy as np
 
 import kvactors as kv
-from kvactors.sampling.sampler import logprobs
 
 LONG = {"max_tokens": 100_000, "ignore_eos": True}
 """A reply that only ends when something ends it."""
@@ -34,6 +33,11 @@ def until(condition):
 def computed(rt):
     """Tokens that the devices have computed and kept."""
     return sum(d.computed_tokens - d.drafted_tokens + d.accepted_tokens for d in rt.stats().devices)
+
+
+def logprobs(logits):
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 class Oracle:

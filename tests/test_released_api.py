@@ -112,9 +112,12 @@ def breaks(old, new):
             yield from (f"{item} is gone from {key}" for item in was if item not in new[key])
 
 
-def test_nothing_that_was_released_is_gone_or_changed():
+@pytest.mark.parametrize("server", [False, pytest.param(True, marks=pytest.mark.server)])
+def test_nothing_that_was_released_is_gone_or_changed(server):
     released = json.loads(RELEASED.read_text("utf-8"))
+    released = {name: was for name, was in released.items() if name.startswith("kvactors.server") == server}
     names = {name: describe_value(find(name)) for name in released if ":" in name}
+    assert released
     assert list(breaks(released, describe() | names)) == []
 
 

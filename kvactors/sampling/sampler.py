@@ -102,13 +102,6 @@ def spoilt_rows(logits: Logits) -> list[int]:
     return found[1:]
 
 
-def logprobs(logits: Logits) -> Logits:
-    """The log-softmax of whole rows, for use outside a step."""
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    result: Logits = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-    return result
-
-
 class _Rules(ctypes.Structure):
     _fields_ = (
         ("temperature", c_double),

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import kvactors as kv
-from kvactors.sampling.sampler import logprobs
-from tests.helpers import computed, exactly
+from tests.helpers import computed, exactly, logprobs
 
 
 class Step(msgspec.Struct):

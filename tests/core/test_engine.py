@@ -18,10 +18,10 @@ from kvactors.kvcache.offload import SpillFile
 from kvactors.models import load_model
 from kvactors.options import Options
 from kvactors.sampling.ngram import Drafter
-from kvactors.sampling.sampler import Sampler, logprobs
+from kvactors.sampling.sampler import Sampler
 from tests.core.direct import Driver, feed, generate, score
 from tests.hash_engine import PAGE_BYTES, audit, fresh_logits
-from tests.helpers import NPU, ids
+from tests.helpers import NPU, ids, logprobs
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import kvactors as kv
-from kvactors.sampling.sampler import logprobs
-from tests.helpers import exactly, ids
+from tests.helpers import exactly, ids, logprobs
 
 WILD = {"temperature": 1000.0, **exactly(8)}
 """So hot that a draw depends on its noise alone."""

@@ -1,7 +1,7 @@
 // Runs programs that test_other_builds.py recorded, where Python cannot: under qemu, or with sanitizers.
 //
-// The input is a series of int64: for each program, its regions of memory, the pointers between them, its calls
-// and its step. After each program, all of its regions go to the output.
+// The input is a series of int64: for each program, its regions of memory, the pointers between them, its
+// calls and its step. After each program, all of its regions go to the output.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
