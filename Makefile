@@ -74,7 +74,8 @@ test-wheel:
 	KVACTORS_CACHE=cache kvactors demo --kernels native && python -c "import kvactors.ui"
 
 # The Windows wheel, on Windows' own Python under Wine. tests/windows/with-windows says what that needs.
-test-windows: wheel-win_amd64 $(VENV)/with-base
+test-windows: $(VENV)/with-base
+	$(MAKE) wheel-win_amd64
 	tests/windows/run $(BIN)/python dist/kvactors-*-win_amd64.whl
 
 wheels: $(addprefix wheel-,$(PLATFORMS))

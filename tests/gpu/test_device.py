@@ -13,7 +13,7 @@ import kvactors as kv
 from kvactors.backends.devices import plan_devices
 from kvactors.backends.paged import OpenVinoPagedKernel
 from kvactors.backends.select import BackendSelector
-from kvactors.models import load_model
+from kvactors.models import convert_model, load_model
 from kvactors.settings import Settings
 from tests.gpu.conftest import SHAPE, SLOW
 from tests.helpers import NPU, exactly, ids
@@ -56,7 +56,7 @@ def test_a_page_has_landed_when_its_write_returns(paged):
 
 def test_a_worker_has_its_share_of_the_memory_less_the_weights(small, paged):
     share = ov.Core().get_property("GPU", "GPU_DEVICE_TOTAL_MEM_SIZE") // 4096
-    weights = (load_model(small).folder / "openvino_model.bin").stat().st_size
+    weights = (convert_model(small) / "openvino_model.bin").stat().st_size
     assert share // 2 < paged.cache.capabilities.budget < share - weights // 2
     (plan,) = plan_devices(Settings(devices=["GPU"]), 4096)
     assert plan.budget_beside(4000) == plan.kv_budget - 1000 <= share // 4

@@ -139,7 +139,7 @@ def test_distilgpt2_goes_through_the_extra(tmp_path, monkeypatch):
     model = load_model("distilbert/distilgpt2", weights="f32")
     assert (model.max_context, model.eos_tokens, model.rewinds_by_mask) == (1024, (50256,), True)
     assert_matches(model, reference(find("distilbert/distilgpt2").folder, TOKENS))
-    monkeypatch.delattr(export, "export")
+    monkeypatch.setattr(export, "export", lambda *_: pytest.fail("It was exported again."))
     output = convert_model("distilbert/distilgpt2", weights="f32", output=tmp_path / "ir")
     assert load_model(output).fingerprint == model.fingerprint
 

@@ -32,7 +32,9 @@ def test_it_calls_a_tool_and_uses_the_result(granite):
     assert "17.5" in answer.content
     assert answer.usage.cached_tokens >= reply.usage.prompt_tokens + len(reply.tokens) - 1
 
-    with chat.stream("And the prices of wool and salt?") as turn:
+
+def test_it_streams_two_calls(granite):
+    with granite.spawn(tools=[get_price]).stream("What are the prices of wool and salt?") as turn:
         calls = [call for delta in turn for call in delta.tool_calls]
     assert [get_price(**call.arguments) for call in calls] == [42, 3]
 
