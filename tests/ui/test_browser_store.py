@@ -1,13 +1,24 @@
 """The dashboard and a group in a notebook with a store, across a rerun and a restart of the kernel."""
 
+import re
+
 import pytest
 
+from tests.replies.forms import FORMS, write_model
+from tests.ui.front import TOOL_EXCHANGE
 from tests.ui.screen import Screen, expect
 
 pytestmark = pytest.mark.browser
 START = """
 import kvactors as kv
 rt = kv.start({model!r}, devices=["CPU"], kv_budget="64MiB", seed=1, store={store!r})
+rt
+"""
+# Each step sleeps, so that a long prompt is still being read when the test stops it.
+BRAKED = """
+import time, kvactors as kv
+brake = dict(trace={{"steps"}}, on_event=lambda e: hasattr(e, "step") and time.sleep(0.05), prefill_chunk=8)
+rt = kv.start({model!r}, devices=["CPU"], kv_budget="64MiB", store={store!r}, **brake)
 rt
 """
 FILL = """
@@ -103,3 +114,40 @@ law.generate("Go on")
         keys.press("PageDown")
     expect(group.locator("[aria-selected=true]")).to_have_attribute("data-mark", "differs")
     expect(group.locator(".kva-side").first).to_contain_text("A new law")
+
+
+def test_a_waiting_call_a_park_a_stop_and_a_replaced_actor_after_a_restart(lab, tmp_path):
+    model = write_model(tmp_path / "model", FORMS["hermes"])
+    start = BRAKED.format(model=str(model), store=str(tmp_path / "store"))
+    with lab.notebook(start) as notebook:
+        view = Screen(notebook)
+        rows = view.root.locator(".kva-sheet").get_by_role("row")
+        view.root.wait_for()
+        view.run(f"rt.spawn(name='agent', messages={TOOL_EXCHANGE[:2]!r}, max_tokens=3, ignore_eos=True)")
+        notebook.restart()
+        notebook.run_cell(0, start)
+        rows.filter(has_text="agent").click()
+        view.root.get_by_label("Result of tide").press_sequentially("07:40")
+        view.button("Continue").click()
+        expect(view.messages).to_have_count(4)
+        view.run("chat = rt.get('agent')")
+        assert view.value("chat.messages[2]['content']") == "07:40"
+        view.settled()
+
+        view.run("twin = chat.fork(name='twin')")
+        rows.filter(has_text="twin").click()
+        expect(view.root.locator(".kva-chat")).to_contain_text("twin")
+        view.button("Park").click()
+        expect(view.root).to_contain_text("another conversation shares it")
+
+        view.run("twin.rewind(to=5)")
+        expect(view.branch("twin")).to_have_attribute("aria-label", re.compile("parts from agent at 5$"))
+
+        view.run("twin.delete(); twin = rt.spawn('Anew', name='twin')")
+        expect(view.messages).to_have_text([re.compile("Anew")])
+        view.type("x y " * 1900)
+        expect(view.state).to_have_text("prefill")
+        view.button("Stop").click()
+        expect(view.root).to_contain_text("stopped before the reply began")
+        expect(view.box).to_have_value(re.compile("^x y x y"))
+        assert notebook.errors == []
