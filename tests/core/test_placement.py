@@ -36,7 +36,8 @@ def test_a_move_copies_kv_where_layouts_agree(tiny, engine, oracle, target, copi
         chat.feed(ids(100))
         chat.move(target)
         assert oracle.check(chat, tokens=[1]).usage.cached_tokens == 100 * copied
-        assert (chat.device, chat.stats().moves, rt.stats().devices[0].kv.device) == (target, 1, 0)
+        assert (chat.device, chat.stats().moves) == (target, 1)
+        until(lambda: rt.stats().devices[0].kv.device == 0)  # A move does not wait for the old device.
         with pytest.raises(kv.InvalidRequest, match="CPU#2, CPU#3"):
             chat.move("GPU")
 
