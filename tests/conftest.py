@@ -5,6 +5,7 @@ import signal
 import pytest
 
 import kvactors as kv
+from kvactors.actors import seeds
 from tests.hash_engine import install_hash_engine
 from tests.helpers import Oracle
 from tests.tiny import write_tiny_model
@@ -13,6 +14,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def pytest_configure(config):
+    seeds._PROCESS_SEED = 0  # Otherwise a test with a seed_key draws anew in each run.
     # A shell starts background jobs with Ctrl-C ignored, and some tests send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Parallel workers get cores of their own, as OpenVINO's threads spin while they wait for each other.

@@ -206,7 +206,8 @@ def test_seeds_follow_from_the_name_and_the_place(tiny, hashed):
 @pytest.mark.parametrize("verb", ["regenerate", "edit", "sample"])
 def test_a_version_that_is_stopped_and_continued_equals_an_unbroken_one(quick, tmp_path, seeded, verb):
     def version(count):
-        chat = quick.spawn(temperature=5.0, **seeded, **exactly(count))
+        # A reply that stops on an end token is whole, and is not continued.
+        chat = quick.spawn(temperature=5.0, logit_bias={2: -1e9}, **seeded, **exactly(count))
         chat.generate("Hi", max_tokens=2)
         if verb == "sample":
             chat.sample("More", n=3)
