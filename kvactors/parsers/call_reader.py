@@ -31,6 +31,7 @@ from kvactors.schemas.simplify import simplified
 FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _NAME = re.compile(rf"""[^\s<>\[\]{{}}(),"'{FLAGS}]{{1,256}}""")
 _KEY = re.compile(rf"[^<>\n{FLAGS}]{{1,256}}")
+_LINE_BREAK = re.compile("\r?\n")
 _QUOTES = "\"'"
 _LAST_TAG = re.compile(r"</([\w.-]+)>?\s*\Z")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
@@ -60,7 +61,7 @@ class CallReader:
         self.calls: deque[WrittenCall] = deque()
         self._marked = True
         """Whether an opener says that this is a call. If not, it must name a tool and give it arguments."""
-        cursor.at = start
+        cursor.at, cursor.python = start, form.syntax == "python"
 
     def read(self) -> Parsing[None]:
         """Reads up to and past the form's closer, which may be missing before the next call or the end."""
@@ -223,8 +224,8 @@ class CallReader:
     ) -> Parsing[None]:
         """Writes one element's value: as it arrives if the schema tells its type, else once it is whole."""
         cursor, is_text = self._cursor, takes_text(schemas) is not None
-        if marks.padding and (yield from cursor.characters(1)) == marks.padding:
-            cursor.at += 1
+        padding = _LINE_BREAK.match((yield from cursor.characters(2))) if marks.padding else None
+        cursor.at += padding.end() if padding else 0
         start = written = cursor.at
         if not is_text and (opener := (yield from cursor.sees("[", "{", '"'))):
             if opener != '"' and not any(str in json_types(schema) for schema in schemas):
@@ -237,7 +238,7 @@ class CallReader:
 
         def write_text(end: int) -> None:
             nonlocal written
-            end -= cursor.text.endswith("\n", written, end)  # It may be padding.
+            end = written + len(cursor.text[written:end].rstrip("\r\n"))  # A line break may be padding.
             if is_text and (written > start or len(cursor.text[start:end].strip()) > len("null")):
                 write('"' * (written == start) + as_json(cursor.plain(written, end))[1:-1])
                 written = end
@@ -247,8 +248,11 @@ class CallReader:
         if last_tag and (last_tag[1] in properties or last_tag[1].startswith(("param", "arg_"))):
             raise Malformed  # The closer was misspelt, or taken for a quoted one, and is not the value's.
         cursor.at = end + len(marks.value_closer) * closed
-        end -= bool(marks.padding or not closed) and cursor.text.endswith("\n", written, end)
         text = cursor.plain(written, end)
+        if padding and padding[0] == "\n":  # The model writes no CRLF, so a last CR is the value's own.
+            text = text.removesuffix("\n")
+        elif marks.padding or not closed:
+            text = re.sub(r"\r?\n\Z", "", text)
         write(as_json(text)[1:] if written > start else as_json(_typed(text, schemas)))
 
     def _element_end(

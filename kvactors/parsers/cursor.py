@@ -40,6 +40,8 @@ class Cursor:
         """Whether the text is complete."""
         self.ended = False
         """Whether the writer ended it, as opposed to being cut off."""
+        self.python = False
+        """Whether a string in double quotes has Python's escapes, and not just JSON's."""
 
     def plain(self, start: int, end: int) -> str:
         text = self.text[start:end]

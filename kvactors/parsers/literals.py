@@ -4,6 +4,7 @@ One reader takes JSON, Python's literals and Gemma 4's notation, as models mix t
 without quotes, line breaks within strings, and a comma after the last item.
 """
 
+import codecs
 import json
 import re
 import sys
@@ -19,6 +20,10 @@ GEMMA_QUOTE = '<|"|>'
 _QUOTES = (GEMMA_QUOTE, '"""', "'''", '"', "'")
 _BARE_KEY = re.compile(rf"""[^:=,{{}}\[\]()<"'\n{FLAGS}]{{1,256}}""")
 _SCALAR = re.compile(r"[\w.+-]{1,400}")
+_JSON_ESCAPE = re.compile(r"""["'\\/bfnrt]|u[0-9a-fA-F]{4}""")
+# Python also has \a, \v and \1 to \7, but a model that writes those means a path or a back-reference.
+_PYTHON_ESCAPE = re.compile(r"x[0-9a-fA-F]{2}|U00(0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|0[0-7]{0,2}")
+_ESCAPE_LENGTHS = {"u": 5, "x": 3, "U": 9, "0": 3}
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
@@ -101,12 +106,15 @@ def _copy_string(cursor: Cursor, write: Write, quote: str) -> Parsing[None]:
             raise Malformed
         if found == quote:
             return
-        if (escape := (yield from cursor.characters(1))) == "u":
-            escape = yield from cursor.characters(5)
-        if re.fullmatch(r"""["'\\/bfnrt]|u[0-9a-fA-F]{4}""", escape):
-            has_control_escape |= escape in "bfnrt"
-            write(escape if escape == "'" else "\\" + escape)
-            cursor.at += len(escape)
+        following = yield from cursor.characters(_ESCAPE_LENGTHS.get((yield from cursor.characters(1)), 1))
+        if escape := _JSON_ESCAPE.match(following):
+            has_control_escape |= escape[0] in "bfnrt"
+            write("'" if escape[0] == "'" else "\\" + escape[0])
+            cursor.at += escape.end()
+        elif (cursor.python or quote != '"') and (escape := _PYTHON_ESCAPE.match(following)):
+            has_control_escape = True
+            write(json.dumps(codecs.decode("\\" + escape[0], "unicode_escape"))[1:-1])
+            cursor.at += escape.end()
         else:
             has_stray_backslash = True
             write("\\\\")

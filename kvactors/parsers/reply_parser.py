@@ -102,7 +102,7 @@ class ReplyParser:
             if found:
                 self._at = start + len(found)
                 yield from self._block("reasoning", reasoning.closer, form)
-                yield from self._skip("\n")
+                yield from self._skip("\r\n")
                 self.before_answer = False
         if form:
             start, found = yield from cursor.peek(self._at, form.opener, FUNCTION)

@@ -219,6 +219,42 @@ def test_nested_values_in_the_notations_of_gemma_and_python():
     assert read("gemma 4", gemma)[2] == read("lfm2", python)[2] == wanted
 
 
+@pytest.mark.parametrize(
+    ("literal", "value"),
+    [
+        (r'"caf\xe9\x21 \U0001F30A \u00e9"', "café! 🌊 é"),
+        (r"['\x22\x5c', {'\xe9': '\033[0m\0'}]", ['"\\', {"é": "\033[0m\0"}]),
+        (r'"\\x41"', r"\x41"),
+        (r'"C:\Users\xavier\apps"', r"C:\Users\xavier\apps"),
+        (r'"(\d)\1\U00110000"', r"(\d)\1\U00110000"),
+        (r'"C:\xab\dir"', None),
+        (r'"\U0000d800"', None),
+    ],
+)
+def test_a_python_string_has_pythons_escapes(literal, value):
+    calls = read("lfm2", f"<|tool_call_start|>[tide(port={literal})]<|tool_call_end|>")[2]
+    assert calls == ([] if value is None else [("tide", {"port": value})])
+
+
+def test_in_json_only_a_string_in_pythons_quotes_has_its_escapes():
+    text = r"""<tool_call>{"name": "tide", "arguments": {"a": '\xe9', "b": "\xe9"}}</tool_call>"""
+    assert read("hermes", text)[2] == [("tide", {"a": "é", "b": r"\xe9"})]
+
+
+@pytest.mark.parametrize("name", ["xml", "glm"])
+@pytest.mark.parametrize("port", ["Hull", "Kingston\nupon Hull\n", ""])
+def test_a_reply_with_crlf_has_the_same_arguments(name, port):
+    form = FORMS[name]
+    for call in (form.calls[0], form.calls[0].replace("</parameter>\n", "").replace("</arg_value>", "")):
+        text = (form.think.format("Hm.") + "So.\n" + call.replace("Hull", port)).replace("\n", "\r\n")
+        assert read(name, text) == ("Hm.", "So.", [("tide", {"port": port.replace("\n", "\r\n"), "days": 2})])
+
+
+def test_between_plain_line_breaks_a_carriage_return_is_the_values_own():
+    call = FORMS["xml"].calls[0].replace("Hull", "\r\nKingston\r")
+    assert read("xml", "</think>" + call)[2] == [("tide", {"port": "\r\nKingston\r", "days": 2})]
+
+
 @pytest.mark.parametrize("name", [name for name in FORMS if name != "mistral, list"])
 def test_arguments_are_given_while_they_are_written(name):
     text = FORMS[name].think.format("x") + one_call(FORMS[name]).partition("Hull")[0] + "a long "
