@@ -28,7 +28,10 @@ class ModelText:
         self.end_of_turn = [token for token in marker[-1:] if token in loaded.control_ids]
         # gpt-oss closes its reasoning with the marker that closes a user's message.
         self.eos_tokens = frozenset([*eos_tokens, *self.end_of_turn]) - self.reply_format.markers.keys()
-        self.fingerprint = loaded.fingerprint
+
+    @property
+    def fingerprint(self) -> str:
+        return self.tokenizer.fingerprint
 
     def writer(self, tools: bool) -> LogWriter:
         return self._with_tools if tools else self._plain
