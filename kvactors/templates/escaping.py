@@ -6,7 +6,7 @@ Content is escaped before it is rendered, so each marker in the rendered text is
 import re
 import secrets
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kvactors.tokenizer.tokenizer import Tokenizer
@@ -17,7 +17,7 @@ def sentinel() -> str:
     return str(10**23 + secrets.randbelow(9 * 10**23))
 
 
-_CHUNK = 2**15
+_CHUNK = 2**13
 """Characters to tokenize at a time. The tokenizer takes hundreds of bytes for each while it works."""
 _ESCAPE = sentinel()
 _ESCAPED = re.compile(f"{_ESCAPE}([0-9a-fA-F]+?){_ESCAPE}")
@@ -43,13 +43,13 @@ def unescape(text: str) -> str:
     return _ESCAPED.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
 
 
-def encode_escaped(text: str, tokenizer: Tokenizer) -> tuple[list[int], Sequence[int]]:
+def encode_escaped(text: str, tokenizer: Tokenizer) -> "tuple[array[int], array[int]]":
     """Returns the ids of escaped text, and the offset at which each ends once `text` is unescaped."""
-    tokens, ends, offset = list[int](), array("q"), 0
+    tokens, ends, offset = array("I"), array("I"), 0
     for chunk in _chunks(text, tokenizer):
         plain = unescape(chunk)
         ids, chunk_ends = tokenizer.encode_with_ends(plain) if plain == chunk else _spelled(chunk, tokenizer)
-        tokens += ids
+        tokens.extend(ids)
         ends.extend(offset + end for end in chunk_ends)
         offset += len(plain)
     return tokens, ends

@@ -53,7 +53,10 @@ class SegmentEncoder:
                 )
             )
             start = max(stop, base + _covering(ends, offset + len(following), origin))
-        return Transcript((*log.tokens, *tokens), (*log.entries, *entries))
+        del ends
+        # Equal ids share one object, so that a token takes 8 bytes and not 40.
+        shared = tuple(map(dict[int, int]().setdefault, tokens, tokens))
+        return Transcript(log.tokens + shared, (*log.entries, *entries))
 
     def _body(self, entry: Entry, segment: str) -> str:
         """Returns the end of `segment` that the message says, with a reply's reasoning and calls."""
@@ -90,7 +93,7 @@ class SegmentEncoder:
         last = replace(last, after="", logprobs=last.logprobs[: last.stop - last.body])
         return Transcript(log.tokens[: last.stop], (*log.entries[:-1], last)), 0, ""
 
-    def _encode_after(self, log: Transcript, text: str) -> tuple[list[int], Sequence[int], int]:
+    def _encode_after(self, log: Transcript, text: str) -> tuple[Sequence[int], Sequence[int], int]:
         """Returns the ids of `text`, their ends, and the offset at which `text` begins among those ends.
 
         It is encoded after the log's last tokens. At the start of a text, SentencePiece would add a space,
@@ -98,9 +101,10 @@ class SegmentEncoder:
         """
         before = self._tokenizer.decode(log.tokens[-2:], opening=False)
         known, (tokens, ends) = self._tokenizer.encode(before), encode_escaped(before + text, self._tokenizer)
-        if tokens[: len(known)] != known:
+        if tokens[: len(known)].tolist() != known:
             return *encode_escaped(text, self._tokenizer), 0
-        return tokens[len(known) :], ends[len(known) :], len(before)
+        del tokens[: len(known)], ends[: len(known)]
+        return tokens, ends, len(before)
 
 
 def _shown(content: str, segment: str) -> str:

@@ -1,5 +1,7 @@
 """Any ordinary history fits any template, and any context."""
 
+import tracemalloc
+
 import pytest
 from tokenizers import AddedToken
 
@@ -80,6 +82,20 @@ def test_a_change_that_shows_only_in_the_middle_of_a_long_log_is_made(change):
     fresh = new.add(Transcript(), [*past, user("Go.")], context, reply=True)
     assert new.add(before, [user("Go.")], context, reply=True).tokens == fresh.tokens
     assert "RESULT: " in tokenizer.decode(fresh.tokens)
+
+
+def test_a_long_history_takes_few_bytes_for_each_token_on_its_way_into_the_log():
+    backend = tiny_tokenizer()
+    backend.add_tokens(["@@"])  # An id above 256, of which Python keeps no shared object
+    writer = LogWriter(CHATML, Tokenizer(backend, {"chat_template": CHATML}))
+    past = [user("@@" * 1000), assistant("@@" * 1000)] * 40
+    tracemalloc.start()
+    try:
+        tokens = writer.add(Transcript(), past, reply=False).tokens
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (kept < 12 * len(tokens), peak < 32 * len(tokens)) == (True, True)
 
 
 def test_chunks_and_pasted_markers_leave_a_marker_that_swallows_space_as_it_is(monkeypatch):
