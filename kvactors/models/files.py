@@ -49,7 +49,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         raise ModelError(f"{path.parent} has no {path.name}. Give a complete model folder.") from None
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise damaged(path, error) from error
     if not isinstance(value, dict):
         raise damaged(path, "it is not a JSON object")

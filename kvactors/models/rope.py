@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e38)]  # JSON as Python reads it may have Infinity.
 Count = Annotated[int, msgspec.Meta(gt=0)]
 
 

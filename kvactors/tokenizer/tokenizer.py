@@ -6,7 +6,8 @@ import json
 import re
 import secrets
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -71,17 +72,16 @@ class Tokenizer:
             return cls(tokenizers.Tokenizer(tokenizers.models.BPE()), {})
         if isinstance(source, cls):
             return source
-        try:
-            if isinstance(source, Path):
-                text = (source / "tokenizer.json").read_text("utf-8-sig")
-                return cls(tokenizers.Tokenizer.from_str(text), _read_config(source))
+        if isinstance(source, Path):
+            with _reading(path := source / "tokenizer.json"):
+                backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            with _reading(f"the tokenizer in {source}"):
+                return cls(backend, _read_config(source))
+        with _reading(f"the tokenizer from a {type(source).__name__}"):
             config = dict(getattr(source, "special_tokens_map", {}))
             config["chat_template"] = getattr(source, "chat_template", None)
             text = getattr(source, "backend_tokenizer", source).to_str()
             return cls(tokenizers.Tokenizer.from_str(text), config)
-        except Exception as error:  # tokenizers raises bare Exceptions
-            where = source if isinstance(source, Path) else f"a {type(source).__name__}"
-            raise ModelError(f"Cannot read the tokenizer from {where}: {error}") from None
 
     def encode(self, text: str, *, controls: bool = True) -> list[int]:
         """With `controls=False`, a marker such as <|im_end|> is spelled out like any other text."""
@@ -225,14 +225,33 @@ def _named_templates(given: Any) -> dict[str, str]:
     return dict(given) if isinstance(given, dict) else {"default": given} if given else {}
 
 
+@contextmanager
+def _reading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # tokenizers raises bare Exceptions.
+        raise ModelError(f"Cannot read {what}: {error}") from None
+
+
 def _read_config(folder: Path) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for name in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json"):
-        if (folder / name).exists():
-            config |= json.loads((folder / name).read_bytes())
-    if (folder / "chat_template.jinja").exists():
-        config["chat_template"] = (folder / "chat_template.jinja").read_text("utf-8-sig")
+        if (path := folder / name).exists():
+            with _reading(path):
+                config |= json.loads(path.read_bytes())
+    if (path := folder / "chat_template.jinja").exists():
+        config["chat_template"] = _read_template(path)
     if (path := folder / "additional_chat_templates" / "tool_use.jinja").exists():
         templates = _named_templates(config.get("chat_template"))
-        config["chat_template"] = templates | {"tool_use": path.read_text("utf-8-sig")}
+        config["chat_template"] = templates | {"tool_use": _read_template(path)}
     return config
+
+
+def _read_template(path: Path) -> str:
+    with _reading(path):
+        template = path.read_text("utf-8-sig")
+    if not template.strip():  # A chat model would otherwise be run as one that only continues text.
+        raise ModelError(f"{path} is empty. Restore it, or delete it.")
+    return template

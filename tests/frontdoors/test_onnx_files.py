@@ -129,6 +129,13 @@ def test_genais_config_gives_the_limit_and_the_end_and_a_conversion_keeps_them(t
         assert (model.max_context, model.eos_tokens, model.rewinds_by_mask) == (4096, (2, 5), True)
 
 
+def test_a_conversion_into_the_cache_keeps_the_template_for_tools(tiny, tmp_path):
+    path, template = write_onnx(tiny, tmp_path), "additional_chat_templates/tool_use.jinja"
+    (tmp_path / template).parent.mkdir()
+    (tmp_path / template).write_text("Tools")
+    assert (convert_model(path) / template).read_text() == "Tools"
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [

@@ -127,6 +127,7 @@ def test_an_adapters_template_wins_and_a_converted_folder_has_it_all(folder, tmp
     [
         (FACTORS, {"peft_type": "IA3"}, "not LoRA"),
         (FACTORS, {"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),
+        (FACTORS, {"init_lora_weights": "astra"}, "init_lora_weights"),
         (FACTORS, {"layer_replication": [[0, 2]]}, "layer_replication"),
         (FACTORS, {"base_model_name_or_path": "/absent/base"}, "base model.*cannot be found"),
         (FACTORS, {"base_model_name_or_path": None}, "base model.*cannot be found"),
@@ -139,6 +140,12 @@ def test_an_adapters_template_wins_and_a_converted_folder_has_it_all(folder, tmp
 def test_an_adapter_that_cannot_be_merged_is_refused(folder, tmp_path, stored, config, named):
     with pytest.raises(ModelError, match=f"adapter.*{named}"):
         load_model(write_adapter(tmp_path / "a", folder, stored, **config))
+
+
+def test_training_that_diverged_is_not_blamed_on_the_base_alone(folder, tmp_path):
+    stored = FACTORS | {f"{QUERY}.lora_A.weight": random(4, 128) * np.nan}
+    with pytest.raises(ModelError, match=r"adapter in .*diverged, has NaN"):
+        load_model(write_adapter(tmp_path / "diverged", folder, stored)).read_graph()
 
 
 def test_an_adapter_is_not_ignored_as_a_pickle_or_on_a_model_that_is_not_built(folder, tmp_path):

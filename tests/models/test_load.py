@@ -11,6 +11,7 @@ import pytest
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import convert_model, export, export_encoder_decoder, load_model
 from kvactors.models.sources import base, safetensors
+from kvactors.tokenizer.tokenizer import Tokenizer
 from tests.models.drive import Stateful, graph_of, some_tokens
 from tests.models.edits import edit_json, edit_tensors, shard
 from tests.models.variants import LLAMA3, LONGROPE
@@ -96,6 +97,7 @@ def test_rope_settings_read_the_same_from_transformers_4_and_5(tmp_path):
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic"),
         ({"rope_scaling": LLAMA3 | {"mscale": 2}}, "mscale"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "needs"),
+        ({"rope_theta": float("inf")}, "rope_theta"),
         ({"rope_scaling": "yes"}, "rope_scaling"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -138,6 +140,16 @@ def test_a_truncated_file_is_named_even_after_a_good_load(folder, name, kept):
     (folder / name).write_bytes(data[: int(len(data) * kept)])
     with pytest.raises(ModelError, match=f"{name} is damaged"):
         load_model(folder)
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"]
+)
+@pytest.mark.parametrize("contents", [b"", b"\r\n", b"caf\xe9"])
+def test_a_text_file_that_is_empty_or_not_unicode_is_named(folder, name, contents):
+    (folder / name).write_bytes(contents)
+    with pytest.raises(ModelError, match=name):
+        Tokenizer.load(load_model(folder).tokenizer)
 
 
 def test_a_missing_shard_is_named(folder):

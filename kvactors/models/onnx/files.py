@@ -103,7 +103,8 @@ def write_ir(model: Model, companions: Path) -> Path:
 
     def write(folder: Path) -> None:
         for path in paths:
-            shutil.copyfile(path, folder / path.name)
+            (copy := folder / path.relative_to(companions)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
         (folder / "config.json").write_text(json.dumps(read_config(companions)), encoding="utf-8")
         try:
             ov.save_model(model.read_graph(), folder / GRAPH, compress_to_fp16=False)

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvactors.errors import ModelError
-from kvactors.models.files import damaged
 from kvactors.models.spec import Decoder, Norm, Projection, Tensor, tensors
 
 Floats = NDArray[np.float32]
@@ -112,5 +111,5 @@ class Source(ABC):
         for start in range(0, rows, step):
             run = self.stored_rows(name, start, min(start + step, rows))
             if not np.isfinite(run).all():
-                raise damaged(self.paths[0], f"{name} holds NaN or infinity")
+                raise self.refusal(f"has NaN or infinity in {name}")
             yield run

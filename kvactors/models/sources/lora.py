@@ -20,9 +20,13 @@ _UNMERGEABLE = (
     "target_parameters",
     "use_qalora",
     "arrow_config",
+    "use_bdlora",
+    "kasa_config",
+    "lora_bias",
+    "trainable_token_indices",
 )
-# These starting points take a part out of the base's weights, which the adapter's files do not hold.
-_ALTERS_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Other starting points, such as PiSSA's, take a part out of the base's weights, which no file then holds.
+_KEEPS_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _FACTOR = re.compile(
     r"(?P<module>.*)\.lora_(?P<role>A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?"
 )
@@ -33,7 +37,7 @@ def read_adapter(folder: Path) -> dict[str, Any]:
     config = read_json(folder / ADAPTER)
     if config.get("peft_type") != "LORA":
         raise _refusal(folder, f"it is of the type {config.get('peft_type')!r}, and not LoRA")
-    if str(config.get("init_lora_weights")).lower().startswith(_ALTERS_BASE):
+    if str(config.get("init_lora_weights", True)).lower() not in _KEEPS_BASE:
         raise _refusal(folder, f"`init_lora_weights` is {config['init_lora_weights']!r}")
     for key in filter(config.get, _UNMERGEABLE):
         raise _refusal(folder, f"`{key}` is not implemented")
@@ -91,11 +95,17 @@ class Lora(Source):
             raise _refusal(self._folder, f"its base model has no tensor {name}")
         shapes |= {name: self._adapter.shapes[stored] for name, stored in self._replaced.items()}
         for name, roles in self._factors.items():
+            if {"embedding_A", "magnitude_vector"} <= roles.keys():
+                raise _refusal(self._folder, "DoRA is not implemented for an embedding")
             if not _fits(
                 {role: self._adapter.shapes[stored] for role, stored in roles.items()}, shapes[name]
             ):
                 raise _refusal(self._folder, f"its factors do not fit the base model's {name}")
         return shapes
+
+    def refusal(self, problem: str) -> ModelError:
+        base = self.paths[0].parent
+        return ModelError(f"The model in {base}, merged with the adapter in {self._folder}, {problem}.")
 
     def stored_rows(self, name: str, start: int, stop: int) -> Floats:
         if name in self._replaced:
