@@ -249,7 +249,7 @@ class InputProcessor:
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.model.name, self.model.fingerprint, self._text.fingerprint)
+        return Origin(self.model.name, self.model.fingerprint, self.tokenizer.fingerprint)
 
     def check_record(self, record: Record) -> None:
         """Raises if a conversation that was read back does not suit this model."""

@@ -34,6 +34,8 @@ class Splice(msgspec.Struct, frozen=True, omit_defaults=True):
     """How many fewer entries the log has than the path has nodes. `History.in_context` tells which."""
     version: Natural = 0
     """For a node, its rank by age among its siblings."""
+    base: "Splice | None" = None
+    """For a node, the context that it was added to, unless that was its parent's own log."""
 
     @classmethod
     def of(cls, log: Transcript, keep: int, stop: int, dropped: int, version: int = 0) -> "Splice":
