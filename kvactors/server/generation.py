@@ -1,11 +1,11 @@
 """Runs a request's replies in temporary conversations, and passes their deltas to its writer."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Self, TypeVar
 
 import anyio.lowlevel
-from msgspec.structs import replace
 
 from kvactors._base.threads import until_done
 from kvactors.api.bodies import Request
@@ -17,6 +17,7 @@ from kvactors.errors import Closed
 from kvactors.messages import Close, Generate, Sample
 from kvactors.replies import Delta, Reply
 from kvactors.server.exchange import Exchange
+from kvactors.server.reply_filter import ReplyFilter
 from kvactors.server.writer import Writer
 
 T = TypeVar("T")
@@ -36,9 +37,10 @@ class Generation:
         self._exchange, self._request, self._writer, self._rt = exchange, request, writer, exchange.service.rt
         self._chats: list[Conversation] = []
         self._pendings: list[Pending[Any]] = []
-        self._known_starts: dict[int, str] = {}
-        """For each reply, the part of `request.known_content` that its deltas have yet to repeat."""
-        self._unpaused_tokens = 0
+        self._filters = defaultdict[int, ReplyFilter](
+            lambda: ReplyFilter(request.known_content, writer.streams)
+        )
+        self._unpaused_tokens = _TOKENS_PER_PASS  # The first delta is sent at once, and begins the stream.
         exchange.writer = writer
         exchange.admit(replies := request.n * max(1, len(request.prompts)))
         request.options["max_tokens"] = _max_tokens(request, replies, self._rt.max_context)
@@ -91,14 +93,15 @@ class Generation:
         replies: list[Reply] = cursor.replies()
         if any(reply.finish_reason == "cancelled" for reply in replies):
             raise Closed("The runtime was closed.")
-        for reply in replies:
+        for index, reply in enumerate(replies):
             service.metrics.note_reply(reply)
+            self._filters[index].check_end(reply)
         self._writer.finish(replies)
 
     async def write(self, deltas: Iterable[Delta]) -> None:
         written = False
         for delta in deltas:
-            self._writer.add(self._without_known_start(delta))
+            self._writer.add(self._filters[delta.index].shown(delta))
             written, self._unpaused_tokens = True, self._unpaused_tokens + len(delta.tokens)
             if self._unpaused_tokens >= _TOKENS_PER_PASS:
                 self._unpaused_tokens = 0
@@ -106,14 +109,6 @@ class Generation:
                 await anyio.lowlevel.checkpoint()
         if written:
             await self._exchange.flush()
-
-    def _without_known_start(self, delta: Delta) -> Delta:
-        """A reply begins with its prefill, but a client that has a message continued wants only the rest."""
-        if not (known := self._known_starts.get(delta.index, self._request.known_content)):
-            return delta
-        all_known = known.startswith(delta.content)
-        self._known_starts[delta.index] = known[len(delta.content) :] if all_known else ""
-        return replace(delta, content="" if all_known else delta.content.removeprefix(known))
 
 
 def _max_tokens(request: Request, replies: int, context: int) -> Any:

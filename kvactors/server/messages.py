@@ -62,10 +62,6 @@ class _MessageWriter(BlockWriter):
             self._open("content")
         self._close()
         reason = _STOP_REASONS[reply.finish_reason]
-        shown = {block["id"] for block in self._blocks if block["type"] == "tool_use"}
-        if shown - self._whole_calls and reason != "max_tokens":
-            # Anthropic's clients complete a block's JSON, and would run the call with what arguments it has.
-            raise ApiError(500, "The model wrote a malformed tool call. Try again, or make the tool strict.")
         stop = reply.stop if reason == "stop_sequence" else None
         self.document |= {"stop_reason": reason, "stop_sequence": stop, "usage": _usage(reply.usage)}
 

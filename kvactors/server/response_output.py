@@ -71,7 +71,10 @@ class ResponseWriter(BlockWriter):
         self._emit_named(self.document["status"], response=self.document)
 
     def emit_error(self, error: ApiError) -> None:
-        self._close(cut_off=True)
+        if self._kind == "call":
+            self._items.pop()  # Some clients run a call as soon as its item is done, whatever its status.
+        else:
+            self._close(cut_off=True)
         code = "server_error" if error.status >= 500 else error.code or "invalid_prompt"
         failure = {"code": code, "message": str(error)}
         self.document.update(status="failed", error=failure, completed_at=None, incomplete_details=None)

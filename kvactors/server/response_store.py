@@ -57,7 +57,8 @@ class ResponseStore:
         self._rt, self._limit, self._lock = rt, limit, threading.Lock()
         self._kept: dict[str, KeptResponse] = {}
         """By id, oldest first."""
-        self._response_of_item: dict[str, str] = {}
+        self._items: dict[tuple[str, str], msgspec.Raw] = {}
+        """By tenant and id. Each is a view of its response's document, and no copy."""
         self._counts, self._sizes = Counter[str](), Counter[str]()
         """By tenant."""
         found = {
@@ -80,10 +81,9 @@ class ResponseStore:
 
     def item(self, tenant: str, item_id: str) -> msgspec.Raw:
         """Returns an output item of one of the tenant's responses."""
-        kept = self._kept.get(self._response_of_item.get(item_id, ""))
-        if kept is None or kept.tenant != tenant:
+        if (item := self._items.get((tenant, item_id))) is None:
             raise ApiError(404, f"There is no item with the id {item_id!r:.100}.", param="input")
-        return _items(kept)[item_id]
+        return item
 
     async def fork(self, name: str) -> Conversation:
         """Returns a temporary fork of a response's conversation."""
@@ -136,22 +136,22 @@ class ResponseStore:
     def _remember(self, name: str, kept: KeptResponse) -> None:
         with self._lock:
             self._kept[name] = kept
-            self._response_of_item |= dict.fromkeys(_items(kept), name)
+            self._items |= _items(kept)
             self._counts[kept.tenant] += 1
             self._sizes[kept.tenant] += kept.size
 
     def _forget(self, name: str) -> None:
         with self._lock:
             if (kept := self._kept.pop(name, None)) is not None:
-                for item_id in _items(kept):
-                    del self._response_of_item[item_id]
+                for key in _items(kept):
+                    del self._items[key]
                 self._counts[kept.tenant] -= 1
                 self._sizes[kept.tenant] -= kept.size
 
 
-def _items(kept: KeptResponse) -> dict[str, msgspec.Raw]:
+def _items(kept: KeptResponse) -> dict[tuple[str, str], msgspec.Raw]:
     output = msgspec.json.decode(kept.document, type=_Document).output
-    return {msgspec.json.decode(item, type=_Item).id: item for item in output}
+    return {(kept.tenant, msgspec.json.decode(item, type=_Item).id): item for item in output}
 
 
 def _not_found(name: str, param: str | None) -> ApiError:

@@ -79,7 +79,8 @@ async def _conversation(exchange: Exchange, generation: Generation, request: Res
         earlier = chat.messages
         same_start = earlier[:instructed] == opening  # Instructions hold for one response.
         truncated = len(chat.history) > len(earlier)  # A fork would keep what was dropped, for ever.
-        if same_start and not truncated and len(added) <= _MAX_APPENDS:
+        would_resume = not added and chat.spans[-1].open  # A fork would go on with a reply that was cut off.
+        if same_start and not truncated and not would_resume and len(added) <= _MAX_APPENDS:
             # Every option is set, as the parent's were for its own request.
             await chat.set_options(**msgspec.structs.asdict(rt.options(**request.options)))
             for message in added:

@@ -57,7 +57,7 @@ class Writer(ABC):
 class BlockWriter(Writer):
     """Writes one reply as a list of blocks, each of which is opened, given its text in pieces, and closed.
 
-    A stream shows a call while it is written. If that call breaks off, its block is closed incomplete.
+    A stream shows a call while it is written. If the token limit cuts it off, its block is closed incomplete.
     """
 
     def __init__(self, streams: bool) -> None:

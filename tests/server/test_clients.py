@@ -88,6 +88,16 @@ def test_in_langgraph_one_agent_answers_another(thinker, say, tide, streamed):
     assert [message.content for message in last["messages"][-2:]] == ["Both are at 4 m.", "Then we sail."]
 
 
+@pytest.mark.parametrize("responses", [False, True])
+def test_langchain_never_gets_to_repair_a_malformed_call(thinker, say, tide, responses):
+    from langchain_openai import ChatOpenAI
+
+    say('<tool_call>{"name": "tide", "arguments": {"port": "Hull", "days": two}}</tool_call>')
+    model = ChatOpenAI(model=thinker.model, streaming=True, use_responses_api=responses)
+    with pytest.raises(Exception, match="malformed tool call"):
+        model.bind_tools([tide]).invoke(HELLO)
+
+
 def test_langchain_recognises_an_overflow(thinker):
     from langchain_core.exceptions import ContextOverflowError
     from langchain_openai import ChatOpenAI

@@ -7,7 +7,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.replies.forms import CALLS, TOOLS
-from tests.server.support import CHAT, HELLO, RESPONSES, WRITTEN, call, strictly
+from tests.server.support import CHAT, HELLO, MESSAGES, RESPONSES, WRITTEN, call, strictly
 
 pytestmark = pytest.mark.server
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
@@ -83,6 +83,48 @@ def test_a_call_that_is_cut_off_is_never_complete(thinker, say):
     assert (begun["type"], begun["status"]) == ("function_call", "incomplete")
     with pytest.raises(json.JSONDecodeError):
         json.loads(begun["arguments"])
+
+
+BROKEN = '<tool_call>{"name": "tide", "arguments": {"port": "Hull", "days": two}}</tool_call>'
+ROUTES = {
+    CHAT: {"messages": HELLO, "tools": TOOLS},
+    RESPONSES: {"input": HELLO, "tools": FLAT_TOOLS},
+    MESSAGES: {"messages": HELLO, "tools": [{"name": "tide", "input_schema": {}}]},
+}
+
+
+@pytest.mark.parametrize("path", ROUTES)
+@pytest.mark.parametrize(
+    ("written", "more"),
+    [
+        (BROKEN, {}),
+        (BROKEN + call("tide", port="Cork"), {}),
+        (BROKEN + "x" * 99, {"max_tokens": 99, "max_output_tokens": 99}),
+        (BROKEN.partition(', "days"')[0], {}),
+        (call("tide", port="Hull, UK"), {"stop": "UK"}),
+    ],
+    ids=["malformed", "before another", "before the limit", "ended", "stopped"],
+)
+def test_a_stream_fails_rather_than_finish_with_a_malformed_call(thinker, say, path, written, more):
+    say(written)
+    *events, last = thinker.events(path, **ROUTES[path], **more)
+    assert "malformed tool call" in last.get("response", last)["error"]["message"]
+    assert "function_call" not in json.dumps(last)
+    assert not [each for each in events if each.get("type", "").endswith((".done", "_stop"))]
+    assert not [each for each in events if each.get("choices", [{}])[0].get("finish_reason")]
+
+
+@pytest.mark.parametrize("limit", [40, 45, 52])
+def test_a_chats_call_that_runs_out_of_tokens_is_left_unfinished(thinker, say, limit):
+    say(call("tide", port="Kingston upon Hull"))
+    choices = [each["choices"][0] for each in thinker.events(CHAT, **ROUTES[CHAT], max_tokens=limit)[:-1]]
+    pieces = [piece["function"]["arguments"] for c in choices for piece in c["delta"].get("tool_calls", ())]
+    assert pieces
+    assert '{"port": "Kingston upon Hull'.startswith("".join(pieces))
+    assert (choices[-1]["finish_reason"], any(c["delta"].get("content") for c in choices)) == (
+        "length",
+        False,
+    )
 
 
 @pytest.mark.parametrize("text", ["High at 4.\n\nLow at 10.", "a < b, <tool and \n\n t", "né €"])

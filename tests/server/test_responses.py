@@ -107,6 +107,22 @@ def test_instructions_and_options_hold_for_one_response(live):
         assert systems(respond(live, previous_response_id=later.id)) == ["Kept."]
 
 
+@pytest.mark.parametrize("limit", [None, 3])
+@pytest.mark.parametrize("nothing", [None, []])
+def test_without_input_a_new_reply_follows_the_previous_response_or_the_instructions(live, nothing, limit):
+    first = respond(live, max_output_tokens=limit)
+    later = respond(live, nothing, previous_response_id=first.id)
+    said = [message["content"] for message in live.rt.get(later.id).messages]
+    assert (said, len(later.output_text)) == (["Hello", first.output_text, later.output_text], 8)
+    assert respond(live, nothing, instructions="Greet.").status == "completed"
+
+
+def test_an_item_is_found_without_reading_its_response_again(live, monkeypatch):
+    first = respond(live)
+    monkeypatch.delattr(response_store, "_Document")
+    respond(live, [*HELLO, {"id": first.output[0].id}], store=False)
+
+
 def test_truncation_keeps_a_long_chain_within_bounds(hashed, serve):
     live = serve({"max_context": 128})
     last = respond(live)

@@ -5,7 +5,7 @@ import json
 import pytest
 from openai.types.responses import Response
 
-from tests.server.support import CHAT, HELLO, RESPONSES, TEXT, call, refusal, serving, strictly
+from tests.server.support import CHAT, HELLO, MESSAGES, RESPONSES, TEXT, call, refusal, serving, strictly
 from tests.server.test_completions import chat, text
 
 pytestmark = pytest.mark.server
@@ -42,8 +42,15 @@ def test_tools_that_cannot_be_used_are_left_out_unless_required(live, thinker):
         for each in ([clock], [SEARCH, clock])
     }
     assert len(sizes) == 1
-    for tools, choice in (([SEARCH], "required"), ([SEARCH, clock], SEARCH)):
-        refusal(thinker.post(RESPONSES, input="Hello", tools=tools, tool_choice=choice), 400)
+    for tools, choice in (([SEARCH], "required"), ([SEARCH, clock], "required"), ([SEARCH, clock], SEARCH)):
+        refused = thinker.post(RESPONSES, input="Hello", tools=tools, tool_choice=choice)
+        assert "web_search" in refusal(refused, 400).message
+    named = {"type": "function", "name": "clock"}
+    for choice in (named, {"type": "allowed_tools", "mode": "required", "tools": [named]}):
+        respond(thinker, tools=[SEARCH, clock], tool_choice=choice, max_output_tokens=1)
+    tools = [{"type": "web_search_20250305", "name": "search"}, {"name": "clock", "input_schema": {}}]
+    refused = thinker.post(MESSAGES, messages=HELLO, tools=tools, tool_choice={"type": "any"})
+    assert (refused.status_code, "web_search" in refused.text) == (400, True)
 
 
 def test_only_a_strict_format_is_refused_for_what_cannot_be_enforced(live):

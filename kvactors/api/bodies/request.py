@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from kvactors._base.chat_messages import clean_prompt
+from kvactors._base.chat_messages import clean_messages, clean_prompt
 from kvactors._base.validation import checked
 from kvactors.api.bodies.fields import Fields, InvalidField, Json
 from kvactors.api.openai_options import from_openai
@@ -78,13 +78,13 @@ def _relaxed_schema(form: Any) -> Json | None:
     return relaxed if (relaxed := simplified(schema, relax=True)) != simplified(schema) else None
 
 
-def read_history(given: list[Json], name: str) -> list[Json]:
+def read_history(given: list[Json], name: str, *, may_be_empty: bool = False) -> list[Json]:
     """Returns the clean form of the messages in the field `name`."""
     try:
-        messages = clean_prompt(given)
+        messages = clean_messages(given) if may_be_empty else clean_prompt(given)
     except InvalidRequest as error:
         raise InvalidField(name, str(error)) from None
-    if messages[0]["role"] == "system":
+    if messages and messages[0]["role"] == "system":
         messages[0]["content"], billed = _BILLING_LINE.subn("", messages[0]["content"])
         if billed and not messages[0]["content"] and messages[1:]:
             del messages[0]
@@ -108,6 +108,11 @@ def tool_options(tools: list[Json], choice: str | Json) -> Json:
         }:
             labels = set(map(_label, allowed))
             tools, choice = [tool for tool in tools if _label(tool) in labels], mode
+    hosted = [tool["type"] for tool in tools if tool.get("type") not in (None, "function")]
+    if hosted and choice == "required":  # Leaving it out would force a call to another tool in its place.
+        raise InvalidField(
+            "tools", f"a call is required, and a tool of the type {hosted[0]!r} cannot be called."
+        )
     return {"tools": tools or None, "tool_choice": None if choice == "auto" else choice}
 
 

@@ -47,10 +47,13 @@ def read_response(fields: Fields, stored_item: Callable[[str], Json] = _no_store
     fields.refuse("background", False)
     fields.refuse("conversation", advice="Give previous_response_id.")
     fields.refuse("prompt", advice="Give instructions and input.")
-    items = fields.take("input", str | list[Json], REQUIRED)
-    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-    messages = read_history([_resolved(item, stored_item) for item in items], "input")
     instructions, previous = fields.take("instructions", str), fields.take("previous_response_id", str)
+    has_context = bool(instructions) or previous is not None
+    items = fields.take("input", str | list[Json], [] if has_context else REQUIRED)
+    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    messages = read_history(
+        [_resolved(item, stored_item) for item in items], "input", may_be_empty=has_context
+    )
     opening = (
         read_history([{"role": "system", "content": instructions}], "instructions") if instructions else []
     )
