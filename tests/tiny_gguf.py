@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, TokenType
 
-from kvactors.models.families import FAMILIES
+from kvactors.models.families import read_family
 from kvactors.models.files import safetensors_files
 from kvactors.models.sources.gguf.config import MODEL_TYPES
 from kvactors.models.sources.safetensors import Safetensors
@@ -27,7 +27,7 @@ def write_gguf(folder, path, kind="F32", *, pre="gpt-2", metadata=None, tensors=
     """
     config = json.loads((folder / "config.json").read_bytes())
     architecture = _ARCHITECTURES[config["model_type"]]
-    family = FAMILIES[config["model_type"]].read(config, None)
+    family = read_family(config)
     spec = family.decoder()
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split)
     fields = {f"{architecture}.{key}": value for key, value in _shape(family, spec, architecture).items()}

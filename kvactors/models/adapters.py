@@ -20,7 +20,7 @@ def with_base(adapter: Location) -> Location:
     """The base is the model beside the adapter, as in transformers, or else the one that its config names."""
     base = adapter.folder if _has_safetensors(adapter.folder) else _named_base(adapter)
     config = read_json(base / "config.json", optional=True)
-    if not _has_safetensors(base) or not isinstance(config.get("model_type"), str) or not is_built(config):
+    if not _has_safetensors(base) or not is_built(config):
         raise ModelError(
             f"{adapter.name} is an adapter for the model in {base}. kvactors merges adapters only into "
             "safetensors of the architectures that it builds. Merge it with PEFT's `merge_and_unload`."

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import kvactors as kv
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import ROWS_TENSOR, built, convert_model, export, load_model
-from kvactors.models.families import gemma3, read_decoder
+from kvactors.models.families import Gemma3, read_decoder
 from tests.models.drive import Stateful, graph_of, some_tokens
 from tests.models.edits import edit_json, edit_tensors
 from tests.models.variants import GEMMA3, GRANITE4, VARIANTS, YARN, with_large_activations
@@ -69,7 +69,7 @@ def test_gemmas_residual_stream_fits_f16_and_no_logit_changes(tmp_path, monkeypa
         return runner.feed(TOKENS), np.abs(runner.request.get_tensor(ROWS_TENSOR).data).max()
 
     logits, largest = run()
-    monkeypatch.setattr(gemma3, "RESIDUAL_SCALE", 1)
+    monkeypatch.setattr(Gemma3, "RESIDUAL_SCALE", 1)
     original_logits, original_largest = run()
     assert largest < float(np.finfo(np.float16).max) < 500_000 < original_largest
     assert_array_equal(logits, original_logits)

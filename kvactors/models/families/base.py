@@ -1,7 +1,7 @@
 """What all families share: the reading of config.json, and Llama's layers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -24,22 +24,20 @@ _BOOKKEEPING = re.compile(
     r"|(model_)?max_length|do_sample|temperature|top_[kp]|repetition_penalty|attn_implementation"
     r"|cache_implementation|output_router_logits|router_aux_loss_coef"
 )
-# What a multimodal config says about its text model outside `text_config`.
-_OUTER_KEYS = ("tie_word_embeddings", "quantization_config")
 
 
 class Family(msgspec.Struct, kw_only=True):
     """A config.json, and the spec that follows from it.
 
-    A family adds a field for each key that it implements, with transformers' default, and overrides the
-    methods where it differs from Llama. Any other key that is switched on is refused. A method raises
-    ValueError for a config that it cannot honour.
+    A family has the name of its architecture in transformers. It adds a field for each key that it
+    implements, with transformers' default, and overrides the methods where it differs from Llama. Any other
+    key that is switched on is refused. A method raises ValueError for a config that it cannot honour.
     """
 
-    HEAD_CLASSES: ClassVar[Mapping[str, str]]
-    """Each `model_type` of the family, with the transformers class that generates text."""
     UNUSED_KEYS: ClassVar[frozenset[str]] = frozenset()
     """Keys of the family that change no logit."""
+    QK_NORMS: ClassVar[tuple[str, str] | None] = None
+    """The names of the norms on each head's query and key."""
 
     vocab_size: Count
     hidden_size: Count
@@ -66,22 +64,19 @@ class Family(msgspec.Struct, kw_only=True):
 
     @classmethod
     def read(cls, config: dict[str, Any], max_context: int | None) -> Self:
-        model_type = config["model_type"]
-        head_class = cls.HEAD_CLASSES[model_type]
-        if config.get("architectures") not in (None, [], [head_class]):
-            raise ValueError(f"`architectures` is {config['architectures']}, not {head_class}")
-        if head_class.endswith("ForConditionalGeneration"):
-            if not isinstance(text := config.get("text_config"), dict):
-                raise ValueError("it has no `text_config`")
-            config = text | {key: config[key] for key in _OUTER_KEYS if key in config}
         # transformers 5 nests this switch among the RoPE settings.
         config = config | {"partial_rotary_factor": rope_settings(config).get("partial_rotary_factor")}
         known = {*cls.__struct_encode_fields__, *cls.UNUSED_KEYS}
         for key, value in config.items():
             is_on = value and not (key in _OFF_AT_ONE and value == 1)
             if is_on and key not in known and not _BOOKKEEPING.fullmatch(key):
-                raise ValueError(f"`{key}` is not implemented for {model_type}")
-        return msgspec.convert(config | {"max_context": max_context}, cls)
+                raise ValueError(f"`{key}` is not implemented for {config['model_type']}")
+        family = msgspec.convert(config | {"max_context": max_context}, cls)
+        for key in "layer_types", "no_rope_layers":
+            entries = getattr(family, key, None)
+            if entries is not None and len(entries) != family.num_hidden_layers:
+                raise ValueError(f"`{key}` does not have one entry for each layer")
+        return family
 
     def kv_heads(self, index: int) -> int:
         return self.num_key_value_heads or self.num_attention_heads
@@ -114,7 +109,8 @@ class Family(msgspec.Struct, kw_only=True):
         return Norm(name, size or self.hidden_size, self.rms_norm_eps)
 
     def biased(self, module: Literal["qkv", "output", "mlp"]) -> bool:
-        return False
+        """Only a family that declares these keys can have biases."""
+        return bool(getattr(self, "mlp_bias" if module == "mlp" else "attention_bias", False))
 
     def attention(self, index: int) -> Attention:
         at = f"model.layers.{index}.self_attn"
@@ -125,7 +121,7 @@ class Family(msgspec.Struct, kw_only=True):
         qkv = {f"{at}.q_proj": queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys}
         rope, window = self.rope(index), self.window(index)
         limit = rope.limit if rope else self.max_position_embeddings
-        return Attention(
+        attention = Attention(
             # Of all matrices, this one repays extra bits best: on SmolLM2, 9% more bytes for 40% less KL.
             qkv=Projection(qkv, self.hidden_size, self.biased("qkv"), sensitive=True),
             output=Projection({f"{at}.o_proj": self.hidden_size}, queries, self.biased("output")),
@@ -136,11 +132,10 @@ class Family(msgspec.Struct, kw_only=True):
             scale=size**-0.5,
             window=window if window and window < max(limit, self.max_position_embeddings) else None,
         )
-
-    def with_qk_norms(self, attention: Attention, pattern: str) -> Attention:
-        """Adds norms on the queries and keys. `pattern` is their name, with {} for the q or k."""
-        query, key = (self.norm(pattern.format(letter), attention.head_size) for letter in "qk")
-        return replace(attention, query_norm=query, key_norm=key)
+        if self.QK_NORMS is None:
+            return attention
+        query_norm, key_norm = (self.norm(f"{at}.{name}", size) for name in self.QK_NORMS)
+        return replace(attention, query_norm=query_norm, key_norm=key_norm)
 
     def experts(self, index: int) -> Experts | None:
         """The layer's experts, if it has them in place of an MLP."""
@@ -155,11 +150,14 @@ class Family(msgspec.Struct, kw_only=True):
     def mlp(self, index: int) -> Mlp:
         return self.gated_mlp(f"model.layers.{index}.mlp", self.intermediate_size)
 
-    def gated_mlp(self, at: str, size: int) -> Mlp:
-        hidden, bias = self.hidden_size, self.biased("mlp")
+    def gated_mlp(
+        self, at: str, size: int, gate_up: Sequence[str] = ("gate_proj", "up_proj"), down: str = "down_proj"
+    ) -> Mlp:
+        """`gate_up` names two modules, or one that holds both."""
+        hidden, bias, rows = self.hidden_size, self.biased("mlp"), 2 * size // len(gate_up)
         return Mlp(
-            gate_up=tuple(Projection({f"{at}.{name}_proj": size}, hidden, bias) for name in ("gate", "up")),
-            down=Projection({f"{at}.down_proj": hidden}, size, bias),
+            gate_up=tuple(Projection({f"{at}.{name}": rows}, hidden, bias) for name in gate_up),
+            down=Projection({f"{at}.{down}": hidden}, size, bias),
         )
 
     def window(self, index: int) -> int | None:
@@ -171,10 +169,3 @@ class Family(msgspec.Struct, kw_only=True):
 
     def rope_settings(self, index: int) -> dict[str, Any]:
         return rope_settings(msgspec.structs.asdict(self))
-
-    def per_layer(self, key: str) -> list[Any] | None:
-        """Returns a key's list, if it is set, after checking that it has an entry for each layer."""
-        entries: list[Any] | None = getattr(self, key)
-        if entries is not None and len(entries) != self.num_hidden_layers:
-            raise ValueError(f"`{key}` does not have one entry for each layer")
-        return entries

@@ -1,13 +1,12 @@
 """Gemma 4's dense text model. Beyond Gemma 3, it has wider heads in its global layers, a norm on the values,
 late layers that read earlier layers' KV, an embedding for each layer, and capped logits."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from kvactors.models.families.base import Family, LayerTypes
+from kvactors.models.families.gemma3 import Gemma
 from kvactors.models.hf_config import text_part
 from kvactors.models.rope import Count, Positive, rope_settings
 from kvactors.models.spec import (
@@ -32,28 +31,15 @@ class _Heads(msgspec.Struct, forbid_unknown_fields=True):
     num_key_value_heads: Count | None = None
 
 
-class Gemma4(Family, kw_only=True):
-    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {
-        "gemma4_text": "Gemma4ForCausalLM",
-        "gemma4": "Gemma4ForConditionalGeneration",
-    }
-
+class Gemma4(Gemma, kw_only=True):
     vocab_size: Count = 262_144
-    num_key_value_heads: Count | None = 4
-    head_dim: Count | None = 256
     global_head_dim: Count = 512
     num_global_key_value_heads: Count | None = None
     per_layer_config: dict[str, _Heads] | None = None
     """How transformers saves the two keys above: by the index of the layer."""
-    tie_word_embeddings: bool = True
-    hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
-    hidden_act: Any = None
-    """transformers reads only `hidden_activation`."""
-    attention_bias: bool | None = None
     attention_k_eq_v: bool = False
     use_bidirectional_attention: Literal["vision"] | None = None
     sliding_window: Count = 512
-    layer_types: LayerTypes | None = None
     num_kv_shared_layers: Annotated[int, msgspec.Meta(ge=0)] = 0
     use_double_wide_mlp: bool = False
     hidden_size_per_layer_input: Annotated[int, msgspec.Meta(ge=0)] | None = 256
@@ -68,7 +54,6 @@ class Gemma4(Family, kw_only=True):
         sharing = range(self._first_sharing, self.num_hidden_layers)
         return replace(
             super().decoder(),
-            embedding_scale=self.hidden_size**0.5,
             layer_embeddings=self._layer_embeddings(),
             logit_cap=self.final_logit_softcapping,
             unused=tuple(f"model.layers.{index}.self_attn.{name}_" for index in sharing for name in "kv"),
@@ -76,25 +61,15 @@ class Gemma4(Family, kw_only=True):
 
     def layer(self, index: int) -> Layer:
         at, hidden, own = f"model.layers.{index}", self.hidden_size, self.hidden_size_per_layer_input
-        return Layer(
-            mixer_norm=self.norm(f"{at}.input_layernorm"),
-            mixer=self.attention(index),
-            mixer_post_norm=self.norm(f"{at}.post_attention_layernorm"),
-            mlp_norm=self.norm(f"{at}.pre_feedforward_layernorm"),
-            mlp=self.mlp(index),
-            mlp_post_norm=self.norm(f"{at}.post_feedforward_layernorm"),
-            embedding_gate=EmbeddingGate(
-                gate=Projection({f"{at}.per_layer_input_gate": own}, hidden, sensitive=True),
-                output=Projection({f"{at}.per_layer_projection": hidden}, own, sensitive=True),
-                norm=self.norm(f"{at}.post_per_layer_input_norm"),
-            )
-            if own
-            else None,
-            scale=Tensor(f"{at}.layer_scalar", (1,)),
+        layer = super().layer(index)._replace(scale=Tensor(f"{at}.layer_scalar", (1,)))
+        if not own:
+            return layer
+        gate = EmbeddingGate(
+            gate=Projection({f"{at}.per_layer_input_gate": own}, hidden, sensitive=True),
+            output=Projection({f"{at}.per_layer_projection": hidden}, own, sensitive=True),
+            norm=self.norm(f"{at}.post_per_layer_input_norm"),
         )
-
-    def biased(self, module: str) -> bool:
-        return module != "mlp" and bool(self.attention_bias)
+        return layer._replace(embedding_gate=gate)
 
     def kv_heads(self, index: int) -> int:
         return self._heads(index).num_key_value_heads or super().kv_heads(index)
@@ -104,7 +79,7 @@ class Gemma4(Family, kw_only=True):
 
     def attention(self, index: int) -> Attention:
         at = f"model.layers.{index}.self_attn"
-        plain = replace(self.with_qk_norms(super().attention(index), f"{at}.{{}}_norm"), scale=1.0)
+        plain = replace(super().attention(index), scale=1.0)
         queries, keys, values = plain.qkv.parts.items()
         if index >= self._first_sharing:
             alike = [each for each in range(self._first_sharing) if self._kind(each) == self._kind(index)]
@@ -121,10 +96,8 @@ class Gemma4(Family, kw_only=True):
         )
 
     def mlp(self, index: int) -> Mlp:
-        size = self.intermediate_size * (
-            2 if self.use_double_wide_mlp and index >= self._first_sharing else 1
-        )
-        return self.gated_mlp(f"model.layers.{index}.mlp", size)._replace(activation="gelu")
+        doubled = self.use_double_wide_mlp and index >= self._first_sharing
+        return self.gated_mlp(f"model.layers.{index}.mlp", self.intermediate_size * (2 if doubled else 1))
 
     def window(self, index: int) -> int | None:
         return self.sliding_window if self._kind(index) == "sliding_attention" else None
@@ -144,7 +117,7 @@ class Gemma4(Family, kw_only=True):
 
     def _kind(self, index: int) -> str:
         """As in transformers, the last layer is global whatever the config says."""
-        kinds = self.per_layer("layer_types")
+        kinds = self.layer_types
         local = kinds[index] == "sliding_attention" if kinds else (index + 1) % 6 != 0
         return "sliding_attention" if local and index < self.num_hidden_layers - 1 else "full_attention"
 
@@ -154,9 +127,8 @@ class Gemma4(Family, kw_only=True):
             return {int(key): heads for key, heads in self.per_layer_config.items()}.get(index, _Heads())
         if self._kind(index) == "sliding_attention":
             return _Heads()
-        return _Heads(
-            self.global_head_dim, self.num_global_key_value_heads if self.attention_k_eq_v else None
-        )
+        kv_heads = self.num_global_key_value_heads if self.attention_k_eq_v else None
+        return _Heads(self.global_head_dim, kv_heads)
 
     def _layer_embeddings(self) -> LayerEmbeddings | None:
         if not (size := self.hidden_size_per_layer_input):
@@ -176,11 +148,6 @@ class Gemma4(Family, kw_only=True):
 
 class Gemma4Unified(Gemma4, kw_only=True):
     """The 12B model. Its text model differs only in its defaults."""
-
-    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {
-        "gemma4_unified_text": "Gemma4UnifiedForCausalLM",
-        "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
-    }
 
     sliding_window: Count = 1024
     hidden_size_per_layer_input: Annotated[int, msgspec.Meta(ge=0, le=0)] | None = 0

@@ -1,8 +1,7 @@
 """LFM2 and LFM2.5: most layers have a short gated convolution in place of attention."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -12,8 +11,8 @@ from kvactors.models.spec import Attention, Convolution, Decoder, Layer, Mlp, Pr
 
 
 class Lfm2(Family, kw_only=True):
-    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {"lfm2": "Lfm2ForCausalLM"}
-    UNUSED_KEYS: ClassVar[frozenset[str]] = frozenset(
+    QK_NORMS = "q_layernorm", "k_layernorm"
+    UNUSED_KEYS = frozenset(
         {"block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads"}
         | {"block_mlp_init_scale", "block_out_init_scale", "block_use_xavier_init", "conv_use_xavier_init"}
         | {"block__name_mlp", "block_ffn_te_autocast", "ffn_te_autocast"}
@@ -47,7 +46,7 @@ class Lfm2(Family, kw_only=True):
         return replace(super().decoder(), final_norm=self.norm("model.embedding_norm"))
 
     def layer(self, index: int) -> Layer:
-        kinds, listed = self.per_layer("layer_types"), self.full_attn_idxs
+        kinds, listed = self.layer_types, self.full_attn_idxs
         attends = kinds[index] == "full_attention" if kinds else listed is None or index in listed
         return Layer(
             mixer_norm=self.norm(f"model.layers.{index}.operator_norm"),
@@ -57,9 +56,9 @@ class Lfm2(Family, kw_only=True):
         )
 
     def attention(self, index: int) -> Attention:
-        at, attention = f"model.layers.{index}.self_attn", super().attention(index)
-        output = attention.output._replace(parts={f"{at}.out_proj": self.hidden_size})
-        return self.with_qk_norms(replace(attention, output=output), f"{at}.{{}}_layernorm")
+        attention = super().attention(index)
+        parts = {f"model.layers.{index}.self_attn.out_proj": self.hidden_size}
+        return replace(attention, output=attention.output._replace(parts=parts))
 
     def convolution(self, index: int) -> ShortConvolution:
         at, hidden = f"model.layers.{index}.conv", self.hidden_size
@@ -70,11 +69,7 @@ class Lfm2(Family, kw_only=True):
         )
 
     def mlp(self, index: int) -> Mlp:
-        at, hidden, size = f"model.layers.{index}.feed_forward", self.hidden_size, self.mlp_size
-        return Mlp(
-            gate_up=tuple(Projection({f"{at}.{name}": size}, hidden) for name in ("w1", "w3")),
-            down=Projection({f"{at}.w2": hidden}, size),
-        )
+        return self.gated_mlp(f"model.layers.{index}.feed_forward", self.mlp_size, ["w1", "w3"], "w2")
 
     @property
     def mlp_size(self) -> int:

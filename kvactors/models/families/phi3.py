@@ -1,8 +1,7 @@
 """Phi-3 and Phi-4: fused projections, a sliding window, and RoPE on a part of each head."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import msgspec
 
@@ -12,8 +11,6 @@ from kvactors.models.spec import Attention, Mlp
 
 
 class Phi3(Family, kw_only=True):
-    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {"phi3": "Phi3ForCausalLM"}
-
     rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-5
     sliding_window: Count | None = None
     partial_rotary_factor: float | None = None
@@ -27,6 +24,4 @@ class Phi3(Family, kw_only=True):
         return replace(attention, qkv=attention.qkv._replace(parts=parts))
 
     def mlp(self, index: int) -> Mlp:
-        mlp = super().mlp(index)
-        parts = {f"model.layers.{index}.mlp.gate_up_proj": 2 * self.intermediate_size}
-        return mlp._replace(gate_up=(mlp.gate_up[0]._replace(parts=parts),))
+        return self.gated_mlp(f"model.layers.{index}.mlp", self.intermediate_size, ["gate_up_proj"])

@@ -1,22 +1,16 @@
 """Qwen3.5, for text: the gated delta rule in most layers, and attention with an output gate in the rest."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from kvactors.models.families.base import ExpertCount, Family, Taps
 from kvactors.models.rope import Count
 from kvactors.models.spec import Attention, Convolution, Experts, GatedDelta, Layer, Norm, Projection, Tensor
 
 
-class Qwen35(Family, kw_only=True):
-    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {
-        "qwen3_5": "Qwen3_5ForConditionalGeneration",
-        "qwen3_5_text": "Qwen3_5ForCausalLM",
-    }
-    UNUSED_KEYS: ClassVar[frozenset[str]] = frozenset(
-        {"mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"}
-    )
+class Qwen3_5(Family, kw_only=True):
+    QK_NORMS = "q_norm", "k_norm"
+    UNUSED_KEYS = frozenset({"mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"})
 
     num_key_value_heads: Count | None = 4
     head_dim: Count | None = 256
@@ -37,18 +31,15 @@ class Qwen35(Family, kw_only=True):
     def norm(self, name: str, size: int | None = None) -> Norm:
         return super().norm(name, size)._replace(offset=1)
 
-    def biased(self, module: str) -> bool:
-        return module != "mlp" and bool(self.attention_bias)
-
     def layer(self, index: int) -> Layer:
-        kinds, layer = self.per_layer("layer_types"), super().layer(index)
+        kinds, layer = self.layer_types, super().layer(index)
         linear = kinds[index] == "linear_attention" if kinds else (index + 1) % self.full_attention_interval
         return layer._replace(mixer=self.delta_net(index)) if linear else layer
 
     def attention(self, index: int) -> Attention:
         at, plain = f"model.layers.{index}.self_attn", super().attention(index)
         qkv = plain.qkv._replace(parts=plain.qkv.parts | {f"{at}.q_proj": 2 * plain.output.columns})
-        return self.with_qk_norms(replace(plain, qkv=qkv, gated=True), f"{at}.{{}}_norm")
+        return replace(plain, qkv=qkv, gated=True)
 
     def delta_net(self, index: int) -> GatedDelta:
         at, hidden = f"model.layers.{index}.linear_attn", self.hidden_size
@@ -79,12 +70,7 @@ class Qwen35(Family, kw_only=True):
         return {key: value for key, value in settings.items() if not key.startswith("mrope_")}
 
 
-class Qwen35Moe(Qwen35, kw_only=True):
-    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {
-        "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
-        "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
-    }
-
+class Qwen3_5Moe(Qwen3_5, kw_only=True):
     intermediate_size: Count = 1
     """This key is unused, as every layer has experts."""
     num_key_value_heads: Count | None = 2

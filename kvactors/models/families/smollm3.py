@@ -1,16 +1,12 @@
 """SmolLM3: Llama with no RoPE on every few layers, which may have a sliding window instead."""
 
-from collections.abc import Mapping
-from typing import ClassVar
-
 from kvactors.models.families.base import LayerTypes
 from kvactors.models.families.llama import Llama
 from kvactors.models.rope import Count, Rope
 
 
 class SmolLM3(Llama, kw_only=True):
-    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {"smollm3": "SmolLM3ForCausalLM"}
-    UNUSED_KEYS: ClassVar[frozenset[str]] = frozenset({"max_window_layers"})
+    UNUSED_KEYS = frozenset({"max_window_layers"})
 
     num_key_value_heads: Count | None = 4
     tie_word_embeddings: bool = True
@@ -23,11 +19,11 @@ class SmolLM3(Llama, kw_only=True):
     layer_types: LayerTypes | None = None
 
     def rope(self, index: int) -> Rope | None:
-        flags = self.per_layer("no_rope_layers")
+        flags = self.no_rope_layers
         rotates = flags[index] if flags else (index + 1) % self.no_rope_layer_interval
         return super().rope(index) if rotates else None
 
     def window(self, index: int) -> int | None:
-        if kinds := self.per_layer("layer_types"):
+        if kinds := self.layer_types:
             return self.sliding_window if kinds[index] == "sliding_attention" else None
         return self.sliding_window if self.use_sliding_window and self.rope(index) is None else None

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from kvactors.errors import ModelError
-from kvactors.models.families import FAMILIES
+from kvactors.models.families import read_family
 from kvactors.models.sources.gguf.config import MODEL_TYPES, read_config
 from kvactors.models.sources.gguf.header import read_header
 from kvactors.models.sources.gguf.index import index_tensors
@@ -29,7 +29,7 @@ def unpack(paths: list[Path], folder: Path) -> None:
         )
     try:
         config = read_config(header, architecture)
-        spec = FAMILIES[config["model_type"]].read(config, None).decoder()
+        spec = read_family(config).decoder()
         vocabulary = Vocabulary(metadata)
         sampling = {new: metadata.get(f"general.sampling.{old}") for old, new in _SAMPLING.items()}
         generation = {key: value for key, value in sampling.items() if value is not None}

@@ -1,31 +1,38 @@
-"""Qwen3: Qwen2's windows, norms on the queries and keys, and an optional attention bias or experts."""
+"""Qwen2, Qwen2.5 and Qwen3. All may have sliding windows on their later layers."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Literal
 
-from kvactors.models.families.base import ExpertCount
-from kvactors.models.families.qwen2 import Qwen2
+from kvactors.models.families.base import ExpertCount, Family, LayerTypes
 from kvactors.models.rope import Count
-from kvactors.models.spec import Attention, Experts
+from kvactors.models.spec import Experts
 
 
-class Qwen3(Qwen2, kw_only=True):
-    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {"qwen3": "Qwen3ForCausalLM"}
+class _Qwen(Family, kw_only=True):
+    sliding_window: Count | None = 4096
+    use_sliding_window: bool | None = False
+    max_window_layers: int | None = 28
+    layer_types: LayerTypes | None = None
+
+    def window(self, index: int) -> int | None:
+        kinds = self.layer_types
+        slides = kinds[index] == "sliding_attention" if kinds else index >= (self.max_window_layers or 0)
+        return self.sliding_window if slides and self.use_sliding_window else None
+
+
+class Qwen2(_Qwen, kw_only=True):
+    def biased(self, module: str) -> bool:
+        return module == "qkv"
+
+
+class Qwen3(_Qwen, kw_only=True):
+    QK_NORMS = "q_norm", "k_norm"
 
     head_dim: Count | None = 128
     attention_bias: bool | None = None
 
-    def biased(self, module: str) -> bool:
-        return module != "mlp" and bool(self.attention_bias)
-
-    def attention(self, index: int) -> Attention:
-        return self.with_qk_norms(super().attention(index), f"model.layers.{index}.self_attn.{{}}_norm")
-
 
 class Qwen3Moe(Qwen3, kw_only=True):
-    HEAD_CLASSES: ClassVar[Mapping[str, str]] = {"qwen3_moe": "Qwen3MoeForCausalLM"}
-
     use_qk_norm: Literal[True] = True
     """Qwen3-Coder's configs have this key."""
     head_dim: Count | None = None
