@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any
 
-WINDOW, MARGIN = 2**16, 2**10
+WINDOW, MARGIN = 2**14, 2**10
 """In characters. Tokens within a margin of a window's edge may depend on what lies beyond it."""
 _COMPARED = 8
 
