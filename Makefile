@@ -54,12 +54,12 @@ test-cluster: $(VENV)/with-test-server $(VENV)/with-cluster
 
 # The export extra brings torch and holds OpenVINO back, so it gets environments of its own.
 test-export: VENV := .venv-export
-test-export: .venv-export/with-test,export
+test-export: .venv-export/with-test,test-export
 	$(BIN)/pytest -m export
 
 # TEMPLATES=folder adds that folder's *.jinja chat templates to the project's own.
 test-templates: VENV := .venv-export
-test-templates: .venv-export/with-test,export
+test-templates: .venv-export/with-test,test-export
 	TEMPLATES="$(TEMPLATES)" $(BIN)/pytest -m templates tests/templates
 
 # Downloads SmolLM3-3B, of 6 GB. CI leaves it out.
