@@ -62,37 +62,57 @@ def huge_residual(tensors, at):
     tensors["model.embed_tokens.weight"][::7, 9] = 60 * tensors["model.embed_tokens.weight"].std()
 
 
-def planted(folder, plant):
+def huge_residual_channel(tensors, at):
+    tensors["model.embed_tokens.weight"][:, 9] = 30
+
+
+def planted(folder, plant, **config):
     def edit(tensors):
         tensors = {name: np.float32(tensor) for name, tensor in tensors.items()}
         for layer in range(2 * bool(plant)):
             plant(tensors, f"model.layers.{layer}")
         return tensors
 
-    edit_tensors(write_tiny_model(folder, model_type="qwen2"), edit)
+    edit_tensors(write_tiny_model(folder, model_type="qwen2", **config), edit)
     return load_model(folder)
+
+
+def divergences(model):
+    """Those of the kernels and of OpenVINO's int8, from the unrounded model."""
+    expected = Reference(model.built).logits(TOKENS)
+    runs = Native(model), Stateful(model.read_graph())
+    return [divergence(run.feed(TOKENS), expected).mean() for run in runs]
 
 
 @pytest.mark.parametrize(
     "plant",
     [
-        None,
         key_biases,
         key_biases_everywhere,
         huge_activations,
         huge_values,
         norm_gains,
         cancelled_norm_gains,
-        huge_residual,
+        huge_residual_channel,
     ],
 )
 def test_planted_outliers_do_no_more_harm_than_to_openvinos_int8(plant, tmp_path):
-    model = planted(tmp_path, plant)
-    expected = Reference(model.built).logits(TOKENS)
-    ours = divergence(Native(model).feed(TOKENS), expected).mean()
-    stock = divergence(Stateful(model.read_graph()).feed(TOKENS), expected).mean()
-    # Random weights leave nothing to balance, and rounding the activations too then doubles the divergence.
-    assert ours < max(stock, 0.003 if plant else 0.005)
+    ours, stock = divergences(planted(tmp_path, plant))
+    assert ours < stock
+
+
+@pytest.mark.parametrize(("plant", "ratio"), [(None, 1.75), (huge_residual, 1.1)])
+def test_rounding_the_inputs_costs_little_where_openvinos_int8_is_unharmed(plant, ratio, tmp_path):
+    """Such random weights leave little to balance, and OpenVINO rounds neither the inputs nor the KV."""
+    ours, stock = divergences(planted(tmp_path, plant))
+    assert ours < ratio * stock
+
+
+def test_a_tied_embedding_is_looked_up_unrounded_if_the_first_scores_are_sensitive(tmp_path):
+    model = planted(tmp_path, key_biases_everywhere, tie_word_embeddings=True)
+    ours, stock = divergences(model)
+    assert ours < stock / 3
+    assert "unrounded" in " ".join(rounding_report(model))
 
 
 @pytest.mark.parametrize(

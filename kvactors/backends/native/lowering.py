@@ -57,11 +57,16 @@ class Lowering:
         spec = self._spec
         x = self._x = self._buffer("residual", spec.hidden_size)
         self._carried.append(x)
-        self._embed(spec.embedding, x, scale=spec.embedding_scale)
+        table = Product(((spec.embedding,),), least="int8")
+        if self._weights.index.wide_embedding:  # The suffix keeps it apart from a tied head.
+            table = Product(
+                ((spec.embedding._replace(parts={f"{table.name}#wide": spec.vocab_size}),),), least="f16"
+            )
+        self._embed(table, x, scale=spec.embedding_scale)
         if extra := spec.layer_embeddings:
             embeddings = self._linear(x, extra.projection, "layer embeddings")
             self._normalise(embeddings, extra.norm, embeddings)
-            self._embed(extra.table, embeddings, adds=True)
+            self._embed(Product(((extra.table,),), least="int8"), embeddings, adds=True)
             self._carried.append(embeddings)
         # Once this layer has stored its keys or state, only the tokens that need logits go on.
         self._last_writer = [
@@ -213,9 +218,9 @@ class Lowering:
             self._add_to_residual(self._gated(layer.shared, norm), layer.shared.down, None)
         self._add(ops.Combine(results, shares, x, hidden, chosen, Activation.identity))
 
-    def _embed(self, table: Projection, y: Floats, **options: Any) -> None:
-        matrices = self._weights.matrices(Product(((table,),), least="int8"))
-        if [matrix.rows for matrix in matrices] != [table.rows]:
+    def _embed(self, table: Product, y: Floats, **options: Any) -> None:
+        matrices = self._weights.matrices(table)
+        if [matrix.rows for matrix in matrices] != [self._spec.vocab_size]:
             raise Unavailable(f"the packed {table.name} has another shape than the model's")
         self._add(ops.Embed(y, matrices[0], **options))
 

@@ -101,7 +101,8 @@ class Packer:
         key, rows = (product.name, place), sum(part.rows for part in experts[0])
         rows = 2 * round_up(rows // 2, PANEL // 2) if product.gated else rows
         pieces: Iterable[Bytes]
-        if self.choices and key not in self.choices.roundings:
+        roundings = self.choices.roundings.get(key) if self.choices else None
+        if self.choices and not roundings and product.name in self.choices.first.index.entries:
             old = self.choices.first.index.entries[product.name][place]
             kind, data = old.format, self.choices.first.data[old.start : old.stop]
             pieces = (data[at : at + _HUGE_PAGE] for at in range(0, len(data), _HUGE_PAGE))
@@ -110,7 +111,7 @@ class Packer:
         else:
             if kind is None:
                 kind = max(self._narrowest, Format[product.least])
-            roundings = self.choices.roundings[key] if self.choices else [Rounding(kind)] * len(experts)
+            roundings = roundings or [Rounding(kind)] * len(experts)
             kind = roundings[0].format
             each = zip(experts, roundings, strict=True)
             pieces = chain.from_iterable(self._rounded(key, parts, product.gated, how) for parts, how in each)

@@ -35,6 +35,8 @@ class Product(NamedTuple):
 
 
 class Weights(Protocol):
+    index: "Index"
+
     def matrices(self, product: Product) -> list[Matrix]:
         """Usually one. Where parts are stored in different formats, each matrix gives the next outputs."""
 
@@ -63,6 +65,8 @@ class Index(msgspec.Struct):
     """The matrices that got more bits, with the reason."""
     wide_kv: dict[str, str] = {}
     """The attention layers whose KV is f16 in place of int8, with the reason."""
+    wide_embedding: bool = False
+    """Whether tokens are looked up in a table of f16."""
 
 
 class PackedWeights:
