@@ -41,10 +41,12 @@ class Record(msgspec.Struct, frozen=True):
 
 def read_node(parent: TreeNode | None, splice: Splice, source: bytes = b"") -> TreeNode:
     """Makes a node that was read back. Raises ValueError unless `splice` fits `parent`."""
-    if not splice.entries:
+    if not splice.entries and splice.base is None:
         raise ValueError("a node has no message")
     node = TreeNode(parent, splice, source)
     _check(splice, parent, node.depth)
+    if splice.base:
+        _check(splice.base, parent, node.depth - 1)
     return node
 
 

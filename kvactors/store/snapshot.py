@@ -39,7 +39,7 @@ class Tree(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, history: History) -> "Tree":
-        nodes = history.nodes()
+        nodes = list(dict.fromkeys([*history.nodes(), *history.tips]))  # A tip may be a bookmark.
         number = {node: place for place, node in enumerate([None, *nodes])}
         listed = [(number[node.parent], node.splice) for node in nodes]
         tips = [number[tip] for tip in history.tips]
