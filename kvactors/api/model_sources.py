@@ -10,13 +10,12 @@ from msgspec.structs import replace
 
 from kvactors.errors import InvalidRequest
 from kvactors.models import Model as Model
-from kvactors.models import export_encoder_decoder, ir, onnx
-from kvactors.models.files import COMPANIONS, GRAPH, digest, file_digest, read_json
-from kvactors.models.hub import find
+from kvactors.models import export_encoder_decoder, files, ir
+from kvactors.models.files import DECODER_GRAPH, ENCODER_GRAPH, GRAPH, read_json
+from kvactors.models.locate import find
 from kvactors.settings import Settings
 from kvactors.workers.local import model_for
 
-ENCODER_GRAPH, DECODER_GRAPH = "openvino_encoder_model.xml", "openvino_decoder_model.xml"
 Source: TypeAlias = str | os.PathLike[str] | ov.Model
 
 
@@ -49,14 +48,12 @@ def _graph_file(source: str | os.PathLike[str], part: str, settings: Settings) -
     """The IR file that `source` names, or its `part` of a pair. None for a model that stands alone."""
     if isinstance(source, str | os.PathLike) and Path(source).suffix == ".xml":
         return Path(source).expanduser().absolute()
-    if onnx.named_file(source):
+    found = find(source)
+    if not found.onnx and (found.folder / part).is_file():
+        return found.folder / part
+    if found.onnx or (found.folder / GRAPH).is_file():
         return None
-    folder = find(source).folder
-    if (folder / part).is_file():
-        return folder / part
-    if (folder / GRAPH).is_file():
-        return None
-    if read_json(folder / "config.json", optional=True).get("is_encoder_decoder"):
+    if read_json(found.folder / "config.json", optional=True).get("is_encoder_decoder"):
         return export_encoder_decoder(source, weights=settings.weights) / part
     return None
 
@@ -64,6 +61,7 @@ def _graph_file(source: str | os.PathLike[str], part: str, settings: Settings) -
 def identified(source: str, arguments: Mapping[str, Any]) -> tuple[Model, str]:
     """Loads a model. The digest changes with its weights, its tokenizer, its template and its defaults."""
     model = model_for(source, settings := Settings.parse(arguments))
-    files = [model.tokenizer / name for name in COMPANIONS] if isinstance(model.tokenizer, Path) else []
-    texts = [file_digest(path) for path in files if path.is_file()]
-    return model, digest(model.fingerprint, settings.weights, dict(model.generation), texts)
+    folder = model.tokenizer
+    paths = files.files_in(folder, files.COMPANIONS).values() if isinstance(folder, Path) else ()
+    texts = [files.file_digest(path) for path in paths]
+    return model, files.digest(model.fingerprint, settings.weights, dict(model.generation), texts)

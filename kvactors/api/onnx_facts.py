@@ -3,25 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from kvactors._base.sequences import common_prefix
 from kvactors.api.runtime import RuntimeBase
 from kvactors.models import Model, onnx
-from kvactors.models.files import read_json
 from kvactors.models.model import NodeArg, Signature
 from kvactors.models.onnx.interface import PAST, TOKEN_INPUTS
 from kvactors.settings import Settings
 from kvactors.workers.local import model_for
 
-__all__ = [
-    "PAST",
-    "TOKEN_INPUTS",
-    "NodeArg",
-    "common_prefix",
-    "load",
-    "read_json",
-    "signature",
-    "weight_names",
-]
+__all__ = ["PAST", "TOKEN_INPUTS", "NodeArg", "load", "signature", "weight_names"]
 
 
 def load(source: Any, settings: Settings) -> Model:

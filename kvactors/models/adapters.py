@@ -1,6 +1,5 @@
 """Joins a PEFT adapter's folder with its base model."""
 
-import shutil
 from pathlib import Path
 
 import msgspec
@@ -8,9 +7,18 @@ import msgspec
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models.cache import cached
 from kvactors.models.families import is_built
-from kvactors.models.files import ADAPTER, COMPANIONS, SAFETENSORS, read_json, safetensors_files, stamp
+from kvactors.models.files import (
+    ADAPTER,
+    COMPANIONS,
+    SAFETENSORS,
+    copy_files,
+    files_in,
+    read_json,
+    safetensors_files,
+    stamp,
+)
 from kvactors.models.hf_config import text_part
-from kvactors.models.hub import Location, find
+from kvactors.models.locate import Location, find
 from kvactors.models.sources.base import EMBEDDING
 from kvactors.models.sources.lora import Lora, read_adapter
 from kvactors.models.sources.safetensors import Safetensors
@@ -18,9 +26,9 @@ from kvactors.models.sources.safetensors import Safetensors
 
 def with_base(adapter: Location) -> Location:
     """The base is the model beside the adapter, as in transformers, or else the one that its config names."""
-    base = adapter.folder if _has_safetensors(adapter.folder) else _named_base(adapter)
+    base = adapter.folder if files_in(adapter.folder, SAFETENSORS) else _named_base(adapter)
     config = read_json(base / "config.json", optional=True)
-    if not _has_safetensors(base) or not is_built(config):
+    if not files_in(base, SAFETENSORS) or not is_built(config):
         raise ModelError(
             f"{adapter.name} is an adapter for the model in {base}. kvactors merges adapters only into "
             "safetensors of the architectures that it builds. Merge it with PEFT's `merge_and_unload`."
@@ -35,25 +43,17 @@ def with_base(adapter: Location) -> Location:
     # An adapter that was saved with its tokenizer has all of that tokenizer's settings and templates.
     has_own = (adapter.folder / "tokenizer_config.json").is_file()
     inherited = ("generation_config.json", "tokenizer.json") if has_own else COMPANIONS
-    files = {name: base / name for name in inherited if (base / name).is_file()}
-    files |= {name: adapter.folder / name for name in COMPANIONS if (adapter.folder / name).is_file()}
+    files = files_in(base, inherited) | files_in(adapter.folder, COMPANIONS)
 
     def write(folder: Path) -> None:
-        for name, path in files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
+        copy_files(files, folder)
         if EMBEDDING in source.shapes:  # Training may have added tokens.
             (text_part(config) or config)["vocab_size"] = source.shapes[EMBEDDING][0]
         (folder / "config.json").write_bytes(msgspec.json.encode(config))
 
     version = [str(base), config, stamp([*files.values(), *source.paths])]
-    return Location(
-        adapter.name, cached(adapter.name, str(adapter.folder), version, write, "adapters"), source
-    )
-
-
-def _has_safetensors(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in SAFETENSORS)
+    folder = cached(adapter.name, str(adapter.folder), version, write, "adapters")
+    return Location(adapter.name, folder, source)
 
 
 def _named_base(adapter: Location) -> Path:

@@ -1,14 +1,16 @@
 """Converts a model ahead of time, into the cache or into a folder that stands alone."""
 
 import contextlib
+import json
 import os
 import shutil
 from pathlib import Path
 
 from kvactors.errors import InvalidRequest, ModelError
-from kvactors.models import onnx
+from kvactors.models import hf_config, ir
 from kvactors.models.built import graph_folder, write_record
-from kvactors.models.files import BUILT, COMPANIONS, GRAPH, PACKED, SHARD_INDEX
+from kvactors.models.cache import cached
+from kvactors.models.files import BUILT, COMPANIONS, GRAPH, PACKED, SHARD_INDEX, copy_files, files_in, stamp
 from kvactors.models.load import find_model, load_model
 from kvactors.models.model import Model
 
@@ -35,15 +37,15 @@ def convert_model(
         converted = originals if sources else _ir_folder(model, originals)
         if target is None:
             return converted
-        files = [(name, at / name) for at in (originals, converted) for name in COMPANIONS]
+        files = files_in(originals, COMPANIONS) | files_in(converted, COMPANIONS)
         # The weights go last: until they are there, the folder does not pass for a model.
         if sources:
-            paths = (*sources, sources[0].with_name(SHARD_INDEX))
             # Ollama's GGUF files have no suffix, but in a folder they are found by theirs.
-            files += [(path.name + ".gguf" * (not path.suffix), path) for path in paths]
+            files |= {path.name + ".gguf" * (not path.suffix): path for path in sources}
+            files |= files_in(sources[0].parent, [SHARD_INDEX])
         else:
-            files += [(name, converted / name) for name in (BUILT, "openvino_model.bin", GRAPH)]
-        _write_folder(model, {name: path for name, path in files if path.is_file()}, target)
+            files |= files_in(converted, [BUILT, "openvino_model.bin", GRAPH])
+        _write_folder(model, files, target)
     except OSError as error:
         raise ModelError(f"Cannot write the converted model to {target}: {error}.") from error
     return target
@@ -52,7 +54,17 @@ def convert_model(
 def _ir_folder(model: Model, originals: Path) -> Path:
     if model.folder:
         return model.folder
-    return graph_folder(model.name, model.built) if model.built else onnx.write_ir(model, originals)
+    if model.built:
+        return graph_folder(model.name, model.built)
+    files = files_in(originals, COMPANIONS)
+
+    def write_onnx_as_ir(folder: Path) -> None:
+        copy_files(files, folder)
+        (folder / "config.json").write_text(json.dumps(hf_config.read_config(originals)), encoding="utf-8")
+        ir.write_ir(model.read_graph(), folder)
+
+    version = [model.fingerprint, stamp(files.values())]
+    return cached(model.name, [str(originals), model.name], version, write_onnx_as_ir)
 
 
 def _write_folder(model: Model, files: dict[str, Path], target: Path) -> None:
@@ -61,9 +73,7 @@ def _write_folder(model: Model, files: dict[str, Path], target: Path) -> None:
         if model.built and model.built.spec.has_experts:
             write_record(model.built, target, None)
         _pack(model, target / PACKED)
-        for name, path in files.items():
-            (target / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, target / name)
+        copy_files(files, target)
     except BaseException:
         shutil.rmtree(target / PACKED, ignore_errors=True)
         for name in (*files, BUILT):

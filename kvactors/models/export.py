@@ -5,12 +5,15 @@ import re
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from kvactors.errors import ModelError
-from kvactors.models.hub import Location
+from kvactors.models.cache import cached
+from kvactors.models.files import COMPANIONS, files_in, safetensors_files, stamp
+from kvactors.models.locate import Location
 from kvactors.models.model import SYMMETRIC_GROUP
 
 DECODER = "text-generation-with-past"
@@ -36,6 +39,13 @@ _CAUSES = {
     r"custom or unsupported architecture": "optimum-intel does not support that architecture.",
     r"only supports the tasks (.+?) for ": r"optimum-intel exports it only for \1, and not for plain text.",
 }
+
+
+def exported(source: Location, config: dict[str, Any], task: str, weights: str) -> Path:
+    """Returns the cached folder with the model's IR, which the first call exports."""
+    version = stamp([*safetensors_files(source.folder), *files_in(source.folder, COMPANIONS).values()])
+    write = partial(export, source, config, task, weights)
+    return cached(f"{source.name}-{weights}", [str(source.folder), weights, task], version, write)
 
 
 def export(source: Location, config: dict[str, Any], task: str, weights: str, folder: Path) -> None:

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import xxhash
 from kvactors.errors import ModelError
 
 GRAPH = "openvino_model.xml"
+ENCODER_GRAPH, DECODER_GRAPH = "openvino_encoder_model.xml", "openvino_decoder_model.xml"
 BUILT = "kvactors.json"
 """Lies beside a graph that kvactors built, and says what it was built from."""
 PACKED = "native"
@@ -54,6 +56,17 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise damaged(path, "it is not a JSON object")
     return value
+
+
+def files_in(folder: Path, names: Iterable[str]) -> dict[str, Path]:
+    """Returns the path of each of the named files that the folder has."""
+    return {name: folder / name for name in names if (folder / name).is_file()}
+
+
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    for name, path in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
 
 
 def safetensors_files(folder: Path) -> list[Path]:

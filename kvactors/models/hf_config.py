@@ -1,12 +1,24 @@
 """What any architecture's config files say about context, windows and the end of a reply."""
 
+from pathlib import Path
 from typing import Any
 
 from kvactors.errors import InvalidRequest, ModelError
+from kvactors.models.files import read_json
 
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 _WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size")
 _ASSUMED_CONTEXT = 2048
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Returns config.json, or what stands in for it in a folder that onnxruntime-genai wrote, or nothing."""
+    if config := read_json(folder / "config.json", optional=True):
+        return config
+    model = read_json(folder / "genai_config.json", optional=True).get("model")
+    if not isinstance(model, dict):
+        return {}
+    return {"max_position_embeddings": model.get("context_length"), "eos_token_id": model.get("eos_token_id")}
 
 
 def _count(config: dict[str, Any], *keys: str) -> int | None:

@@ -1,27 +1,32 @@
-"""Turns a path or a hub id into a local folder."""
+"""Downloads the files that a hub id stands for, once."""
 
 import contextlib
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from kvactors.errors import InvalidRequest, ModelError
+from kvactors.errors import ModelError
 from kvactors.models.cache import cache_dir
-from kvactors.models.files import ADAPTER, ADAPTER_WEIGHTS, COMPANIONS, GRAPH, digest, safetensors_files
-from kvactors.models.sources import Source
-from kvactors.models.sources.gguf import open_gguf
-from kvactors.models.sources.gguf.names import choose_gguf, is_gguf
+from kvactors.models.files import (
+    ADAPTER,
+    ADAPTER_WEIGHTS,
+    COMPANIONS,
+    ENCODER_GRAPH,
+    GRAPH,
+    digest,
+    safetensors_files,
+)
+from kvactors.models.sources.gguf.names import choose_gguf
 
 Need = Literal["model", "tokenizer"]
 
 # The prefix is how Ollama names the hub's models. One letter before a colon is a Windows drive.
-_HUB_ID = re.compile(
+HUB_ID = re.compile(
     r"(hf\.co/(?=.*/))?(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>[\w./-]+))?((?<=..):(?P<tag>\w[\w.-]*))?",
     re.ASCII,
 )
@@ -30,7 +35,7 @@ _HUB_TIMEOUT = 30
 # Many repositories hold the same weights in several forms. Only the first form present is fetched.
 _WEIGHT_FILES = (
     (GRAPH, "openvino_model.bin"),
-    ("openvino_encoder_model.xml", "openvino_encoder_model.bin", "openvino_decoder*"),
+    (ENCODER_GRAPH, "openvino_encoder_model.bin", "openvino_decoder*"),
     ("model.safetensors",),
     ("model.safetensors.index.json", "model*-of-*.safetensors"),
     ("model.onnx", "model.onnx?data*", "genai_config.json"),
@@ -38,15 +43,6 @@ _WEIGHT_FILES = (
 )
 # From these, transformers can make a tokenizer.json during an export.
 _VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model", "spiece.model")
-
-
-@dataclass(frozen=True)
-class Location:
-    name: str
-    folder: Path
-    """Has the configs and the tokenizer."""
-    source: Source | None = None
-    """The weights, unless they are the folder's own."""
 
 
 class _Note(msgspec.Struct):
@@ -57,51 +53,19 @@ class _Note(msgspec.Struct):
     """Set once all the files have arrived."""
 
 
-def find(source: object, need: Need = "model") -> Location:
-    """An existing path wins over a hub id. A model fetched once is found again with no network."""
-    text = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-    if not isinstance(text, str) or not text.strip() or "\0" in text:
-        raise InvalidRequest(f"The {need} must be a hub id or a folder, not {source!r}.")
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's version raises for an unknown user)
-    try:
-        if path.is_dir():
-            return _in_folder(
-                path.resolve().name, path.resolve(), [file.name for file in path.iterdir()], need
-            )
-        if path.is_file():
-            if not is_gguf(path):
-                raise ModelError(f"{path} is a file, and not GGUF. Give the folder that holds the {need}.")
-            # The file itself may be a link into the hub's cache, where it has another name.
-            return Location(path.name, *open_gguf(path.parent.resolve() / path.name))
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    hub_id = _HUB_ID.fullmatch(text) if isinstance(source, str) else None
-    if text.lower().endswith(".gguf") and not (hub_id and hub_id["tag"]):
-        raise ModelError(f"There is no file {path}. For one on the hub, give owner/name:{path.name}.")
-    if hub_id is None:
-        raise ModelError(f"There is no folder {path}. Give a {need} folder, or a hub id such as owner/name.")
-    if hub_id["tag"] and "/" not in hub_id["repo"]:
+def fetch(hub_id: re.Match[str], need: Need) -> tuple[Path, list[str]]:
+    """Returns the folder and its files. A model fetched once is found again with no network."""
+    text, repo, revision, tag = hub_id.group(0, "repo", "revision", "tag")
+    if tag and "/" not in repo:
         raise ModelError(
             f"{text!r} is a name in Ollama's registry, which kvactors does not use. Give a GGUF file, or a "
             "hub id such as owner/name:Q4_K_M."
         )
-
     path = cache_dir() / "hub" / f"{digest(text, need)[:20]}.json"
     note = _read_note(path)
     if not note.folder or _missing(Path(note.folder), note.files):
-        note = _download(hub_id["repo"], hub_id["revision"], hub_id["tag"], need, path)
-    return _in_folder(text, Path(note.folder or ""), note.files, need)
-
-
-def _in_folder(name: str, folder: Path, files: list[str], need: Need) -> Location:
-    gguf = [] if need == "tokenizer" and "tokenizer.json" in files else _gguf_alone(folder, files)
-    return Location(name, *open_gguf(folder / gguf[0])) if gguf else Location(name, folder)
-
-
-def _gguf_alone(place: object, files: Collection[str]) -> list[str]:
-    """Returns a model's GGUF files, unless there are weights in another form, which go first."""
-    others = any(name.lower().endswith((".safetensors", ".onnx", ".xml", ADAPTER)) for name in files)
-    return [] if others else choose_gguf(place, files, None)
+        note = _download(repo, revision, tag, need, path)
+    return Path(note.folder or ""), note.files
 
 
 def _read_note(path: Path) -> _Note:
@@ -150,9 +114,7 @@ def _download(repo: str, revision: str | None, tag: str | None, need: Need, note
             "Check the name and the connection; for a private or gated model, set HF_TOKEN."
         ) from error
     available = [file.rfilename for file in info.siblings or ()]
-    gguf = (
-        choose_gguf(repo, available, tag) if tag else _gguf_alone(repo, available) if need == "model" else []
-    )
+    gguf = choose_gguf(repo, available, tag) if tag or need == "model" else []
     files = gguf or choose_files(available, need)
     if not files:
         raise ModelError(f"{repo} on the Hugging Face hub holds no {need} files that kvactors reads.")

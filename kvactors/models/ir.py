@@ -66,6 +66,13 @@ def read_ir(folder: Path, file: str = GRAPH) -> ov.Model:
         raise damaged(weights if "bin file" in str(error) else xml, cause) from error
 
 
+def write_ir(graph: ov.Model, folder: Path) -> None:
+    try:
+        ov.save_model(graph, folder / GRAPH, compress_to_fp16=False)
+    except RuntimeError as error:
+        raise OSError(f"OpenVINO could not save the graph in {folder}") from error
+
+
 def input_names(graph: ov.Model) -> set[str]:
     return {name for port in graph.inputs for name in port.get_names()}
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from kvactors._base.validation import checked, checked_path, refuse_unknown
 from kvactors.api.machine import KINDS, present_devices
-from kvactors.api.onnx_facts import read_json
 from kvactors.errors import InvalidRequest
 from kvactors.settings import Device
 
@@ -137,9 +136,9 @@ def _properties(load_config: str) -> dict[str, dict[str, Any]]:
     if not load_config.strip():
         return {}
     try:
-        config = json.loads(load_config) if "{" in load_config else read_json(checked_path(load_config))
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"load_config is not JSON: {error}.") from error
+        config = json.loads(load_config if "{" in load_config else checked_path(load_config).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"load_config is not JSON, or a file of it: {error}.") from error
     properties = checked(config, dict[str, dict[str, Any]], "load_config")
     if idle := [name for name in properties if name not in KINDS]:
         logger.warning("These parts of load_config have no effect: %.200s.", ", ".join(idle))

@@ -7,11 +7,12 @@ from typing import Any, Literal, Self
 
 from numpy.typing import NDArray
 
+from kvactors._base.sequences import common_prefix
 from kvactors._base.threads import run_blocking
 from kvactors._base.validation import refuse_unknown
 from kvactors.api import onnx_facts
 from kvactors.api.blocking import BlockingRuntime, start
-from kvactors.api.onnx_facts import PAST, TOKEN_INPUTS, NodeArg, common_prefix
+from kvactors.api.onnx_facts import PAST, TOKEN_INPUTS, NodeArg
 from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
 from kvactors.ort import probe

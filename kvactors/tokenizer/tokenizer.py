@@ -166,7 +166,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """A digest that is equal for tokenizers whose ids mean the same."""
         digest = hashlib.sha256()
-        for token in self._ids():
+        for token in range(self.backend.get_vocab_size()):
             digest.update((self.backend.id_to_token(token) or "").encode() + b"\0")
         return digest.hexdigest()[:32]
 
@@ -188,10 +188,8 @@ class Tokenizer:
 
     @cached_property
     def _by_piece(self) -> dict[bytes, int]:
-        return {self.piece(token): token for token in self._ids() if token not in self.marker_ids}
-
-    def _ids(self) -> Iterable[int]:
-        return range(self.backend.get_vocab_size())
+        tokens = range(self.backend.get_vocab_size())
+        return {self.piece(token): token for token in tokens if token not in self.marker_ids}
 
     def _find_piece(self, token: int) -> bytes:
         name: str | None = self.backend.id_to_token(token)

@@ -10,7 +10,7 @@ import pytest
 import kvactors as kv
 from kvactors.backends.encoder_decoder import EncoderDecoderRunner
 from kvactors.models import export_encoder_decoder, load_model
-from kvactors.models.hub import find
+from kvactors.models.locate import find
 from tests.frontdoors.support import config, output, request, results, run
 from tests.helpers import ids
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from kvactors.errors import ModelError
 from kvactors.models import convert_model, export, export_encoder_decoder, load_model
-from kvactors.models.hub import find
+from kvactors.models.locate import find
 from tests.models.drive import Paged, Stateful, in_pieces, some_tokens
 from tests.models.edits import edit_json
 from tests.models.variants import GEMMA3, GRANITE4, LONGROPE, VARIANTS, YARN, with_large_activations

@@ -11,7 +11,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.models import load_model
-from kvactors.models.hub import find
+from kvactors.models.locate import find
 from kvactors.models.sources.gguf.header import read_header
 from kvactors.models.sources.gguf.vocabulary import Vocabulary
 from kvactors.models.spec import tensors

@@ -15,10 +15,10 @@ from openvino.op.util import Variable
 from kvactors.models import hf_config, ir
 from kvactors.models.model import Signature
 from kvactors.models.onnx.attention import Attention, Unrecognised
-from kvactors.models.onnx.files import read_graph
 from kvactors.models.onnx.grouped import OPERATOR, read_grouped
 from kvactors.models.onnx.interface import TOKEN_INPUTS, CachePort, Interface, Layer
 from kvactors.models.onnx.masked import read_masked
+from kvactors.models.onnx.reader import read_graph
 from kvactors.models.stock_graph.attention import StatefulParts, kv_name, repeat_heads
 from kvactors.models.stock_graph.nodes import floats, ints, parameter
 

@@ -11,7 +11,7 @@ import numpy as np
 from kvactors.errors import ModelError
 from kvactors.models.files import ADAPTER, ADAPTER_WEIGHTS, read_json
 from kvactors.models.sources.base import EMBEDDING, HEAD, Floats, Shape, Source
-from kvactors.models.sources.safetensors import UNUSED, Safetensors
+from kvactors.models.sources.safetensors import Safetensors
 
 # Each of these changes what the adapter computes, in a way that merging two factors would miss.
 _UNMERGEABLE = (
@@ -63,43 +63,34 @@ class Lora(Source):
         return read_adapter(self._folder)
 
     @cached_property
-    def _names(self) -> dict[str, str]:
-        """Maps the base model's name for each of the adapter's tensors to the adapter's own."""
-        stored = self._adapter.shapes
-        names = {name.removeprefix("base_model.model.").replace(".base_layer.", "."): name for name in stored}
-        return {name: own for name, own in names.items() if not UNUSED.match(name)}
-
-    @cached_property
-    def _replaced(self) -> dict[str, str]:
+    def _replaced(self) -> dict[str, Shape]:
         """The tensors that the adapter stores whole."""
-        return {name: own for name, own in self._names.items() if not _FACTOR.fullmatch(name)}
+        return {name: shape for name, shape in self._adapter.shapes.items() if not _FACTOR.fullmatch(name)}
 
     @cached_property
     def _factors(self) -> dict[str, dict[str, str]]:
-        """For each adapted matrix, the adapter's tensors by their role."""
+        """For each adapted matrix, the names of the adapter's tensors by their role."""
         factors: dict[str, dict[str, str]] = {}
-        for factor in filter(None, map(_FACTOR.fullmatch, self._names)):
-            factors.setdefault(f"{factor['module']}.weight", {})[factor["role"]] = self._names[factor[0]]
+        for factor in filter(None, map(_FACTOR.fullmatch, self._adapter.shapes)):
+            factors.setdefault(f"{factor['module']}.weight", {})[factor["role"]] = factor[0]
         return factors
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        if not self._names:
+        shapes, changed = dict(self._base.shapes), {*self._factors, *self._replaced}
+        if not changed:
             raise _refusal(self._folder, "it has no weights for the text model")
-        shapes = dict(self._base.shapes)
         # To PEFT a tied embedding and head are two modules, and it adapts each by itself.
-        if {EMBEDDING, HEAD} & {*self._factors, *self._replaced}:
+        if {EMBEDDING, HEAD} & changed:
             for name in EMBEDDING, HEAD:
                 shapes.setdefault(name, shapes.get(EMBEDDING) or shapes.get(HEAD, ()))
-        for name in {*self._factors, *self._replaced} - shapes.keys():
-            raise _refusal(self._folder, f"its base model has no tensor {name}")
-        shapes |= {name: self._adapter.shapes[stored] for name, stored in self._replaced.items()}
+        if unknown := changed - shapes.keys():
+            raise _refusal(self._folder, f"its base model has no tensor {min(unknown)}")
+        shapes |= self._replaced
         for name, roles in self._factors.items():
             if {"embedding_A", "magnitude_vector"} <= roles.keys():
                 raise _refusal(self._folder, "DoRA is not implemented for an embedding")
-            if not _fits(
-                {role: self._adapter.shapes[stored] for role, stored in roles.items()}, shapes[name]
-            ):
+            if not _fits({role: self._adapter.shapes[own] for role, own in roles.items()}, shapes[name]):
                 raise _refusal(self._folder, f"its factors do not fit the base model's {name}")
         return shapes
 
@@ -109,7 +100,7 @@ class Lora(Source):
 
     def stored_rows(self, name: str, start: int, stop: int) -> Floats:
         if name in self._replaced:
-            rows = self._adapter.stored_rows(self._replaced[name], start, stop)
+            rows = self._adapter.stored_rows(name, start, stop)
         else:
             tied = EMBEDDING if name == HEAD else HEAD
             rows = self._base.stored_rows(name if name in self._base.shapes else tied, start, stop)
@@ -122,9 +113,8 @@ class Lora(Source):
         )
         merged = rows + self._scale(name, len(right)) * (left[start:stop].astype(np.float64) @ right)
         if "magnitude_vector" in roles:  # DoRA gives each row a length of its own.
-            merged *= roles["magnitude_vector"][start:stop, None] / np.linalg.norm(
-                merged, axis=1, keepdims=True
-            )
+            lengths = roles["magnitude_vector"][start:stop, None]
+            merged *= lengths / np.linalg.norm(merged, axis=1, keepdims=True)
         return np.asarray(merged, np.float32)
 
     @cached_property

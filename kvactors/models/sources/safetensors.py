@@ -15,7 +15,7 @@ from kvactors.models.sources.base import Floats, Shape, Source
 # Pages of an open file count as the process's memory, so the file is reopened after this many values.
 _MAPPED_VALUES = 1 << 24
 # The parts of a multimodal model that text never passes through, and RoPE tables that old files store.
-UNUSED = re.compile(
+_UNUSED = re.compile(
     r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector|visual)\."
     r"|mtp\.|.*rotary_emb\.inv_freq"
 )
@@ -35,8 +35,9 @@ class _Stored(NamedTuple):
     first_row: int = 0
 
 
-def plain_name(name: str) -> str:
-    """The name that a tensor has in the spec: without a multimodal model's prefix, and in one spelling."""
+def _plain_name(name: str) -> str:
+    """The name that a tensor has in the spec: without PEFT's or a multimodal model's wrappers."""
+    name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
     return name.replace("language_model.", "", 1).replace(".router.layer.", ".router.")
 
 
@@ -51,7 +52,7 @@ def _open(path: Path) -> Any:
 
 def _unstacked(stored: _Stored) -> Iterator[tuple[str, _Stored]]:
     """Yields a tensor under its plain name, or each expert's matrices if it is a stack of them."""
-    name = plain_name(stored.name)
+    name = _plain_name(stored.name)
     if len(stored.shape) != 3 or not (stack := _STACKED.fullmatch(name)):
         yield name, stored
         return
@@ -83,9 +84,8 @@ class Safetensors(Source):
         if path != self._open_path:
             self._file, self._open_path, self._values_read = _open(path), path, 0
         view, rows = self._file.get_slice(stored_name), slice(first_row + start, first_row + stop)
-        run: Floats = (view[rows] if expert is None else view[expert : expert + 1, rows][0]).astype(
-            np.float32
-        )
+        stored = view[rows] if expert is None else view[expert : expert + 1, rows][0]
+        run: Floats = stored.astype(np.float32)
         self._values_read += run.size
         # Closed after each tensor too, since Windows cannot replace or delete a file that is mapped.
         if stop == shape[0] or self._values_read > _MAPPED_VALUES:
@@ -98,7 +98,7 @@ class Safetensors(Source):
         for path in self.paths:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
-                    if UNUSED.match(name):
+                    if _UNUSED.match(_plain_name(name)):
                         continue
                     view = file.get_slice(name)
                     if (dtype := view.get_dtype()) not in ("F32", "F16", "BF16", "F64"):

@@ -10,8 +10,7 @@ from pathlib import Path
 import openvino as ov
 import openvino.opset13 as ops
 
-from kvactors.models.files import GRAPH
-from kvactors.models.ir import facts_of, record_facts
+from kvactors.models.ir import facts_of, record_facts, write_ir
 from kvactors.models.model import ROWS_TENSOR, SYMMETRIC_GROUP
 from kvactors.models.rope import Rope
 from kvactors.models.sources import Source
@@ -51,10 +50,7 @@ def write_graph(decoder: Decoder, source: Source, weights: str, folder: Path) ->
         compressor = Compressor(scratch, weights, size, by_row=by_row)
         graph = Builder(decoder, source, compressor).build()
         record_facts(graph, facts_of(decoder))
-        try:
-            ov.save_model(graph, folder / GRAPH, compress_to_fp16=False)
-        except RuntimeError as error:
-            raise OSError(f"OpenVINO could not save the graph in {folder}") from error
+        write_ir(graph, folder)
 
 
 def _named(constant: ov.Node, name: str) -> ov.Node:

@@ -5,10 +5,12 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from kvactors.errors import ModelError
+from kvactors.models.files import ADAPTER
 
 _SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 # Vision encoders, calibration data and draft heads lie beside the models, in files of the same kind.
 _NO_MODEL = re.compile(r"mmproj|imatrix[^-]*$|^mtp-", re.IGNORECASE)
+_OTHER_FORMS = (".safetensors", ".onnx", ".xml", ADAPTER)
 _USUAL = "Q4_K_M"
 """The quantisation that llama.cpp and Ollama take when none is named."""
 
@@ -28,7 +30,12 @@ def parts_of(name: str) -> list[str]:
 
 
 def choose_gguf(place: object, names: Collection[str], tag: str | None) -> list[str]:
-    """Returns the files of the model that `tag` names, or else of the only or usual one, if there is any."""
+    """Returns the files of the model that `tag` names, or else of the only or usual one, if there is any.
+
+    With no tag, weights in another form go first.
+    """
+    if tag is None and any(name.lower().endswith(_OTHER_FORMS) for name in names):
+        return []
     models = {
         parts_of(name)[0]
         for name in names
