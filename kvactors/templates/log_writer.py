@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from kvactors._base.chat_messages import RAW
 from kvactors.errors import InvalidRequest
 from kvactors.history.transcript import Entry, Transcript
+from kvactors.parsers.reply_format import ReplyFormat
 from kvactors.templates.escaping import unescape
 from kvactors.templates.message_adapter import MessageAdapter, TemplateContext
 from kvactors.templates.segment_encoder import SegmentEncoder
@@ -26,11 +27,10 @@ class LogWriter:
     """Writes logs with one chat template. It keeps no state, so any thread can use it."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, eos_tokens: Iterable[int] = ()) -> None:
-        self.adapter, self._tokenizer = MessageAdapter(source, tokenizer), tokenizer
-        self.end_of_turn = self.adapter.features.end_of_turn
+        self.adapter = MessageAdapter(source, ReplyFormat(tokenizer))
         self._encoder = SegmentEncoder(self.adapter.features, tokenizer)
         stops = [tokenizer.decode([token]) for token in eos_tokens if token in tokenizer.marker_ids]
-        self._stops = any_of(filter(None, [*stops, self.end_of_turn.strip()]))
+        self._stops = any_of(filter(None, [*stops, self.adapter.features.end_of_turn.strip()]))
 
     def add(
         self,
@@ -46,11 +46,11 @@ class LogWriter:
         With an `answer`, even an empty one, that message begins with it, and not with reasoning.
         """
         added = [new_entry(message, context) for message in messages]
-        log = log.without_half_header()
-        log, pending, segments = self._plan(log, added, context, reply)
+        log, pending, segments = self._plan(log.without_half_header(), added, context, reply)
         if reply:
-            segments[-1], text = self._opening(segments[-1], answer, context)
-            pending.append(new_entry({"role": "assistant", "content": unescape(text)}, context))
+            if answer is not None:
+                segments[-1] = self.adapter.prefilled(segments[-1], answer, context)
+            pending.append(new_entry({"role": "assistant", "content": answer or ""}, context))
             segments.append("")
         return self._append(log, pending, segments, context, last_open=reply)
 
@@ -58,8 +58,7 @@ class LogWriter:
         """Returns `log` with the messages that the template now renders differently written anew."""
         last = log.entries[-1] if log.entries else None
         if last is None or not last.open:
-            log, pending, segments = self._plan(log, [], context, False)
-            return self._append(log, pending, segments, context, last_open=False)
+            return self._append(*self._plan(log, [], context, False), context)
         if last.role != "assistant":
             return log
         earlier, pending, segments = self._plan(log.before(len(log.entries) - 1), [], context, True)
@@ -71,32 +70,27 @@ class LogWriter:
         blank = new_entry({"role": "assistant", "content": ""}, context)
         front = self._append(earlier, [*pending, blank], [*segments, ""], context, last_open=True)
         new = front.entries[-1]
-        last = replace(
-            last, start=new.start, body=new.body, stop=new.body + last.stop - last.body, head=new.head
-        )
-        return Transcript((*front.tokens, *log.tokens[log.entries[-1].body :]), (*front.entries[:-1], last))
+        moved = replace(_moved(last, new.body - last.body), start=new.start, head=new.head)
+        return Transcript(front.tokens + log.tokens[last.body :], (*front.entries[:-1], moved))
 
     def with_front(
         self, log: Transcript, kept: Sequence[Entry], first: int, context: TemplateContext
     ) -> Transcript:
         """Returns `log` with `kept` in place of the entries before `first`. Later ids stay where they fit."""
-        anchor = log.entries[first] if first < len(log.entries) else None
+        rest = log.entries[first:]
         # Entry `first` is written anew too, as the text before it may now be the template's preamble.
-        written = list(kept) if anchor is None or anchor.role == RAW else [*kept, anchor]
+        anchor = rest[0] if rest and rest[0].role != RAW else None
+        written = [*kept, anchor] if anchor else list(kept)
         segments = self._segments(written, context, False, len(written)) if written else []
-        front = self._append(Transcript(), written, segments, context, last_open=False)
-        if anchor is None:
+        front = self._append(Transcript(), written, segments, context)
+        if not rest:
             return front
-        if anchor.role == RAW:
-            at, resume, rest = len(front.tokens), anchor.start, log.entries[first:]
-            entries = front.entries
-        else:
-            at, resume, rest = front.entries[-1].stop, anchor.stop, log.entries[first + 1 :]
-            entries = (*front.entries[:-1], replace(front.entries[-1], after=anchor.after, open=anchor.open))
-        by = at - resume
-        moved = (replace(e, start=e.start + by, body=e.body + by, stop=e.stop + by) for e in rest)
-        joined = Transcript((*front.tokens[:at], *log.tokens[resume:]), (*entries, *moved))
-        return self.restate(joined, context)
+        entries, at, resume = front.entries, len(front.tokens), rest[0].start
+        if anchor:
+            entries = (*entries[:-1], replace(entries[-1], after=anchor.after, open=anchor.open))
+            at, resume, rest = entries[-1].stop, anchor.stop, rest[1:]
+        entries += tuple(_moved(entry, at - resume) for entry in rest)
+        return self.restate(Transcript(front.tokens[:at] + log.tokens[resume:], entries), context)
 
     def _append(
         self,
@@ -105,18 +99,16 @@ class LogWriter:
         segments: Sequence[str],
         context: TemplateContext,
         *,
-        last_open: bool,
+        last_open: bool = False,
     ) -> Transcript:
-        """In a long log, each new entry notes the template with which all the log so far agrees."""
+        """Encodes `pending` onto `log`. In a long log, they note the template with which all of it agrees."""
         digest = self._digest(context) if len(log.entries) + len(pending) >= _LONG else None
         pending = [replace(entry, template=digest) for entry in pending]
         return self._encoder.append(log, pending, segments, last_open=last_open) if pending else log
 
     def _digest(self, context: TemplateContext) -> str:
-        given = msgspec.msgpack.encode(
-            [self.adapter.template.source, context.args or None, bool(context.tools)]
-        )
-        return hashlib.blake2b(given, digest_size=6).hexdigest()
+        given = [self.adapter.template.source, context.args or None, bool(context.tools)]
+        return hashlib.blake2b(msgspec.msgpack.encode(given), digest_size=6).hexdigest()
 
     def _plan(
         self, log: Transcript, added: list[Entry], context: TemplateContext, reply: bool
@@ -135,6 +127,7 @@ class LogWriter:
     def _segments(
         self, entries: list[Entry], context: TemplateContext, reply: bool, first_new: int
     ) -> list[str]:
+        """Renders `entries`, and raises if the template would lose one from `first_new` on."""
         try:
             rendering = SplitRendering(self.adapter, entries, context, reply=reply, stops=self._stops)
         except InvalidRequest:
@@ -171,25 +164,16 @@ class LogWriter:
             return None
         return segments[len(excerpt) :] if all(map(_agrees, excerpt, segments)) else None
 
-    def _opening(self, head: str, answer: str | None, context: TemplateContext) -> tuple[str, str]:
-        """Returns the segment that opens a reply after the template's `head`, and the reply's part of it."""
-        if answer is None:
-            return head, ""
-        text, (opening, closing, *_) = self.adapter.reply_text(answer), self.adapter.features.thinking
-        if text.lstrip().startswith(opening):
-            # The given reasoning takes the place of any block that the template opened.
-            before, opened, inside = head.rpartition(opening)
-            return (before if opened and inside.strip() in ("", closing) else head) + text, text
-        if closing in text and head.rstrip().endswith(opening):
-            return head + text, text
-        return self.adapter.answer_head(head, context, spaced=bool(text)) + text, text
-
 
 def new_entry(message: ChatMessage, context: TemplateContext) -> Entry:
     """Returns an entry that has no place in a log yet."""
     fields = {key: value for key, value in message.items() if key not in ("role", "content")}
     role, content, started = message["role"], message["content"], context.started
     return Entry(role=role, content=content, fields=fields or None, start=0, body=0, stop=0, started=started)
+
+
+def _moved(entry: Entry, by: int) -> Entry:
+    return replace(entry, start=entry.start + by, body=entry.body + by, stop=entry.stop + by)
 
 
 def _agreeing(log: Transcript, segments: list[str]) -> Transcript:

@@ -5,17 +5,17 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from itertools import takewhile
+from functools import partial
 from typing import Any, NamedTuple
 
 from kvactors._base.chat_messages import calls_of
 from kvactors.history.transcript import Entry
 from kvactors.parsers.call_forms import PLAIN
+from kvactors.parsers.reply_format import ReplyFormat
 from kvactors.templates.escaping import escape
 from kvactors.templates.features import TemplateFeatures
 from kvactors.templates.role_order import RoleOrder
 from kvactors.templates.template import ChatMessage, Template
-from kvactors.tokenizer.tokenizer import Tokenizer
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
@@ -30,11 +30,12 @@ class TemplateContext(NamedTuple):
 
 
 class MessageAdapter:
-    """Every text that its methods return has its pasted markers escaped."""
+    """Every text that the adapter returns has its pasted markers escaped."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self.template, self._tokenizer = Template(source, tokenizer), tokenizer
-        self.features = TemplateFeatures(self.template, tokenizer)
+    def __init__(self, source: str, form: ReplyFormat) -> None:
+        self.template, self._form = Template(source, form.tokenizer), form
+        self.features = TemplateFeatures(self.template, form)
+        self._escape = partial(escape, tokenizer=form.tokenizer)
 
     def variables(self, context: TemplateContext) -> dict[str, Any]:
         variables = dict(context.args or {})
@@ -73,76 +74,55 @@ class MessageAdapter:
 
     def render(self, messages: Sequence[ChatMessage], reply: bool, variables: Mapping[str, Any]) -> str:
         """Renders what `messages` returned, in an order that the template takes."""
-        arranged: list[ChatMessage] = []
-        index = 0
-        while index < len(messages):
-            message, results = messages[index], []
-            if len(calls := calls_of(message)) > 1 and self.features.call_shape:
-                following = messages[index + 1 : index + 1 + len(calls)]
-                results = list(takewhile(lambda each: each["role"] == "tool", following))
-                arranged += self._with_results(message, results)
-            else:
-                arranged.append(message)
-            index += 1 + len(results)
-        order = RoleOrder(self.features, bool(variables.get("tools")))
-        return self.template.render(order.arranged(arranged, reply), reply, variables)
+        arranged = RoleOrder(self.features, bool(variables.get("tools"))).arranged(messages, reply)
+        return self.template.render(arranged, reply, variables)
 
-    def reply_text(self, text: str) -> str:
-        """Escapes an assistant's given text, but for the markers around its leading reasoning."""
-        opening, closing, *_ = self.features.thinking
-        before, opened, rest = text.partition(opening)
-        if not opened or before.strip():
-            if closing not in text or not self.features.opens_thinking:
-                return str(self._escape(text))
-            before, opened, rest = "", "", text
-        thought, closed, content = rest.partition(closing)
-        return f"{before}{opened}{self._escape(thought)}{closed}{self._escape(content)}"
+    def prefilled(self, head: str, prefill: str, context: TemplateContext) -> str:
+        """Returns the template's `head`, which opens a reply, with `prefill` where the answer begins.
 
-    def answer_head(self, head: str, context: TemplateContext, *, spaced: bool) -> str:
-        """Extends `head`, which opens a reply, to where content begins: past any reasoning.
-
-        With `spaced`, it includes whitespace that a model would write as part of its first token.
+        That is past any reasoning block, unless `prefill` has reasoning of its own.
         """
+        text, (opener, closer, *_) = self._reply_text(prefill), self.features.thinking
+        is_reasoning = head.rstrip().endswith(opener)
+        if text.lstrip().startswith(opener):  # It takes the place of any block that the template opened.
+            before, opened, inside = head.rpartition(opener)
+            return (before if opened and inside.strip() in ("", closer) else head) + text
+        if is_reasoning and closer in text:
+            return head + text
         asking, given = self.features.heads(self.variables(context))
         if asking and given.startswith(asking.rstrip()) and self.features.reply_header.strip() in head:
+            # Mere whitespace is left to the model if no text follows, as it belongs to its first token.
             more = given.removeprefix(asking.rstrip())
-            if more.strip() or (spaced and given.startswith(asking)):
-                return head.rstrip() + more
-        opening, closing, *_ = self.features.thinking
-        if head.rstrip().endswith(opening):
-            return head + (f"\n{closing}\n\n" if head.endswith("\n") else closing)
-        return head
+            if more.strip() or (text and given.startswith(asking)):
+                return head.rstrip() + more + text
+        if is_reasoning:
+            head += f"\n{closer}\n\n" if head.endswith("\n") else closer
+        return head + text
 
-    def _with_results(self, message: ChatMessage, results: list[ChatMessage]) -> list[ChatMessage]:
-        """Arranges a message of several calls and its results, so that each result is seen with its call."""
-        calls, features = calls_of(message), self.features
-        if features.shows_several_calls and features.tells_results_apart:
-            return [message, *results]
-        places = {call["id"]: place for place, call in enumerate(calls) if "id" in call}
-        results = sorted(results, key=lambda each: places.get(each.get("tool_call_id"), len(calls)))
-        if features.shows_several_calls:
-            return [message, *results]
-        # Each call gets a message, and its result comes next. The text stays with the first.
-        arranged: list[ChatMessage] = []
-        for place, call in enumerate(calls):
-            arranged.append({**message, "tool_calls": [call]})
-            if results and places.get(results[0].get("tool_call_id"), place) == place:
-                arranged.append(results.pop(0))
-            message = {"role": "assistant", "content": features.call_shape and features.call_shape[0]}
-        return arranged + results
+    def _reply_text(self, text: str) -> str:
+        """Escapes an assistant's given text, but for the markers around its leading reasoning."""
+        opener, closer, *_ = self.features.thinking
+        before, opened, rest = text.partition(opener)
+        if not opened or before.strip():
+            if closer not in text or not self.features.opens_thinking:
+                return str(self._escape(text))
+            before, opened, rest = "", "", text
+        thought, closed, content = rest.partition(closer)
+        return f"{before}{opened}{self._escape(thought)}{closed}{self._escape(content)}"
 
     def _put_reply(self, message: dict[str, Any], entry: Entry, *, last: bool) -> None:
+        """Puts a reply's content, reasoning and calls where this template shows them."""
         features, calls = self.features, calls_of(message)
         reasoning = message.pop("reasoning_content", None)
-        fits = not calls or (features.call_shape and (len(calls) == 1 or features.shows_several_calls))
+        fits = not calls or (features.shows_calls and (len(calls) == 1 or features.shows_several_calls))
         if entry.written and not (fits and (calls or reasoning)):
             # The template has no form for what the model wrote, so that goes back as it was written.
             message.pop("tool_calls", None)
             message["content"] = self._as_written(entry)
             return
-        content = self._escape(entry.content) if reasoning else self.reply_text(entry.content)
+        content = self._escape(entry.content) if reasoning else self._reply_text(entry.content)
         answer = "" if calls else self._as_written(entry).partition(features.thinking.closer)[2]
-        if self._tokenizer.marker_pattern.search(answer):  # Such as those of a call that was not read
+        if self._form.tokenizer.marker_pattern.search(answer):  # Such as those of a call that was not read
             content = answer.lstrip()
         if calls and content and features.reasoning_field:
             crowded = reasoning and not features.takes_reasoning_beside_text_and_calls
@@ -151,26 +131,23 @@ class MessageAdapter:
         if reasoning and features.reasoning_field:
             message[features.reasoning_field] = reasoning
         elif reasoning and features.keeps_inline_reasoning[last]:
-            opening, closing, gap, _ = features.thinking
+            opener, closer, gap, _ = features.thinking
             if entry.written and not calls and not features.opens_thinking:
                 content = self._as_written(entry)
             else:
-                content = f"{opening}{gap[:1]}{reasoning}{gap[:1]}{closing}{gap}{content}"
-        if calls and features.call_shape:
-            content = content or features.call_shape[0]
-            self._put_calls(calls, as_text=features.call_shape[1])
+                content = f"{opener}{gap[:1]}{reasoning}{gap[:1]}{closer}{gap}{content}"
+        if calls and features.shows_calls:
+            content = content or features.call_content
+            for call in calls:
+                function = call["function"]
+                if features.needs_short_ids:
+                    call["id"] = _short_id(call.get("id") or json.dumps(function))
+                if features.arguments_as_text:
+                    function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
         elif calls:  # The template leaves earlier calls to be given as text.
             form = features.call_form or PLAIN
             content += "\n" * bool(content and form is PLAIN) + form.write(message.pop("tool_calls"))
         message["content"] = content
-
-    def _put_calls(self, calls: list[dict[str, Any]], *, as_text: bool) -> None:
-        for call in calls:
-            function = call["function"]
-            if self.features.needs_short_ids:
-                call["id"] = _short_id(call.get("id") or json.dumps(function))
-            if as_text:
-                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
 
     def _put_call_id(self, message: dict[str, Any], unanswered: list[str]) -> None:
         """A result that names no call answers the first one that is left."""
@@ -181,10 +158,8 @@ class MessageAdapter:
                 unanswered.remove(message["tool_call_id"])
 
     def _as_written(self, entry: Entry) -> str:
+        """Returns a reply's text, in which only the markers that the model wrote as tokens are markers."""
         return "".join(part if index % 2 else self._escape(part) for index, part in enumerate(entry.written))
-
-    def _escape(self, value: Any) -> Any:
-        return escape(value, self._tokenizer)
 
 
 def _short_id(call_id: str) -> str:

@@ -24,7 +24,7 @@ class ModelText:
         self._plain = self._with_tools = LogWriter(default, loaded, eos_tokens)
         if sources.get("tool_use", default) != default:
             self._with_tools = LogWriter(sources["tool_use"], loaded, eos_tokens)
-        marker = loaded.encode(self._plain.end_of_turn.strip())
+        marker = loaded.encode(self._plain.adapter.features.end_of_turn.strip())
         self.end_of_turn = [token for token in marker[-1:] if token in loaded.control_ids]
         # gpt-oss closes its reasoning with the marker that closes a user's message.
         self.eos_tokens = frozenset([*eos_tokens, *self.end_of_turn]) - self.reply_format.markers.keys()

@@ -1,9 +1,10 @@
 """Puts any ordinary history into an order of roles that a chat template takes.
 
-Each repair depends only on a message and the one before it, so a growing history keeps its KV.
+Each repair depends only on a message and its neighbours, so a growing history keeps its KV.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from kvactors._base.chat_messages import calls_of
 from kvactors.templates.features import TemplateFeatures
@@ -25,7 +26,7 @@ class RoleOrder:
 
     def arranged(self, messages: Sequence[ChatMessage], reply: bool) -> list[ChatMessage]:
         """Returns `messages` as the template takes them, before a new reply if `reply`."""
-        for message in messages:
+        for message in self._paired(messages):
             self._add(message)
         if reply and self._messages and not self._allows("assistant"):
             self._insert_question()
@@ -35,6 +36,28 @@ class RoleOrder:
             first = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
             self._messages.insert(first, {"role": "user", "content": ""})
         return self._messages
+
+    def _paired(self, messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
+        """Yields `messages` so that, where one has several calls, each result is seen with its call."""
+        features, index = self._features, 0
+        while index < len(messages):
+            message, calls, index = messages[index], calls_of(messages[index]), index + 1
+            if len(calls) < 2 or (features.shows_several_calls and features.tells_results_apart):
+                yield message
+                continue
+            places = {call["id"]: place for place, call in enumerate(calls) if "id" in call}
+            results = [*takewhile(lambda each: each["role"] == "tool", messages[index : index + len(calls)])]
+            results.sort(key=lambda each: places.get(each.get("tool_call_id"), len(calls)))
+            index += len(results)
+            if features.shows_several_calls:
+                yield message
+            else:  # Each call gets a message, and its result comes next. The text stays with the first.
+                for place, call in enumerate(calls):
+                    yield {**message, "tool_calls": [call]}
+                    if results and places.get(results[0].get("tool_call_id"), place) == place:
+                        yield results.pop(0)
+                    message = {"role": "assistant", "content": features.call_content}
+            yield from results
 
     def _add(self, message: ChatMessage) -> None:
         kind = "call" if calls_of(message) else message["role"]

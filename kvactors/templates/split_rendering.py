@@ -21,6 +21,7 @@ _PLACED = {"assistant": ("name", *REPLY_PARTS), "tool": ("name", "tool_call_id")
 """The fields that the adapter finds a place for. In other roles, that is only the name."""
 _USER = {"role": "user", "content": "a"}
 _ANCHOR = 16
+"""Where marks disturbed the template, this many characters before a mark find its place."""
 
 
 class SplitRendering:
@@ -58,17 +59,14 @@ class SplitRendering:
             for number, call in enumerate(calls):
                 if (number + 1) * _CALLS + index not in self._places:
                     name = call["function"]["name"]
-                    raise _loss(f"has no form for tool_calls, so the model would not see {name!r:.80}")
+                    raise _loss("has no form for tool_calls", name)
             if self._labels[index] in self._places or not (message["content"] or "").strip():
                 continue
             if calls:
                 # Models do write such text, so a client that sends it back is not refused.
                 log_once("The model's chat template leaves out the content of a message that has tool_calls.")
             elif not self._is_ever_shown(index):
-                raise _loss(
-                    f"leaves out a {entry.role!r} message in this place, so the model would not see "
-                    f"{entry.content[:40]!r}"
-                )
+                raise _loss(f"leaves out a {entry.role!r} message in this place", entry.content)
         for entry in self._entries[first_new:]:
             for key in (entry.fields or {}).keys() - _PLACED.get(entry.role, ("name",)):
                 if key not in self._adapter.template.source:
@@ -83,13 +81,11 @@ class SplitRendering:
             later = [message for message in messages[last:] if message["role"] == "system"]
             messages, reply = [*messages[:last], *later, _USER], True
         changed = [message | {"content": _MARK} if message is sought else message for message in messages]
-        return not self._same(changed, reply, self._render(messages, reply))
-
-    def _same(self, messages: Sequence[ChatMessage], reply: bool, text: str) -> bool:
+        text = self._render(messages, reply)
         try:
-            return self._render(messages, reply) == text
+            return self._render(changed, reply) != text
         except InvalidRequest:
-            return False
+            return True
 
     def _render(self, messages: Sequence[ChatMessage], reply: bool) -> str:
         return self._adapter.render(messages, reply, self._variables)
@@ -153,5 +149,5 @@ def _aligned(parts: Sequence[str], text: str) -> Iterator[int]:
         yield offset
 
 
-def _loss(what: str) -> InvalidRequest:
-    return InvalidRequest(f"The model's chat template {what}.")
+def _loss(cause: str, lost: str) -> InvalidRequest:
+    return InvalidRequest(f"The model's chat template {cause}, so the model would not see {lost[:64]!r}.")
