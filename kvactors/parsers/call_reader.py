@@ -16,15 +16,7 @@ from kvactors._base.validation import checked
 from kvactors.errors import InvalidRequest
 from kvactors.parsers.call_forms import ARG_TAGS, MISTRAL_LIST, PARAMETERS, CallForm, Elements, Tools
 from kvactors.parsers.cursor import FLAGS, Cursor, Malformed, Parsing
-from kvactors.parsers.literals import (
-    Write,
-    as_json,
-    copy_members,
-    copy_value,
-    parse_value,
-    read_key,
-    read_value,
-)
+from kvactors.parsers.literals import as_json, copy_members, copy_value, parse_value, read_key, read_value
 from kvactors.schemas.queries import Schema, branches, json_types, resolved, takes_text
 from kvactors.schemas.simplify import simplified
 
@@ -49,8 +41,12 @@ class WrittenCall:
     pieces: list[str] = field(default_factory=lambda: ["{"])
     """Its arguments as JSON text. The last brace comes once the call is known to be whole."""
     arguments: dict[str, Any] | None = None
-    """None until then."""
+    """None until the call is known to be whole."""
     end: int = 0
+    id: str | None = None
+    """The id under which the parser has announced the call."""
+    given: int = 0
+    """How many of `pieces` the parser has passed on."""
 
 
 class CallReader:
@@ -144,9 +140,8 @@ class CallReader:
                     self._check_name(members[key])
             if not (yield from cursor.take(",")):
                 break
-        if not (yield from cursor.take("}")) and not (
-            streamed and (yield from cursor.comes(self._form.closer))
-        ):
+        closed = yield from cursor.take("}")
+        if not closed and not (streamed and (yield from cursor.comes(self._form.closer))):
             raise Malformed
         for _ in range(braces):  # One brace too many is a common slip.
             yield from cursor.take("}")
@@ -205,6 +200,7 @@ class CallReader:
             raise Malformed
 
     def _elements(self, name: str, marks: Elements) -> Parsing[None]:
+        """Reads the arguments of a call in which each is an element."""
         cursor, write, seen = self._cursor, self._begin(name).append, set[str]()
         root = simplified(self._tools.get(name, {}), relax=True)  # As the grammar has it
         properties = _properties(root)
@@ -216,14 +212,11 @@ class CallReader:
                 raise Malformed
             write(f"{', ' * bool(seen)}{as_json(key)}: ")
             seen.add(key)
-            schemas = branches(properties.get(key, {}), root)
-            yield from self._element(marks, schemas, properties, write)
+            yield from self._element(marks, branches(properties.get(key, {}), root), properties)
 
-    def _element(
-        self, marks: Elements, schemas: list[Schema], properties: Schema, write: Write
-    ) -> Parsing[None]:
+    def _element(self, marks: Elements, schemas: list[Schema], properties: Schema) -> Parsing[None]:
         """Writes one element's value: as it arrives if the schema tells its type, else once it is whole."""
-        cursor, is_text = self._cursor, takes_text(schemas) is not None
+        cursor, write, is_text = self._cursor, self._current.pieces.append, takes_text(schemas) is not None
         padding = _LINE_BREAK.match((yield from cursor.characters(2))) if marks.padding else None
         cursor.at += padding.end() if padding else 0
         start = written = cursor.at
@@ -237,6 +230,7 @@ class CallReader:
             cursor.at = cursor.at if (yield from cursor.sees(marks.value_closer)) else start
 
         def write_text(end: int) -> None:
+            """Text that is no longer than "null" may yet be that, so it waits."""
             nonlocal written
             end = written + len(cursor.text[written:end].rstrip("\r\n"))  # A line break may be padding.
             if is_text and (written > start or len(cursor.text[start:end].strip()) > len("null")):
@@ -283,9 +277,8 @@ class CallReader:
                     return end, False
 
     def _check_name(self, name: Any) -> None:
-        if not isinstance(name, str) or not name.isprintable() or not name:
-            raise Malformed
-        if not self._marked and name not in self._tools:
+        is_name = isinstance(name, str) and name and name.isprintable()
+        if not is_name or not (self._marked or name in self._tools):
             raise Malformed
 
     def _begin(self, name: Any, written_id: Any = None) -> list[str]:
@@ -300,22 +293,22 @@ class CallReader:
         arguments = parse_value(arguments or "{}") if isinstance(arguments, str) else arguments
         if not isinstance(arguments, dict | None):
             raise Malformed
-        pieces.append(as_json(self._checked(arguments or {}))[1:-1])
+        pieces.append(as_json(_checked(arguments or {}))[1:-1])
 
     def _confirm(self) -> None:
         """Ends the current call at the cursor."""
         call = self._current
-        call.arguments = self._checked(json.loads("".join(call.pieces) + "}"))
+        call.arguments = _checked(json.loads("".join(call.pieces) + "}"))
         call.pieces.append("}")
         call.end = self._start = self._cursor.at
 
-    @staticmethod
-    def _checked(arguments: Any) -> dict[str, Any]:
-        """Arguments enter the history, so they have the limits of a user's."""
-        try:
-            return checked(arguments, dict[str, Any], "arguments")
-        except InvalidRequest:
-            raise Malformed from None
+
+def _checked(arguments: Any) -> dict[str, Any]:
+    """Arguments enter the history, so they have the limits of a user's."""
+    try:
+        return checked(arguments, dict[str, Any], "arguments")
+    except InvalidRequest:
+        raise Malformed from None
 
 
 def _properties(schema: Schema) -> Schema:

@@ -121,7 +121,7 @@ def _copy_string(cursor: Cursor, write: Write, quote: str) -> Parsing[None]:
 
 
 def _scalar(word: str) -> str:
-    """A number is kept within what a snapshot can hold: an integer of 64 bits, or a finite float."""
+    """Returns a constant or a number as JSON. A snapshot holds only integers of 64 bits and finite floats."""
     if (constant := _CONSTANTS.get(word, word)) in _CONSTANTS.values():
         return constant
     if not _NUMBER.fullmatch(word):

@@ -3,12 +3,13 @@
 import functools
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kvactors.parsers import call_forms
-from kvactors.parsers.call_forms import CallForm
 from kvactors.parsers.cursor import flagged
 from kvactors.tokenizer.tokenizer import Tokenizer, any_of
+
+Form = TypeVar("Form")
 
 
 class ReasoningForm(NamedTuple):
@@ -27,7 +28,6 @@ CHANNELS = ReasoningForm(
     "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>"
 )
 
-# A template has the form of the first row whose patterns it all contains.
 _CALL_FORMS = (
     ((r"<\|channel\|>", r"<\|message\|>"), call_forms.HARMONY),
     ((r"\[TOOL_CALLS\]", r"\[CALL_ID\]"), call_forms.MISTRAL_WITH_IDS),
@@ -55,12 +55,8 @@ class ReplyFormat:
         """Outside a `chat`, as after bare token ids, a reply is all content."""
         self.tokenizer, template = tokenizer, "\n".join(tokenizer.templates.values()) if chat else ""
         self.chat = chat
-        self.calls: CallForm | None = next(
-            (form for needles, form in _CALL_FORMS if _has_all(template, needles)), None
-        )
-        self.reasoning: ReasoningForm | None = next(
-            (form for needles, form in _REASONING_FORMS if _has_all(template, needles)), None
-        )
+        self.calls = _first_match(_CALL_FORMS, template)
+        self.reasoning = _first_match(_REASONING_FORMS, template)
         texts = [*(self.reasoning or ()), "<|constrain|>" * (self.reasoning is CHANNELS)]
         if self.calls:
             texts += self.calls.markup
@@ -97,5 +93,6 @@ class ReplyFormat:
         return token in self.tokenizer.control_ids and token not in self.markers
 
 
-def _has_all(template: str, patterns: Sequence[str]) -> bool:
-    return all(re.search(pattern, template) for pattern in patterns)
+def _first_match(table: Sequence[tuple[Sequence[str], Form]], template: str) -> Form | None:
+    """Returns the form of the first row whose patterns are all found in `template`."""
+    return next((form for patterns, form in table if all(re.search(p, template) for p in patterns)), None)

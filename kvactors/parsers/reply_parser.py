@@ -44,13 +44,11 @@ class ReplyParser:
         self._reader: CallReader | None = None
         """The reader of the calls that are being written."""
         self._holding = False
-        """Whether its calls are held back, as they count only if they end the reply."""
-        self._announced: tuple[WrittenCall, str, int] | None = None
-        """The last call of which pieces were given, its id, and how many."""
+        """Whether the reader's calls are held back, as they count only if they end the reply."""
         self.thinking = False
-        """Whether it is inside a reasoning block."""
+        """Whether the text so far ends inside a reasoning block."""
         self.before_answer = False
-        """The same, but it stays true through the markers and line breaks that follow the block."""
+        """As `thinking`, but it stays true through the markers and line breaks that follow the block."""
         self.reasoned = self.answering = False
         """Whether a reasoning block has begun, and whether the content has."""
         openers = [each.opener for each in (form.reasoning, self._call_form) if each]
@@ -58,13 +56,13 @@ class ReplyParser:
             openers.append("<|channel|>")
         starts = [at for opener in openers if (at := self._cursor.text.find(form.flagged(opener))) >= 0]
         self._at = min(starts, default=self.length)
-        """All the text before it has been given as parts, or is markup."""
+        """The offset up to which the text has been given as parts, or is markup."""
         self._parsing = self._channels() if form.reasoning is CHANNELS else self._tagged()
         next(self._parsing, None)
 
     @property
     def length(self) -> int:
-        """In characters, as the parts' offsets are. It includes the lead."""
+        """The characters so far, with those of the lead. The parts' offsets count the same way."""
         return len(self._cursor.text)
 
     @property
@@ -210,6 +208,7 @@ class ReplyParser:
         return called
 
     def _give_while(self, reader: CallReader, reading: Parsing[None]) -> Parsing[None]:
+        """Runs `reading`, and has `feed` give the reader's calls while they are written."""
         self._reader = reader
         with contextlib.suppress(Malformed):
             yield from reading
@@ -220,17 +219,15 @@ class ReplyParser:
         """Gives what is new of the arguments of the reader's calls, and each call that is whole."""
         while reader.calls:
             written = reader.calls[0]
-            if self._announced is None or self._announced[0] is not written:
-                if (new_id := self._identify(written, self._calls)) is None:
-                    return
-                self._announced = written, new_id, 0
-            _, call_id, count = self._announced
-            if text := "".join(written.pieces[count:]):
-                self._pieces.append(CallPiece(call_id, written.name, text))
-            self._announced = written, call_id, len(written.pieces)
+            written.id = written.id or self._identify(written, self._calls)
+            if written.id is None:
+                return
+            if text := "".join(written.pieces[written.given :]):
+                self._pieces.append(CallPiece(written.id, written.name, text))
+            written.given = len(written.pieces)
             if written.arguments is None:
                 return
-            self._calls.append(call := ToolCall(call_id, written.name, written.arguments))
+            self._calls.append(call := ToolCall(written.id, written.name, written.arguments))
             text, self._at = self._cursor.plain(written.start, written.end), written.end
             self._parts.append(Part("tool_call", text, written.start, call))
             reader.calls.popleft()

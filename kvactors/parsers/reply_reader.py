@@ -1,5 +1,6 @@
 """An assistant's message in a log, read into its parts: as deltas while it is written, or all at once."""
 
+import functools
 import hashlib
 import math
 import re
@@ -22,6 +23,7 @@ from kvactors.replies import Delta, Part, ToolCall
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _ID_LENGTH = 9
 """Mistral's templates take no other ids, and every other template takes these."""
+_ID = re.compile(f"[{_ID_CHARACTERS}]{{{_ID_LENGTH}}}")
 
 
 class ReplyReader:
@@ -36,7 +38,6 @@ class ReplyReader:
         tools = {call.name: {} for call in self._known} | dict(tools)
         self.lead_start = entry.body - form.lead(log.tokens[entry.start : entry.body])
         self.parser = ReplyParser(form, log.tokens[self.lead_start : entry.body], tools, self._identify)
-        self._history: tuple[bytes, set[str]] | None = None
 
     def read(self, tokens: Sequence[int], *, ended: bool) -> list[Part]:
         """Returns the parts of the whole message, whose content is `tokens`."""
@@ -63,23 +64,21 @@ class ReplyReader:
 
         The digest leaves out the arguments, as a stream needs the id before they are written.
         """
-        if self._history is None:
-            earlier = self._log.entries[: self._index]
-            messages = msgspec.msgpack.encode(
-                [(entry.role, entry.content, entry.fields) for entry in earlier]
-            )
-            ids = {str(call.get("id")) for entry in earlier for call in calls_of(entry.fields)}
-            self._history = hashlib.blake2b(messages).digest(), ids
-        history, taken = self._history
-        if (
-            isinstance(written.written_id, str)
-            and re.fullmatch(f"[{_ID_CHARACTERS}]{{{_ID_LENGTH}}}", written.written_id)
-            and written.written_id not in taken | {call.id for call in before}
-        ):
-            return written.written_id
+        history, taken = self._earlier
+        own = written.written_id
+        if isinstance(own, str) and _ID.fullmatch(own) and own not in taken | {call.id for call in before}:
+            return own
         data = msgspec.msgpack.encode([history, written.start, written.name])
         digest_bytes = hashlib.blake2b(data, digest_size=_ID_LENGTH).digest()
         return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest_bytes)
+
+    @functools.cached_property
+    def _earlier(self) -> tuple[bytes, set[str]]:
+        """A digest of the messages before this one, and the ids of their calls."""
+        entries = self._log.entries[: self._index]
+        messages = msgspec.msgpack.encode([(entry.role, entry.content, entry.fields) for entry in entries])
+        ids = {str(call.get("id")) for entry in entries for call in calls_of(entry.fields)}
+        return hashlib.blake2b(messages).digest(), ids
 
 
 class DeltaReader:
@@ -93,7 +92,7 @@ class DeltaReader:
         self._prefill = options.prefill or ""
         self._waiting = [] if form.plain else reader.parser.feed(prompt.tokens[prompt.reply_start :])
         self._start = reader.parser.length - len(self._prefill)
-        """An earlier `generate` gave the text before it. Calls come again, as none has a result yet."""
+        """Where new text begins. An earlier `generate`'s calls come again, as none has a result yet."""
         self._finished = False
 
     def read(self, delta: Delta) -> Delta:

@@ -13,6 +13,7 @@ from kvactors.schemas.queries import Schema, branches, resolved, takes_text, wit
 ANY_ARGUMENTS: Schema = {"type": "object", "additionalProperties": True}
 _DEFINITIONS = ("$defs", "definitions")
 _PER_PROPERTY = frozenset(["type", "properties", "required", "additionalProperties", *_DEFINITIONS])
+_REFERENCE_OUTSIDE_DEFINITIONS = re.compile(r'"\$ref": "#(?!/\$defs/|/definitions/)')
 _KEY = "/[A-Za-z_$][A-Za-z0-9_$.-]{0,63}/"
 _ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 # Left to choose their own whitespace, small models write it until their tokens run out.
@@ -25,17 +26,12 @@ def compact_json(schema: Schema) -> str:
     return json.dumps(schema | {"x-guidance": _COMPACT_JSON | own if isinstance(own, dict) else own})
 
 
-def call_grammar(form: ReplyFormat, tools: Tools, *, several: bool) -> str:
-    """Returns the grammar of one call to any of `tools`, or of `several`. Their schemas are simplified.
+class CallGrammar:
+    """Writes one grammar. Each private method returns an expression, and adds the rules that this needs.
 
-    Raises ValueError for a schema that the form cannot be held to.
+    A value that a form's own notation cannot hold to its schema is written as JSON, which the parser reads
+    in every form.
     """
-    return _Builder(form).grammar(tools, several)
-
-
-class _Builder:
-    """Each method returns an expression. A value that a form's own notation cannot hold to its schema is
-    written as JSON, which the parser reads in every form."""
 
     def __init__(self, form: ReplyFormat) -> None:
         assert form.calls is not None
@@ -45,7 +41,11 @@ class _Builder:
         self._literals: dict[str, str] = {}
         """The rule of each of its schemas that has one, which also ends the recursion of references."""
 
-    def grammar(self, tools: Tools, several: bool) -> str:
+    def write(self, tools: Tools, several: bool) -> str:
+        """Returns the grammar of one call to any of `tools`, or of `several`. Their schemas are simplified.
+
+        Raises ValueError for a schema that the form cannot be held to.
+        """
         form = self._form
         call = self._rule(" | ".join([self._call(name, schema) for name, schema in tools.items()]))
         more = f"({self._markup(form.separator)} {call})*" if several and form.separator is not None else ""
@@ -58,9 +58,7 @@ class _Builder:
         if form.syntax in ("json", "mistral"):
             closed = {"additionalProperties": False} if _lists_its_properties(schema) else {}
             arguments = self._rule("%json " + compact_json(closed | schema | {"type": "object"}))
-        elif not _is_by_property(whole) or re.search(
-            r'"\$ref": "#(?!/\$defs/|/definitions/)', json.dumps(whole)
-        ):
+        elif not _is_by_property(whole) or _REFERENCE_OUTSIDE_DEFINITIONS.search(json.dumps(whole)):
             raise ValueError(
                 f"this model writes each argument of {name!r} by itself, so its schema "
                 "can be enforced only if it consists of properties, required and $defs."
@@ -81,35 +79,29 @@ class _Builder:
         )
 
     def _element(self, schema: Any, marks: Elements) -> str:
-        """Its text may hold none of the markers at which the parser would end it."""
+        """One element's value and closer. Text may hold no marker at which the parser would end it."""
         options, end = branches(schema, self._root), f"{marks.padding}{marks.value_closer}\n"
         tag = marks.value_closer[2:-1]
         banned = f"<\\/?{tag}[> ]|<parameter=|<\\/?arg_key>|<function=|<\\/function>|<\\/tool_call>"
         if (words := _words(options)) is not None and not re.search(banned, " ".join(words)):
             return self._text(" | ".join(map(as_json, words)), end)
-        if not schema or (text := takes_text(options)) is not None:
-            return self._text(
-                _free_text(text if schema else {}, banned) + ' | "null"' * (len(options) > 1), end
-            )
+        if (text := takes_text(options) if schema else {}) is not None:
+            or_null = ' | "null"' if len(options) > 1 else ""
+            return self._text(_free_text(text, banned) + or_null, end)
         return f"{self._json(schema)} {self._markup(end)}"
 
     def _pairs(self, schema: Schema, *, top: bool = False) -> str:
         """The members of an object in Gemma 4's notation or in Python's, without its brackets."""
-        gemma = self._form.syntax == "gemma"
-        if gemma:  # Its template sorts them, so the model was trained on that order.
-            schema = schema | {"properties": dict(sorted(schema.get("properties", {}).items(), key=_folded))}
-        comma, colon = ('","', '":"') if gemma else ('", "', '"="' if top else '": "')
-        quote = "" if gemma or top else '"\\""'
-        return self._members(
-            schema, comma, lambda k, own: f"{quote} {k} {quote} {colon} {self._literal(own)}"
-        )
+        if self._form.syntax == "gemma":  # Its template sorts them, so the model was trained on that order.
+            by_name = sorted(schema.get("properties", {}).items(), key=lambda item: item[0].lower())
+            schema, comma, key = schema | {"properties": dict(by_name)}, '","', '{} ":"'
+        else:
+            comma, key = '", "', '{} "="' if top else r'"\"" {} "\"" ": "'
+        return self._members(schema, comma, lambda name, own: f"{key.format(name)} {self._literal(own)}")
 
     def _members(self, schema: Schema, comma: str, member: Callable[[str, Any], str]) -> str:
         """The properties in their order. An object that lists none may have any, unless it forbids them."""
-        required, others = (
-            list(map(str, schema.get("required", []))),
-            schema.get("additionalProperties", True),
-        )
+        required, others = [*map(str, schema.get("required", []))], schema.get("additionalProperties", True)
         properties = schema.get("properties", {})
         properties = properties | {key: {} for key in required if key not in properties}
         if not properties and others is not False:
@@ -124,6 +116,7 @@ class _Builder:
         return first
 
     def _literal(self, schema: Any) -> str:
+        """A value in Gemma 4's notation or in Python's. Its rule is named first, since it may recur."""
         if (name := self._literals.get(key := json.dumps(schema))) is None:
             name = self._literals[key] = self._rule("")
             index = len(self._rules) - 1
@@ -172,10 +165,6 @@ def _definitions(schema: Schema) -> Schema:
     return {key: schema[key] for key in _DEFINITIONS if key in schema}
 
 
-def _folded(item: tuple[str, Any]) -> str:
-    return item[0].lower()
-
-
 def _is_by_property(schema: Schema) -> bool:
     """Whether an object's schema can be enforced one property at a time."""
     properties, required = schema.get("properties", {}), schema.get("required", [])
@@ -189,8 +178,9 @@ def _lists_its_properties(schema: Schema) -> bool:
     return all(str(key) in schema["properties"] for key in schema.get("required", []))
 
 
-def _free_text(schema: Schema | None, banned: str) -> str:
-    sizes = f"{(schema or {}).get('minLength', 0)},{(schema or {}).get('maxLength', '')}"
+def _free_text(schema: Schema, banned: str) -> str:
+    """Returns the terminal for text of the length that `schema` allows, with no match of `banned`."""
+    sizes = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
     if not re.fullmatch("[0-9]+,[0-9]*", sizes):
         raise ValueError(f"minLength and maxLength are {sizes!r:.80}.")
     return f"/(?s:.{{{sizes}}})/ & ~/(?s:.*)({banned})(?s:.*)/"

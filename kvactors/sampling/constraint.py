@@ -26,6 +26,7 @@ class Rules(NamedTuple):
 
     answer: "LLMatcher | None" = None
     calls: "LLMatcher | None" = None
+    """Given both, the reply is either the answer or calls."""
     may_reason: bool = False
     """Whether the model may open a reasoning block by itself."""
     whole: bool = False
@@ -37,6 +38,7 @@ class Rules(NamedTuple):
     watched: Tools | None = None
     """The tools whose calls are also noticed without the trigger, where their arguments begin."""
     forbidden: int | None = None
+    """A token that the reply must not have."""
 
 
 class Opened(NamedTuple):
@@ -89,8 +91,8 @@ class Constraint:
         self._reserve = min(room // 2, MAX_RESERVE)
         self._parser, self._paths = ReplyParser(form, lead, rules.watched), list[_Path]()
         self._answer_is_open = self._parser.answering
-        self._waiting = rules.lazy
-        self._holds_answer = bool(rules.answer or rules.calls) and not self._waiting
+        self._awaits_call = rules.lazy
+        self._holds_answer = bool(rules.answer or rules.calls) and not rules.lazy
         start = 0
         for index, token in enumerate(written):
             start = index + 1 if self._closes_reasoning(token) else start
@@ -100,6 +102,7 @@ class Constraint:
             self._resume(list(written[start:]), after_reasoning=start > 0)
 
     def banned(self) -> TokenMask | None:
+        """Returns the mask for the next token, or None if any may come."""
         reasoning, forbidden = self._form.reasoning, self._rules.forbidden
         thinking = self._holds_answer and self._parser.thinking
         if reasoning and thinking and not self._paths and self._room <= self._reserve:
@@ -124,7 +127,7 @@ class Constraint:
             self._paths = self._fresh(after_reasoning=True) if self._holds_answer else []
         elif self._parser.thinking and not thinking:
             self._paths = []
-        elif self._waiting and not thinking:
+        elif self._awaits_call and not thinking:
             self._resume([token], after_reasoning=False)
         elif len(self._paths) == 1 and (only := self._paths[0]).matcher and not only.fixed:
             only.matcher.consume_token(token)  # The usual case, in which the mask has checked it already.
@@ -132,6 +135,7 @@ class Constraint:
             self._paths = [path for path in self._paths if path.follow([token])]
 
     def _closes_reasoning(self, token: int) -> bool:
+        """Feeds `token` to the parser, and returns whether it ends a reasoning block."""
         if self._form.plain:
             return False
         thinking = self._parser.thinking
@@ -142,8 +146,8 @@ class Constraint:
         """Finds the paths that fit `written`, the tokens that follow any reasoning."""
         rules, form, parser = self._rules, self._form, self._parser
         if not self._holds_answer:
-            if self._waiting and (begun := self._begun_call(written)):
-                call, self._waiting = _Path([], rules.calls), False
+            if self._awaits_call and (begun := self._begun_call(written)):
+                call, self._awaits_call = _Path([], rules.calls), False
                 self._paths = [call] * call.follow(begun)
             return
         paths = self._fresh(after_reasoning=after_reasoning)
@@ -167,6 +171,7 @@ class Constraint:
         return form.encode(form.calls.brackets[0] + head) + form.tokenizer.spell(arguments.encode())
 
     def _fresh(self, *, after_reasoning: bool) -> list[_Path]:
+        """Returns the paths to an answer and to calls, each with the markup that must lead to it."""
         form, rules, paths = self._form, self._rules, []
         gap = form.reasoning.gap if form.reasoning and after_reasoning else ""
         if rules.answer:
@@ -180,8 +185,8 @@ class Constraint:
 
 def prepare_masks(constraints: Sequence[Constraint]) -> None:
     """Computes the next masks of one model's constraints together, which lets go of the GIL only once."""
-    paths = [path for each in constraints for path in each._paths if not (path.fixed or path.prepared)]
-    paths = [path for path in paths if path.matcher]
+    paths = [path for each in constraints for path in each._paths]
+    paths = [path for path in paths if path.matcher and not path.fixed and not path.prepared]
     if len(paths) < 2:
         return
     size = 4 * -(-constraints[0]._vocab_size // 32)  # compute_bitmask may give a word more.

@@ -1,6 +1,7 @@
-"""Constrained replies, through llguidance."""
+"""Compiles what a reply's options ask for into llguidance's grammars, within limits of size and time."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -8,23 +9,22 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from kvactors._base.notices import log_once
 from kvactors.errors import InvalidRequest, KvActorsError
 from kvactors.options import Options
 from kvactors.parsers.call_forms import Tools
-from kvactors.parsers.offered_tools import offered_tools, strict_tools, tools_are_template_args
+from kvactors.parsers.offered_tools import offered_tools
 from kvactors.parsers.reply_format import CHANNELS, ReplyFormat
 from kvactors.sampling import grammar_trial
-from kvactors.sampling.call_grammar import ANY_ARGUMENTS, call_grammar, compact_json
+from kvactors.sampling.call_grammar import ANY_ARGUMENTS, CallGrammar, compact_json
 from kvactors.sampling.constraint import Rules
 from kvactors.schemas.queries import without
 from kvactors.schemas.simplify import ONE_OF_ADVICE, simplified
 from kvactors.schemas.values import STRUCT_KEY
-from kvactors.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -43,11 +43,14 @@ _PROBLEMS = {
 }
 
 
-class _Key(NamedTuple):
+@dataclass
+class _Cached:
     what: str
     source: str
     salt: str | None
     """Without the salt, a quick answer would tell one tenant that another has used this schema."""
+    outcome: "LLMatcher | str | None" = None
+    """Once it has been compiled: a matcher at its start, or why there is none."""
 
 
 class Grammars:
@@ -57,167 +60,143 @@ class Grammars:
     """
 
     def __init__(self, form: ReplyFormat, vocab_size: int, eos_tokens: frozenset[int]) -> None:
-        self._form, self._tokenizer = form, form.tokenizer
-        self._vocab_size, self._eos = vocab_size, sorted(eos_tokens)
-        self._vocabulary: LLTokenizer | None = None
-        self._trial = _Trial()
-        self._cache: OrderedDict[_Key, LLMatcher | str] = OrderedDict()
-        """A matcher at its start, or why there is none. The least recently used comes first."""
-        self._cache_lock, self._compile_lock = threading.Lock(), threading.Lock()
+        self._form, self._vocab_size, self._eos = form, vocab_size, sorted(eos_tokens)
+        self._trial, self._compiling = _Trial(), threading.Lock()
+        self._cache = functools.lru_cache(MAX_CACHED)(_Cached)
 
     def rules(self, options: Options, form: ReplyFormat) -> Rules:
-        """Returns what `options` ask of a reply in `form`."""
+        """Returns what `options` ask of a reply in `form`. Tools in `template_args` get no grammar."""
         calls, reasoning, choice, salt = form.calls, form.reasoning, options.tool_choice, options.cache_salt
-        opener = self._tokenizer.markers.get(calls.opener) if calls else None
-        tools = offered_tools(options) if calls and choice != "none" else {}
-        strict = strict_tools(options)
+        opener = form.tokenizer.markers.get(calls.opener) if calls else None
+        tools = offered_tools(options) if options.tools and calls and choice != "none" else {}
+        strict = [tool["function"]["name"] for tool in options.tools or () if tool["function"].get("strict")]
 
-        def call_matcher(*, only_strict: bool = False) -> "LLMatcher":
-            chosen = {choice: tools[choice]} if choice in tools and options.forces_call else tools
-            several = options.parallel_tool_calls and chosen is tools
-            if only_strict:
-                chosen = {name: each if name in strict else ANY_ARGUMENTS for name, each in chosen.items()}
-            return self._matcher(_Key("tools", json.dumps([chosen, strict, several]), salt))
+        def call_matcher(allowed: Tools, several: bool = options.parallel_tool_calls) -> "LLMatcher":
+            return self._matcher("tools", json.dumps([allowed, strict, several]), salt)
 
         # The model may open a block by itself, except under a regex, whose result is the reply's `text`.
         # An opener that is spelled in several tokens could not be told from the start of an answer.
         may_reason = reasoning is CHANNELS or bool(
-            reasoning and self._tokenizer.marker_pattern.match(reasoning.opener) and options.regex is None
+            reasoning and form.tokenizer.marker_pattern.match(reasoning.opener) and options.regex is None
         )
         if tools and options.forces_call:
-            return Rules(calls=call_matcher(), may_reason=may_reason)
+            forced = call_matcher({choice: tools[choice]}, False) if choice in tools else call_matcher(tools)
+            return Rules(calls=forced, may_reason=may_reason)
         if (pattern := options.regex) is not None:
             names_closer = reasoning is not None and reasoning.closer in pattern.replace("\\", "")
-            return Rules(
-                self._matcher(_Key("regex", pattern, salt)), may_reason=may_reason, whole=names_closer
-            )
+            return Rules(self._matcher("regex", pattern, salt), may_reason=may_reason, whole=names_closer)
         if (schema := options.json_schema) is not None:
-            answer = self._matcher(_Key("json_schema", json.dumps(without(schema, STRUCT_KEY)), salt))
-            may_call = tools and not tools_are_template_args(options)
-            return Rules(answer, call_matcher() if may_call else None, may_reason)
+            answer = self._matcher("json_schema", json.dumps(without(schema, STRUCT_KEY)), salt)
+            return Rules(answer, call_matcher(tools) if tools else None, may_reason)
         trigger = None if calls is None or calls.bare else opener
         if tools and (strict or (trigger and not options.parallel_tool_calls)):
             watched = {name: tools[name] for name in strict}
-            return Rules(calls=call_matcher(only_strict=True), lazy=True, trigger=trigger, watched=watched)
+            any_call = call_matcher(dict.fromkeys(tools, ANY_ARGUMENTS) | watched)
+            return Rules(calls=any_call, lazy=True, trigger=trigger, watched=watched)
         return Rules(forbidden=opener if choice == "none" else None)
 
-    def _matcher(self, key: _Key) -> "LLMatcher":
+    def _matcher(self, what: str, source: str, salt: str | None) -> "LLMatcher":
         """Returns a matcher at its start. It is shared, so copy it before use."""
-        if key.what != "tools" and len(key.source) > MAX_GRAMMAR_CHARS:
+        if what != "tools" and len(source) > MAX_GRAMMAR_CHARS:
             raise InvalidRequest(
-                f"The {key.what} has {len(key.source)} characters; the limit is {MAX_GRAMMAR_CHARS}."
+                f"The {what} has {len(source)} characters; the limit is {MAX_GRAMMAR_CHARS}."
             )
-        if (matcher := self._cached(key)) is None:
-            with self._compile_lock:
-                matcher = self._cached(key) or self._add(key)
-        if isinstance(matcher, str):
-            raise InvalidRequest(f"Unsupported {key.what}: {matcher}")
-        return matcher
+        if (cached := self._cache(what, source, salt)).outcome is None:
+            with self._compiling:
+                try:  # Another thread may have compiled it meanwhile.
+                    cached.outcome = cached.outcome or self._compile(what, source)
+                except ValueError as problem:
+                    cached.outcome = str(problem)
+        if isinstance(cached.outcome, str):
+            raise InvalidRequest(f"Unsupported {what}: {cached.outcome}")
+        return cached.outcome
 
-    def _cached(self, key: _Key) -> "LLMatcher | str | None":
-        with self._cache_lock:
-            if (found := self._cache.get(key)) is None:
-                return None
-            self._cache.move_to_end(key)
-            return found
-
-    def _add(self, key: _Key) -> "LLMatcher | str":
-        compiled = self._compile(key.what, key.source)
-        with self._cache_lock:
-            self._cache[key] = compiled
-            if len(self._cache) > MAX_CACHED:
-                self._cache.popitem(last=False)
-            return compiled
-
-    def _compile(self, what: str, source: str) -> "LLMatcher | str":
+    def _compile(self, what: str, source: str) -> "LLMatcher":
+        """This and the other `_compile` methods raise ValueError for what cannot be enforced."""
         from llguidance import LLMatcher
 
         if what == "tools":
             return self._compile_tools(*json.loads(source))
         if what == "regex":
-            return self._attempt([source], lambda: LLMatcher.grammar_from_regex(source))
+            return self._compile_grammar(LLMatcher.grammar_from_regex(source), [source])
         schema = simplified(json.loads(source))
-        return self._attempt(
-            [*_patterns(schema)], lambda: LLMatcher.grammar_from_json_schema(compact_json(schema))
+        return self._compile_grammar(
+            LLMatcher.grammar_from_json_schema(compact_json(schema)), _patterns(schema)
         )
 
-    def _compile_tools(self, given: Tools, strict: list[str], several: bool) -> "LLMatcher | str":
+    def _compile_tools(self, given: Tools, strict: list[str], several: bool) -> "LLMatcher":
         """A strict tool whose schema cannot be enforced is refused. Any other may then have any arguments."""
         tools = {name: simplified(schema, relax=name not in strict) for name, schema in given.items()}
-        if not isinstance(compiled := self._attempt_calls(tools, several), str):
-            return compiled
-        culprits: list[str] = []
+        with contextlib.suppress(ValueError):
+            return self._compile_calls(tools, several)
+        culprits = 0
         for name in sorted(tools, key=lambda name: name not in strict):
-            if len(culprits) < MAX_CULPRITS and isinstance(
-                problem := self._attempt_calls({name: tools[name]}, False), str
-            ):
+            try:
+                self._compile_calls({name: tools[name]}, False)
+            except ValueError as problem:
                 if name in strict:
-                    return f"the schema of the strict tool {name!r} cannot be enforced: {problem}"
-                log_once(f"The arguments of the tool {name!r} are not held to its schema: {problem:.200}")
-                culprits.append(name)
-        if not isinstance(
-            compiled := self._attempt_calls(tools | dict.fromkeys(culprits, ANY_ARGUMENTS), several), str
-        ):
-            return compiled
-        log_once(f"Only the arguments of strict tools are held to their schemas: {compiled:.200}")
-        return self._attempt_calls(
-            {n: s if n in strict else ANY_ARGUMENTS for n, s in tools.items()}, several
-        )
+                    cause = f"the schema of the strict tool {name!r} cannot be enforced: {problem}"
+                    raise ValueError(cause) from None
+                log_once(f"The arguments of the tool {name!r} are not held to its schema: {problem!s:.200}")
+                tools[name] = ANY_ARGUMENTS
+                if (culprits := culprits + 1) == MAX_CULPRITS:
+                    break
+        try:
+            return self._compile_calls(tools, several)
+        except ValueError as problem:
+            log_once(f"Only the arguments of strict tools are held to their schemas: {problem!s:.200}")
+        return self._compile_calls(tools | dict.fromkeys(tools.keys() - strict, ANY_ARGUMENTS), several)
 
-    def _attempt_calls(self, tools: Tools, several: bool) -> "LLMatcher | str":
+    def _compile_calls(self, tools: Tools, several: bool) -> "LLMatcher":
         if (size := len(json.dumps(tools))) > MAX_GRAMMAR_CHARS:
-            return f"the schemas have {size} characters; the limit is {MAX_GRAMMAR_CHARS}."
-        found = self._attempt([*_patterns(tools)], lambda: call_grammar(self._form, tools, several=several))
-        # The rest of llguidance's message quotes a grammar that the caller never saw.
-        return re.sub(r"^at [0-9()]+: ", "", found.partition("\n")[0]) if isinstance(found, str) else found
+            raise ValueError(f"the schemas have {size} characters; the limit is {MAX_GRAMMAR_CHARS}.")
+        try:
+            return self._compile_grammar(CallGrammar(self._form).write(tools, several), _patterns(tools))
+        except RecursionError:
+            raise ValueError(_TOO_DEEP) from None
+        except ValueError as error:  # The rest of llguidance's message quotes our own grammar.
+            raise ValueError(re.sub(r"^at [0-9()]+: ", "", str(error).partition("\n")[0])) from None
 
-    def _attempt(self, patterns: list[str], write: Callable[[], str]) -> "LLMatcher | str":
-        """Returns a matcher for the grammar that `write` gives, or the reason why there is none."""
+    def _compile_grammar(self, grammar: str, patterns: Iterable[str]) -> "LLMatcher":
+        """`patterns` are the regular expressions in `grammar` that came from the caller."""
         from llguidance import LLMatcher
 
         if (count := sum(map("".join(patterns).count, "(?*{"))) > MAX_OPERATORS:
-            return f"it has {count} groups and quantifiers; the limit is {MAX_OPERATORS}."
-        self._vocabulary = self._vocabulary or _vocabulary(self._tokenizer, self._vocab_size, self._eos)
-        try:
-            grammar = write()
-        except ValueError as error:
-            return str(error)
-        except RecursionError:
-            return _TOO_DEEP
+            raise ValueError(f"it has {count} groups and quantifiers; the limit is {MAX_OPERATORS}.")
         # The trial's vocabulary has only bytes, and would refuse a control token before it got any further.
         tried = re.sub(r"<\[[0-9]+\]>", "<[0]>", grammar) if grammar.startswith("start:") else grammar
         if problem := self._trial.problem(tried):
-            return problem
+            raise ValueError(problem)
         matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-        return (
-            ONE_OF_ADVICE if "coerce_one_of" in (problem := matcher.get_error()) else problem[:500] or matcher
-        )
+        if problem := matcher.get_error():
+            raise ValueError(ONE_OF_ADVICE if "coerce_one_of" in problem else problem[:500])
+        return matcher
 
+    @functools.cached_property
+    def _vocabulary(self) -> "LLTokenizer":
+        """llguidance takes every added token of the shape <...> for special, so no pattern could name it."""
+        from llguidance import LLTokenizer, TokenizerWrapper
 
-def _vocabulary(tokenizer: Tokenizer, size: int, eos: list[int]) -> "LLTokenizer":
-    """llguidance takes every added token of the shape <...> for special, so that no pattern could name it."""
-    from llguidance import LLTokenizer, TokenizerWrapper
+        tokenizer, backend, eos = self._form.tokenizer, self._form.tokenizer.backend, self._eos or None
+        # A tokenizer may have ids beyond the model's, as the small Gemma 3s have one for images.
+        size = max(self._vocab_size, backend.get_vocab_size())
+        try:
+            native = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=eos, slices=[])
+        except ValueError as error:
+            raise ValueError(f"this model's tokenizer cannot be constrained: {error}") from None
+        # A model's vocabulary is often padded with ids that have no token, and so no text.
+        unused = (token for token in range(native.vocab_size) if backend.id_to_token(token) is None)
+        special = tokenizer.control_ids | {*native.eos_tokens, *unused, *range(self._vocab_size, size)}
 
-    # A tokenizer may have ids beyond the model's, as the small Gemma 3s have one for images.
-    beyond = range(size, tokenizer.backend.get_vocab_size())
-    size += len(beyond)
-    try:
-        native = LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=eos or None, slices=[])
-    except ValueError as error:
-        raise InvalidRequest(f"This model's tokenizer cannot be constrained: {error}") from None
-    # A model's vocabulary is often padded with ids that have no token, and so no text.
-    unused = (token for token in range(native.vocab_size) if tokenizer.backend.id_to_token(token) is None)
-    special = tokenizer.control_ids | {*native.eos_tokens, *unused, *beyond}
+        class Pieces:
+            eos_token_id, bos_token_id, special_token_ids = native.eos_token, None, sorted(special)
+            tokens = tuple(native.decode_bytes([token]) for token in range(native.vocab_size))
 
-    class Pieces:
-        eos_token_id, bos_token_id, special_token_ids = native.eos_token, None, sorted(special)
-        tokens = tuple(native.decode_bytes([token]) for token in range(native.vocab_size))
+            def __call__(self, text: bytes) -> list[int]:
+                ids = native.tokenize_bytes(text)
+                return ids if special.isdisjoint(ids) else tokenizer.spell(text)
 
-        def __call__(self, text: bytes) -> list[int]:
-            ids = native.tokenize_bytes(text)
-            return ids if special.isdisjoint(ids) else tokenizer.spell(text)
-
-    return LLTokenizer(TokenizerWrapper(Pieces()), n_vocab=size, eos_token=eos or None)
+        return LLTokenizer(TokenizerWrapper(Pieces()), n_vocab=size, eos_token=eos)
 
 
 def _patterns(schema: Any) -> Iterator[str]:

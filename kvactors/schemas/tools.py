@@ -1,7 +1,7 @@
 """What `tools=` and `tool_choice=` take, brought to one form: that of OpenAI's Chat Completions."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kvactors._base.notices import log_once
@@ -65,17 +65,6 @@ def as_tool_choice(given: Any) -> Any:
     if name in MODES:
         raise InvalidRequest(f"A tool called {name!r} cannot be chosen, as that is a mode of tool_choice.")
     return name
-
-
-def check_tool_choice(choice: str, names: Collection[str]) -> None:
-    if choice in ("auto", "none"):
-        return
-    if not names:
-        raise InvalidRequest(f"tool_choice={choice!r:.80} needs tools. Give some, or tool_choice='auto'.")
-    if choice not in (*MODES, *names):
-        raise InvalidRequest(
-            f"tool_choice={choice!r:.80} names no tool. Choose from: {', '.join([*MODES, *names]):.500}."
-        )
 
 
 def _function(tool: Any, index: int) -> dict[str, Any] | None:

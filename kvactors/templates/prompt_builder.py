@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kvactors._base.chat_messages import RAW, calls_of
 from kvactors._base.notices import log_once
 from kvactors.errors import ContextOverflow, InvalidRequest
-from kvactors.history.transcript import Entry, Transcript
+from kvactors.history.transcript import Transcript
 from kvactors.history.tree import History, TreeNode
 from kvactors.options import Options
 from kvactors.parsers.reply_entries import parsed, past_reasoning
@@ -53,6 +53,7 @@ class PromptBuilder:
             self._given = {*self._given, "tools"}
 
     def appended(self, messages: Sequence[ChatMessage]) -> History:
+        """Adds `messages`, and opens no reply."""
         self._settle_context(messages, new_reply=False)
         return self._fit(self._add(messages, reply=False), 0)
 
@@ -80,22 +81,18 @@ class PromptBuilder:
             # A rewind may have taken the message that the template had moved the tools or system prompt to.
             log = self._writer.restate(log, self._context)
         # A conversation's own prefill is already in the reply.
-        prefill = self.options.prefill or None if "prefill" in self._given else None
-        self.options = replace(self.options, prefill=prefill)
-        check_size(len(prefill or ""), len(log.tokens), self._limit)
+        prefill = self._settle_prefill(wanted="prefill" in self._given)
         return log.extended(tokenizer.spell(prefill.encode()), tokenizer) if prefill else log
 
     def with_tokens(self, tokens: Sequence[int], *, reply: bool) -> History:
         """Adds ids from the caller. If they ask for a `reply`, they begin a turn."""
         log = self._history.log
         if len(tokens) > self._limit:
-            raise ContextOverflow(
-                len(log.tokens), len(tokens) + reply, self._limit, _ADVICE[self.options.on_overflow]
-            )
+            raise self._overflow(len(tokens) + reply)
         if reply and "prefill" in self._given and self.options.prefill:
             raise InvalidRequest("Give prefill or tokens, not both.")
         self._settle_context([], new_reply=False)
-        self.options = replace(self.options, prefill=None)
+        self._settle_prefill(wanted=False)
         grown = log.with_raw(tokens, self._text.tokenizer, new_turn=reply) if tokens else log
         return self._fit(parsed(self._text.reply_format, grown, log, self.options), reply)
 
@@ -117,15 +114,20 @@ class PromptBuilder:
 
     def _opened(self, messages: Sequence[ChatMessage], answer: bool) -> Transcript:
         self._settle_context(messages, new_reply=True)
-        prefill = None if answer else self.options.prefill or None
-        self.options = replace(self.options, prefill=prefill)
-        check_size(len(prefill or ""), len(self._history.log.tokens), self._limit)
+        prefill = self._settle_prefill(wanted=not answer)
         log = self._add(messages, reply=True, answer="" if answer else prefill)
         if not log.tokens or not log.entries[:-1]:
             raise InvalidRequest("There would be nothing before the reply for the model to go on from.")
         if self.options.tool_choice != "none":
             self._check_listed(log)
         return log
+
+    def _settle_prefill(self, *, wanted: bool) -> str | None:
+        """Returns the prefill that is to enter the log, and leaves only that in the options."""
+        prefill = self.options.prefill if wanted and self.options.prefill else None
+        check_size(len(prefill or ""), len(self._history.log.tokens), self._limit)
+        self.options = replace(self.options, prefill=prefill)
+        return prefill
 
     def _noted(self, log: Transcript) -> Transcript:
         """Records on the last message, a reply, the tools and arguments that were given for it alone."""
@@ -156,6 +158,7 @@ class PromptBuilder:
         self._context = TemplateContext(args, tools, _started(self._history) if dated else None)
 
     def _check_listed(self, log: Transcript) -> None:
+        """Reports each tool whose name is nowhere in the template's own text."""
         for name in (tool["function"]["name"] for tool in self._context.tools or ()):
             if not any(name in entry.head or name in entry.after for entry in log.entries):
                 cause = (
@@ -204,28 +207,27 @@ class PromptBuilder:
         if self.options.on_overflow == "drop_oldest":
             fitted = self._without_oldest(log, limit - room * min(self.options.max_tokens, limit // 2))
         if len(fitted.tokens) + room > limit:
-            used = len(before.log.tokens)
-            raise ContextOverflow(
-                used, len(log.tokens) + room - used, limit, _ADVICE[self.options.on_overflow]
-            )
+            raise self._overflow(len(log.tokens) + room - len(before.log.tokens))
         return before.advanced(log).narrowed(fitted)
+
+    def _overflow(self, asked: int) -> ContextOverflow:
+        used, advice = len(self._history.log.tokens), _ADVICE[self.options.on_overflow]
+        return ContextOverflow(used, asked, self._limit, advice)
 
     def _without_oldest(self, log: Transcript, most: int) -> Transcript:
         """Drops old turns, and then the last turn's old calls and results, to leave at most `most` tokens."""
         if len(log.tokens) <= most:
             return log
-        log = self._dropping(log, log.turns(), most, None)
+        log = self._dropping(log, log.turns(), most)
         if len(log.tokens) <= most or not (turns := log.turns()) or log.entries[turns[-1]].role == RAW:
             return log
         entries, question = log.entries, turns[-1]
         steps = [i for i in range(question, len(entries)) if entries[i].role == "assistant"]
         steps = steps[:-1] if entries[-1].open else steps  # An open reply needs the results before it.
-        return self._dropping(
-            log, steps, most, entries[question] if entries[question].role == "user" else None
-        )
+        return self._dropping(log, steps, most)
 
-    def _dropping(self, log: Transcript, places: list[int], most: int, question: Entry | None) -> Transcript:
-        """Drops the entries from `places[0]` up to a later place. System messages and `question` stay."""
+    def _dropping(self, log: Transcript, places: list[int], most: int) -> Transcript:
+        """Drops the entries from `places[0]` up to a later place, but for system messages."""
         if len(places) < 2:
             return log
         start, narrow = log.entries[places[0]].start, log
@@ -233,7 +235,8 @@ class PromptBuilder:
         target = min(most, (most + start) // 2)
         for first in places[1:]:
             if len(log.tokens) - (log.entries[first].start - start) <= target or first == places[-1]:
-                kept = [e for e in log.entries[:first] if e.role == "system" or e is question]
+                kept = [e for e in log.entries[: places[0]] if e.role in ("system", "user")]
+                kept += [e for e in log.entries[places[0] : first] if e.role == "system"]
                 narrow = self._writer.with_front(log, kept, first, self._context)
                 if len(narrow.tokens) <= target:
                     break

@@ -113,7 +113,7 @@ def test_each_is_compiled_once_and_the_cache_is_bounded(grammars, monkeypatch):
     assert compiled == ["ab", "(a"]
     for n in range(2 * grammar.MAX_CACHED):
         follow(grammars, kv.Options(regex=str(n)))
-    assert len(grammars._cache) == grammar.MAX_CACHED
+    assert grammars._cache.cache_info().currsize == grammar.MAX_CACHED
 
 
 def test_the_trial_process_comes_back_after_it_exits_and_goes_with_its_owner():
