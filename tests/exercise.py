@@ -339,7 +339,9 @@ class Client:
             prompt = chat.tokens[: -len(replies[0].tokens)]
             for reply in reversed(replies):
                 self._expect(chat, prompt, reply)
-            assert [list(node.tokens) for node in chat.alternatives(-1)] == [r.tokens for r in replies]
+            end = self.rt.encode("<|im_end|>")  # A message's content does not include its end token.
+            said = [r.tokens[:-1] if r.tokens[-1:] == end else r.tokens for r in replies]
+            assert [list(node.tokens) for node in chat.alternatives(-1)] == said
 
     def select(self, random):
         chat, which = self._pick(random, room=0), random.randint(0, 99)

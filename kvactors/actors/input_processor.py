@@ -179,8 +179,8 @@ class InputProcessor:
 
     def for_compact(self, history: History, options: Options, limit: int, message: Compact) -> History:
         text = f"{SUMMARY_HEADING}{message.summary}"
-        check_size(len(text), 0, limit)
-        return PromptBuilder(self._text, history, options, limit).compacted(text, message.keep_turns)
+        builder = PromptBuilder(self._text, history.bookmarked(), options, limit)
+        return builder.compacted(text, message.keep_turns)
 
     def fitted(self, history: History, options: Options, limit: int) -> History:
         """Returns `history` with as many old messages dropped as its log needs to fit."""
@@ -254,8 +254,9 @@ class InputProcessor:
     def check_record(self, record: Record) -> None:
         """Raises if a conversation that was read back does not suit this model."""
         self.check_tokens(record.history.log.tokens)
-        for node in record.history.nodes():
+        for node in (*record.history.nodes(), *record.history.tips):
             self.check_tokens(node.splice.tokens)
+            self.check_tokens(node.splice.base.tokens if node.splice.base else ())
         self.check_options(record.options)
 
     def _check_encoder_input(self, tokens: list[int] | None) -> None:

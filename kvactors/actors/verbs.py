@@ -70,7 +70,7 @@ async def rewound(actor: Actor, message: messages.Rewind) -> History:
         history, length = find_mark(history, message.mark)
         history = history.cut(cut(actor.ctx.processor.reply_format, history.log, length), keep=True)
     elif message.turns is None and history.just_compacted:
-        history = history.at(history.head)
+        history = history.uncompacted(keep=keep)
     else:
         history = history.without_turns(1 if message.turns is None else message.turns, keep=keep)
     return await _fitted(actor, history)

@@ -46,10 +46,10 @@ def _states_at(history: History, node: TreeNode, nodes: list[TreeNode]) -> Itera
     """Yields each context that the conversation is known to have had while `node` was its last message."""
     if node is history.head:
         yield history
-    yield (plain := history.at(node))
-    for child in nodes:
-        if child.parent is node:
-            yield history.before(child)._replace(tips=plain.tips)
+    yield history.at(node)
+    for child in (*history.tips, *nodes):
+        if child.parent is node and child.splice.base:
+            yield history.added_to(child)
 
 
 def _id(node: TreeNode | None) -> str:

@@ -2,6 +2,10 @@
 
 As in git, a node knows only its parent, and a tree is whatever its tips can reach. All of it is immutable:
 a verb works out the next `History`, and nothing changes until the actor commits it.
+
+A node's *own log* is the one that ended in its message. A compaction, an overflow or a cut can then change
+the context without adding a message. The next node keeps that context as its `base`. If the path is left
+first, a *bookmark* keeps it: a tip that has a base and no message.
 """
 
 import hashlib
@@ -38,11 +42,20 @@ class Splice(msgspec.Struct, frozen=True, omit_defaults=True):
     """For a node, the context that it was added to, unless that was its parent's own log."""
 
     @classmethod
-    def of(cls, log: Transcript, keep: int, stop: int, dropped: int, version: int = 0) -> "Splice":
+    def of(
+        cls,
+        log: Transcript,
+        keep: int,
+        stop: int,
+        dropped: int,
+        version: int = 0,
+        base: "Splice | None" = None,
+    ) -> "Splice":
         """Returns the splice that ends a log as the first `stop` entries of `log` do."""
         entries = log.entries[keep:stop]
         end = log.entries[stop].start if stop < len(log.entries) else None
-        return cls(keep, entries, log.tokens[entries[0].start : end] if entries else (), dropped, version)
+        tokens = log.tokens[entries[0].start : end] if entries else ()
+        return cls(keep, entries, tokens, dropped, version, base)
 
     def onto(self, node: "TreeNode | None") -> Transcript:
         """Returns the log that this splice makes of `node`'s."""
@@ -71,7 +84,12 @@ class TreeNode:
 
     @property
     def entry(self) -> Entry:
-        return self.splice.entries[-1]
+        return self.last_message.splice.entries[-1]
+
+    @property
+    def last_message(self) -> "TreeNode":
+        """The node itself, or for a bookmark its parent."""
+        return self if self.splice.entries or self.parent is None else self.parent
 
     @property
     def id(self) -> bytes:
@@ -136,6 +154,12 @@ class History(NamedTuple):
         return Splice.of(self.log, self.kept, len(self.log.entries), self.dropped)
 
     @property
+    def _base(self) -> Splice | None:
+        """The `base` of a node that is added now."""
+        own_entries = self.head.depth - self.head.splice.dropped if self.head else 0
+        return None if self.kept == len(self.log.entries) == own_entries else self.splice
+
+    @property
     def just_compacted(self) -> bool:
         """Whether the context was compacted after the last message was added."""
         return bool(self.head and (own := _summaries(self.log)) and own != _summaries(self.head.log()))
@@ -167,11 +191,11 @@ class History(NamedTuple):
             yield None if entry.summary else next(node for node in nodes if node.entry.role == entry.role)
 
     def nodes(self) -> list[TreeNode]:
-        """Returns the whole tree, depth first, with older versions first."""
+        """Returns every message of the tree, depth first, with older versions first."""
         children: dict[TreeNode | None, list[TreeNode]] = {}
         seen: set[TreeNode] = set()
         for tip in (self.head, *self.tips):
-            for node in ancestry(tip):
+            for node in ancestry(tip and tip.last_message):
                 if node in seen:
                     break
                 seen.add(node)
@@ -193,6 +217,9 @@ class History(NamedTuple):
 
         One past the last message, they are the versions of what might follow.
         """
+        return [(child, end.last_message) for child, end in self._ends(index)]
+
+    def _ends(self, index: int) -> list[tuple[TreeNode, TreeNode]]:
         said = self.said()
         parent = (said[-1] if said else None) if index == len(said) else self.message(index).parent
         ends = {child: tip for tip, child in _through(parent, (*self.tips, *filter(None, [self.head])))}
@@ -208,20 +235,32 @@ class History(NamedTuple):
         # A message that the template only spells anew keeps its node. The next node's splice has that.
         respelled = len(new) > known > 0 and old[-1].message() == new[known - 1].message()
         if head is not None and same < known and not respelled:
-            keep, version = min(keep, head.splice.keep), head.splice.version
+            keep, version, base = min(keep, head.splice.keep), head.splice.version, head.splice.base
             head, known = head.parent, known - 1
+        else:
+            base = self._base
         for index in range(known, len(new)):
             taken = {child.splice.version for _, child in _through(head, self.tips)}
             if taken and (version in taken or known == len(old)):
                 version = max(taken) + 1
-            head = TreeNode(head, Splice.of(log, keep, index + 1, self.dropped, version))
-            keep, version = index + 1, 0
+            head = TreeNode(head, Splice.of(log, keep, index + 1, self.dropped, version, base))
+            keep, version, base = index + 1, 0, None
         return History(log, head, keep, self.dropped, self.tips)
 
     def narrowed(self, log: Transcript) -> "History":
         """Takes `log`, which lacks older messages, as the context. They stay on the path."""
         dropped = self.dropped + len(self.log.entries) - len(log.entries)
         return self if log is self.log else self._replace(log=log, kept=0, dropped=dropped)
+
+    def bookmarked(self) -> "History":
+        """Keeps the context within reach of its marks, as a compaction is about to replace it."""
+        return self._replace(tips=self._left()) if self._base else self
+
+    def uncompacted(self, *, keep: bool) -> "History":
+        """Goes back to the head's own log. With `keep`, the compacted contexts stay as bookmarks."""
+        plain = self.at(self.head)
+        others = tuple(tip for tip in plain.tips if tip.last_message is not self.head)
+        return plain if keep else plain._replace(tips=others)
 
     def undoing(self, left: "History") -> "History":
         """Returns this history as the result of a rewind from `left`, to which redo goes back."""
@@ -236,10 +275,7 @@ class History(NamedTuple):
         if not count:
             return self
         first = path[starts[-count]]
-        before, plain = self.before(first), self.at(first.parent)
-        # The parent's log has what the template rewrote for that turn, but not what left just before it.
-        same_messages = before.dropped == plain.dropped and _summaries(before.log) == _summaries(plain.log)
-        return (plain if same_messages else before)._replace(tips=self._tips_after_cut(first, keep))
+        return self.added_to(first)._replace(tips=self._tips_after_cut(first, keep))
 
     def redone(self) -> "History":
         if not self.undone:
@@ -254,17 +290,28 @@ class History(NamedTuple):
         return self._replace(tips=(), undone=())
 
     def before(self, node: TreeNode) -> "History":
-        """Goes back to the log that `node` was added to, ready for another version of it."""
+        """Prepares for another version of `node`. A reply's prompt stays as it was made to fit."""
+        if node.entry.role != "assistant":
+            return self.added_to(node)
         log, splice = node.log(), node.splice
         return History(
             log.before(len(log.entries) - 1), node.parent, splice.keep, splice.dropped, self._left()
         )
 
+    def added_to(self, node: TreeNode) -> "History":
+        """Goes to the context that `node` was added to. The current path stays as a tip."""
+        if (base := node.splice.base) is None:
+            return self.at(node.parent)
+        tips = tuple(tip for tip in self._left() if tip.splice.entries or tip is not node)
+        return History(base.onto(node.parent), node.parent, base.keep, base.dropped, tips)
+
     def selected(self, index: int, number: int) -> "History":
-        versions = self.versions(index)
+        versions = self._ends(index)
         if not -len(versions) <= number < len(versions):
             raise InvalidRequest(f"Message {index} has no version {number}: it has {len(versions)}.")
-        return self if (end := versions[number][1]) is self.head else self.at(end)
+        if (end := versions[number][1]) is self.head:
+            return self
+        return self.at(end) if end.splice.entries else self.added_to(end)
 
     def at(self, node: TreeNode | None) -> "History":
         """Goes to `node` and its own log. The current path stays as a tip."""
@@ -284,8 +331,11 @@ class History(NamedTuple):
 
     def _left(self) -> tuple[TreeNode, ...]:
         """Returns the tips as they are once the current path has been left."""
-        head = self.head
-        return self.tips if head is None else (*(tip for tip in self.tips if tip is not head), head)
+        if (end := self.head) is None:
+            return self.tips
+        if base := self._base:
+            end = TreeNode(end, Splice(dropped=end.depth + 1, base=base))
+        return (*(tip for tip in self.tips if (tip.parent, tip.splice) != (end.parent, end.splice)), end)
 
     def cut(self, log: Transcript, *, keep: bool = False) -> "History":
         """Goes back to `log`, a start of the present one. With `keep`, what is cut off stays as a tip."""
@@ -300,13 +350,18 @@ class History(NamedTuple):
             head, kept = gone[-1].parent, min(kept, *(node.splice.keep for node in left))
         tips = self._tips_after_cut(gone[-1], keep) if gone else self.tips
         dropped = (head.depth if head else 0) - whole
-        if whole < len(new):  # What is left of a message, even of a summary, is a new node.
-            log = Transcript(log.tokens, (*new[:-1], msgspec.structs.replace(new[-1], summary=0)))
-            version = gone[-1].splice.version if gone else 0
-            if keep or not gone:
-                version = 1 + max((child.splice.version for _, child in _through(head, tips)), default=-1)
-            head, kept = TreeNode(head, Splice.of(log, kept, len(new), dropped, version)), len(new)
-        return History(log, head, kept, dropped, tips)
+        rest = History(log.before(whole), head, kept, dropped, tips)
+        if whole == len(new):
+            return rest
+        # What is left of a message is a new node. So is half a header or summary, which follows `rest`.
+        log = Transcript(log.tokens, (*new[:-1], msgspec.structs.replace(new[-1], summary=0)))
+        base = gone[-1].splice.base if gone and gone[-1].entry.role == new[-1].role else rest._base
+        if gone and not keep:
+            version = gone[-1].splice.version
+        else:
+            version = 1 + max((child.splice.version for _, child in _through(head, tips)), default=-1)
+        head = TreeNode(head, Splice.of(log, kept, len(new), dropped, version, base))
+        return History(log, head, len(new), dropped, tips)
 
     def _tips_after_cut(self, first: TreeNode, keep: bool) -> tuple[TreeNode, ...]:
         """Without `keep`, every path through `first` is forgotten."""
@@ -331,7 +386,7 @@ def _through(parent: TreeNode | None, tips: Sequence[TreeNode]) -> Iterator[tupl
             node = node.parent
         node = leads_to.get(node, node)
         leads_to.update(dict.fromkeys(walked, node))
-        if node.parent is parent:
+        if node.parent is parent and node.splice.entries:
             yield tip, node
 
 

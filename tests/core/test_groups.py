@@ -221,3 +221,29 @@ def test_a_change_waits_for_earlier_mail_and_a_cancelled_one_frees_the_members(s
     until(lambda: not town["bob"].stats().queued)
     assert [message["content"] for message in town["ann"].history[1:]] == ["Alone", *["Both"] * 10]
     assert "News" not in str([chat.history for chat in town])
+
+
+def test_a_compaction_outlasts_leaving_its_path(start, tmp_path):
+    town = found(rt := start(store=tmp_path / "store"))
+    first = town.mark()
+    talk(town, 3)
+    marks = [(town.mark(), logs(town))]
+    for summary, turns in ("Long.", 2), ("Short.", 1):
+        town.ask(kv.Compact(summary, turns))
+        marks.append((town.mark(), logs(town)))
+    trees = [[node.id for node in chat.tree] for chat in town]
+    town.rewind(first)
+    rt.save(tmp_path / "saved")
+    rt.close()
+    rt = start(store=tmp_path / "store")
+    for world in rt.group(map(rt.open, NAMES)), rt.group(rt.restore(tmp_path / "saved", prefix="old-")):
+        world.ask(kv.Select(1, 0))
+        assert logs(world) == marks[-1][1]
+        for mark, expected in marks * 2:
+            world.rewind(mark)
+            assert logs(world) == expected
+        assert [[node.id for node in chat.tree] for chat in world] == trees
+        assert world["bob"].alternatives(len(world["bob"].history)) == []
+        world.ask(kv.Rewind())
+        world.rewind(marks[-1][0])  # The rewind kept nothing.
+        assert logs(world) == marks[0][1]
