@@ -41,7 +41,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """`help(kvactors.SettingKeywords)` describes each field."""
 
     devices: Annotated[Devices | None, Takes("Device | Sequence[str | Device] | None", _listed)] = None
-    """Such as "CPU", "GPU.1" or a `Device`. By default, all present."""
+    """Such as "CPU", "GPU.1" or a `Device`. By default, the CPU and Intel's others."""
     engine: EngineName = "auto"
     """The engine: "auto", "paged" or "stateful"."""
     kernels: Literal["auto", "native", "stock"] = "auto"
@@ -67,7 +67,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     workload_type: Literal["Default", "Efficient"] = "Default"
     """With "Efficient", an NPU is compiled to save power."""
     threads: Count | None = None
-    """CPU threads in all. By default, OpenVINO's choice."""
+    """CPU threads in all. By default, one for each core."""
     max_batch: Count = 64
     """Replies in progress on one device."""
     prefill_chunk: Count | None = None

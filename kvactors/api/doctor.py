@@ -16,9 +16,9 @@ from kvactors.backends.check import self_check
 from kvactors.backends.check.measure import logprob_error
 from kvactors.backends.check.self_check import TOLERANCE
 from kvactors.backends.check.verdicts import forget_verdicts, known_verdicts
-from kvactors.backends.devices import DevicePlan, describe_device
+from kvactors.backends.devices import DevicePlan, DevicePlanner, describe_device
 from kvactors.backends.npu_config import format_of
-from kvactors.backends.select import candidates, plan_serving
+from kvactors.backends.select import candidates, skip_unable
 from kvactors.errors import KvActorsError
 from kvactors.kvcache.base import Logits
 from kvactors.replies import Reply
@@ -71,8 +71,10 @@ class Examination:
 
     def __init__(self, source: str, **settings: Any) -> None:
         parsed = Settings.parse(settings)
+        planner = DevicePlanner(parsed)
         self._model, self._settings = model_for(source, parsed), settings
-        self._plans = plan_serving(self._model, parsed)
+        skip_unable(planner, self._model)
+        self._plans = planner.plans()
         self.subjects = [
             Device(plan.name, engine=engine) for plan in self._plans for engine in self._engines(plan, parsed)
         ]

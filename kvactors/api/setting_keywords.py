@@ -11,7 +11,7 @@ from kvactors.settings import Device
 class SettingKeywords(TypedDict, total=False):
     """Settings, where a size is bytes as an int, or text such as "2GiB":
 
-    devices=None                  Such as "CPU", "GPU.1" or a `Device`. By default, all present.
+    devices=None                  Such as "CPU", "GPU.1" or a `Device`. By default, the CPU and Intel's others.
     engine="auto"                 The engine: "auto", "paged" or "stateful".
     kernels="auto"                On a CPU, "native" for kvactors' own or "stock" for OpenVINO's.
     weights="int8"                The weights: "int8", "int4", "int4-sym" (NPUs), "f16" or "f32".
@@ -24,7 +24,7 @@ class SettingKeywords(TypedDict, total=False):
     draft=None                    A small model with the same tokenizer, to draft tokens.
     exact=True                    False lets OpenVINO's operations round activations.
     workload_type="Default"       With "Efficient", an NPU is compiled to save power.
-    threads=None                  CPU threads in all. By default, OpenVINO's choice.
+    threads=None                  CPU threads in all. By default, one for each core.
     max_batch=64                  Replies in progress on one device.
     prefill_chunk=None            Prompt tokens in one step. By default 256, or 128 beside replies.
     capacity_policy="max_utilization"  Admission: this, "no_evict" or "static_batch".

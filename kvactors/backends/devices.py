@@ -1,10 +1,10 @@
 """Finding devices, and dividing memory and threads among their workers."""
 
+import logging
 import re
 import shutil
-from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import openvino as ov
@@ -14,6 +14,7 @@ from kvactors.errors import InvalidRequest
 from kvactors.models import cache_dir
 from kvactors.settings import Device, EngineName, Settings, parse_size
 
+logger = logging.getLogger("kvactors")
 KINDS = ("CPU", "GPU", "NPU")
 INTEL = 0x8086
 """Intel's PCI vendor id."""
@@ -32,9 +33,10 @@ _FACTS = (
 
 @dataclass(frozen=True, kw_only=True)
 class DevicePlan:
-    """What one worker gets."""
+    """One worker's device, and its share of the machine."""
 
     label: str
+    """The worker's name, such as "CPU#2". `name` is OpenVINO's for the device."""
     name: str
     engine: EngineName
     properties: dict[str, Any]
@@ -72,21 +74,6 @@ def present_devices() -> dict[str, str]:
     return {name: str(core.get_property(name, "FULL_DEVICE_NAME")).strip() for name in names}
 
 
-def default_devices(settings: Settings) -> list[str]:
-    """Returns the devices that serve unless the user names some.
-
-    Devices round differently, so a seeded runtime keeps to the CPU. OpenVINO lists other makers' GPUs too,
-    but its kernels are written for Intel's.
-    """
-    if settings.seed is not None:
-        return ["CPU"]
-    return [name for name in present_devices() if name[:3] != "GPU" or _is_intel(name)]
-
-
-def _is_intel(gpu: str) -> bool:
-    return f"vendor={INTEL:#x}" in str(ov.Core().get_property(gpu, "DEVICE_ARCHITECTURE"))
-
-
 def describe_device(plan: DevicePlan) -> dict[str, str]:
     """Returns what the plugin tells of the hardware and its driver."""
     core, name = ov.Core(), "CPU" if plan.stands_in else plan.name
@@ -94,62 +81,92 @@ def describe_device(plan: DevicePlan) -> dict[str, str]:
     return {key: str(core.get_property(name, key)).strip() for key in _FACTS if key in known}
 
 
-def plan_devices(settings: Settings, sharers: int = 1, skipped: Collection[str] = ()) -> list[DevicePlan]:
-    """Divides the machine's memory and threads among the workers.
+class DevicePlanner:
+    """Finds the devices once, and divides memory and threads among those that are not skipped."""
 
-    `sharers` is how many runtimes with these settings divide the machine. `skipped` names the default
-    devices that will not serve, and so get no share.
-    """
-    wanted = settings.devices or [name for name in default_devices(settings) if name not in skipped]
-    devices = [Device(each) if isinstance(each, str) else each for each in wanted]
-    for device in devices:
-        _check_present(device)
-    cpus = sum(device.name.upper() == "CPU" for device in devices)
-    # OpenVINO's own default follows the affinity, but knows nothing of a quota or of other workers.
-    divided = cpus > 1 or sharers > 1 or host.cpu_quota()
-    threads = settings.threads or (max(1, host.cpu_count() // sharers) if divided else None)
-    free = host.free_memory() // sharers
-    folder = next(path for path in (cache_dir(), *cache_dir().absolute().parents) if path.exists())
-    disk = parse_size(settings.disk_budget, min(MAX_DISK_BUDGET, shutil.disk_usage(folder).free // 4))
-    others = any(not device.name.upper().startswith("NPU") for device in devices)
-    seen: Counter[str] = Counter()
-    plans = []
-    for device in devices:
-        name = device.name.upper()
-        seen[name] += 1
-        budget = settings.kv_budget if device.kv_budget is None else device.kv_budget
-        memory, device_memory = free, None
-        if name[:3] == "GPU":
-            core = ov.Core()
-            memory = core.get_property(name, "GPU_DEVICE_TOTAL_MEM_SIZE") // sharers
-            device_memory = memory // sum(other.name.upper() == name for other in devices)
-            if core.get_property(name, "DEVICE_TYPE") == ov.properties.device.Type.INTEGRATED:
-                memory = min(memory, free)
-        plans.append(
-            DevicePlan(
-                label=name if seen[name] == 1 else f"{name}#{seen[name]}",
-                name=name,
-                # An NPU has an engine of its own, so the runtime's choice is for the others, if any.
-                engine=device.engine or ("auto" if name[:3] == "NPU" and others else settings.engine),
-                properties=device.properties,
-                kv_budget=parse_size(budget, memory // 4 // len(devices)),
-                host_budget=parse_size(settings.host_budget, free // 8) // len(devices),
-                disk_budget=disk // len(devices),
-                threads=max(1, threads // cpus) if threads and name == "CPU" else None,
-                required=settings.devices is not None,
-                device_memory=device_memory,
-                kv_share=0.25 / len(devices) if budget is None else 0.0,
+    def __init__(self, settings: Settings, sharers: int = 1) -> None:
+        """`sharers` is how many runtimes with these settings divide the machine."""
+        self.settings, self._sharers = settings, sharers
+        wanted = settings.devices or self._defaults()
+        self._devices = [Device(each) if isinstance(each, str) else each for each in wanted]
+        for device in self._devices:
+            self._check_present(device)
+
+    def skip(self, plan: DevicePlan, reason: str) -> None:
+        """Leaves a detected device out of later plans, so that it takes no share of the budget."""
+        logger.warning("Skipping %s: %s", plan.label, reason)
+        self._devices = [device for device in self._devices if device.name != plan.name]
+
+    def plans(self) -> list[DevicePlan]:
+        settings, sharers = self.settings, self._sharers
+        names = [device.name.upper() for device in self._devices]
+        # OpenVINO's own default follows the affinity, but knows nothing of a quota or of other workers.
+        divided = names.count("CPU") > 1 or sharers > 1 or host.cpu_quota()
+        threads = settings.threads or (max(1, host.cpu_count() // sharers) if divided else None)
+        free = host.free_memory() // sharers
+        folder = next(path for path in (cache_dir(), *cache_dir().absolute().parents) if path.exists())
+        disk = parse_size(settings.disk_budget, min(MAX_DISK_BUDGET, shutil.disk_usage(folder).free // 4))
+        others = any(name[:3] != "NPU" for name in names)
+        plans = []
+        for index, (name, device) in enumerate(zip(names, self._devices, strict=True)):
+            budget = settings.kv_budget if device.kv_budget is None else device.kv_budget
+            memory, device_memory = free, None
+            if name[:3] == "GPU":
+                memory = self._core.get_property(name, "GPU_DEVICE_TOTAL_MEM_SIZE") // sharers
+                device_memory = memory // names.count(name)
+                if self._core.get_property(name, "DEVICE_TYPE") == ov.properties.device.Type.INTEGRATED:
+                    memory = min(memory, free)
+            earlier = names[:index].count(name)
+            plans.append(
+                DevicePlan(
+                    label=f"{name}#{earlier + 1}" if earlier else name,
+                    name=name,
+                    # An NPU has an engine of its own, so the runtime's choice is for the others, if any.
+                    engine=device.engine or ("auto" if name[:3] == "NPU" and others else settings.engine),
+                    properties=device.properties,
+                    kv_budget=parse_size(budget, memory // 4 // len(names)),
+                    host_budget=parse_size(settings.host_budget, free // 8) // len(names),
+                    disk_budget=disk // len(names),
+                    threads=max(1, threads // names.count(name)) if threads and name == "CPU" else None,
+                    required=settings.devices is not None,
+                    device_memory=device_memory,
+                    kv_share=0.25 / len(names) if budget is None else 0.0,
+                )
             )
-        )
-    return plans
+        return plans
+
+    @cached_property
+    def _core(self) -> ov.Core:
+        """One Core answers every question, as each new one loads the plugins and their drivers again."""
+        return ov.Core()
+
+    @cached_property
+    def _present(self) -> list[str]:
+        return [name for name in self._core.available_devices if name[:3] in KINDS]
+
+    def _defaults(self) -> list[str]:
+        """Returns the devices that serve unless the user names some.
+
+        Devices round differently, so a seeded runtime keeps to the CPU. OpenVINO lists other makers' GPUs
+        too, but its kernels are written for Intel's.
+        """
+        if self.settings.seed is not None:
+            return ["CPU"]
+        return [name for name in self._present if name[:3] != "GPU" or self._is_intel(name)]
+
+    def _is_intel(self, gpu: str) -> bool:
+        return f"vendor={INTEL:#x}" in str(self._core.get_property(gpu, "DEVICE_ARCHITECTURE"))
+
+    def _check_present(self, device: Device) -> None:
+        name = device.name.upper()
+        if name == "CPU" or (name == "NPU" and device.properties.get("NPUW_DEVICES") == "CPU"):
+            return
+        if not any(name in (known, f"{known}.0", known[:3]) for known in self._present):
+            problem = "is not present" if re.fullmatch(r"[GN]PU(\.\d+)?", name) else "is unknown"
+            present = ", ".join(self._present)
+            raise InvalidRequest(f"The device {device.name!r} {problem}. This machine has: {present}.")
 
 
-def _check_present(device: Device) -> None:
-    name = device.name.upper()
-    if name == "CPU" or (name == "NPU" and device.properties.get("NPUW_DEVICES") == "CPU"):
-        return
-    present = present_devices()
-    spellings = {*present, *(f"{known}.0" for known in present), *(known[:3] for known in present)}
-    if name not in spellings:
-        problem = "is not present" if re.fullmatch(r"[GN]PU(\.\d+)?", name) else "is unknown"
-        raise InvalidRequest(f"The device {device.name!r} {problem}. This machine has: {', '.join(present)}.")
+def plan_devices(settings: Settings, sharers: int = 1) -> list[DevicePlan]:
+    """Plans all devices, for a caller that has no model by which to skip any."""
+    return DevicePlanner(settings, sharers).plans()

@@ -1,7 +1,7 @@
 """Choosing a device's backend: the first of its candidates that can be built and passes its check."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -9,7 +9,7 @@ import msgspec
 from kvactors.backends.candidate import Candidate
 from kvactors.backends.check.verdicts import verdict_on
 from kvactors.backends.compile import compile_properties
-from kvactors.backends.devices import DevicePlan, plan_devices
+from kvactors.backends.devices import DevicePlan, DevicePlanner
 from kvactors.backends.native.candidate import NativeCandidate
 from kvactors.backends.npu_config import CONTINUOUS, may_continue
 from kvactors.backends.runner import Backend, Fault, gist
@@ -48,26 +48,13 @@ def candidates(model: Model, plan: DevicePlan, settings: Settings) -> list[Candi
     return found
 
 
-def plan_serving(
-    model: Model, settings: Settings, sharers: int = 1, failed: Collection[str] = ()
-) -> list[DevicePlan]:
-    """Plans the devices that are expected to serve, so that no other takes a share of the budget.
-
-    A default device is left out if it is known that it cannot run the model, or if it is among `failed`.
-    """
-    plans = plan_devices(settings, sharers, failed)
-    if settings.devices is not None:
-        return plans
-    skipped = []
-    for plan in plans:
-        ways = candidates(model, plan, settings) if plan.kind != "CPU" else []
-        if ways and all(each.obstacle() for each in ways):
-            if not failed:  # The first plan has told the user.
-                logger.warning(
-                    "Skipping %s: it cannot run %s: %s.", plan.label, model.name, ways[-1].obstacle()
-                )
-            skipped.append(plan.name)
-    return plan_devices(settings, sharers, [*failed, *skipped]) if skipped else plans
+def skip_unable(planner: DevicePlanner, model: Model) -> None:
+    """Skips each detected GPU or NPU that is known to be unable to run the model, before any is built."""
+    for plan in planner.plans():
+        if plan.kind != "CPU" and not plan.required:
+            ways = candidates(model, plan, planner.settings)
+            if all(each.obstacle() for each in ways):
+                planner.skip(plan, f"it cannot run {model.name}: {ways[-1].obstacle()}.")
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,13 @@
 """Starting a worker for each of this machine's devices, and looking after them."""
 
-import logging
 import weakref
 from typing import Any
 
 import anyio
 
 from kvactors._base.fair_pool import FairPool
-from kvactors.backends.devices import plan_devices
-from kvactors.backends.select import plan_serving
+from kvactors.backends.devices import DevicePlanner
+from kvactors.backends.select import skip_unable
 from kvactors.engine.sequence import SequenceFactory
 from kvactors.events import EventLog
 from kvactors.models import Model, load_model
@@ -17,23 +16,21 @@ from kvactors.templates.model_text import ModelText
 from kvactors.workers.loading import BackendLoader, load_draft
 from kvactors.workers.worker import LocalWorker
 
-logger = logging.getLogger("kvactors")
-
 
 class LocalWorkers:
     def __init__(self, source: Any, settings: Settings, events: EventLog, sharers: int = 1) -> None:
         """Blocks until the devices are ready. `sharers` is how many such groups divide the machine."""
-        plan_devices(settings, sharers)  # A mistyped device should not cost a model download.
+        planner = DevicePlanner(settings, sharers)  # First, so that a mistyped device costs no download.
         self.model = model = model_for(source, settings)
         draft = load_draft(settings.draft, model) if settings.draft else None
         self._grammar_pool = FairPool("grammar", 2)
         self.workers: list[LocalWorker] = []
         # A second Ctrl-C can cut `stop` short. The threads then end when this object is collected.
         weakref.finalize(self, _tell_to_stop, self.workers).atexit = False
-        failed: list[str] = []
+        skip_unable(planner, model)
 
         def start_workers() -> None:
-            for plan in plan_serving(model, settings, sharers, failed):
+            for plan in planner.plans():
                 loader = BackendLoader(model, plan, settings, draft)
                 self.workers.append(LocalWorker(loader, events, self._grammar_pool))
                 self.workers[-1].start()
@@ -42,9 +39,8 @@ class LocalWorkers:
             start_workers()
             self.text = ModelText(model.tokenizer, model.eos_tokens)  # While the workers compile.
             self.sequences = SequenceFactory(self.text.tokenizer, model.vocab_size, self.text.eos_tokens)
-            while skipped := self._failed_devices():
+            while self._skip_failed(planner):
                 # The others start again, with the skipped devices' share of the budget.
-                failed += skipped
                 self._stop_workers()
                 self.workers.clear()
                 start_workers()
@@ -69,14 +65,17 @@ class LocalWorkers:
         for worker in self.workers:
             worker.join()  # A program that exits while one compiles would crash.
 
-    def _failed_devices(self) -> list[str]:
-        """Waits for the workers to start. A device that was only detected may fail, unless all do."""
+    def _skip_failed(self, planner: DevicePlanner) -> bool:
+        """Waits for the workers to start, and returns whether any failed.
+
+        A device that was only detected may fail, unless all do.
+        """
         failed = [(worker, error) for worker in self.workers if (error := worker.ready.error())]
         if len(failed) == len(self.workers) or any(worker.plan.required for worker, _ in failed):
             raise failed[0][1]
         for worker, error in failed:
-            logger.warning("Skipping %s: %s", worker.label, error)
-        return [worker.plan.name for worker, _ in failed]
+            planner.skip(worker.plan, str(error))
+        return bool(failed)
 
 
 def _tell_to_stop(workers: list[LocalWorker]) -> None:

@@ -8,6 +8,7 @@ import openvino as ov
 import psutil
 import pytest
 
+import kvactors as kv
 from kvactors.backends import host
 from kvactors.backends.devices import plan_devices
 from kvactors.settings import Settings
@@ -105,6 +106,14 @@ def with_gpus(monkeypatch, **vendors):
 def test_only_intel_gpus_serve_unasked_and_none_in_a_seeded_runtime(monkeypatch, settings, expected):
     with_gpus(monkeypatch, **{"GPU.0": 0x8086, "GPU.1": 0x10DE, "GPU.2": 0x1002})
     assert [plan.name for plan in plan_devices(Settings.parse(settings))] == expected
+
+
+@pytest.mark.parametrize(("settings", "listings"), [({}, 1), ({"devices": ["CPU"]}, 0), ({"seed": 0}, 0)])
+def test_a_start_lists_the_devices_once_at_most(tiny, monkeypatch, settings, listings):
+    asked = []
+    monkeypatch.setattr(ov.Core, "available_devices", property(lambda _: asked.append(1) or ["CPU", "NPU"]))
+    with kv.start(tiny, **settings) as rt:
+        assert (rt.devices, len(asked)) == (["CPU"], listings)
 
 
 def test_ctrl_c_outlives_cores_that_are_freed_elsewhere_or_out_of_order():

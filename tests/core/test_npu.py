@@ -139,7 +139,7 @@ def test_a_prefix_that_was_granted_but_not_used_does_no_harm(npu, oracle):
 
 
 def test_a_detected_npu_needs_a_supported_format(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(kv.backends.devices, "present_devices", lambda: {"CPU": "", "NPU": ""})
+    monkeypatch.setattr("openvino.Core.available_devices", ["CPU", "NPU"])
     with kv.start(tiny) as rt:
         assert rt.devices == ["CPU"]
     assert "Skipping NPU" in caplog.text

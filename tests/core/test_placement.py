@@ -76,7 +76,7 @@ def test_waiting_work_moves_to_an_idle_device_unless_it_is_pinned(tiny, hashed):
 
 def test_a_device_that_cannot_compile_is_skipped_only_if_it_was_not_asked_for(tiny, monkeypatch, caplog):
     choose = BackendSelector._first_that_works
-    monkeypatch.setattr(kv.backends.devices, "present_devices", lambda: {"CPU": "", "NPU": ""})
+    monkeypatch.setattr("openvino.Core.available_devices", ["CPU", "NPU"])
     monkeypatch.setattr(
         BackendSelector, "_first_that_works", lambda self: choose(self) if self.plan.kind == "CPU" else 1 / 0
     )
