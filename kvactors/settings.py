@@ -41,7 +41,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """`help(kvactors.SettingKeywords)` describes each field."""
 
     devices: Annotated[Devices | None, Takes("Device | Sequence[str | Device] | None", _listed)] = None
-    """Such as "CPU", "GPU.1" or a `Device`. By default, the CPU and Intel's others."""
+    """Such as "CPU", "GPU.1" or a `Device`. By default, those that suit."""
     engine: EngineName = "auto"
     """The engine: "auto", "paged" or "stateful"."""
     kernels: Literal["auto", "native", "stock"] = "auto"

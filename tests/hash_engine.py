@@ -9,7 +9,6 @@ from collections import Counter
 import numpy as np
 
 from kvactors.backends.runner import Backend
-from kvactors.backends.select import BackendSelector
 from kvactors.engine.jobs import Free
 from kvactors.engine.sequence import Generation
 from kvactors.kvcache.base import Capabilities
@@ -121,13 +120,12 @@ def install_hash_engine(monkeypatch, recurrent=False, window=0):
     """With `recurrent` or a `window` it is a hybrid, whose inference fails if its state is wrong."""
     faults = Faults()
 
-    def build(factory):
-        plan, settings = factory.plan, factory.settings
+    def build(model, plan, settings):
         faults.build_hook(plan.label)
-        kernel = HashKernel(plan.label, plan.kv_budget, factory.model.vocab_size, faults, recurrent, window)
+        kernel = HashKernel(plan.label, plan.kv_budget, model.vocab_size, faults, recurrent, window)
         capabilities = Capabilities(
             kind="paged",
-            context=min(factory.model.max_context, kernel.capacity * PAGE_TOKENS),
+            context=min(model.max_context, kernel.capacity * PAGE_TOKENS),
             budget=kernel.capacity * PAGE_BYTES,
             bytes_per_token=4,
             layout="hash",
@@ -137,12 +135,12 @@ def install_hash_engine(monkeypatch, recurrent=False, window=0):
             shares=True,
         )
         offload = OffloadStore(plan.host_budget, plan.disk_budget, PAGE_BYTES, cache_dir())
-        faults.caches[plan.label] = paged_cache(kernel, capabilities, offload, factory.report)
+        faults.caches[plan.label] = paged_cache(kernel, capabilities, offload)
         return Backend(faults.caches[plan.label], kernel)
 
     draw = Generation._next
     monkeypatch.setattr(Generation, "_next", lambda *args: faults.sample_hook() or draw(*args))
-    monkeypatch.setattr(BackendSelector, "build", build)
+    monkeypatch.setattr("kvactors.workers.loading.build_backend", build)
     return faults
 
 

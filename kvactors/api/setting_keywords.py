@@ -11,7 +11,7 @@ from kvactors.settings import Device
 class SettingKeywords(TypedDict, total=False):
     """Settings, where a size is bytes as an int, or text such as "2GiB":
 
-    devices=None                  Such as "CPU", "GPU.1" or a `Device`. By default, the CPU and Intel's others.
+    devices=None                  Such as "CPU", "GPU.1" or a `Device`. By default, those that suit.
     engine="auto"                 The engine: "auto", "paged" or "stateful".
     kernels="auto"                On a CPU, "native" for kvactors' own or "stock" for OpenVINO's.
     weights="int8"                The weights: "int8", "int4", "int4-sym" (NPUs), "f16" or "f32".

@@ -2,14 +2,13 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from kvactors.backends.devices import DevicePlan
 from kvactors.backends.runner import Backend
 from kvactors.errors import InvalidRequest, ModelError
-from kvactors.events import BlockChanged, Kernels
+from kvactors.events import Kernels
 from kvactors.kvcache.base import Capabilities
 from kvactors.kvcache.block_pool import Pages
 from kvactors.kvcache.hybrid import paged_cache
@@ -32,7 +31,6 @@ class Candidate(ABC):
     settings: Settings
     kernels_note: str = ""
     """For statistics: the instruction set of the native kernels, or why they are not in use."""
-    report: Callable[[BlockChanged], None] | None = None
 
     engine: ClassVar[Literal["paged", "stateful", "npu"]]
     kernels: ClassVar[Kernels]
@@ -61,7 +59,7 @@ class Candidate(ABC):
             rows=self.settings.max_batch,
             shares=True,
         )
-        return paged_cache(pages, capabilities, self._offload(pages.page_bytes), self.report)
+        return paged_cache(pages, capabilities, self._offload(pages.page_bytes))
 
     def _capabilities(self, *, context: int, layout: str, **given: Any) -> Capabilities:
         usual: dict[str, Any] = {

@@ -120,7 +120,7 @@ class NpuCache(KvCache[SequenceCache]):
     def deactivate(self, slot: SequenceCache) -> None:
         """The slot stays live until another slot is activated."""
 
-    def reserve(self, slot: SequenceCache, count: int) -> bool:
+    def reserve(self, slot: SequenceCache, count: int, drafted: int = 0) -> bool:
         return True
 
     def locate(self, row: Row) -> None:

@@ -1,10 +1,10 @@
 """Choosing a device's backend: the first of its candidates that can be built and passes its check."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-
-import msgspec
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from kvactors.backends.candidate import Candidate
 from kvactors.backends.check.verdicts import verdict_on
@@ -15,7 +15,6 @@ from kvactors.backends.npu_config import CONTINUOUS, may_continue
 from kvactors.backends.runner import Backend, Fault, gist
 from kvactors.backends.stock import NpuCandidate, PagedCandidate, StatefulCandidate, StockCandidate
 from kvactors.errors import InvalidRequest, KvActorsError, ModelError
-from kvactors.events import BlockChanged, Event
 from kvactors.models import Model
 from kvactors.settings import Settings
 
@@ -25,6 +24,13 @@ PREFERENCE = {
     "GPU": (PagedCandidate, StatefulCandidate),
     "NPU": (NpuCandidate,),
 }
+
+
+class _PassedOver(NamedTuple):
+    candidate: Candidate
+    reason: str
+    tried: bool
+    """False if an obstacle ruled the candidate out before it was built."""
 
 
 def candidates(model: Model, plan: DevicePlan, settings: Settings) -> list[Candidate]:
@@ -57,70 +63,57 @@ def skip_unable(planner: DevicePlanner, model: Model) -> None:
                 planner.skip(plan, f"it cannot run {model.name}: {ways[-1].obstacle()}.")
 
 
-@dataclass(frozen=True)
-class BackendSelector:
-    """Builds one engine's backend, at start-up and again after each fault."""
+def build_backend(model: Model, plan: DevicePlan, settings: Settings) -> Backend:
+    """Builds the best backend that works on the planned device. Raises a KvActorsError if none does."""
+    try:
+        return _first_that_works(model, plan, settings)
+    except KvActorsError:
+        raise
+    except Exception as error:
+        raise ModelError(f"{plan.label} cannot run {model.name}: {gist(error)}") from error
 
-    model: Model
-    plan: DevicePlan
-    settings: Settings
-    emit: Callable[[Event], None] | None = None
-    """Takes the block pool's events. The engine sets it."""
 
-    def build(self) -> Backend:
+def BackendSelector(model: Model, plan: DevicePlan, settings: Settings) -> Any:
+    return SimpleNamespace(build=partial(build_backend, model, plan, settings))
+
+
+def _first_that_works(model: Model, plan: DevicePlan, settings: Settings) -> Backend:
+    ways = candidates(model, plan, settings)
+    passed_over: list[_PassedOver] = []
+    for candidate in ways:
+        if obstacle := candidate.obstacle():
+            passed_over.append(_PassedOver(candidate, obstacle, tried=False))
+            continue
+        note = next((each.reason for each in passed_over if each.candidate.kernels == "native"), "")
         try:
-            return self._first_that_works()
-        except KvActorsError:
-            raise
-        except Exception as error:
-            raise ModelError(f"{self.plan.label} cannot run {self.model.name}: {gist(error)}") from error
-
-    @property
-    def report(self) -> Callable[[BlockChanged], None] | None:
-        emit, label = self.emit, self.plan.label
-        if emit is None or "blocks" not in self.settings.trace:
-            return None
-        return lambda event: emit(msgspec.structs.replace(event, device=label))
-
-    def _first_that_works(self) -> Backend:
-        ways = candidates(self.model, self.plan, self.settings)
-        passed_over: list[tuple[Candidate, str]] = []
-        fallbacks: list[tuple[Candidate, str]] = []
-        for candidate in ways:
-            reason = obstacle = candidate.obstacle()
-            if reason is None:
-                note = next((why for each, why in passed_over if each.kernels == "native"), "")
-                try:
-                    noted = replace(candidate, kernels_note=note, report=self.report)
-                    backend = self._checked(noted, last=candidate is ways[-1])
-                except (RuntimeError, ImportError, Fault) as error:
-                    logger.debug("%s fails on %s.", candidate.title, self.plan.label, exc_info=True)
-                    reason = gist(error)
-                else:
-                    for each, why in fallbacks:
-                        each.warn_of_fallback(why)
-                    return backend
-            passed_over.append((candidate, reason))
+            backend = _checked(replace(candidate, kernels_note=note), last=candidate is ways[-1])
+        except (RuntimeError, ImportError, Fault) as error:
+            logger.debug("%s fails on %s.", candidate.title, plan.label, exc_info=True)
+            passed_over.append(_PassedOver(candidate, gist(error), tried=True))
+            continue
+        for other, reason, tried in passed_over:
             # A stock engine that does not suit the model is no news. Losing the native kernels always is.
-            if obstacle is None or candidate.kernels == "native":
-                fallbacks.append((candidate, reason))
-        reasons = "; nor ".join(dict.fromkeys(f"with {each.title}: {why}" for each, why in passed_over))
-        pinned = len(ways) < len(PREFERENCE[self.plan.kind])
-        advice = " Leave `engine` and `kernels` unset to try the others." * pinned
-        raise ModelError(f"{self.plan.label} cannot run {self.model.name} {reasons}.{advice}")
-
-    def _checked(self, candidate: Candidate, *, last: bool) -> Backend:
-        """Builds a candidate that passes the self-check. The `last` may replay where it cuts wrongly.
-
-        The native kernels are the same on every machine, so their `build` checks a known answer instead.
-        """
-        if not isinstance(candidate, StockCandidate):
-            return candidate.build()
-        verdict = verdict_on(candidate)
-        if not (verdict.passed or (last and verdict.usable)):
-            raise Fault(f"the self-check rejects it, as {verdict}. `kvactors doctor` checks again")
-        backend = candidate.build()
-        if verdict.failed:
-            logger.warning("%s will replay, as %s.", self.plan.label, verdict)
-            backend.cache.distrust(trims="cut" in verdict.failed, copies="copy" in verdict.failed)
+            if tried or other.kernels == "native":
+                other.warn_of_fallback(reason)
         return backend
+    reasons = "; nor ".join(dict.fromkeys(f"with {each.title}: {why}" for each, why, _ in passed_over))
+    pinned = len(ways) < len(PREFERENCE[plan.kind])
+    advice = " Leave `engine` and `kernels` unset to try the others." * pinned
+    raise ModelError(f"{plan.label} cannot run {model.name} {reasons}.{advice}")
+
+
+def _checked(candidate: Candidate, *, last: bool) -> Backend:
+    """Builds a candidate that passes the self-check. The `last` may replay where it cuts wrongly.
+
+    The native kernels are the same on every machine, so their `build` checks a known answer instead.
+    """
+    if not isinstance(candidate, StockCandidate):
+        return candidate.build()
+    verdict = verdict_on(candidate)
+    if not (verdict.passed or (last and verdict.usable)):
+        raise Fault(f"the self-check rejects it, as {verdict}. `kvactors doctor` checks again")
+    backend = candidate.build()
+    if verdict.failed:
+        logger.warning("%s will replay, as %s.", candidate.plan.label, verdict)
+        backend.cache.distrust(trims="cut" in verdict.failed, copies="copy" in verdict.failed)
+    return backend

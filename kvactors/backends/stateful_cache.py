@@ -143,10 +143,10 @@ class StatefulCache(KvCache[RequestState]):
             self._idle[slot] = None
             self._idle_bytes += slot.charge
 
-    def reserve(self, slot: RequestState, count: int) -> bool:
+    def reserve(self, slot: RequestState, count: int, drafted: int = 0) -> bool:
         length = slot.length
-        self._compact(slot, count)
-        if slot.length != length or not self._charge(slot, len(slot.mask) + count):
+        self._compact(slot, count + drafted)
+        if slot.length != length or not self._charge(slot, len(slot.mask) + count + drafted):
             return False
         due = self.saves_state and length in (slot.run_start, next_save(length, slot.boundaries))
         if due and length and slot.current is None and self._make_room(self._layout.fixed_bytes):

@@ -1,13 +1,13 @@
 """The candidates that run OpenVINO's stock operations: the paged engine, the stateful one and the NPU's."""
 
+import logging
 from dataclasses import replace
 from functools import cached_property, partial
 
 import openvino as ov
 
 from kvactors.backends import graphs, npu_config
-from kvactors.backends.candidate import Candidate, logger
-from kvactors.backends.check.self_check import probe
+from kvactors.backends.candidate import Candidate
 from kvactors.backends.compile import compile_properties, make_core
 from kvactors.backends.encoder_decoder import EncoderDecoderLayout, EncoderDecoderRunner
 from kvactors.backends.npu import NpuCache, NpuRunner
@@ -17,6 +17,7 @@ from kvactors.backends.state import StateLayout, has_recurrent_state
 from kvactors.backends.stateful import StatefulRunner
 from kvactors.backends.stateful_cache import REQUEST_BYTES, StatefulCache
 
+logger = logging.getLogger("kvactors")
 PARTITIONED_LAYERS = 12
 """The NPU plugin's partitioner looks for repeated layers, and fails to compile a model with too few."""
 
@@ -25,12 +26,9 @@ class StockCandidate(Candidate):
     kernels = "stock"
 
     def obstacle(self) -> str | None:
-        built = self.model.built
-        return (
-            "it has experts, which only kvactors' CPU kernels run"
-            if built and built.spec.has_experts
-            else None
-        )
+        if self.model.built and self.model.built.spec.has_experts:
+            return "it has experts, which only kvactors' CPU kernels run"
+        return None
 
     @cached_property
     def _core(self) -> ov.Core:
@@ -70,20 +68,14 @@ class PagedCandidate(StockCandidate):
         runner = OpenVinoPagedKernel(compiled, budget, self.settings.watchdog, self._core, plan.name)
         # A plugin is free to rearrange its pages from one release to the next.
         layout = f"{plan.kind}/{ov.get_version().split('-')[0]}/{runner.layout}"
-        backend = Backend(self._paged_cache(runner.pages, layout, budget), runner)
-        probe(backend)  # Some shapes compile, and fail only when they run.
-        return backend
+        return Backend(self._paged_cache(runner.pages, layout, budget), runner)
 
 
 class StatefulCandidate(StockCandidate):
     engine, title = "stateful", "the stateful engine"
 
     def build(self) -> Backend:
-        graph, precision, watchdog = (
-            self.model.read_graph(),
-            self.settings.float_kv,
-            self.settings.watchdog,
-        )
+        graph, precision, watchdog = self.model.read_graph(), self.settings.float_kv, self.settings.watchdog
         encoder, gpu = self.model.encoder, self.plan.kind == "GPU"
         layout = (
             EncoderDecoderLayout(graph, precision, self.model.max_context)

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvactors.events import Kernels, KvUse
+from kvactors.events import BlockChanged, Kernels, KvUse
 from kvactors.options import Options
 
 Logits = NDArray[np.float32]
@@ -171,6 +171,9 @@ class KvCache(ABC, Generic[S]):
         context = bisect_right(range(1, self.capabilities.context + 1), budget, key=self.cost)
         self.capabilities = replace(self.capabilities, budget=budget, context=context)
 
+    def trace_blocks(self, report: Callable[[BlockChanged], None]) -> None:
+        """Has a cache that is still empty report each change to its blocks, if it has blocks."""
+
     @abstractmethod
     def open(self, key: CacheKey = NO_KEY) -> S: ...
 
@@ -200,12 +203,14 @@ class KvCache(ABC, Generic[S]):
         """Allow `slot` to be offloaded."""
 
     @abstractmethod
-    def reserve(self, slot: S, count: int) -> bool:
-        """Make room for `count` more tokens, unless the active slots leave none or the slot lost its KV."""
+    def reserve(self, slot: S, count: int, drafted: int = 0) -> bool:
+        """Makes room for `count` more tokens and then `drafted` guesses, of which any first part may be kept.
+
+        Returns False if the active slots leave no room, or if the slot has lost its KV.
+        """
 
     def reserve_draft(self, slot: S, count: int, drafted: int) -> bool:
-        """As `reserve`, for `count` tokens and then `drafted` more, of which any first part may be kept."""
-        return self.reserve(slot, count + drafted)
+        return self.reserve(slot, count, drafted)
 
     def longest_row(self, slot: S) -> int:
         """The most tokens that `slot` should be fed in its next step."""

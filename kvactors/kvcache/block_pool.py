@@ -57,16 +57,14 @@ class Pool:
     An attachment has memory of its own, for which it borrows as many pages as it weighs.
     """
 
-    def __init__(
-        self, pages: Pages, offload: OffloadStore, report: Callable[[BlockChanged], None] | None
-    ) -> None:
+    def __init__(self, pages: Pages, offload: OffloadStore) -> None:
         self.pages, self.offload = pages, offload
         self.roots: WeakValueDictionary[CacheKey, Block] = WeakValueDictionary()
         """A prefix tree for each cache key. It lasts while an entry or a block table refers to it."""
         self.can_offload = True
         self.pinned = 0
         """The weight of pinned entries, plus the pages taken for a step that is not yet committed."""
-        self._report = report
+        self.report: Callable[[BlockChanged], None] | None = None
         self._ids = itertools.count(1)
         self._free: list[int] = []
         self._released: list[int] = []
@@ -77,8 +75,6 @@ class Pool:
         """By size, the memory of removed attachments. Reusing it spares the page faults of new memory."""
         self._unheld: OrderedDict[Entry, None] = OrderedDict()
         self._idle: OrderedDict[Entry, None] = OrderedDict()
-        if report:
-            report(BlockChanged(change="created", capacity=pages.capacity))
 
     @property
     def room(self) -> int:
@@ -305,9 +301,9 @@ class Pool:
             self._announce(entry, "updated")
 
     def _announce(self, block: Entry, change: Literal["stored", "updated", "removed"]) -> None:
-        if self._report and isinstance(block, Block):
+        if self.report and isinstance(block, Block):
             parent = (block.parent and block.parent.id) or None
             tier = block.offloaded.tier if block.offloaded else "device"
-            self._report(
+            self.report(
                 BlockChanged(change=change, block=block.id, parent=parent, tokens=block.tokens, tier=tier)
             )

@@ -5,23 +5,13 @@ page on some blocks. A log can be continued only from a length that has all the 
 `align` goes to the deepest such length and the rest is replayed.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from kvactors.errors import InvalidRequest
-from kvactors.events import BlockChanged
-from kvactors.kvcache.base import (
-    Bytes,
-    Capabilities,
-    Copying,
-    KvImage,
-    PageTable,
-    Row,
-    Segment,
-    Tokens,
-)
+from kvactors.kvcache.base import Bytes, Capabilities, Copying, KvImage, PageTable, Row, Segment, Tokens
 from kvactors.kvcache.block_pool import Pages
 from kvactors.kvcache.offload import OffloadStore
 from kvactors.kvcache.paged import BlockTable, PagedCache
@@ -33,29 +23,18 @@ _HEADER = 2 + LAST_TURN
 """An image's pages are followed by this many numbers: the count of logits, its length and its anchors."""
 
 
-def paged_cache(
-    pages: Pages,
-    capabilities: Capabilities,
-    offload: OffloadStore,
-    report: Callable[[BlockChanged], None] | None = None,
-) -> PagedCache:
+def paged_cache(pages: Pages, capabilities: Capabilities, offload: OffloadStore) -> PagedCache:
     """Returns the kind of paged cache that the model's layers need."""
     kind = HybridCache if pages.state_bytes or pages.window_bytes else PagedCache
-    return kind(pages, capabilities, offload, report)
+    return kind(pages, capabilities, offload)
 
 
 class HybridCache(PagedCache):
     """A slot holds the attachments of its present length and of its *anchors*, the last few message
     boundaries, and these are parked and exported with it. All others stay until their room is needed."""
 
-    def __init__(
-        self,
-        pages: Pages,
-        capabilities: Capabilities,
-        offload: OffloadStore,
-        report: Callable[[BlockChanged], None] | None = None,
-    ) -> None:
-        super().__init__(pages, capabilities, offload, report)
+    def __init__(self, pages: Pages, capabilities: Capabilities, offload: OffloadStore) -> None:
+        super().__init__(pages, capabilities, offload)
         self._state_bytes, self._window_bytes = pages.state_bytes, pages.window_bytes
         self._state_weight, self._window_weight = map(
             self.pool.weigh, (pages.state_bytes, pages.window_bytes)
@@ -93,7 +72,7 @@ class HybridCache(PagedCache):
         self._active.pop(slot, None)
         super().deactivate(slot)
 
-    def reserve_draft(self, slot: BlockTable, count: int, drafted: int) -> bool:
+    def reserve(self, slot: BlockTable, count: int, drafted: int = 0) -> bool:
         """The state is written after each length that may be kept, and where a save is due."""
         pool, start, end = self.pool, slot.length, slot.length + count + drafted
         source = slot.needed[0] if self._state_bytes and start else None
@@ -104,7 +83,7 @@ class HybridCache(PagedCache):
             pool.room - self._demand(slot, end - start) - (len(lengths) - len(reused)) * self._state_weight
         )
         spare -= (len(pages) + self._must_copy(slot)) * self._window_weight
-        if spare < 0 or not super().reserve_draft(slot, count, drafted):
+        if spare < 0 or not super().reserve(slot, count, drafted):
             return False
         slot.new_windows = {index: pool.new_attachment(self._window_bytes) for index in pages}
         if self._state_bytes:

@@ -51,18 +51,10 @@ class BlockTable(SequenceCache):
 
 
 class PagedCache(KvCache[BlockTable]):
-    def __init__(
-        self,
-        pages: Pages,
-        capabilities: Capabilities,
-        offload: OffloadStore,
-        report: Callable[[BlockChanged], None] | None = None,
-    ) -> None:
+    def __init__(self, pages: Pages, capabilities: Capabilities, offload: OffloadStore) -> None:
         super().__init__(capabilities, can_trim=True, can_copy=True)
-        self.pool = Pool(pages, offload, report)
+        self.pool = Pool(pages, offload)
         self._size = pages.page_tokens
-        self._writers: dict[Block, BlockTable] = {}
-        """The table that appends to each shared block in the coming step."""
         self._scratch = np.empty(pages.page_bytes, np.uint8)
 
     def distrust(self, *, trims: bool, copies: bool) -> None:
@@ -75,6 +67,10 @@ class PagedCache(KvCache[BlockTable]):
         pages = self.pool.pages
         pages.capacity = min(pages.capacity, budget // pages.page_bytes)
         super().set_budget(pages.capacity * pages.page_bytes)
+
+    def trace_blocks(self, report: Callable[[BlockChanged], None]) -> None:
+        self.pool.report = report
+        report(BlockChanged(change="created", capacity=self.pool.pages.capacity))
 
     def open(self, key: CacheKey = NO_KEY) -> BlockTable:
         return BlockTable(key, self.pool.root(key))
@@ -128,19 +124,15 @@ class PagedCache(KvCache[BlockTable]):
             for entry in (*slot.needed, *reversed(slot.blocks)):
                 self.pool.unpin(entry)
 
-    def reserve(self, slot: BlockTable, count: int) -> bool:
-        return self.reserve_draft(slot, count, 0)
-
-    def reserve_draft(self, slot: BlockTable, count: int, drafted: int) -> bool:
+    def reserve(self, slot: BlockTable, count: int, drafted: int = 0) -> bool:
         copy, pages = self._must_copy(slot), self._pages(slot.length + count + drafted) - len(slot.blocks)
-        if (copy or pages) and self._demand(slot, count + drafted) > self.pool.room:
+        if not (copy or pages):
+            return True
+        if self._demand(slot, count + drafted) > self.pool.room:
             return False
         if copy:
             self._copy_tip(slot)
-        if slot.length % self._size:
-            self._writers[slot.blocks[-1]] = slot
-        for _ in range(pages):
-            slot.spare.append(self.pool.take_page())
+        slot.spare += [self.pool.take_page() for _ in range(pages)]
         return True
 
     def locate(self, row: Row) -> PageTable:
@@ -308,9 +300,9 @@ class PagedCache(KvCache[BlockTable]):
                 entry.parkers -= 1
 
     def _must_copy(self, slot: BlockTable) -> bool:
-        """A table appends in place, even to a shared block, if it is at the block's end and alone there."""
+        """A table appends to a shared block in place if it is at its end, and no other holder is active."""
         used = slot.length % self._size
-        return used > 0 and (len(slot.blocks[-1].tokens) > used or slot.blocks[-1] in self._writers)
+        return used > 0 and (len(slot.blocks[-1].tokens) > used or slot.blocks[-1].pins > 1)
 
     def _demand(self, slot: BlockTable, count: int) -> int:
         """How many more pages `slot` must pin to add `count` tokens."""
@@ -328,7 +320,6 @@ class PagedCache(KvCache[BlockTable]):
         slot.blocks[-1] = self.pool.add(tip.parent, tip.tokens[: slot.length % self._size], page)
 
     def _append(self, slot: BlockTable, tokens: list[int]) -> None:
-        self._release_tip(slot)
         while tokens:
             used = slot.length % self._size
             part, tokens = tokens[: self._size - used], tokens[self._size - used :]
@@ -346,12 +337,7 @@ class PagedCache(KvCache[BlockTable]):
         tip, slot.blocks[-1] = slot.blocks[-1], twin
         self._drop(slot, tip)
 
-    def _release_tip(self, slot: BlockTable) -> None:
-        if slot.blocks and self._writers.get(slot.blocks[-1]) is slot:
-            del self._writers[slot.blocks[-1]]
-
     def _end_step(self, slot: BlockTable) -> None:
-        self._release_tip(slot)
         while slot.spare:
             self.pool.return_page(slot.spare.pop())
 

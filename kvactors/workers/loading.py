@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import msgspec
+from msgspec import structs
 
 from kvactors.backends.check.self_check import warm_up
 from kvactors.backends.devices import DevicePlan
 from kvactors.backends.runner import Backend
-from kvactors.backends.select import BackendSelector
+from kvactors.backends.select import build_backend
 from kvactors.engine.draft_model import DraftModel
 from kvactors.engine.engine import Loaded
 from kvactors.errors import InvalidRequest, ModelError
@@ -32,9 +32,12 @@ class BackendLoader:
     def load(self, emit: Callable[[Event], None]) -> Loaded:
         """Chooses, builds and times a backend. `emit` takes its cache's events."""
         sampler.kernels()  # Without them, every request would fail.
-        backend = BackendSelector(self.model, self.plan, self.settings, emit).build()
+        backend = build_backend(self.model, self.plan, self.settings)
         draft = self._load_draft(self.draft, backend) if self.draft else None
-        return Loaded(backend, warm_up(backend, self.model.vocab_size), draft)
+        cost_model = warm_up(backend, self.model.vocab_size)
+        if "blocks" in self.settings.trace:
+            backend.cache.trace_blocks(lambda event: emit(structs.replace(event, device=self.plan.label)))
+        return Loaded(backend, cost_model, draft)
 
     def _load_draft(self, model: Model, large: Backend) -> DraftModel | None:
         """The two caches divide the budget, so that both hold as many tokens."""
@@ -44,9 +47,7 @@ class BackendLoader:
             return None
         plan = replace(self.plan, label=f"{label} (draft)", engine="paged", host_budget=0, disk_budget=0)
         try:
-            small = BackendSelector(
-                model, plan, msgspec.structs.replace(self.settings, trace=frozenset())
-            ).build()
+            small = build_backend(model, plan, self.settings)
         except ModelError as error:
             logger.warning("%s does without the draft model. %s", label, error)
             return None

@@ -159,7 +159,7 @@ class LocalWorker(Worker):
         started = time.monotonic()
         try:
             self.engine = Engine(self.label, self._loader.settings, self._loader.load)
-            self._emit(self.engine.step().events)  # The block events of the warm-up.
+            self._emit(self.engine.step().events)  # A traced pool reports that it was created.
         except BaseException as error:
             self.state = "retired"
             unknown = ModelError(f"{self.label} cannot run the model: {gist(error)}")

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import kvactors as kv
-from kvactors.backends.select import BackendSelector
+from kvactors.backends import select
 from tests.helpers import LONG, exactly, ids, until
 
 
@@ -75,10 +75,10 @@ def test_waiting_work_moves_to_an_idle_device_unless_it_is_pinned(tiny, hashed):
 
 
 def test_a_device_that_cannot_compile_is_skipped_only_if_it_was_not_asked_for(tiny, monkeypatch, caplog):
-    choose = BackendSelector._first_that_works
+    choose = select._first_that_works
     monkeypatch.setattr("openvino.Core.available_devices", ["CPU", "NPU"])
     monkeypatch.setattr(
-        BackendSelector, "_first_that_works", lambda self: choose(self) if self.plan.kind == "CPU" else 1 / 0
+        select, "_first_that_works", lambda *args: choose(*args) if args[1].kind == "CPU" else 1 / 0
     )
     monkeypatch.setattr(kv.backends.host, "free_memory", lambda: 2**30)
     with kv.start(tiny, weights="int4-sym") as rt:

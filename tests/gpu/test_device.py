@@ -12,7 +12,7 @@ import pytest
 import kvactors as kv
 from kvactors.backends.devices import plan_devices
 from kvactors.backends.paged import OpenVinoPagedKernel
-from kvactors.backends.select import BackendSelector
+from kvactors.backends.select import build_backend
 from kvactors.models import convert_model, load_model
 from kvactors.settings import Settings
 from tests.gpu.conftest import SHAPE, SLOW
@@ -41,7 +41,7 @@ def test_the_doctor_passes_both_engines_and_nothing_replays(small):
 def paged(small):
     """A backend with a budget larger than the device."""
     settings = Settings.parse({"devices": ["GPU"], "engine": "paged"} | SLOW | {"kv_budget": "1000TB"})
-    return BackendSelector(load_model(small), plan_devices(settings, 4096)[0], settings).build()
+    return build_backend(load_model(small), plan_devices(settings, 4096)[0], settings)
 
 
 def test_a_page_has_landed_when_its_write_returns(paged):

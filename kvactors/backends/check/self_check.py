@@ -53,12 +53,6 @@ class Verdict(msgspec.Struct, frozen=True):
         return self.crash or f"it gives wrong results for {', '.join(faults)}"
 
 
-def probe(backend: Backend) -> None:
-    """Raises if the backend cannot compute."""
-    _feed(backend, slot := backend.cache.open(), [0, 1])
-    _forget(backend, slot)
-
-
 def warm_up(backend: Backend, vocab_size: int) -> StepCostModel:
     """Returns a first estimate of the backend's speed. Raises if the backend cannot compute."""
     tokens = _tokens(min(27, backend.cache.capabilities.context), vocab_size, 1)

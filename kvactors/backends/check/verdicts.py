@@ -103,7 +103,7 @@ def _judge(candidate: StockCandidate) -> Verdict:
         workload_type=given.workload_type,
         watchdog=max(given.watchdog, Settings().watchdog),
     )
-    candidate = replace(candidate, plan=plan, settings=settings, report=None)
+    candidate = replace(candidate, plan=plan, settings=settings)
     if plan.kind == "CPU":
         return _run_trials(candidate)
     try:
