@@ -10,7 +10,7 @@ from kvactors.errors import ModelError
 from kvactors.models import ir
 from kvactors.models.cache import cached, remembered
 from kvactors.models.families import read_decoder
-from kvactors.models.files import BUILT, PACKED, damaged, digest, file_digest, read_json, stamp
+from kvactors.models.files import PACKED, PROVENANCE, damaged, digest, file_digest, read_json, stamp
 from kvactors.models.hf_config import choose_context
 from kvactors.models.model import Built
 from kvactors.models.sources import Source
@@ -22,7 +22,7 @@ _FIRST_READABLE = 9
 """From this version on, a graph's weights have the names that `ConvertedGraph` looks for."""
 
 
-class Record(msgspec.Struct):
+class Provenance(msgspec.Struct):
     """kvactors.json, which says what a converted folder was made from."""
 
     version: int
@@ -37,12 +37,12 @@ class Record(msgspec.Struct):
 
 
 def open_built(name: str, config: dict[str, Any], source: Source, weights: str, context: int | None) -> Built:
-    """Checks the source against the config. Only the first call for these files reads them."""
+    """Reads the spec, and checks the source against it. Only the first call for these files reads them."""
     home = source.paths[0].parent
     # A converted model with experts has the source's own files in place of a graph.
-    record = _read_record(home)
-    if record and record.graph is None and record.version > _FIRST_READABLE:
-        weights, context = record.weights, context or record.max_context
+    made = _read_provenance(home)
+    if made and made.graph is None and made.version > _FIRST_READABLE:
+        weights, context = made.weights, context or made.max_context
     declared = read_decoder(name, config, context)
     choose_context(name, declared.limit, context)
     place = [str(path) for path in source.paths]
@@ -57,7 +57,7 @@ def open_built(name: str, config: dict[str, Any], source: Source, weights: str, 
     tied, contents = remembered(name, identity, [repr(declared), stamp(source.paths)], examine)
     spec = declared if tied else declared.untied()
     fingerprint = digest(GRAPH_VERSION, repr(spec), weights, contents)
-    packed = _packed(home) if record and record.fingerprint == fingerprint else None
+    packed = _packed(home) if made and made.fingerprint == fingerprint else None
     return Built(spec, source, weights, fingerprint, digest(identity, weights), config, context, packed)
 
 
@@ -72,7 +72,7 @@ def graph_folder(name: str, built: Built) -> Path:
         from kvactors.models.stock_graph.builder import write_graph  # A warm start needs none of it.
 
         write_graph(built.spec, built.source, built.weights, folder)
-        write_record(built, folder, ir.graph_digest(ir.read_ir(folder)))
+        write_provenance(built, folder, ir.graph_digest(ir.read_ir(folder)))
 
     return cached(f"{name}-{built.weights}", built.origin, built.fingerprint, write)
 
@@ -81,8 +81,8 @@ def read_built_graph(name: str, built: Built) -> ov.Model:
     return ir.read_ir(graph_folder(name, built))
 
 
-def write_record(built: Built, folder: Path, graph: str | None) -> None:
-    record = Record(
+def write_provenance(built: Built, folder: Path, graph: str | None) -> None:
+    made = Provenance(
         version=GRAPH_VERSION,
         config=built.config,
         max_context=built.max_context,
@@ -91,33 +91,31 @@ def write_record(built: Built, folder: Path, graph: str | None) -> None:
         fingerprint=built.fingerprint,
         graph=graph,
     )
-    (folder / BUILT).write_bytes(msgspec.json.encode(record))
+    (folder / PROVENANCE).write_bytes(msgspec.json.encode(made))
 
 
 def open_converted(folder: Path, graph: str) -> Built | None:
-    """Returns None unless the folder's record describes the graph with that digest, and it can be read."""
-    if (record := _read_record(folder)) is None:
+    """Returns None unless kvactors.json describes the graph with that digest, and its weights can be read."""
+    if (made := _read_provenance(folder)) is None:
         return None
-    spec = read_decoder(folder.name, record.config, record.max_context)
-    if not record.tied:
+    spec = read_decoder(folder.name, made.config, made.max_context)
+    if not made.tied:
         spec = spec.untied()
     # Version 9 gave the small tensors of recurrent layers no names.
-    if graph != (record.graph or record.fingerprint) or not (record.graph or spec.only_attends):
+    if graph != (made.graph or made.fingerprint) or not (made.graph or spec.only_attends):
         return None
     source, origin, packed = ConvertedGraph(folder, spec), digest(str(folder)), _packed(folder)
-    return Built(
-        spec, source, record.weights, record.fingerprint, origin, record.config, record.max_context, packed
-    )
+    return Built(spec, source, made.weights, made.fingerprint, origin, made.config, made.max_context, packed)
 
 
-def _read_record(folder: Path) -> Record | None:
-    found = read_json(folder / BUILT, optional=True)
+def _read_provenance(folder: Path) -> Provenance | None:
+    found = read_json(folder / PROVENANCE, optional=True)
     if found.get("version") not in range(_FIRST_READABLE, GRAPH_VERSION + 1):
         return None
     try:
-        return msgspec.convert(found, Record)
+        return msgspec.convert(found, Provenance)
     except msgspec.ValidationError as error:
-        raise damaged(folder / BUILT, error) from error
+        raise damaged(folder / PROVENANCE, error) from error
 
 
 def _packed(folder: Path) -> Path | None:

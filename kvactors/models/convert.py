@@ -8,9 +8,18 @@ from pathlib import Path
 
 from kvactors.errors import InvalidRequest, ModelError
 from kvactors.models import hf_config, ir
-from kvactors.models.built import graph_folder, write_record
+from kvactors.models.built import graph_folder, write_provenance
 from kvactors.models.cache import cached
-from kvactors.models.files import BUILT, COMPANIONS, GRAPH, PACKED, SHARD_INDEX, copy_files, files_in, stamp
+from kvactors.models.files import (
+    COMPANIONS,
+    GRAPH,
+    PACKED,
+    PROVENANCE,
+    SHARD_INDEX,
+    copy_files,
+    files_in,
+    stamp,
+)
 from kvactors.models.load import find_model, load_model
 from kvactors.models.model import Model
 
@@ -44,7 +53,7 @@ def convert_model(
             files |= {path.name + ".gguf" * (not path.suffix): path for path in sources}
             files |= files_in(sources[0].parent, [SHARD_INDEX])
         else:
-            files |= files_in(converted, [BUILT, "openvino_model.bin", GRAPH])
+            files |= files_in(converted, [PROVENANCE, "openvino_model.bin", GRAPH])
         _write_folder(model, files, target)
     except OSError as error:
         raise ModelError(f"Cannot write the converted model to {target}: {error}.") from error
@@ -71,12 +80,12 @@ def _write_folder(model: Model, files: dict[str, Path], target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
     try:
         if model.built and model.built.spec.has_experts:
-            write_record(model.built, target, None)
+            write_provenance(model.built, target, None)
         _pack(model, target / PACKED)
         copy_files(files, target)
     except BaseException:
         shutil.rmtree(target / PACKED, ignore_errors=True)
-        for name in (*files, BUILT):
+        for name in (*files, PROVENANCE):
             (target / name).unlink(missing_ok=True)
         raise
 

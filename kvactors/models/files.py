@@ -1,4 +1,4 @@
-"""The small files of a model folder."""
+"""The names of the files in a model's folder, and how they are read and hashed."""
 
 import hashlib
 import json
@@ -13,8 +13,8 @@ from kvactors.errors import ModelError
 
 GRAPH = "openvino_model.xml"
 ENCODER_GRAPH, DECODER_GRAPH = "openvino_encoder_model.xml", "openvino_decoder_model.xml"
-BUILT = "kvactors.json"
-"""Lies beside a graph that kvactors built, and says what it was built from."""
+PROVENANCE = "kvactors.json"
+"""The file of a converted folder that says what its weights were made from."""
 PACKED = "native"
 """The subfolder of a converted model that holds the native lowering's weights."""
 SHARD_INDEX = "model.safetensors.index.json"

@@ -50,7 +50,7 @@ class _Note(msgspec.Struct):
 
     files: list[str]
     folder: str | None = None
-    """Set once all the files have arrived."""
+    """Where the files lie, once all of them have arrived."""
 
 
 def fetch(hub_id: re.Match[str], need: Need) -> tuple[Path, list[str]]:
@@ -158,7 +158,7 @@ def _downloaded(repo: str, revision: str | None, need: Need, expected: list[str]
 
 
 def _cause(error: BaseException) -> str:
-    """The client words most failures alike, and chains the one that tells them apart."""
+    """Says why the client failed. It words most failures alike, and chains the one that differs."""
     if isinstance(error, FileNotFoundError) and error.__cause__:
         error = error.__cause__
     lines = [line for line in str(error).splitlines() if line.strip()]

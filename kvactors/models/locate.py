@@ -19,7 +19,7 @@ _BEFORE_ONNX = (GRAPH, ENCODER_GRAPH, ADAPTER, *SAFETENSORS)
 class Location:
     name: str
     folder: Path
-    """Has the configs and the tokenizer, and also the weights unless another field gives them."""
+    """Where the configs and the tokenizer lie, and also the weights unless another field gives them."""
     source: Source | None = None
     onnx: Path | None = None
 

@@ -26,7 +26,7 @@ class Projection(NamedTuple):
     sensitive: bool = False
     """Whether it keeps 8 bits in an int4 model."""
     scale: float = 1
-    """Multiplies the output. `Source.matrix` and `Source.bias` have applied it."""
+    """A factor on the output. `Source.matrix` and `Source.bias` have applied it."""
 
     @property
     def name(self) -> str:
@@ -171,14 +171,14 @@ class Experts:
 
     name: str
     router: Projection
-    """Has a row for each expert. The weights are the softmax of its scores."""
+    """The matrix that scores the experts, a row for each. Their weights are the softmax of the scores."""
     chosen: int
     size: int
     """The width of each expert."""
     normalised: bool = True
     """Whether the softmax is over the chosen experts alone, and not over all."""
     scale: float = 1
-    """`expert` passes it on to each `down`."""
+    """A factor on each routed expert's output, which `expert` puts in its `down`."""
     shared: Mlp | None = None
     shared_gate: Projection | None = None
     """One row, whose sigmoid multiplies the shared expert's result."""
@@ -202,7 +202,7 @@ class LayerEmbeddings(NamedTuple):
     """
 
     table: Projection
-    """Has a row for each token."""
+    """The embeddings of all layers, in one row for each token."""
     projection: Projection
     norm: Norm
 
@@ -225,7 +225,7 @@ class Layer(NamedTuple):
     mixer_post_norm: Norm | None = None
     mlp_post_norm: Norm | None = None
     embedding_gate: EmbeddingGate | None = None
-    """Follows the MLP."""
+    """A third module, which follows the MLP."""
     scale: Tensor | None = None
     """One number, which multiplies the residual stream at the layer's end."""
 
@@ -239,7 +239,7 @@ class Decoder:
     limit: int
     """The longest context that the model gets right."""
     embedding_scale: float = 1
-    """Not folded into the embedding, which may also be the head."""
+    """A factor on each token's embedding. It is not folded into that matrix, which may also be the head."""
     layer_embeddings: LayerEmbeddings | None = None
     logit_cap: float | None = None
     """If set, the logits are cap * tanh(head(x) / cap)."""

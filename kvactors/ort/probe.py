@@ -31,7 +31,7 @@ def refuse_initializers(options: Any, weights: Collection[str]) -> None:
 
 
 def refuse_adapters(options: Any) -> None:
-    """An adapter's weights are fed as inputs, which the tiny model does not have."""
+    """Raises if the run options have an adapter, whose weights are inputs that the tiny model lacks."""
     try:
         _plain_session().run(None, {}, options)
     except Exception as error:

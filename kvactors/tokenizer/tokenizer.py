@@ -26,7 +26,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # A template may assemble these from parts, or leave them for the model to write, and so never name them.
 _MARKER = re.compile(r"<[|\uff5c].+>|</?(think|tool_call|tool_response)>|\[/?THINK]")
 _BREAK = f"\ufdd0{secrets.token_hex(8)}"
-"""Stands for a marker before text that is spelled out. No text has it."""
+"""A token that no text has. It stands for the marker before a text that is spelled out."""
 
 
 class Tokenizer:

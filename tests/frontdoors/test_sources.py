@@ -61,7 +61,7 @@ def test_without_a_tokenizer_text_is_refused(folder):
         assert results(executor, executor.enqueue_request(kv.Request([5], 9, regex="ab")))[0].text == "ab"
 
 
-def test_an_override_equals_a_checkpoint_with_that_weight(tiny, folder, tmp_path, alone):
+def test_an_override_equals_a_model_with_that_weight(tiny, folder, tmp_path, alone):
     name = "model.layers.1.mlp.down_proj.weight"
     tensors = load_file(tiny / "model.safetensors")
     tensors[name] = -tensors[name]

@@ -73,7 +73,7 @@ class _Rewrite(StatefulParts):
         self._interface = interface
         self._masks: dict[int | None, ov.Node] = {}
         self.counts_slots = False
-        """Set by `finish`: whether the file's own nodes still read the cache or the mask."""
+        """Whether the file's own nodes still read the cache or the mask. `finish` sets it."""
 
     def keep(self, layer: Layer) -> None:
         for cache in (layer.keys, layer.values):

@@ -29,7 +29,7 @@ class Blocks(NamedTuple):
     data: NDArray[np.uint8]
     """[rows, bytes in a row]."""
     scale: float = 1
-    """Multiplies the values that the blocks decode to."""
+    """A factor on the values that the blocks decode to."""
 
 
 class Source(ABC):
@@ -95,7 +95,7 @@ class Source(ABC):
         return ModelError(f"The model in {self.paths[0].parent} {problem}. Use the model's original files.")
 
     def _stored_name(self, tensor: Tensor) -> str:
-        """A tied matrix may be stored as the head alone."""
+        """Returns the tensor's name, after checking its shape. A tied matrix may be stored as the head."""
         name = tensor.name
         if name == EMBEDDING and name not in self.shapes and HEAD in self.shapes:
             name = HEAD
