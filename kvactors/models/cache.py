@@ -93,7 +93,8 @@ def _build(folder: Path, build: Callable[[Path], None]) -> None:
     staging.mkdir()
     try:
         build(staging)
-        files = {path.name: _seal(path) for path in staging.iterdir() if path.is_file()}
+        paths = filter(Path.is_file, staging.rglob("*"))
+        files = {path.relative_to(staging).as_posix(): _seal(path) for path in paths}
         (staging / MANIFEST).write_text(json.dumps(files), encoding="utf-8")
         staging.rename(folder)
     finally:

@@ -45,6 +45,16 @@ def test_a_graph_is_written_only_when_it_is_read_and_only_once(folder, cache, mo
     assert load_model(folder).read_graph().get_variables()
 
 
+def test_an_entry_is_rebuilt_for_a_file_in_a_subfolder_too():
+    def build(folder):
+        (folder / "templates").mkdir()
+        for name in "config.json", "templates/tool_use.jinja":
+            (folder / name).write_text("whole")
+
+    (cached("m", 1, 1, build) / "templates/tool_use.jinja").unlink()
+    assert (cached("m", 1, 1, build) / "templates/tool_use.jinja").read_text() == "whole"
+
+
 def test_changed_weights_replace_their_entry(folder, cache):
     before = convert_model(folder)
     write_tiny_model(folder, seed=1)
