@@ -56,10 +56,10 @@ class DeviceStats(Exportable, frozen=True, kw_only=True):
     bytes_per_token: int
     state_bytes: int = 0
     """The size of a hybrid's recurrent state. A running conversation needs two, and keeps a few more."""
-    kv: KvUse
-    conversations: int
+    kv: KvUse = KvUse()
+    conversations: int = 0
     running: int
-    queued: int
+    queued: int = 0
     steps: int
     computed_tokens: int
     """Positions run through the model, rejected drafts included."""
@@ -70,7 +70,7 @@ class DeviceStats(Exportable, frozen=True, kw_only=True):
     accepted_tokens: int
     tokens_per_second: float
     """The rate of generation over the last two seconds."""
-    ttft: float | None
+    ttft: float | None = None
     """A moving average of the seconds until a reply's first token."""
     busy_seconds: float
     prompt_seconds: float = 0.0
@@ -78,7 +78,7 @@ class DeviceStats(Exportable, frozen=True, kw_only=True):
     reply_seconds: float = 0.0
     """The rest of `busy_seconds`, spent writing replies."""
     restarts: int
-    moves: int
+    moves: int = 0
     """Conversations that moved here."""
     kernels: Kernels = "stock"
     """Whether the device runs kvactors' own CPU kernels or OpenVINO's stock operations."""

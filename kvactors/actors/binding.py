@@ -63,7 +63,7 @@ class DeviceBinding:
                     route.worker.submit(assignment)
                     await wait(assignment.ended)
                 finally:
-                    route.worker.release(assignment)
+                    assignment.end()
                     halted.unlisten(stop)
                     self.assignment = None
             last = assignment.last

@@ -11,7 +11,7 @@ from kvactors._base.validation import checked
 from kvactors.actors.supervisor import Supervisor
 from kvactors.api.runtime import Runtime
 from kvactors.api.setting_keywords import SettingKeywords
-from kvactors.cluster.coordinator import Layout, RemoteWorkers
+from kvactors.cluster.coordinator import ClusterSpec, RemoteWorkers
 from kvactors.cluster.node import WorkerInfo
 from kvactors.events import EventLog
 from kvactors.settings import Settings
@@ -47,10 +47,10 @@ async def open_cluster(
     `ray_options` go to each actor's `.options()`. The settings are `open_runtime`'s, for each worker.
     """
     given = {"model": model, "workers": workers, "address": address, "start_timeout": start_timeout}
-    layout, parsed = checked(given, Layout, "argument"), Settings.parse(settings)
+    spec, parsed = checked(given, ClusterSpec, "argument"), Settings.parse(settings)
     events = EventLog(parsed.on_event)
     cluster = await in_new_thread(
-        lambda: Cluster(RemoteWorkers(layout, parsed, ray_options or {}, events), parsed, events),
+        lambda: Cluster(RemoteWorkers(spec, parsed, ray_options or {}, events), parsed, events),
         lambda started: started._supervisor.begin_closing(),
     )
     try:

@@ -22,7 +22,9 @@ from kvactors.settings import Settings
 from kvactors.templates.model_text import ModelText
 
 
-class Layout(msgspec.Struct, frozen=True):
+class ClusterSpec(msgspec.Struct, frozen=True):
+    """The arguments of `open_cluster` that are not a runtime's settings."""
+
     model: str
     workers: Annotated[int, Meta(ge=1, le=1024)]
     address: Annotated[str, Meta(min_length=1)] | None
@@ -31,18 +33,18 @@ class Layout(msgspec.Struct, frozen=True):
 
 class RemoteWorkers:
     def __init__(
-        self, layout: Layout, settings: Settings, ray_options: Mapping[str, Any], events: EventLog
+        self, spec: ClusterSpec, settings: Settings, ray_options: Mapping[str, Any], events: EventLog
     ) -> None:
         """Blocks until every worker is ready."""
         ray = import_ray()
-        local = layout.address is None and not ray.is_initialized()
-        arguments = layout.model, replace(settings, on_event=None), layout.workers if local else 1
+        local = spec.address is None and not ray.is_initialized()
+        arguments = spec.model, replace(settings, on_event=None), spec.workers if local else 1
         with ExitStack() as stack:
-            stack.enter_context(connection.use(layout.address, layout.workers))
-            handles = [_start_host(ray, *arguments, ray_options) for _ in range(layout.workers)]
+            stack.enter_context(connection.use(spec.address, spec.workers))
+            handles = [_start_host(ray, *arguments, ray_options) for _ in range(spec.workers)]
             for handle in handles:
                 stack.callback(ray.kill, handle)
-            greetings = _greetings(ray, handles, layout.start_timeout)
+            greetings = _greetings(ray, handles, spec.start_timeout)
             self.model = model = greetings[0].model
             self.text = ModelText(model.tokenizer, model.eos_tokens)
             self.sequences = SequenceFactory(self.text.tokenizer, model.vocab_size, self.text.eos_tokens)

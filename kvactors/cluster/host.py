@@ -7,9 +7,9 @@ import secrets
 import socket
 from collections import deque
 from functools import partial
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from kvactors._base.threads import Promise, until_done
+from kvactors._base.threads import News
 from kvactors.cluster.wire import (
     REPORT_SECONDS,
     Abort,
@@ -19,16 +19,24 @@ from kvactors.cluster.wire import (
     Greeting,
     Report,
     Submit,
+    take_all,
 )
-from kvactors.engine.jobs import Fork, Free, KvOp, Update
+from kvactors.engine.jobs import Fork, Free, Job, KvOp, Update
 from kvactors.errors import Closed, KvActorsError, ModelError
 from kvactors.events import Event, EventLog
 from kvactors.kvcache.base import KvImage
 from kvactors.settings import Settings
-from kvactors.workers.base import Assignment, Call, Worker
+from kvactors.workers.base import Assignment, Worker
 from kvactors.workers.local import LocalWorkers
 
 MAX_UNSENT_EVENTS = 65_536
+
+
+class _Answer(NamedTuple):
+    ticket: int
+    worker: Worker
+    seq_id: int
+    content: Update | KvImage | None
 
 
 class Host:
@@ -39,9 +47,9 @@ class Host:
 
     def __init__(self, model: str, settings: Settings, sharers: int) -> None:
         self._events: deque[Event] = deque(maxlen=MAX_UNSENT_EVENTS)
-        self._answers: deque[tuple[int, Update | KvImage | None, Worker, int]] = deque()
-        self._assigned: dict[int, tuple[Worker, Assignment]] = {}
-        self._news: Promise[None] = Promise()
+        self._answers: deque[_Answer] = deque()
+        self._assigned: dict[int, Assignment] = {}
+        self._news = News()
         self._session = ""
         self._failure: KvActorsError | None = None
         try:
@@ -54,8 +62,8 @@ class Host:
         """Starts a session, and forgets the work of an earlier one whose connection broke."""
         if self._failure is not None:
             return self._failure
-        for ticket in list(self._assigned):
-            self._release(ticket)
+        for assignment in self._assigned.copy().values():
+            assignment.end()
         for worker in self._workers.values():
             while worker.residents:
                 worker.call(Free(worker.residents.pop()))
@@ -75,56 +83,46 @@ class Host:
         for command in commands:
             match command:
                 case Submit(ticket, device, seq_id, job):
-                    worker = self._workers[device]
-                    assignment = Assignment(seq_id, job, partial(self._answer, ticket, worker, seq_id))
-                    assignment.ended.listen(partial(self._answer, ticket, worker, seq_id, None))
-                    self._assigned[ticket] = worker, assignment
-                    worker.residents.add(seq_id)
-                    worker.submit(assignment)
-                case Abort(ticket):
-                    self._release(ticket)
+                    self._submit(ticket, self._workers[device], seq_id, job)
+                case Abort(ticket) if assignment := self._assigned.get(ticket):
+                    assignment.end()
                 case Apply(ticket, device, op):
                     self._apply(ticket, self._workers[device], op)
 
     async def report(self, session: str) -> bytes:
         """Waits for answers, but not so long that the statistics go stale."""
-        self._news = Promise()
-        if not self._answers:
-            await until_done(self._news, REPORT_SECONDS)
+        await self._news.until(lambda: self._answers, REPORT_SECONDS)
         self._check(session)
         for worker in self._workers.values():
             worker.check_watchdog()
         return pickle.dumps(self._report())
 
+    def _submit(self, ticket: int, worker: Worker, seq_id: int, job: Job) -> None:
+        answer = partial(self._answer, ticket, worker, seq_id)
+        assignment = self._assigned[ticket] = Assignment(seq_id, job, answer)
+        assignment.ended.listen(partial(self._assigned.pop, ticket, None))
+        assignment.ended.listen(partial(answer, None))
+        worker.residents.add(seq_id)
+        worker.submit(assignment)
+
     def _apply(self, ticket: int, worker: Worker, op: KvOp) -> None:
         seq_id = op.twin_id if isinstance(op, Fork) else op.seq_id
         (worker.residents.discard if isinstance(op, Free) else worker.residents.add)(seq_id)
-        call: Call = worker.call(op)
+        call = worker.call(op)
         call.listen(lambda: self._answer(ticket, worker, seq_id, call.result()))
 
-    def _answer(self, ticket: int, worker: Worker, seq_id: int, answer: Update | KvImage | None) -> None:
-        self._answers.append((ticket, answer, worker, seq_id))
-        self._news.set(None)
-
-    def _release(self, ticket: int) -> None:
-        if ticket in self._assigned:
-            worker, assignment = self._assigned.pop(ticket)
-            worker.release(assignment)
+    def _answer(self, ticket: int, worker: Worker, seq_id: int, content: Update | KvImage | None) -> None:
+        self._answers.append(_Answer(ticket, worker, seq_id, content))
+        self._news.announce()
 
     def _report(self) -> Report:
-        answers = [self._answers.popleft() for _ in range(len(self._answers))]
-        for ticket, answer, _, _ in answers:
-            if answer is None or (isinstance(answer, Update) and answer.finished):
-                self._release(ticket)
-        touched = {(worker, seq_id) for _, _, worker, seq_id in answers}
+        answers = take_all(self._answers)
+        touched = {(each.worker, each.seq_id) for each in answers}
         return Report(
-            [(ticket, answer) for ticket, answer, _, _ in answers],
+            [(each.ticket, each.content) for each in answers],
             {(worker.label, seq_id): worker.cache_usage(seq_id) for worker, seq_id in touched},
-            [
-                DeviceReport(w.stats(), w.capabilities, w.cost_model, w.failure)
-                for w in self._workers.values()
-            ],
-            [self._events.popleft() for _ in range(len(self._events))],
+            [DeviceReport(w.stats(), w.capabilities, w.cost_model, w.failure) for w in self._group.workers],
+            take_all(self._events),
         )
 
     def _check(self, session: str) -> None:

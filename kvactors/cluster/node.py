@@ -8,11 +8,11 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from kvactors._base.threads import Promise, wait
+from kvactors._base.threads import News
 from kvactors.backends.cost_model import StepCostModel
 from kvactors.cluster.launch import import_ray
 from kvactors.cluster.remote import RemoteWorker
-from kvactors.cluster.wire import REPORT_SECONDS, Command, Greeting, Report
+from kvactors.cluster.wire import REPORT_SECONDS, Command, Greeting, Report, take_all
 from kvactors.errors import KvActorsError
 from kvactors.events import DeviceChanged, EventLog
 from kvactors.workers.watchdog import Watchdog
@@ -44,7 +44,7 @@ class Node:
         self._state: State = "up"
         self._restarts = 0
         self._outbox: deque[Command] = deque()
-        self._has_mail: Promise[None] = Promise()
+        self._news = News()
         self.workers = {d.stats.name: RemoteWorker(name, d, self._send) for d in greeting.report.devices}
         self._note(greeting.report)
 
@@ -71,15 +71,12 @@ class Node:
 
     def _send(self, command: Command) -> None:
         self._outbox.append(command)
-        self._has_mail.set(None)
+        self._news.announce()
 
     async def _send_commands(self) -> None:
         while True:
-            self._has_mail = Promise()
-            if commands := [self._outbox.popleft() for _ in range(len(self._outbox))]:
-                await self._handle.obey.remote(self._greeting.session, pickle.dumps(commands))
-            else:
-                await wait(self._has_mail)
+            await self._news.until(lambda: self._outbox)
+            await self._handle.obey.remote(self._greeting.session, pickle.dumps(take_all(self._outbox)))
 
     async def _watch(self) -> None:
         """Ray itself takes over a minute to notice a process that lives but does not answer."""

@@ -1,10 +1,13 @@
 """A device in a Ray actor, as a worker like any other."""
 
 import itertools
+import threading
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
+from kvactors._base.threads import Promise
 from kvactors.cluster.prefixes import Prefixes
 from kvactors.cluster.wire import Abort, Apply, Command, DeviceReport, Submit
 from kvactors.engine.jobs import Align, KvOp, Update
@@ -26,7 +29,8 @@ class RemoteWorker(Worker):
         super().__init__(f"{node}/{self.device}")
         self._send, self._deaths = send, 0
         self._waiting: dict[int, Assignment | Call] = {}
-        self._tickets: dict[Assignment, int] = {}
+        """What the actor has yet to answer, by ticket."""
+        self._prefixes_lock = threading.Lock()
         self.note(report)
         self._forget_kv()
 
@@ -42,12 +46,15 @@ class RemoteWorker(Worker):
             self._usage.pop(seq_id, None)
 
     def receive(self, ticket: int, answer: Update | KvImage | None) -> None:
-        waiting = self._waiting.get(ticket)
-        if isinstance(waiting, Assignment):
-            waiting.receive(answer) if isinstance(answer, Update) else waiting.end()
-        elif waiting is not None and not isinstance(answer, Update):
-            del self._waiting[ticket]
-            self._answer(waiting, answer)
+        """Takes an answer from the actor's report. One for another device, or a late one, is ignored."""
+        match self._waiting.get(ticket), answer:
+            case Assignment() as assignment, Update() as update:
+                assignment.receive(update)
+            case Assignment() as assignment, None:
+                assignment.end()
+            case Promise() as call, _:
+                del self._waiting[ticket]
+                call.set(answer)
 
     def lose(self, state: DeviceState, reason: str) -> None:
         """Notes that the actor's process is gone: for good, or until it reports again."""
@@ -57,10 +64,6 @@ class RemoteWorker(Worker):
         self._waiting.clear()
         self._forget_kv()
         self._drop_work(lost=died)
-
-    def release(self, assignment: Assignment) -> None:
-        super().release(assignment)
-        self._waiting.pop(self._tickets.pop(assignment, -1), None)
 
     def cache_usage(self, seq_id: int) -> CacheUsage:
         return self._usage.get(seq_id, CacheUsage())
@@ -76,14 +79,16 @@ class RemoteWorker(Worker):
         return stats if self.reachable else replace(stats, running=0, tokens_per_second=0.0)
 
     def _start(self, assignment: Assignment) -> None:
-        ticket = self._tickets[assignment] = next(_tickets)
-        self._waiting[ticket] = assignment
+        self._waiting[ticket := next(_tickets)] = assignment
         self._note_prefix(assignment.job.tokens, assignment.job.cache_key)
         self._send(Submit(ticket, self.device, assignment.seq_id, assignment.job))
+        assignment.ended.listen(partial(self._abort, ticket, assignment))
 
-    def _abort(self, assignment: Assignment) -> None:
-        if assignment in self._tickets:
-            self._send(Abort(self._tickets[assignment]))
+    def _abort(self, ticket: int, assignment: Assignment) -> None:
+        # Two threads may call this at once, and neither may return before the Abort is on its way.
+        if ticket in self._waiting and not assignment.last.finished:
+            self._send(Abort(ticket))
+        self._waiting.pop(ticket, None)
 
     def _apply(self, op: KvOp, call: Call) -> None:
         if self.reachable:
@@ -94,7 +99,7 @@ class RemoteWorker(Worker):
             self._send(Apply(ticket, self.device, op))
 
     def _note_prefix(self, tokens: Tokens, key: CacheKey) -> None:
-        with self._lock:
+        with self._prefixes_lock:
             self._prefixes.note(tuple(tokens), key)
 
     def _forget_kv(self) -> None:

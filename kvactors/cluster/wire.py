@@ -1,6 +1,7 @@
 """What passes between the caller's process and a Ray actor. Only KV and jobs do: no conversation."""
 
-from typing import NamedTuple
+from collections import deque
+from typing import NamedTuple, TypeVar
 
 from kvactors.backends.cost_model import StepCostModel
 from kvactors.engine.jobs import Job, KvOp, Update
@@ -8,6 +9,7 @@ from kvactors.events import DeviceStats, Event
 from kvactors.kvcache.base import CacheUsage, Capabilities, KvImage
 from kvactors.models import Model
 
+T = TypeVar("T")
 REPORT_SECONDS = 0.25
 """An actor reports at least this often, even in the middle of a step."""
 
@@ -58,3 +60,8 @@ class Greeting(NamedTuple):
     host: str
     pid: int
     report: Report
+
+
+def take_all(queue: deque[T]) -> list[T]:
+    """Empties a queue to which other threads may be appending."""
+    return [queue.popleft() for _ in range(len(queue))]

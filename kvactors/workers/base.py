@@ -3,6 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,6 +15,7 @@ from kvactors.events import DeviceState, DeviceStats, KvUse
 from kvactors.kvcache.base import CacheKey, CacheUsage, Capabilities, KvImage, Tokens
 
 Call = Promise[KvImage | None]
+"""The outcome of a KV operation: an image for an Export, and otherwise None."""
 
 
 class Assignment:
@@ -43,7 +45,10 @@ class Assignment:
             self.ended.set(None)
 
     def end(self) -> None:
-        """On return nothing more is delivered, even by a thread that was given up for hung."""
+        """Ends the assignment at once, and has the device drop the job after the step that it is in.
+
+        On return nothing more is delivered, even by a thread that was given up for hung.
+        """
         with self._lock:
             self.ended.set(None)
 
@@ -70,7 +75,7 @@ class Worker(ABC):
         self._ttft: float | None = None
         self._assigned: set[Assignment] = set()
         self._calls: set[Call] = set()
-        self._lock = threading.Lock()
+        """Both sets hold what has not ended. Any thread may change them, so a loop takes a copy."""
 
     @property
     def alive(self) -> bool:
@@ -81,28 +86,23 @@ class Worker(ABC):
         return len(self._assigned)
 
     def submit(self, assignment: Assignment) -> None:
-        """Whoever submits an assignment must `release` it."""
-        with self._lock:
-            self._assigned.add(assignment)
-        self._start(assignment) if self.alive else assignment.end()
-
-    def release(self, assignment: Assignment) -> None:
-        """End `assignment` at once. The device drops an unfinished job after the step that it is in."""
-        assignment.end()
-        with self._lock:
-            self._assigned.discard(assignment)
-        if self.alive and not assignment.last.finished:
-            self._abort(assignment)
+        """Starts a job. A worker that is retired or closed ends the assignment at once."""
+        self._assigned.add(assignment)
+        assignment.ended.listen(partial(self._assigned.discard, assignment))
+        if self.alive:
+            self._start(assignment)
+        else:
+            assignment.end()
 
     def call(self, op: KvOp) -> Call:
-        """Returns a promise of an Export's image, or of None. A failed device gives None too."""
+        """Starts a KV operation. A device that has failed or is restarting answers None at once."""
         call: Call = Promise()
-        with self._lock:
-            self._calls.add(call)
+        self._calls.add(call)
+        call.listen(partial(self._calls.discard, call))
         if self.alive:
             self._apply(op, call)
         if self.state != "idle":
-            self._answer(call, None)
+            call.set(None)
         return call
 
     def note_ttft(self, seconds: float) -> None:
@@ -138,30 +138,19 @@ class Worker(ABC):
         """Returns the device's statistics, apart from the fields that `stats` fills in."""
 
     @abstractmethod
-    def _start(self, assignment: Assignment) -> None: ...
-
-    @abstractmethod
-    def _abort(self, assignment: Assignment) -> None: ...
+    def _start(self, assignment: Assignment) -> None:
+        """Sends the job to the device, and arranges for it to be dropped there when the assignment ends."""
 
     @abstractmethod
     def _apply(self, op: KvOp, call: Call) -> None: ...
 
-    def _answer(self, call: Call, image: KvImage | None) -> None:
-        call.set(image)
-        with self._lock:
-            self._calls.discard(call)
-
     def _drop_calls(self) -> None:
-        with self._lock:
-            calls = list(self._calls)
-        for call in calls:
-            self._answer(call, None)
+        for call in self._calls.copy():
+            call.set(None)
 
     def _drop_work(self, *, lost: bool = False) -> None:
-        """Hand every job back, for the router to place elsewhere."""
-        with self._lock:
-            assigned = list(self._assigned)
-        for assignment in assigned:
+        """Hands every job back, for the router to place elsewhere."""
+        for assignment in self._assigned.copy():
             assignment.lost = lost
             assignment.end()
         self._drop_calls()

@@ -3,10 +3,10 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
-from threading import Thread
-from typing import NamedTuple
+from threading import Lock, Thread
 
 from kvactors._base.fair_pool import FairPool
 from kvactors._base.threads import Promise, start_thread
@@ -28,31 +28,9 @@ from kvactors.workers.watchdog import Watchdog
 logger = logging.getLogger("kvactors")
 
 
-class Add(NamedTuple):
-    assignment: Assignment
-    sequence: Sequence
-
-
-class Abort(NamedTuple):
-    assignment: Assignment
-
-
-class Apply(NamedTuple):
-    op: KvOp
-    call: Call
-
-
-class Hold(NamedTuple):
-    """Take no step until `released`, or for `seconds` at most."""
-
-    released: Promise[None]
-    seconds: float
-
-
-Command = Add | Abort | Apply | Hold
-
-
 class LocalWorker(Worker):
+    """Other threads queue *commands*, which are calls that the worker's own thread makes between steps."""
+
     engine: Engine
     """Other threads may use only the engine's read-only methods."""
     sequences: SequenceFactory
@@ -67,9 +45,14 @@ class LocalWorker(Worker):
         self._meter, self._watchdog = Meter(), Watchdog()
         # An inference first gets the time to cancel itself, which a restart can follow.
         self._step_limit = loader.settings.watchdog + CANCEL_GRACE + 1
-        self._commands: SimpleQueue[Command | None] = SimpleQueue()
+        self._commands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        """None only wakes the thread, so that it sees that it is to end."""
         self._added: dict[Sequence, Assignment] = {}
         self._exports: dict[int, Call] = {}
+        """The calls that wait for an image, by the id of their Export."""
+        self._applied: list[Call] = []
+        """The calls of other operations, which have been done and are yet to be answered."""
+        self._state_lock = Lock()
         self._loader = loader
         self._thread: Thread | None = None
 
@@ -87,7 +70,8 @@ class LocalWorker(Worker):
         return self.engine.match_prefix(tokens, key)
 
     def hold(self, released: Promise[None], seconds: float) -> None:
-        self._commands.put(Hold(released, seconds))
+        """Takes no step until `released`, or for `seconds` at most."""
+        self._commands.put(partial(released.block, seconds))
 
     def check_watchdog(self) -> None:
         """Abandons a thread that does not return. Call it several times a second."""
@@ -114,10 +98,7 @@ class LocalWorker(Worker):
             kv_budget=capabilities.budget,
             bytes_per_token=capabilities.bytes_per_token,
             state_bytes=capabilities.state_bytes,
-            kv=KvUse(),
-            conversations=0,
             running=engine.running,
-            queued=0,
             steps=totals.steps,
             computed_tokens=totals.computed,
             cached_tokens=totals.cached,
@@ -125,35 +106,30 @@ class LocalWorker(Worker):
             drafted_tokens=totals.drafted,
             accepted_tokens=totals.accepted,
             tokens_per_second=self._meter.tokens_per_second(),
-            ttft=None,
             busy_seconds=totals.seconds,
             prompt_seconds=totals.prompt_seconds,
             reply_seconds=totals.seconds - totals.prompt_seconds,
             restarts=self._restarts,
-            moves=0,
         )
 
     def _start(self, assignment: Assignment) -> None:
+        assignment.ended.listen(partial(self._commands.put, partial(self._remove, assignment)))
         if assignment.job.options.constrained:
             self._grammar_pool.start(partial(self._build, assignment), assignment.job.options.cache_salt)
         else:
             self._build(assignment)
 
     def _build(self, assignment: Assignment) -> None:
+        """Makes the job's sequence outside the worker's thread, as a grammar is slow to compile."""
         try:
-            if assignment.ended.done():
-                assignment.end()
-            else:
+            if not assignment.ended.done():
                 assignment.sequence = self.sequences.build(assignment.job)
-                self._commands.put(Add(assignment, assignment.sequence))
+            self._commands.put(partial(self._add, assignment))
         except BaseException as error:  # A panic in a Rust library is no Exception.
             assignment.receive(Update(finished=True, error=as_error(error, "Preparing the request")))
 
-    def _abort(self, assignment: Assignment) -> None:
-        self._commands.put(Abort(assignment))
-
     def _apply(self, op: KvOp, call: Call) -> None:
-        self._commands.put(Apply(op, call))
+        self._commands.put(partial(self._apply_now, op, call))
 
     def _main(self) -> None:
         started = time.monotonic()
@@ -189,61 +165,54 @@ class LocalWorker(Worker):
 
     def _work(self) -> None:
         """Obeys only the commands that are there now, so that a flood of them cannot stop the steps."""
-        applied: list[Call] = []
         for _ in range(max(self._commands.qsize(), not self.engine.busy)):
             self._watchdog.allow(math.inf)
             if (command := self._commands.get()) is None or not self.alive:
                 return
-            self._obey(command, applied)
+            self._watchdog.allow(self._step_limit)
+            command()
         # With no job this step only reports block events, which a caller should find there on return.
-        if self.engine.busy and not self._added:
+        if not self._added and self.engine.busy:
             self._step()
-        for call in applied:
-            self._answer(call, None)
+        while self._applied:
+            self._applied.pop(0).set(None)
         if self._added:
             with QuickSwitching():
                 self._step()
 
-    def _obey(self, command: Command, applied: list[Call]) -> None:
-        if isinstance(command, Hold):
-            command.released.block(command.seconds)
-            return
-        self._watchdog.allow(self._step_limit)
-        match command:
-            case Add(assignment) if assignment.ended.done():
-                assignment.end()  # Again, in case Ctrl-C stopped its canceller before the actor was woken.
-            case Add(assignment, sequence):
-                self._added[sequence] = assignment
-                self.engine.add(assignment.seq_id, sequence)
-            case Abort(assignment):
-                self._remove(assignment)
-            case Apply(Export() as op, call):
-                self._exports[id(op)] = call
-                self.engine.apply(op)
-            case Apply(op, call):
-                self.engine.apply(op)
-                applied.append(call)
-
-    def _step(self) -> None:
-        self._watchdog.allow(self._step_limit)
-        output = self.engine.step()
-        self._meter.note_total(self.engine.totals.generated)
-        self._emit(output.events)
-        for op, image in output.exported:
-            if (call := self._exports.pop(id(op), None)) is not None:
-                self._answer(call, image)
-        for sequence, update in output.updates.items():
-            assignment = self._added[sequence]
-            assignment.receive(update)
-            if assignment.ended.done():
-                self._remove(assignment)
+    def _add(self, assignment: Assignment) -> None:
+        if assignment.sequence is None or assignment.ended.done():
+            assignment.end()  # Again, in case Ctrl-C stopped its canceller before the actor was woken.
+        else:
+            self._added[assignment.sequence] = assignment
+            self.engine.add(assignment.seq_id, assignment.sequence)
 
     def _remove(self, assignment: Assignment) -> None:
         if assignment.sequence is not None and assignment.sequence in self._added:
             del self._added[assignment.sequence]
             self.engine.abort(assignment.seq_id)
 
+    def _apply_now(self, op: KvOp, call: Call) -> None:
+        if isinstance(op, Export):
+            self._exports[id(op)] = call
+        else:
+            self._applied.append(call)
+        self.engine.apply(op)
+
+    def _step(self) -> None:
+        self._watchdog.allow(self._step_limit)
+        output = self.engine.step()
+        self._meter.note_total(self.engine.totals.generated)
+        if output.events:
+            self._emit(output.events)
+        for op, image in output.exported:
+            if (call := self._exports.pop(id(op), None)) is not None:
+                call.set(image)
+        for sequence, update in output.updates.items():
+            self._added[sequence].receive(update)
+
     def _recover(self, fault: Fault) -> None:
+        """Rebuilds the engine, or retires the device. A job that is shown to cause the fault fails."""
         logger.debug("%s had a fault", self.label, exc_info=fault)
         reason, stuck, culprit = gist(fault), isinstance(fault, Stuck), self._budget.blame(fault.sequences)
         fault.__traceback__ = fault.__cause__ = fault.__context__ = None  # They hold the old engine's memory.
@@ -276,7 +245,7 @@ class LocalWorker(Worker):
 
     def _become(self, state: DeviceState, failure: str = "") -> bool:
         """Returns False if the worker was retired or closed, which is final."""
-        with self._lock:
+        with self._state_lock:
             if alive := self.alive:
                 self.failure, self.state = failure, state
         return alive
