@@ -6,7 +6,7 @@ from pathlib import Path
 from kvactors.backends.devices import plan_devices
 from kvactors.backends.native.convert import rounding_report
 from kvactors.backends.native.library import Unavailable
-from kvactors.backends.select import BackendSelector
+from kvactors.backends.select import build_backend
 from kvactors.errors import KvActorsError
 from kvactors.models import convert_model, load_model
 from kvactors.settings import Settings
@@ -20,7 +20,7 @@ def prepare(
     model = load_model(folder if output else source, weights=weights, max_context=max_context)
     settings = Settings(devices=["CPU"])
     try:
-        BackendSelector(model, plan_devices(settings)[0], settings).build().cache.shutdown()
+        build_backend(model, plan_devices(settings)[0], settings).cache.shutdown()
     except KvActorsError as error:  # The model may be meant for another machine.
         logging.getLogger("kvactors").warning("%s", error)
     try:

@@ -56,14 +56,16 @@ def cached(
     return folder
 
 
-def remembered(label: str, identity: object, version: object, compute: Callable[[], object]) -> Any:
+def remembered(
+    label: str, identity: object, version: object, compute: Callable[[], object], section: str = "notes"
+) -> Any:
     """Returns what `compute` does, as JSON reads it back. Only the first call for a version computes it."""
 
     def write(folder: Path) -> None:
         (folder / "value.json").write_text(json.dumps(compute()), encoding="utf-8")
 
     try:
-        return json.loads((cached(label, identity, version, write, "notes") / "value.json").read_bytes())
+        return json.loads((cached(label, identity, version, write, section) / "value.json").read_bytes())
     except ModelError as error:
         if not isinstance(error.__cause__, OSError):
             raise
