@@ -123,7 +123,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         for given, other in (("json_schema", "regex"), ("regex", "json_schema")):
             if changes.get(given) is not None:
                 changes[other] = None
-        return checked(msgspec.structs.asdict(self) | changes, Options, "option", prose=True)
+        given = checked(changes, Options, "option", prose=True)
+        return msgspec.structs.replace(self, **{name: getattr(given, name) for name in changes})
 
     @classmethod
     def from_generation_config(cls, config: Mapping[str, Any], vocab_size: int = 0) -> "Options":
@@ -179,5 +180,6 @@ class OptionPatch(OptionFields, frozen=True):
                 msgspec.structs.force_setattr(self, name, convert(value))
 
     def changes(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in Options.__struct_fields__}
-        return {name: value for name, value in values.items() if value is not UNSET}
+        return {
+            name: value for name in Options.__struct_fields__ if (value := getattr(self, name)) is not UNSET
+        }

@@ -5,7 +5,6 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -22,9 +21,10 @@ from kvactors.events import ActorChanged, ActorState, ActorStats, Change, Messag
 from kvactors.history.transcript import Transcript
 from kvactors.history.tree import History
 from kvactors.kvcache.base import CacheKey
-from kvactors.options import Options
+from kvactors.options import OptionPatch, Options
 from kvactors.replies import Reply, Usage
 from kvactors.store.record import Lineage, Record
+from kvactors.templates.prompt_builder import PromptBuilder
 
 if TYPE_CHECKING:
     from kvactors.actors.persistence import Persistence
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger("kvactors")
 READER_TICK = 0.25
 STALLED_SECONDS = 1.0
-M = TypeVar("M")
 T = TypeVar("T")
 _latest_revision = 0
 
@@ -147,10 +146,10 @@ class Actor:
         device = self.binding.worker.label
         self.ctx.events.emit(ActorChanged(device=device, actor=self.name, change=change, tokens=self.length))
 
-    async def prepare(self, step: Callable[[History, Options, int, M], T], message: M) -> T:
-        """Runs one of the input processor's `for_` methods, off the loop if it has much to read."""
-        work = partial(step, self.history, self.options, self.ctx.router.context, message)
-        return await self.ctx.processor.run(work, self.history, (message, self.options))
+    async def compose(self, message: object, step: Callable[[PromptBuilder], T]) -> T:
+        """Runs `step` with a builder for the history, under any options that `message` has."""
+        changes = message.changes() if isinstance(message, OptionPatch) else {}
+        return await self.ctx.processor.compose(step, self.history, self.options, message, changes)
 
     def begin_reply(self, replying: Replying) -> None:
         """From now until its message ends, the conversation shows what `replying` has delivered."""

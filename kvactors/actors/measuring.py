@@ -1,6 +1,7 @@
 """The verbs that read the model's probabilities and draw nothing: feed, choose, probe and score."""
 
 import math
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,23 +10,35 @@ import numpy as np
 
 from kvactors import messages
 from kvactors.actors.actor import Actor, Outcome
+from kvactors.actors.input_processor import replying_to
 from kvactors.actors.mailbox import Envelope
 from kvactors.engine.jobs import FeedJob, ScoreJob, Update
-from kvactors.errors import Closed, TimedOut
+from kvactors.errors import Closed, ContextOverflow, InvalidRequest, TimedOut
 from kvactors.history.transcript import Transcript
+from kvactors.history.tree import History
 from kvactors.parsers.reply_entries import parsed
 from kvactors.replies import Delta, Probe, Reply, TokenLogprob, Usage
+from kvactors.templates.prompt_builder import PromptBuilder, check_size
+
+MAX_CHOICES, MAX_CHOICE_CHARS = 1024, 2**20
 
 
 async def feed(actor: Actor, message: messages.Feed, envelope: Envelope) -> Outcome:
-    fed, wanted = await actor.prepare(actor.ctx.processor.for_feed, message)
+    def add(builder: PromptBuilder) -> History:
+        actor.ctx.processor.check_tokens(message.tokens)
+        return builder.with_tokens(message.tokens, reply=False)
+
+    fed = await actor.compose(message, add)
+    wanted = len(fed.log.tokens) - {"last": 1, "all": len(message.tokens), None: 0}[message.logits]
+    if wanted < 0:
+        raise InvalidRequest("The conversation is empty, so there are no logits to return.")
     logits = np.asarray((await _run(actor, envelope, FeedJob, fed.log, wanted=wanted)).result)
     result = None if message.logits is None else logits if message.logits == "all" else logits[0]
     return Outcome(result, fed if message.tokens else None)
 
 
 async def probe(actor: Actor, message: messages.RunProbe, envelope: Envelope) -> Outcome:
-    asked, answers = await actor.prepare(actor.ctx.processor.for_probe, message)
+    asked, answers = await _question(actor, message)
     last = await _run(actor, envelope, ScoreJob, asked.log, continuations=answers)
     return Outcome(_weighed(message.choices, answers, last), realign=True)
 
@@ -33,9 +46,7 @@ async def probe(actor: Actor, message: messages.RunProbe, envelope: Envelope) ->
 async def choose(actor: Actor, message: messages.Choose, envelope: Envelope) -> Outcome:
     processor, choices = actor.ctx.processor, message.choices
     # With its end of turn, a choice is not favoured for being the start of another.
-    asked, answers = await actor.prepare(
-        processor.for_probe, messages.RunProbe(message.prompt, choices, end=True)
-    )
+    asked, answers = await _question(actor, messages.RunProbe(message.prompt, choices, end=True))
     last = await _run(actor, envelope, ScoreJob, prompt := asked.log, continuations=answers)
     shares = _weighed(choices, answers, last).probabilities
     best = choices.index(max(choices, key=shares.__getitem__))
@@ -57,7 +68,14 @@ async def choose(actor: Actor, message: messages.Choose, envelope: Envelope) -> 
 
 
 async def score_tokens(actor: Actor, message: messages.ScoreTokens, envelope: Envelope) -> Outcome:
-    prompt, tokens = await actor.prepare(actor.ctx.processor.for_score, message)
+    def spell(builder: PromptBuilder) -> tuple[Transcript, list[int]]:
+        log = builder.ready()
+        if isinstance(message.text, str):
+            return log, _spelled(actor, log, message.text, [], markers=True)
+        actor.ctx.processor.check_tokens(message.text)
+        return log, _spelled(actor, log, "", message.text)
+
+    prompt, tokens = await actor.compose(message, spell)
     if not tokens:
         return Outcome([])
     last = await _run(actor, envelope, ScoreJob, prompt, continuations=[tokens], top=message.top)
@@ -67,6 +85,43 @@ async def score_tokens(actor: Actor, message: messages.ScoreTokens, envelope: En
 async def score(actor: Actor, message: messages.Score, envelope: Envelope) -> Outcome:
     outcome = await score_tokens(actor, messages.ScoreTokens(message.text), envelope)
     return outcome._replace(result=_total(outcome.result))
+
+
+async def _question(actor: Actor, message: messages.RunProbe) -> tuple[History, list[list[int]]]:
+    """Returns the history with the question asked, and each choice's ids."""
+    processor, choices = actor.ctx.processor, message.choices
+    if not 0 < len(choices) <= MAX_CHOICES or not all(choices) or len(set(choices)) < len(choices):
+        raise InvalidRequest(f"Give 1 to {MAX_CHOICES} different choices, none of them empty.")
+    if (total := sum(map(len, choices))) > MAX_CHOICE_CHARS:
+        raise InvalidRequest(f"The choices have {total} characters in all; the limit is {MAX_CHOICE_CHARS}.")
+
+    def ask(builder: PromptBuilder) -> tuple[History, list[list[int]]]:
+        asked = replying_to(builder, message.prompt, answer=not message.prefill)
+        ending = processor.text.end_of_turn if message.end else []
+        return asked, [_spelled(actor, asked.log, choice, ending) for choice in choices]
+
+    return await processor.compose(ask, actor.history, actor.options, message, {"prefill": message.prefill})
+
+
+def _spelled(
+    actor: Actor, prompt: Transcript, text: str, ending: list[int], *, markers: bool = False
+) -> list[int]:
+    """Returns the ids of `text` and `ending`. With `markers`, one that a reply may hold is one token."""
+    processor, used, limit = actor.ctx.processor, len(prompt.tokens), actor.ctx.router.context
+    if text:
+        processor.text.require_tokenizer("Text")
+    check_size(len(text), used, limit)
+    tokenizer, tokens = processor.tokenizer, list[int]()
+    for part in re.split(f"({tokenizer.marker_pattern.pattern})", text) if markers else [text]:
+        token = tokenizer.markers.get(part) if markers else None
+        if token is not None and not processor.reply_format.ends_turn(token):
+            tokens.append(token)
+        else:
+            tokens += tokenizer.spell(part.encode(), opening=not tokens and processor.opens_reply(prompt))
+    tokens += ending
+    if used + len(tokens) > limit:
+        raise ContextOverflow(used, len(tokens), limit)
+    return tokens
 
 
 def _weighed(choices: list[str], answers: list[list[int]], last: Update) -> Probe:

@@ -131,8 +131,9 @@ class Supervisor:
         names = self.ctx.registry.numbered(temporary) if name is None else [name]
         options = processor.merge(processor.defaults, changes)
         await processor.check_grammar(options)
-        compose = partial(processor.for_spawn, messages, options, self.ctx.router.context)
-        history = await processor.run(compose, History(), (messages, options))
+        history = await processor.compose(
+            lambda builder: builder.appended(messages), History(), options, messages
+        )
         async with admitting(self.ctx) as admission:
             record = Record("", history, options, meta=meta or {})
             return await admission.place(names, record, device, temporary=temporary)
@@ -244,7 +245,8 @@ class Supervisor:
 
     async def _main(self, settings: Settings, events: EventLog, started: Promise[RuntimeContext]) -> None:
         group = self._group
-        processor = InputProcessor(group.model, group.text, group.sequences)
+        router = Router(group.workers)
+        processor = InputProcessor(group.model, group.text, group.sequences, router)
         persistence, registry = None, Registry[Actor](_age)
         if settings.store is not None:
             from kvactors.actors.persistence import Persistence  # Only here, as it would slow every start.
@@ -263,7 +265,7 @@ class Supervisor:
                 settings=settings,
                 processor=processor,
                 verbs=VERBS,
-                router=Router(group.workers),
+                router=router,
                 registry=registry,
                 names=NameQueue(start_task),
                 persistence=persistence,

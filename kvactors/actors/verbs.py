@@ -29,14 +29,15 @@ from kvactors.store.record import Lineage, Record
 
 
 async def _append(actor: Actor, message: messages.Append, envelope: Envelope) -> Outcome:
-    return Outcome(history=await actor.prepare(actor.ctx.processor.for_append, message), realign=True)
+    added = message.fields | {"role": message.role, "content": message.content}
+    history = await actor.compose(message, lambda builder: builder.appended([added]))
+    return Outcome(history=history, realign=True)
 
 
 async def _set_options(actor: Actor, message: messages.SetOptions, envelope: Envelope) -> Outcome:
-    processor = actor.ctx.processor
-    options = await actor.prepare(processor.for_set_options, message)
+    options = await actor.compose(message, lambda builder: builder.options)
     if message.json_schema or message.regex:
-        await processor.check_grammar(options)
+        await actor.ctx.processor.check_grammar(options)
     return Outcome(options=options)
 
 
@@ -191,10 +192,10 @@ async def _leave_device(actor: Actor) -> None:
 
 async def _fitted(actor: Actor, history: History) -> History:
     """Drops old messages again if need be: a node keeps its log as it was before it overflowed."""
-    processor, limit = actor.ctx.processor, actor.ctx.router.context
-    if len(history.log.tokens) <= limit:
+    if len(history.log.tokens) <= actor.ctx.router.context:
         return history
-    return await processor.run(partial(processor.fitted, history, actor.options, limit), history, None)
+    dropping = replace(actor.options, on_overflow="drop_oldest")
+    return await actor.ctx.processor.compose(lambda builder: builder.appended([]), history, dropping)
 
 
 def _first(actor: Actor, count: int | None) -> Transcript:

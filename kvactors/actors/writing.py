@@ -3,77 +3,142 @@
 import asyncio
 import logging
 from bisect import bisect_right
+from collections.abc import Callable
+from functools import partial
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from kvactors import messages
+from kvactors._base.chat_messages import RAW
 from kvactors._base.sequences import common_prefix
 from kvactors.actors.actor import Actor, Outcome
+from kvactors.actors.input_processor import replying_to
 from kvactors.actors.mailbox import Envelope
 from kvactors.actors.replying import Replying
 from kvactors.actors.seeds import Seeds, reply_seeds
-from kvactors.errors import TimedOut
+from kvactors.errors import InvalidRequest, TimedOut
 from kvactors.history.transcript import Transcript
 from kvactors.history.tree import History
 from kvactors.options import Options
 from kvactors.replies import Reply, Usage
+from kvactors.templates.prompt_builder import PromptBuilder
 
 logger = logging.getLogger("kvactors")
+MAX_SUMMARY_TOKENS = 256
+SUMMARY_REQUEST = "Summarize our conversation so far in a few sentences. Keep names, facts and decisions."
+SUMMARY_HEADING = "Summary of the conversation so far:\n"
+Asking = Callable[[PromptBuilder], History]
+"""Composes a prompt: a history that ends in an open reply."""
 
 
 async def generate(actor: Actor, message: messages.Generate, envelope: Envelope) -> Outcome:
-    prompt, options = await actor.prepare(actor.ctx.processor.for_generate, message)
-    return await _reply(actor, envelope, prompt, options)
+    def ask(builder: PromptBuilder) -> History:
+        if not message.tokens:
+            return replying_to(builder, message.prompt)
+        if message.prompt is not None:
+            raise InvalidRequest("Give a prompt or tokens, not both.")
+        actor.ctx.processor.check_tokens(message.tokens)
+        return builder.with_tokens(message.tokens, reply=True)
+
+    return await _reply(actor, message, envelope, ask)
 
 
 async def regenerate(actor: Actor, message: messages.Regenerate, envelope: Envelope) -> Outcome:
-    prompt, options = await actor.prepare(actor.ctx.processor.for_regenerate, message)
-    return await _reply(actor, envelope, prompt, options, vary=message.seed is UNSET)
-
-
-async def edit(actor: Actor, message: messages.Edit, envelope: Envelope) -> Outcome:
-    history, options = await actor.prepare(actor.ctx.processor.for_edit, message)
-    if options is None:
-        return Outcome(history=history, realign=True)
-    again = message.content == actor.history.message(message.index).entry.content
-    return await _reply(actor, envelope, history, options, vary=again and message.seed is UNSET)
+    return await _reply(actor, message, envelope, partial(_ask_again, actor.history), again=True)
 
 
 async def sample(actor: Actor, message: messages.Sample, envelope: Envelope) -> Outcome:
-    prompt, options = await actor.prepare(actor.ctx.processor.for_sample, message)
     again = message.prompt is None and actor.history.log.ends_in_reply
-    outcome = await _reply(actor, envelope, prompt, options, message.n, vary=again and message.seed is UNSET)
+    ask = partial(_ask_again, actor.history) if again else partial(replying_to, prompt=message.prompt)
+    outcome = await _reply(actor, message, envelope, ask, message.n, again=again)
     return outcome._replace(result=list(outcome.replies), realign=True)
 
 
+def _ask_again(history: History, builder: PromptBuilder) -> History:
+    last = history.head
+    if last is not None and last.entry.role == RAW and last.entry.body == last.entry.stop:
+        last = last.parent  # A rewind left half a header.
+    if last is None or last.entry.role != "assistant":
+        raise InvalidRequest(
+            "The conversation does not end in a reply, so there is none to regenerate. Use generate."
+        )
+    builder.take_back(last)
+    return builder.asked([])
+
+
+async def edit(actor: Actor, message: messages.Edit, envelope: Envelope) -> Outcome:
+    node = actor.history.message(message.index)
+    role, edited = node.entry.role, node.entry.message() | {"content": message.content}
+    if message.tool_calls is not None:
+        if role != "assistant":
+            raise InvalidRequest(f"Message {message.index} is no reply, so it cannot have tool calls.")
+        edited.pop("tool_calls", None)
+        edited |= {"tool_calls": message.tool_calls} if message.tool_calls else {}
+
+    def add(builder: PromptBuilder) -> History:
+        builder.take_back(node)
+        return builder.asked([edited]) if role == "user" else builder.appended([edited])
+
+    if role == "user":
+        return await _reply(actor, message, envelope, add, again=message.content == node.entry.content)
+    return Outcome(history=await actor.compose(message, add), realign=True)
+
+
 async def compact(actor: Actor, message: messages.Compact, envelope: Envelope) -> Outcome:
-    processor, before, summary = actor.ctx.processor, actor.history, message.summary
+    before, summary, keep_turns = actor.history, message.summary, message.keep_turns
     reply = Reply(text="", tokens=[], finish_reason="eos", usage=Usage(0, 0, 0))
-    if len(before.log.turns()) <= message.keep_turns:
+    if len(before.log.turns()) <= keep_turns:
         return Outcome(reply)
     if summary is None:
-        prompt, options = await actor.prepare(processor.for_summary, message)
-        replying = Replying(actor.ctx, envelope, prompt, options, [Seeds(0, 0)], dropped=0)
-        await replying.run(actor.name, actor.binding, None)
-        [reply], _ = replying.finish()
+        reply = await _summarize(actor, keep_turns, envelope)
         if reply.finish_reason == "timeout":
             raise TimedOut(f"compact was not done after its timeout of {actor.options.timeout:g} s.")
         if reply.finish_reason == "cancelled":
             return Outcome(reply, realign=True, replies=[reply])
         summary = reply.content.strip()
-    history = await actor.prepare(processor.for_compact, replace(message, summary=summary))
+    step = partial(PromptBuilder.compacted, summary=SUMMARY_HEADING + summary, keep_turns=keep_turns)
+    history = await actor.ctx.processor.compose(step, before.bookmarked(), actor.options, summary)
     usage = replace(reply.usage, dropped_messages=history.lost_since(before))
     reply = replace(reply, text=reply.text or summary, content=summary, usage=usage, seed=None)
     written = [reply] if message.summary is None else []
     return Outcome(reply, history, change="compacted", realign=True, replies=written)
 
 
+async def _summarize(actor: Actor, keep_turns: int, envelope: Envelope) -> Reply:
+    """Asks for a summary right after the turns that are to leave, whose KV is therefore reused."""
+    ctx, log, starts = actor.ctx, actor.history.log, actor.history.log.turns()
+    older = log.before(starts[-keep_turns]) if keep_turns else log
+    leaving = len(older.tokens) - log.entries[starts[0]].start
+    most = min(MAX_SUMMARY_TOKENS, ctx.router.context // 4, max(32, leaving // 2))
+    # The summary is plain, greedy text. Only what frames or schedules a prompt is the conversation's.
+    kept = ("template_args", "tools", "cache_salt", "encoder_tokens", "priority", "workload_type")
+    plain = Options(**{name: getattr(actor.options, name) for name in kept}, on_overflow="drop_oldest")
+    prompt, options = await ctx.processor.compose(
+        lambda builder: (replying_to(builder, SUMMARY_REQUEST, answer=True), builder.options),
+        actor.history.forked(older),
+        # It makes do with a quarter of its room, as making more would cost turns that it should tell of.
+        replace(plain, tool_choice="none", max_tokens=max(1, most // 4)),
+    )
+    replying = Replying(ctx, envelope, prompt, replace(options, max_tokens=most), [Seeds(0, 0)], dropped=0)
+    await replying.run(actor.name, actor.binding, None)
+    [reply], _ = replying.finish()
+    return reply
+
+
 async def _reply(
-    actor: Actor, envelope: Envelope, prompt: History, options: Options, count: int = 1, *, vary: bool = False
+    actor: Actor,
+    message: messages.Generating,
+    envelope: Envelope,
+    ask: Asking,
+    count: int = 1,
+    *,
+    again: bool = False,
 ) -> Outcome:
-    """`vary` says that the conversation's own seed would only repeat a reply that it has."""
+    """`again` says that this was asked before, so that the conversation's own seed would repeat a reply."""
     before, ctx, output = actor.history, actor.ctx, envelope.output
+    prompt, options = await actor.compose(message, lambda builder: (ask(builder), builder.options))
+    vary = again and message.seed is UNSET
     seeds = reply_seeds(count, prompt, actor.name, options, ctx.settings.seed, vary=vary)
     if prompt.tips is not before.tips:  # A new version may well repeat much of the old.
         actor.hints.note(before.log, common_prefix(before.log.tokens, prompt.log.tokens))

@@ -6,8 +6,7 @@ from kvactors._base.validation import MAX_INT
 from kvactors.api.runtime import Runtime
 from kvactors.errors import ContextOverflow, InvalidRequest
 from kvactors.history.tree import History
-from kvactors.messages import Generate
-from kvactors.templates.prompt_builder import check_size
+from kvactors.templates.prompt_builder import PromptBuilder, check_size
 
 
 def token_bytes(rt: Runtime, token: int) -> bytes:
@@ -38,9 +37,9 @@ async def count_prompt_tokens(rt: Runtime, messages: list[dict[str, Any]], chang
     """Returns the `usage.prompt_tokens` of a reply to clean messages, even if they overflow the context."""
     processor = rt._ctx.processor
     options = processor.merge(processor.defaults, changes)
-
-    def count() -> int:
-        history = processor.for_spawn(messages, options, MAX_INT)
-        return len(processor.for_generate(history, options, MAX_INT, Generate())[0].log.tokens)
-
-    return await processor.run(count, History(), (messages, options))
+    history = await processor.compose(
+        lambda builder: builder.appended(messages), History(), options, messages, limit=MAX_INT
+    )
+    return len(
+        (await processor.compose(PromptBuilder.carried_on, history, options, limit=MAX_INT)).log.tokens
+    )
