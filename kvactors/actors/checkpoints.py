@@ -1,20 +1,16 @@
 """Saving all of a runtime's conversations as they are at one moment."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from kvactors._base.threads import Promise, until_done, wait, wait_shielded
+from kvactors._base.threads import Promise, in_new_thread, wait, wait_shielded
 from kvactors.actors.actor import Actor
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Capture, Envelope
 from kvactors.errors import Closed, StoreError
-from kvactors.kvcache.base import KvImage
 from kvactors.store import archive
-from kvactors.store.record import Record
-
-Captured = tuple[Record, KvImage | None]
 
 
 async def save(
@@ -28,56 +24,55 @@ async def save(
     # All are asked at once, so that none gets in a message that was sent after the save began. Their KV
     # is fetched later and one by one, as it may not all fit in memory.
     asked = [(actor, _capture(actor, kv=False)) for actor in actors]
-    writer, ended = archive.Writer(folder, ctx.processor.origin), Promise[None]()
+    unread: dict[str, StoreError] = {}
+    caller_left = Promise[None]()
 
-    def end() -> None:
-        writer.end()
-        ended.set(None)
+    def check_cancelled() -> None:
+        ctx.registry.check_open()
+        if caller_left.done():
+            raise Closed("The save was cancelled.")
 
-    try:
-        while not await ctx.files.run(writer.begin):
-            await until_done(ended, 0.05)
+    def unless_closed(promise: Promise[archive.Saved]) -> archive.Saved | None:
+        while not promise.block(0.05):
+            check_cancelled()
+        check_cancelled()  # A closing runtime closes its conversations, which must not be left out for that.
+        return None if isinstance(promise.error(), Closed) else promise.result()
+
+    def conversations() -> Iterator[archive.Saved | str]:
         saved = set()
         for actor, promise in asked:
-            if captured := await _unless_closed(ctx, promise):
+            if captured := unless_closed(promise):
                 saved.add(actor.name)
-                with_kv = await _unless_closed(ctx, _capture(actor, kv=True)) if kv else None
-                await ctx.files.run(partial(writer.add, captured[0], with_kv[1] if with_kv else None))
-        unread: dict[str, StoreError] = {}
+                with_kv = unless_closed(_capture(actor, kv=True)) if kv else None
+                yield captured[0], with_kv[1] if with_kv else None
         if persistence := ctx.persistence:  # Whether a conversation is in memory is only a matter of timing.
-            for name in [name for name in persistence.database.names() if name not in saved]:
+            for name in persistence.database.names():
                 try:
-                    record = await ctx.files.run(partial(persistence.database.read, name))
+                    if name not in saved and (record := persistence.database.read(name)):
+                        yield record, persistence.kv.get(name, None) if kv else None
                 except StoreError as error:
                     unread[name] = error
-                    await ctx.files.run(partial(writer.keep_earlier, name))
-                    continue
-                if record:
-                    image = await persistence.read_kv(name) if kv else None
-                    await ctx.files.run(partial(writer.add, record, image))
-        await ctx.files.run(partial(writer.commit, meta))
-        if unread:
-            raise StoreError(
-                f"{folder} was saved, but {len(unread)} stored conversations could not be read: "
-                f"{list(unread)!r:.2000}. {next(iter(unread.values()))}"
-            )
+                    yield name
+
+    # The save has a thread of its own, so that a caller who is interrupted leaves no lock or stray file.
+    write = partial(archive.write, folder, ctx.processor.origin, conversations(), meta, check_cancelled)
+    done = ctx.names.run(f"save {id(caller_left)}", partial(in_new_thread, write))
+    try:
+        await wait(done)
     finally:
-        ctx.files.start(end)
-        await wait_shielded(ended)
+        caller_left.set(None)
+        await wait_shielded(done)
+    if unread:
+        raise StoreError(
+            f"{folder} was saved, but {len(unread)} stored conversations could not be read: "
+            f"{list(unread)!r:.2000}. {next(iter(unread.values()))}"
+        )
 
 
-def _capture(actor: Actor, *, kv: bool) -> Promise[Captured]:
+def _capture(actor: Actor, *, kv: bool) -> Promise[archive.Saved]:
     envelope = Envelope(Capture(kv))
     try:
         actor.mailbox.post(envelope, waits=True)
     except Closed as error:
         envelope.finish(error=error)
     return envelope.outcome
-
-
-async def _unless_closed(ctx: RuntimeContext, promise: Promise[Captured]) -> Captured | None:
-    try:
-        return await wait(promise)
-    except Closed:
-        ctx.registry.check_open()
-        return None

@@ -1,4 +1,4 @@
-"""Opening and deleting by name take several steps, so those that concern one name run in order."""
+"""Work of several steps, such as opening or deleting by name. That on one name runs in order."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -48,7 +48,7 @@ class NameQueue:
                 await until_done(earlier)
             result.set(await work())
         except Exception as error:
-            result.fail(as_error(error, f"Opening or deleting {name}"))
+            result.fail(as_error(error, f"The work on {name!r}"))
         finally:
             self._unfinished.discard(result)
             if self._latest[name] is result:

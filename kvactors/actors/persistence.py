@@ -33,7 +33,7 @@ MAX_IMAGES = 2
 
 class Persistence:
     def __init__(self, folder: str, settings: Settings, origin: Origin) -> None:
-        self._kv = StoredKv(path := checked_path(folder).absolute(), settings.store_kv_budget)
+        self.kv = StoredKv(path := checked_path(folder).absolute(), settings.store_kv_budget)
         self.database = Database(path, origin)
         self._settings, self._pool = settings, ThreadPool("store-kv", MAX_IMAGES)
         self._saving, self._loading = asyncio.Semaphore(MAX_IMAGES), asyncio.Semaphore(MAX_IMAGES)
@@ -41,7 +41,7 @@ class Persistence:
         self._kv_tokens: dict[str, tuple[int, ...]] = {}
         """For each conversation in memory that came from the store: the ids that its stored KV has."""
         self._lock = threading.Lock()
-        self.prefixes = Prefixes(self, self._kv, self._pool)
+        self.prefixes = Prefixes(self, self.kv, self._pool)
 
     async def create(self, actors: Sequence["Actor"]) -> None:
         """Stores new conversations, all or none."""
@@ -58,21 +58,21 @@ class Persistence:
         for record in records:
             tokens = self._kv_tokens.get(record.name, ())
             if record.history.log.tokens[: len(tokens)] != tokens:
-                await self._pool.run(partial(self._kv.delete, record.name))
+                await self._pool.run(partial(self.kv.delete, record.name))
                 del self._kv_tokens[record.name]
         await wait(self.database.put(*records))
 
     async def delete(self, name: str) -> None:
         """Erases a conversation. Its KV goes first, so that a crash leaves none that belongs to nobody."""
-        await self._pool.run(partial(self._kv.delete, name))
+        await self._pool.run(partial(self.kv.delete, name))
         await wait(self.database.delete(name))
 
     async def read_kv(self, name: str, layout: str | None = None) -> KvImage | None:
-        return await self._pool.run(partial(self._kv.get, name, layout))
+        return await self._pool.run(partial(self.kv.get, name, layout))
 
     async def load_kv(self, actor: "Actor") -> None:
         binding, tokens = actor.binding, actor.history.log.tokens
-        self._kv_tokens[actor.name] = await self._pool.run(partial(self._kv.tokens, actor.name))
+        self._kv_tokens[actor.name] = await self._pool.run(partial(self.kv.tokens, actor.name))
         async with self._loading:
             await binding.enter(tokens, await self.read_kv(actor.name, binding.worker.capabilities.layout))
         binding.align(tokens)  # After a crash the KV is older than the log.
@@ -82,7 +82,7 @@ class Persistence:
         if actor.binding.usage().length:
             async with self._saving:
                 if image := None if actor.discarded else await self.export(actor.binding):
-                    await self._pool.run(partial(self._kv.put, actor.name, image))
+                    await self._pool.run(partial(self.kv.put, actor.name, image))
 
     async def export(self, binding: DeviceBinding) -> KvImage | None:
         given_up: Promise[FinishReason] = Promise()
@@ -108,5 +108,5 @@ class Persistence:
 
     def close(self) -> None:
         self._pool.close()
-        self._kv.close()
+        self.kv.close()
         self.database.close()

@@ -7,7 +7,7 @@ is therefore the one step at which it takes effect. docs/snapshots.md specifies 
 import contextlib
 import os
 import re
-import threading
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ INDEX = "conversations.json"
 VERSION = 2
 _SUFFIX = ".checkpoint.kva"
 _OURS = (f"*{_SUFFIX}", f"*{blocks.SUFFIX}", f"{blocks.TEMPORARY}*.tmp")
+Saved = tuple[Record, KvImage | None]
 
 
 class Index(msgspec.Struct, frozen=True):
@@ -44,83 +45,79 @@ def read_index(folder: Path) -> Index:
     return msgspec.structs.replace(index, snapshots=[Path(file).name for file in index.snapshots])
 
 
+def write(
+    folder: Path,
+    origin: Origin,
+    conversations: Iterable[Saved | str],
+    meta: dict[str, Any],
+    check_cancelled: Callable[[], None],
+) -> None:
+    """Replaces the checkpoint in `folder`, after any other save into it. It can take long.
+
+    A bare name stands for a conversation that cannot be read: the earlier save's copy is kept, if any.
+    """
+    from filelock import FileLock  # Imported late, as it would slow every start.
+
+    with reporting(f"make the folder {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+    with reporting(f"write in {folder}"), contextlib.ExitStack() as stack:
+        lock = FileLock(folder / ".lock", mode=0o600)
+        while not lock.is_locked:
+            check_cancelled()
+            with contextlib.suppress(TimeoutError):
+                stack.enter_context(lock.acquire(timeout=0.05))
+        earlier: list[str] = []
+        with contextlib.suppress(SnapshotError):
+            earlier = [file for file in read_index(folder).snapshots if file.endswith(".kva")]
+        stack.callback(_sweep, folder, earlier)
+        files, digests = list[str](), set[str]()
+        for each in conversations:
+            if isinstance(each, str):
+                files += _earlier_copy(folder, earlier, each, digests)
+            else:
+                files.append(_write_snapshot(folder, origin, *each, digests))
+            check_cancelled()
+        sync_folder(folder)
+        index = msgspec.json.encode(Index(VERSION, files, sorted(digests), meta))
+        write_atomically(folder / INDEX, [index], prefix=blocks.TEMPORARY)
+        sync_folder(folder)
+
+
 def _stem(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9-]', '_', name)[:40]}-"
 
 
-class Writer:
-    """One save: `begin`, `add` each conversation, `commit`, and always `end`. Any thread may call it."""
+def _write_snapshot(
+    folder: Path, origin: Origin, record: Record, image: KvImage | None, digests: set[str]
+) -> str:
+    """Writes a snapshot and the blocks that `digests` lacks, which it adds. Returns the snapshot's file."""
+    image = snapshot.matching(image, record)
+    pages = [] if image is None else blocks.split(image)
+    for digest, data in pages:
+        if digest not in digests:
+            blocks.write(folder, digest, data, sync=os.fsync)
+            digests.add(digest)
+    parts = snapshot.encode(origin, record, image, [digest for digest, _ in pages])
+    file = f"{_stem(record.name)}{parts[-1].hex()}{_SUFFIX}"
+    write_atomically(folder / file, parts, prefix=blocks.TEMPORARY, sync=os.fsync)
+    return file
 
-    def __init__(self, folder: Path, origin: Origin) -> None:
-        from filelock import FileLock  # Imported late, as it would slow every start.
 
-        self._folder, self._origin = folder, origin
-        self._snapshots: list[str] = []
-        self._blocks: dict[str, None] = {}
-        self._superseded: list[str] = []
-        self._folder_lock = FileLock(folder / ".lock", mode=0o600, thread_local=False)
-        # A cancelled caller goes on to `end` while its last call may still be running, or yet to run.
-        self._one_call, self._ended = threading.Lock(), False
+def _earlier_copy(folder: Path, earlier: list[str], name: str, digests: set[str]) -> list[str]:
+    """Returns the one of the `earlier` files that holds `name`, if any, and adds its blocks to `digests`."""
+    for file in earlier:
+        with contextlib.suppress(SnapshotError):
+            if file.startswith(_stem(name)) and (header := snapshot.read(folder / file).header).name == name:
+                digests.update(header.kv_blocks)
+                return [file]
+    return []
 
-    def begin(self) -> bool:
-        """Takes the folder's lock. Returns False while another save holds it."""
-        with self._one_call:
-            with reporting(f"make the folder {self._folder}"):
-                self._folder.mkdir(parents=True, exist_ok=True)
-            with reporting(f"write in {self._folder}"), contextlib.suppress(TimeoutError):
-                if not self._ended:
-                    self._folder_lock.acquire(timeout=0)
-            return self._folder_lock.is_locked
 
-    def add(self, record: Record, image: KvImage | None) -> None:
-        with self._one_call:
-            if self._ended:
-                return
-            image = snapshot.matching(image, record)
-            pages = [] if image is None else blocks.split(image)
-            for name, data in pages:
-                if name not in self._blocks:
-                    blocks.write(self._folder, name, data, sync=os.fsync)
-                    self._blocks[name] = None
-            parts = snapshot.encode(self._origin, record, image, [name for name, _ in pages])
-            file = f"{_stem(record.name)}{parts[-1].hex()}{_SUFFIX}"
-            write_atomically(self._folder / file, parts, prefix=blocks.TEMPORARY, sync=os.fsync)
-            self._snapshots.append(file)
-
-    def keep_earlier(self, name: str) -> None:
-        """Carries over the earlier save's copy of a conversation that cannot be read, if there is one."""
-        with self._one_call, contextlib.suppress(SnapshotError):
-            for file in read_index(self._folder).snapshots:
-                header = snapshot.read(self._folder / file).header if file.startswith(_stem(name)) else None
-                if header and header.name == name:
-                    self._snapshots.append(file)
-                    self._blocks |= dict.fromkeys(header.kv_blocks)
-
-    def commit(self, meta: dict[str, Any]) -> None:
-        with self._one_call, reporting(f"write in {self._folder}"):
-            if self._ended:
-                return
-            with contextlib.suppress(SnapshotError):
-                earlier = read_index(self._folder)
-                self._superseded = [file for file in earlier.snapshots if file.endswith(".kva")]
-            index = Index(VERSION, self._snapshots, list(self._blocks), meta)
-            sync_folder(self._folder)
-            write_atomically(self._folder / INDEX, [msgspec.json.encode(index)], prefix=blocks.TEMPORARY)
-            sync_folder(self._folder)
-
-    def end(self) -> None:
-        """Removes what the index on disk does not need, be that the earlier save's files or this one's."""
-        with self._one_call:
-            self._ended = True
-            if self._folder_lock.is_locked:
-                with contextlib.suppress(SnapshotError, OSError):  # The next save tries again.
-                    self._sweep()
-                self._folder_lock.release()
-
-    def _sweep(self) -> None:
-        folder = self._folder
+def _sweep(folder: Path, earlier: list[str]) -> None:
+    """Removes what the index on disk does not need, be that the `earlier` save's files or this one's."""
+    with contextlib.suppress(SnapshotError, OSError):  # The next save tries again.
         index = read_index(folder) if (folder / INDEX).exists() else Index(VERSION)
         needed = {*index.snapshots, *(blocks.path_of(folder, name).name for name in index.blocks)}
         ours = {path.name for pattern in _OURS for path in folder.glob(pattern)}
-        for file in ours.union(self._superseded) - needed:
+        for file in ours.union(earlier) - needed:
             (folder / file).unlink(missing_ok=True)

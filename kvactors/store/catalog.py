@@ -40,7 +40,7 @@ def listed(name: str, state: bytes | None) -> StoredConversation:
 
 
 def matching(conversations: list[StoredConversation], search: str) -> list[StoredConversation]:
-    """The conversations whose name or meta has each word of `search`, whatever its case and accents."""
+    """Keeps the conversations whose name or meta has each word of `search`, ignoring case and accents."""
     for word in dict.fromkeys(folded(search).split()):
         escaped = msgspec.json.encode(word).decode()[1:-1]
         conversations = [

@@ -12,18 +12,13 @@ from collections.abc import Iterator
 from sqlite3 import Connection
 from typing import NamedTuple
 
+from kvactors.store.sqlite import Damaged
+
 _MAGIC = b"\xc1KVA\xff2"  # It is not UTF-8, so no message's text can spell a cell.
 _MARK = struct.Struct(f"<{len(_MAGIC)}sI")
 _HEADER = struct.Struct("<16sIIH")
 _LARGEST = 4032
 _ROOM = _LARGEST - _MARK.size - _HEADER.size
-
-
-class Damaged(ValueError):
-    """What the store holds does not match its checksums, or contradicts itself."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"it is damaged: {cause}")
 
 
 class Cell(NamedTuple):
@@ -57,14 +52,14 @@ def erase(db: Connection, key: bytes, first: int) -> None:
         db.execute("INSERT INTO free_cells VALUES (?, ?)", (size, number))
 
 
-def parse(content: bytes | mmap.mmap, at: int = 0) -> Cell | None:
-    """The cell that starts at byte `at`, or None if there is no sound one."""
+def parse(data: bytes | mmap.mmap, at: int = 0) -> Cell | None:
+    """Returns the cell that starts at byte `at`, or None if there is no sound one."""
     start = at + _MARK.size + _HEADER.size
-    if len(content) < start:
+    if len(data) < start:
         return None
-    key, part, following, length = _HEADER.unpack_from(content, at + _MARK.size)
-    checked = content[at + _MARK.size : start + length]
-    sound = _MARK.unpack_from(content, at) == (_MAGIC, zlib.crc32(checked))
+    key, part, following, length = _HEADER.unpack_from(data, at + _MARK.size)
+    checked = data[at + _MARK.size : start + length]
+    sound = _MARK.unpack_from(data, at) == (_MAGIC, zlib.crc32(checked))
     return Cell(key, part, following, checked[_HEADER.size :]) if sound else None
 
 
@@ -80,31 +75,32 @@ def scan(file: mmap.mmap) -> Iterator[tuple[int, Cell]]:
 def _chain(db: Connection, key: bytes, number: int) -> Iterator[tuple[int, Cell]]:
     part = 0
     while number or not part:
-        cell = parse(_content(db, number))
+        cell = parse(content(db, number))
         if cell is None or (cell.key, cell.part) != (key, part):
             raise Damaged("some of its text is missing, or does not match its checksum")
         yield number, cell
         number, part = cell.following, part + 1
 
 
-def _allocate(db: Connection, content: bytes) -> int:
-    step = max(64, 1 << max(0, len(content).bit_length() - 3))  # Few sizes, so that free cells get reused.
-    size = min(_LARGEST, len(content) + -len(content) % step)
-    content = content.ljust(size, b"\0")
+def _allocate(db: Connection, data: bytes) -> int:
+    step = max(64, 1 << max(0, len(data).bit_length() - 3))  # Few sizes, so that free cells get reused.
+    size = min(_LARGEST, len(data) + -len(data) % step)
+    data = data.ljust(size, b"\0")
     free = db.execute("SELECT cell FROM free_cells WHERE size = ? LIMIT 1", (size,)).fetchone()
     if free is None:
-        number = db.execute("INSERT INTO cells (data) VALUES (?)", (content,)).lastrowid or 0
+        number = db.execute("INSERT INTO cells (data) VALUES (?)", (data,)).lastrowid or 0
         if not 0 < number < 2**32:
             raise Damaged("its cells are misnumbered")
         return number
-    if _content(db, free[0]) != bytes(size):
+    if content(db, free[0]) != bytes(size):
         raise Damaged("a cell that is listed as free is not")
     db.execute("DELETE FROM free_cells WHERE size = ? AND cell = ?", (size, free[0]))
     with db.blobopen("cells", "data", free[0]) as blob:
-        blob.write(content)
+        blob.write(data)
     return int(free[0])
 
 
-def _content(db: Connection, number: int) -> bytes:
+def content(db: Connection, number: int) -> bytes:
+    """Returns the unchecked bytes of a row, or none if it is missing."""
     row = db.execute("SELECT CAST(data AS BLOB) FROM cells WHERE id = ?", (number,)).fetchone()
     return row[0] if row and row[0] else b""

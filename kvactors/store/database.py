@@ -10,11 +10,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
 
-import msgspec
-
 from kvactors._base.threads import Promise, start_thread
 from kvactors.errors import Closed, SnapshotError, as_error
-from kvactors.store import catalog, cells, receipts, recovery, sqlite, tables
+from kvactors.store import catalog, receipts, recovery, sqlite, tables
 from kvactors.store.catalog import StoredConversation
 from kvactors.store.record import Origin, Record
 
@@ -45,7 +43,7 @@ class Database:
             stack.callback(self._disconnect)
             self._adopt(recovery.prepare(folder, origin))
             self._next_serial = itertools.count(max(self._serials.values(), default=0) + 1)
-            self._check_tokenizer(db := self._connection())
+            db = self._connection()
             self.first_number = (db.execute("SELECT max(id) FROM conversations").fetchone()[0] or 0) + 1
             """Where to start looking for a free numbered name."""
             self._rewrite_receipts()
@@ -58,7 +56,7 @@ class Database:
         return name in self._serials
 
     def names(self) -> list[str]:
-        """Every stored name, oldest first."""
+        """Returns every stored name, oldest first."""
         return list(self._serials)
 
     def read(self, name: str) -> Record | None:
@@ -66,21 +64,16 @@ class Database:
             return tables.read(db, name) if name in self._serials else None
 
     def catalog(self, search: str = "") -> list[StoredConversation]:
-        """Every conversation, or those that match `search`. Only what changed since the last call is read."""
-        unread = sorted(self._unlisted)
+        """Lists every conversation, or those that match `search`. It reads only what has changed."""
+        entries = self._listed.copy()
+        unread = sorted(name for name, entry in entries.items() if entry is None)
         for start in range(0, len(unread), _LISTED_AT_ONCE):
-            with self._reading("list") as db:
-                names = [name for name in unread[start : start + _LISTED_AT_ONCE] if name in self._unlisted]
-                states = tables.read_states(db, names)
-                self._listed.update({name: catalog.listed(name, states.get(name)) for name in names})
-                self._unlisted.difference_update(names)
-        found = list(filter(None, list(self._listed.values())))
-        return catalog.matching(found, search)
+            entries |= self._list(unread[start : start + _LISTED_AT_ONCE])
+        return catalog.matching(list(filter(None, entries.values())), search)
 
     def summary(self, name: str) -> StoredConversation | None:
-        """One conversation's entry in the catalog."""
-        with self._reading("list") as db:
-            return catalog.listed(name, tables.read_states(db, [name]).get(name)) if name in self else None
+        """Returns one conversation's entry in the catalog."""
+        return self._list([name]).get(name)
 
     def put(self, *records: Record) -> Promise[None]:
         """Commits all of `records`, or none."""
@@ -91,7 +84,7 @@ class Database:
         return self._submit(_Change(Promise(), records, only_new=True))
 
     def delete(self, name: str) -> Promise[None]:
-        """Fails unless the conversation's text is gone from every file. It can then be repeated."""
+        """Erases a conversation. If its text stays in any file, the promise fails; it can be repeated."""
         return self._submit(_Change(Promise(), deleted=name))
 
     def close(self) -> None:
@@ -115,11 +108,6 @@ class Database:
             self._db.close()
             self._db = None
 
-    def _check_tokenizer(self, db: sqlite3.Connection) -> None:
-        states = (state for name in self._serials for state in tables.read_states(db, [name]).values())
-        if state := next(states, None):
-            msgspec.msgpack.decode(state, type=tables.Summary).stamp.check(self._origin)
-
     @contextmanager
     def _reading(self, verb: str) -> Iterator[sqlite3.Connection]:
         with self._using, sqlite.store_errors(f"{verb} the store {self._folder}"):
@@ -131,8 +119,14 @@ class Database:
         self._serials = serials
         """The serial of each conversation's last commit. It, not a fallible index, says who is stored."""
         self._listed: dict[str, StoredConversation | None] = dict.fromkeys(serials)
-        self._unlisted = set(serials)
-        """The conversations whose entry in `_listed` is missing or out of date."""
+        """The catalog. An entry is None until it has been read since the conversation's last commit."""
+
+    def _list(self, names: list[str]) -> dict[str, StoredConversation]:
+        with self._reading("list") as db:
+            states = tables.read_states(db, names)
+            entries = {name: catalog.listed(name, states.get(name)) for name in names if name in self}
+            self._listed |= entries
+        return entries
 
     def _check_open(self) -> None:
         if self._closed:
@@ -145,7 +139,7 @@ class Database:
         return change.committed
 
     def _commit_until_closed(self) -> None:
-        """Whatever arrives during one commit goes into the next, so a crowd shares its waits for the disk."""
+        """The changes that arrive during one commit go into the next, so they share one wait for the disk."""
         closed = False
         while not closed:
             group = [self._changes.get()]
@@ -153,16 +147,14 @@ class Database:
             closed = group[-1] is None
             if any(group):
                 self._commit(list(filter(None, group)))
-            del group
+            del group  # An idle thread must not keep the last records in memory.
 
     def _commit(self, group: list[_Change]) -> None:
         try:
             with self._using, sqlite.store_errors(f"write to the store {self._folder}"):
                 try:
                     self._write(group)
-                except (sqlite3.Error, cells.Damaged) as error:
-                    if not sqlite.is_damage(error):
-                        raise
+                except sqlite.Damaged as error:
                     self._repair(group, error)
                     self._write(group)
         except Exception as error:
@@ -181,6 +173,7 @@ class Database:
         for change in group:
             change.committed.set(None)
 
+    @sqlite.noticing_damage()
     def _write(self, group: list[_Change]) -> None:
         origin, changed, sound = self._origin, dict[str, int](), set[bytes]()
 
@@ -205,11 +198,8 @@ class Database:
             if serial == receipts.DELETED:
                 self._serials.pop(name, None)
                 self._listed.pop(name, None)
-                self._unlisted.discard(name)
             else:
-                self._serials[name] = serial
-                self._listed.setdefault(name)
-                self._unlisted.add(name)
+                self._serials[name], self._listed[name] = serial, None
         self.commits += 1
         self._receipts_added += len(changed)
         if self._receipts_added > len(self._serials) + 10_000:

@@ -22,6 +22,8 @@ FOLDER = "kv-cache-2"
 """Another format takes another folder."""
 DEFAULT_BUDGET = 4 * 2**30
 _SUFFIX = ".manifest"
+File = tuple[str, int]
+"""A file's name and size."""
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -36,8 +38,9 @@ class Manifest(msgspec.Struct, frozen=True):
     is_prefix: bool = False
     """Whether it belongs to no conversation, and is found by its tokens."""
 
-    def files(self) -> dict[str, int]:
-        return {f"{block}{blocks.SUFFIX}": self.block_bytes for block in self.blocks}
+    def files(self, own: File) -> set[File]:
+        """Returns the manifest's `own` file and those of its blocks."""
+        return {own, *((f"{block}{blocks.SUFFIX}", self.block_bytes) for block in self.blocks)}
 
 
 class StoredKv:
@@ -45,17 +48,16 @@ class StoredKv:
 
     def __init__(self, store: Path, budget: Size | None) -> None:
         self._folder, self._lock, self._closed = store / FOLDER, threading.Lock(), False
-        self._entries: dict[str, dict[str, int]] = {}
-        """By manifest, least recently written first: the size of each file that it needs, itself included."""
-        self._users, self._size, self._counted = Counter[str](), 0, False
+        self._entries: dict[str, set[File]] = {}
+        """The files that each manifest needs, least recently written manifest first."""
+        self._users, self._size, self._counted = Counter[File](), 0, False
         self._given_budget, self._budget = budget, parse_size(budget, DEFAULT_BUDGET)
         self.prefixes, self.prefixes_known = PrefixIndex(), False
 
     def put_prefix(self, image: KvImage) -> None:
         """Stores KV that belongs to no conversation. It replaces a stored prefix that it continues."""
-        shared, nearest = self.prefixes.nearest(
-            prefix := Prefix.of(image.layout, image.cache_key, image.tokens)
-        )
+        prefix = Prefix.of(image.layout, image.cache_key, image.tokens)
+        shared, nearest = self.prefixes.nearest(prefix)
         self.put(prefix.name, image, is_prefix=True)
         if shared and nearest != prefix and nearest.length - shared < MIN_TOKENS:
             with suppress(StoreError), self._changing():
@@ -63,27 +65,18 @@ class StoredKv:
 
     def put(self, name: str, image: KvImage, *, is_prefix: bool = False) -> None:
         pages, own = blocks.split(image), _manifest_name(name)
-        digests = [digest for digest, _ in pages]
+        digests, size = [digest for digest, _ in pages], len(pages[0][1])
         manifest = Manifest(
-            image.layout,
-            image.tokens,
-            image.cache_key,
-            image.page_bytes,
-            digests,
-            len(pages[0][1]),
-            is_prefix,
+            image.layout, image.tokens, image.cache_key, image.page_bytes, digests, size, is_prefix
         )
         encoded = msgspec.msgpack.encode(manifest)
         content = blocks.digest(encoded).encode() + encoded
-        files = {own: len(content), **manifest.files()}
+        files = manifest.files((own, len(content)))
         try:
             with self._changing():
-                if sum(files.values()) > self._budget:
+                if sum(size for _, size in files) > self._budget:
                     return
-                self._add("", manifest.files())  # So that the blocks which the new version keeps stay.
-                self._release(own)
                 self._add(own, files)
-                self._release("")
                 self._evict()
                 for digest, data in dict(pages).items():
                     blocks.write(self._folder, digest, data, sync=None)
@@ -146,35 +139,34 @@ class StoredKv:
         self._entries, self._users, self._size = {}, Counter(), 0
         for path in sorted(self._folder.glob(f"*{_SUFFIX}"), key=lambda path: path.stat().st_mtime_ns):
             if manifest := _read_manifest(path):
-                self._add(path.name, {path.name: path.stat().st_size, **manifest.files()})
+                self._add(path.name, manifest.files((path.name, path.stat().st_size)))
                 self._index(path.name, manifest, warm=False)
-        for path in self._folder.iterdir():
-            if path.name not in self._users:
-                path.unlink()
+        for path in set(self._folder.iterdir()) - {self._folder / name for name, _ in self._users}:
+            path.unlink()
         room = (self._size + shutil.disk_usage(self._folder).free) // 4
         self._budget = parse_size(self._given_budget, min(DEFAULT_BUDGET, room))
         self._evict()
 
     def _index(self, entry: str, manifest: Manifest, *, warm: bool) -> None:
         if manifest.is_prefix:
-            self.prefixes.add(
-                entry, Prefix.of(manifest.layout, manifest.cache_key, manifest.tokens), warm=warm
-            )
+            prefix = Prefix.of(manifest.layout, manifest.cache_key, manifest.tokens)
+            self.prefixes.add(entry, prefix, warm=warm)
 
-    def _add(self, entry: str, files: dict[str, int]) -> None:
-        self._size += sum(size for file, size in files.items() if file not in self._users)
-        self._users.update(files.keys())
+    def _add(self, entry: str, files: set[File]) -> None:
+        self._size += sum(size for name, size in files if (name, size) not in self._users)
+        self._users.update(files)
+        self._release(entry)  # Only now, so that the blocks which both versions have stay.
         self._entries[entry] = files
 
     def _release(self, entry: str) -> bool:
         """Removes the files that only `entry` needs. Returns whether there was such an entry."""
-        files = self._entries.pop(entry, {})
+        files = self._entries.pop(entry, set())
         self.prefixes.remove(entry)
-        for file, size in files.items():
-            self._users[file] -= 1
-            if not self._users[file]:
-                del self._users[file]
-                (self._folder / file).unlink(missing_ok=True)
+        self._users.subtract(files)
+        for name, size in files:
+            if not self._users[name, size]:
+                del self._users[name, size]
+                (self._folder / name).unlink(missing_ok=True)
                 self._size -= size
         return bool(files)
 

@@ -3,7 +3,7 @@
 import re
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -17,6 +17,7 @@ from kvactors.history.tree import History, Splice, TreeNode, node_id
 from kvactors.options import Options
 from kvactors.store import cells, sqlite, tables
 from kvactors.store.record import Lineage, Record, read_history
+from kvactors.store.sqlite import Damaged
 
 RESPONSES, KV = "responses", "kv-cache-1"
 """The folders of a version 1 store."""
@@ -42,7 +43,7 @@ class _Response(msgspec.Struct):
 
 
 def upgraded(history: History) -> History:
-    """`history` with its tool calls in today's shape. The first release kept them as they were given."""
+    """Returns `history` with its tool calls in today's shape. The first release kept any shape."""
     copies: dict[TreeNode | None, TreeNode] = {}
     for node in history.nodes():
         parent, splice = copies.get(node.parent), _upgraded_splice(node.splice)
@@ -76,7 +77,7 @@ def version_1_store(path: Path) -> Iterator[tables.Contents]:
     with sqlite.read_only(path) as db:
         db.execute("PRAGMA writable_schema = ON")  # Only so does SQLite read a file that is cut short.
         listed, origin = _listing(db), (tables.UNKNOWN, tables.UNKNOWN)
-        with _up_to_damage():
+        with suppress(ValueError), sqlite.noticing_damage():
             origin = db.execute("SELECT model, tokenizer FROM origin").fetchone() or origin
 
         def read(name: str) -> tuple[Record, tables.Stamp]:
@@ -95,45 +96,35 @@ def version_1_store(path: Path) -> Iterator[tables.Contents]:
         yield tables.Contents({name: 1 for name in listed if not abandoned(name)}, read)
 
 
-@contextmanager
-def _up_to_damage() -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, UnicodeDecodeError) as error:
-        if not sqlite.is_damage(error):
-            raise
-
-
 def _listing(db: sqlite3.Connection) -> dict[str, int]:
     """Each name's row, oldest first. The table and its index are read from both ends, up to any damage."""
     rows, whole = dict[str, int](), False
     for order in ("id", "id DESC", "name", "name DESC"):
-        with _up_to_damage():
+        with suppress(ValueError), sqlite.noticing_damage():
             for name, row in db.execute(f"SELECT name, id FROM conversations ORDER BY {order}"):
                 if isinstance(name, str) and isinstance(row, int):
                     rows.setdefault(name, row)
             whole = True
     if not whole and not rows:
-        raise cells.Damaged("its list of conversations cannot be read")
+        raise Damaged("its list of conversations cannot be read")
     return dict(sorted(rows.items(), key=lambda item: item[1])) | ({} if whole else {_NAMELESS: 0})
 
 
 def _read_conversation(db: sqlite3.Connection, name: str, number: int) -> Record:
     def read_cell(number: int) -> bytes:
-        row = db.execute("SELECT CAST(data AS BLOB) FROM cells WHERE id = ?", (number,)).fetchone()
-        content: bytes = row[0] if row and row[0] else b""
+        content = cells.content(db, number)
         return content[4:][: int.from_bytes(content[:4], "little")]
 
     def fetch(node: bytes) -> bytes:
         row = db.execute("SELECT CAST(parent AS BLOB), cell FROM nodes WHERE id = ?", (node,)).fetchone()
         if not row or node_id(row[0], data := read_cell(row[1])) != node:
-            raise cells.Damaged("a message is missing or does not match its digest")
+            raise Damaged("a message is missing or does not match its digest")
         return bytes(row[0] or tables.NO_PARENT) + data
 
     row = db.execute("SELECT cell, CAST(checksum AS BLOB) FROM conversations WHERE id = ?", (number,))
     cell, checksum = row.fetchone() or (0, b"")
     if xxhash.xxh3_128_digest(name.encode() + (data := read_cell(cell))) != checksum:
-        raise cells.Damaged("its checksum does not match")
+        raise Damaged("its checksum does not match")
     state = msgspec.msgpack.decode(data, type=_State)
     history = tables.read_tree(fetch, state.head, state.tips, state.log)
     return Record(name, upgraded(history), state.options, state.lineage)

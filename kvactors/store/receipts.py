@@ -20,7 +20,7 @@ _PER_LINE = 1000
 
 
 def read(folder: Path) -> dict[str, int]:
-    """Each conversation's serial, oldest conversation first. A damaged line is skipped."""
+    """Returns each conversation's serial, oldest conversation first. A damaged line is skipped."""
     serials: dict[str, int] = {}
     with contextlib.suppress(FileNotFoundError):
         for line in (folder / FILE).read_bytes().split(b"\n"):

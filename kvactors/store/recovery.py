@@ -16,6 +16,7 @@ from kvactors.errors import StoreError
 from kvactors.store import cells, migration, receipts, sqlite, tables
 from kvactors.store.files import sync_folder
 from kvactors.store.record import Origin, Record
+from kvactors.store.sqlite import Damaged
 
 logger = logging.getLogger("kvactors")
 FILE = "conversations.db"
@@ -48,10 +49,8 @@ def prepare(folder: Path, origin: Origin) -> dict[str, int]:
             "it is damaged, and `kvactors backup` copies what can be read"
         )
     try:
-        return _checked(path, acknowledged)
-    except (sqlite3.Error, ValueError) as error:
-        if not sqlite.is_damage(error):
-            raise
+        return _checked(path, acknowledged, origin)
+    except ValueError as error:
         return rebuild(folder, origin, acknowledged, {}, error)
 
 
@@ -68,16 +67,9 @@ def rebuild(
         erase_replaced(folder)
     else:
         logger.warning(
-            "The store %s was rebuilt%s. %d of %d conversations could not be read: %.1000s. "
-            "Its old files stay in %s until the next delete.",
-            *(
-                folder,
-                "" if is_old else f" ({cause})",
-                len(lost),
-                len(contents.serials),
-                list(lost),
-                REPLACED,
-            ),
+            f"The store {folder} was {'migrated' if is_old else f'rebuilt ({cause})'}. "
+            f"{len(lost)} of {len(contents.serials)} conversations could not be read: {list(lost)!r:.1000}. "
+            f"Its old files stay in {REPLACED} until the next delete."
         )
     with sqlite.read_only(folder / FILE) as db:
         return tables.serials(db)
@@ -115,23 +107,27 @@ def _header(path: Path) -> bytes:
 
 
 def _version(path: Path) -> int:
-    """The format that the file claims to have, or 0 if it does not claim to be a store."""
+    """Returns the format that the file claims to have, or 0 if it does not claim to be a store."""
     header = _header(path)
     return int.from_bytes(header[60:64]) if int.from_bytes(header[68:72]) == tables.APPLICATION_ID else 0
 
 
-def _checked(path: Path, acknowledged: dict[str, int]) -> dict[str, int]:
+@sqlite.noticing_damage()
+def _checked(path: Path, acknowledged: dict[str, int], origin: Origin) -> dict[str, int]:
     """Returns the serials of a database that is safe to write to. Text is checked only when it is used."""
     if not _header(path).startswith(_SIGNATURE) or _version(path) != tables.VERSION:
-        raise cells.Damaged("its header is wrong")
+        raise Damaged("its header is wrong")
     with sqlite.read_only(path) as db:
         if {sql for (sql,) in db.execute("SELECT sql FROM sqlite_master")} != {None, *tables.TABLES}:
-            raise cells.Damaged("its schema is wrong")
+            raise Damaged("its schema is wrong")
         if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-            raise cells.Damaged(finding.splitlines()[-1])
+            raise Damaged(finding.splitlines()[-1])
         serials = tables.serials(db)
+        states = (state for name in serials for state in tables.read_states(db, [name]).values())
+        if state := next(states, None):
+            msgspec.msgpack.decode(state, type=tables.Summary).stamp.check(origin)
     if any(serials.get(name, 0) < serial for name, serial in acknowledged.items()):
-        raise cells.Damaged("it lacks commits that were acknowledged")
+        raise Damaged("it lacks commits that were acknowledged")
     return serials
 
 
@@ -152,7 +148,7 @@ def _contents(
             return
         ours = (folder / receipts.FILE).exists() and _header(path) and version <= tables.VERSION
         if not found.states and not ours:
-            raise cells.Damaged(
+            raise Damaged(
                 f"{FILE} is missing, or holds nothing that this release can read. "
                 "Put it back, or remove the folder to start anew"
             )
@@ -178,22 +174,20 @@ class _Salvage:
             self._places[cell.key][cell.part] = file, at
             keys.add(cell.key)
         for key in keys:
-            with suppress(cells.Damaged):
+            with suppress(Damaged):
                 if tables.state_key(value := self._value(key)) == key:
                     summary = msgspec.msgpack.decode(value, type=tables.Summary)
                     self.states[summary.name][summary.stamp.serial] = key
 
     def contents(self, acknowledged: dict[str, int]) -> tables.Contents:
         def read(name: str) -> tuple[Record, tables.Stamp]:
-            problem = cells.Damaged("its latest state was lost")
+            problem = Damaged("its latest state was lost")
             for serial, key in sorted(self.states[name].items(), reverse=True):
                 if serial >= acknowledged.get(name, 0):
                     state = msgspec.msgpack.decode(self._value(key), type=tables.State)
                     try:
-                        return state.record(
-                            lambda node: self._spare.get(node) or self._value(node)
-                        ), state.stamp
-                    except cells.Damaged as error:  # A kill may have cut this commit short.
+                        return state.record(self._value), state.stamp
+                    except Damaged as error:  # A kill may have cut this commit short.
                         problem = error
             raise problem
 
@@ -201,12 +195,14 @@ class _Salvage:
         return tables.Contents(acknowledged | dict(sorted(others.items(), key=lambda item: item[1])), read)
 
     def _value(self, key: bytes) -> bytes:
+        if key in self._spare:
+            return self._spare[key]
         places, parts = self._places.get(key, {}), list[bytes]()
         while (place := places.get(len(parts))) and (cell := cells.parse(*place)):
             parts.append(cell.data)
             if not cell.following:
                 return b"".join(parts)
-        raise cells.Damaged("some of its text is missing, or does not match its checksum")
+        raise Damaged("some of its text is missing, or does not match its checksum")
 
 
 def _build(folder: Path, contents: tables.Contents, origin: Origin | None = None) -> dict[str, str]:
@@ -222,10 +218,9 @@ def _build(folder: Path, contents: tables.Contents, origin: Origin | None = None
             )
             for name, serial in contents.serials.items():
                 try:
-                    record, stamp = contents.read(name)
-                except (sqlite3.Error, ValueError) as error:
-                    if not sqlite.is_damage(error):
-                        raise
+                    with sqlite.noticing_damage():
+                        record, stamp = contents.read(name)
+                except ValueError as error:
                     tables.put_lost(db, name, serial)
                     lost[name] = str(error)
                 else:

@@ -16,8 +16,15 @@ _NOT_DAMAGE = tuple(
 )
 
 
+class Damaged(ValueError):
+    """What the store holds does not match its checksums, or contradicts itself."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(f"it is damaged: {cause}")
+
+
 def connect(path: Path) -> sqlite3.Connection:
-    """A connection for one thread at a time, whose commits outlast a power cut."""
+    """Returns a connection for one thread at a time, whose commits outlast a power cut."""
     db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
     try:
         # On macOS a plain fsync stops at the drive's cache.
@@ -29,7 +36,7 @@ def connect(path: Path) -> sqlite3.Connection:
 
 
 def read_only(path: Path) -> closing[sqlite3.Connection]:
-    """A connection that leaves the write-ahead log as it is. Closing any other would fold it in."""
+    """Returns a connection that leaves the write-ahead log as it is. Closing any other would fold it in."""
     return closing(sqlite3.connect(f"file:{quote(os.fsencode(path), safe='')}?mode=ro", uri=True))
 
 
@@ -40,18 +47,22 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
-def is_damage(error: BaseException) -> bool:
-    """Whether the content of the files caused `error`, and not the disk, a permission or another program."""
-    if isinstance(error, sqlite3.Error):
-        return not getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE)
-    return isinstance(error, ValueError)
+@contextmanager
+def noticing_damage() -> Iterator[None]:
+    """Turns SQLite's errors into `Damaged`, unless the disk, a permission or another program caused them."""
+    try:
+        yield
+    except sqlite3.Error as error:
+        if getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE):
+            raise
+        raise Damaged(error) from None
 
 
 @contextmanager
 def store_errors(what: str) -> Iterator[None]:
     """Turns SQLite's and the system's errors into a StoreError that says "Cannot `what`", and why."""
     try:
-        with reporting(what, StoreError):
+        with reporting(what, StoreError), noticing_damage():
             yield
     except sqlite3.Error as error:
-        raise StoreError(f"Cannot {what}: {'it is damaged: ' * is_damage(error)}{error}.") from None
+        raise StoreError(f"Cannot {what}: {error}.") from None

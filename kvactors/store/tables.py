@@ -5,7 +5,6 @@ Nothing is returned, built upon or erased before it has matched its checksum; ot
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from sqlite3 import Connection
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from kvactors.history.tree import History, Splice, TreeNode, ancestry
 from kvactors.options import Options
 from kvactors.store import cells
 from kvactors.store.record import Lineage, Origin, Record, read_history, read_node
+from kvactors.store.sqlite import Damaged
 
 APPLICATION_ID, VERSION = int.from_bytes(b"KVAS"), 2
 TABLES = (
@@ -88,13 +88,13 @@ class Contents(NamedTuple):
 
 
 def serials(db: Connection) -> dict[str, int]:
-    """The serial of each conversation's last commit, oldest conversation first."""
+    """Returns the serial of each conversation's last commit, oldest conversation first."""
     rows = db.execute("SELECT name, serial FROM conversations ORDER BY id").fetchall()
     return dict(msgspec.convert(rows, list[tuple[str, int]]))
 
 
 def read_states(db: Connection, names: Sequence[str]) -> dict[str, bytes]:
-    """The encoded states of those of `names` whose state is sound."""
+    """Returns the encoded states of those of `names` whose state is sound."""
     states, marks = {}, ",".join("?" * len(names))
     for name, key, first, content in db.execute(
         "SELECT name, CAST(key AS BLOB), cell, CAST(data AS BLOB) "
@@ -104,7 +104,7 @@ def read_states(db: Connection, names: Sequence[str]) -> dict[str, bytes]:
         if (cell := cells.parse(content or b"")) and cell[:3] == (key, 0, 0):  # Most states fit in one cell.
             states[name] = cell.data
         else:
-            with suppress(cells.Damaged):
+            with suppress(Damaged):
                 states[name] = cells.read(db, key, first)
     return states
 
@@ -113,8 +113,8 @@ def read(db: Connection, name: str) -> Record:
     """Reads a conversation that is known to have been stored."""
     encoded = read_states(db, [name]).get(name)
     if encoded is None or (state := msgspec.msgpack.decode(encoded, type=State)).name != name:
-        raise cells.Damaged("its latest state was lost")
-    return state.record(partial(_read_node, db))
+        raise Damaged("its latest state was lost")
+    return state.record(lambda node: cells.read(db, node, _node_cell(db, node)))
 
 
 def read_tree(fetch: Fetch, head: bytes | None, tips: list[bytes], log: Splice) -> History:
@@ -150,15 +150,14 @@ def put(db: Connection, record: Record, stamp: Stamp, sound: set[bytes]) -> None
         tips=[tip.id for tip in tips],
         log=history.splice,
     )
-    if (row := _row(db, name)) is not None and row[2] is not None:
-        cells.erase(db, row[1], row[2])
+    conversation = _erase_state(db, name)
     key = state_key(value := msgspec.msgpack.encode(state))
     added = db.execute(
         "INSERT INTO conversations (name, serial, key, cell) VALUES (?1, ?2, ?3, ?4) "
         "ON CONFLICT (name) DO UPDATE SET serial = ?2, key = ?3, cell = ?4",
         (name, stamp.serial, key, cells.write(db, key, value)),
     )
-    _set_tips(db, row[0] if row else added.lastrowid or 0, filter(None, (head, *tips)), sound)
+    _set_tips(db, conversation or added.lastrowid or 0, filter(None, (head, *tips)), sound)
 
 
 def put_lost(db: Connection, name: str, serial: int) -> None:
@@ -167,12 +166,10 @@ def put_lost(db: Connection, name: str, serial: int) -> None:
 
 
 def delete(db: Connection, name: str, sound: set[bytes]) -> None:
-    if (row := _row(db, name)) is None:
-        raise cells.Damaged("a conversation is missing from its index")
-    _set_tips(db, row[0], (), sound)
-    if row[2] is not None:
-        cells.erase(db, row[1], row[2])
-    db.execute("DELETE FROM conversations WHERE id = ?", row[:1])
+    if (conversation := _erase_state(db, name)) is None:
+        raise Damaged("a conversation is missing from its index")
+    _set_tips(db, conversation, (), sound)
+    db.execute("DELETE FROM conversations WHERE id = ?", (conversation,))
 
 
 def state_key(value: bytes) -> bytes:
@@ -183,20 +180,18 @@ def node_value(node: TreeNode) -> bytes:
     return (node.parent.id if node.parent else NO_PARENT) + node.encoded()
 
 
-def _row(db: Connection, name: str) -> tuple[int, bytes, int | None] | None:
-    found = db.execute(
-        "SELECT id, CAST(key AS BLOB), cell FROM conversations WHERE name = ?", (name,)
-    ).fetchall()
-    return found[0] if found else None
+def _erase_state(db: Connection, name: str) -> int | None:
+    """Returns the id of the conversation's row, if it has one."""
+    rows = db.execute("SELECT id, CAST(key AS BLOB), cell FROM conversations WHERE name = ?", (name,))
+    conversation, key, first = rows.fetchone() or (None, b"", None)
+    if first is not None:
+        cells.erase(db, key, first)
+    return conversation
 
 
 def _node_cell(db: Connection, node: bytes) -> int:
     row = db.execute("SELECT cell FROM nodes WHERE id = ?", (node,)).fetchone()
     return row[0] if row else 0
-
-
-def _read_node(db: Connection, node: bytes) -> bytes:
-    return cells.read(db, node, _node_cell(db, node))
 
 
 def _set_tips(db: Connection, conversation: int, ends: Iterable[TreeNode], sound: set[bytes]) -> None:
@@ -209,10 +204,8 @@ def _set_tips(db: Connection, conversation: int, ends: Iterable[TreeNode], sound
             if cell := _node_cell(db, node.id):  # Another conversation wrote it, maybe long ago.
                 cells.read(db, node.id, cell)
             else:
-                parent, cell = (
-                    node.parent.id if node.parent else None,
-                    cells.write(db, node.id, node_value(node)),
-                )
+                cell = cells.write(db, node.id, node_value(node))
+                parent = node.parent.id if node.parent else None
                 db.execute("INSERT INTO nodes VALUES (?, ?, ?)", (node.id, parent, cell))
             sound.add(node.id)
         db.execute("INSERT INTO tips VALUES (?, ?)", (conversation, added))
