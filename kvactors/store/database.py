@@ -46,7 +46,6 @@ class Database:
             db = self._connection()
             self.first_number = (db.execute("SELECT max(id) FROM conversations").fetchone()[0] or 0) + 1
             """Where to start looking for a free numbered name."""
-            self._rewrite_receipts()
             self._using, self._queueing, self._closed = threading.Lock(), threading.Lock(), False
             self._changes: SimpleQueue[_Change | None] = SimpleQueue()
             self._thread = start_thread(self._commit_until_closed, "kvactors-store")
@@ -96,12 +95,21 @@ class Database:
         with self._using, self._resources:
             if self._receipts_added:
                 self._rewrite_receipts()
+            self._mark(tables.CLOSED)
 
     def _connection(self) -> sqlite3.Connection:
         if self._db is None:
             recovery.install(self._folder)
             self._db = sqlite.connect(self._folder / recovery.FILE)
+            self._rewrite_receipts()
+            self._mark(tables.OPEN)
         return self._db
+
+    def _mark(self, application_id: int) -> None:
+        """Writes the id into the database file itself, where it outlasts the loss of all other files."""
+        if self._db is not None:
+            with suppress(sqlite3.Error):  # A store on a full disk can still be read.
+                self._db.executescript(f"PRAGMA application_id = {application_id}; PRAGMA wal_checkpoint")
 
     def _disconnect(self) -> None:
         if self._db is not None:
@@ -224,4 +232,5 @@ class Database:
         with self._using, sqlite.store_errors(f"erase deleted text from the store {self._folder}"):
             if self._connection().execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 raise ValueError("another program is reading it")
+            self._mark(tables.OPEN)  # This starts the log again, as an empty one would look like a lost one.
             recovery.erase_replaced(self._folder)

@@ -1,9 +1,10 @@
 """Reading what earlier releases wrote. Nothing outside this module knows their shapes."""
 
 import re
+import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -21,8 +22,18 @@ from kvactors.store.sqlite import Damaged
 
 RESPONSES, KV = "responses", "kv-cache-1"
 """The folders of a version 1 store."""
-_NAMELESS = "(conversations whose names were lost)"
-"""Is listed as one damaged conversation, so that such a loss is not silent."""
+_PAGE = 4096
+_TABLES = (
+    "CREATE TABLE origin (model TEXT NOT NULL, tokenizer TEXT NOT NULL)",
+    "CREATE TABLE conversations (\n"
+    "    id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, cell INTEGER NOT NULL, checksum BLOB NOT NULL\n)",
+    *tables.TABLES[1:],
+)
+"""Version 1's schema, in the order that gave each table its root page."""
+_UNREADABLE = (
+    "conversations.db is missing, or holds nothing that this release can read. "
+    "Put it back, or remove the folder to start anew"
+)
 _RESPONSE_ID = re.compile("resp_[0-9a-f]{48}")
 
 
@@ -71,12 +82,20 @@ def _upgraded_entry(entry: Entry) -> Entry:
 
 
 @contextmanager
-def version_1_store(path: Path) -> Iterator[tables.Contents]:
-    """The conversations of a version 1 database. Each of the server's responses becomes `meta`."""
+def version_1_store(path: Path, scratch: Path, *, certain: bool) -> Iterator[tables.Contents]:
+    """Gives the conversations of a version 1 database. Each of the server's responses becomes `meta`.
+
+    Unless its header makes that format `certain`, a sound conversation has to prove it.
+    """
+    if not path.exists():
+        raise Damaged(_UNREADABLE)
     responses, time = path.with_name(RESPONSES), path.stat().st_mtime
-    with sqlite.read_only(path) as db:
-        db.execute("PRAGMA writable_schema = ON")  # Only so does SQLite read a file that is cut short.
-        listed, origin = _listing(db), (tables.UNKNOWN, tables.UNKNOWN)
+    with sqlite.read_only(path) if certain and _is_sound(path) else _mended(path, scratch) as db:
+        (listed, whole), origin = _listing(db), (tables.UNKNOWN, tables.UNKNOWN)
+        if not (certain and (listed or whole)) and not any(
+            _is_readable(db, *each) for each in listed.items()
+        ):
+            raise Damaged(_UNREADABLE)
         with suppress(ValueError), sqlite.noticing_damage():
             origin = db.execute("SELECT model, tokenizer FROM origin").fetchone() or origin
 
@@ -93,21 +112,62 @@ def version_1_store(path: Path) -> Iterator[tables.Contents]:
             return served and bool(_RESPONSE_ID.fullmatch(name)) and not (responses / f"{name}.json").exists()
 
         served = responses.is_dir()
-        yield tables.Contents({name: 1 for name in listed if not abandoned(name)}, read)
+        contents = tables.Contents({name: 1 for name in listed if not abandoned(name)}, read)
+        yield contents if whole else contents.incomplete("a part of its list of conversations cannot be read")
 
 
-def _listing(db: sqlite3.Connection) -> dict[str, int]:
-    """Each name's row, oldest first. The table and its index are read from both ends, up to any damage."""
+def _is_sound(path: Path) -> bool:
+    with suppress(ValueError), sqlite.noticing_damage(), sqlite.read_only(path) as db:
+        sqlite.check(db, _TABLES)
+        return True
+    return False
+
+
+@contextmanager
+def _mended(path: Path, scratch: Path) -> Iterator[sqlite3.Connection]:
+    """Opens a copy of a damaged database that has a new first page, which holds only the schema."""
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(0o700)
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, scratch)
+        with closing(sqlite3.connect(copy := scratch / path.name)) as db:
+            db.executescript(f"PRAGMA page_size = {_PAGE}; BEGIN; {';'.join(_TABLES)}; COMMIT")
+        empty = copy.read_bytes()
+        with shutil.copyfile(path, copy).open("r+b") as file:
+            # With no page count in its header, SQLite reads a file that is cut short. The roots must exist.
+            file.write(empty[:28] + bytes(4) + empty[32:_PAGE])
+            file.truncate(max(len(empty), path.stat().st_size))
+        with suppress(FileNotFoundError):
+            shutil.copyfile(f"{path}-wal", f"{copy}-wal")
+        yield stack.enter_context(sqlite.read_only(copy))
+
+
+def _listing(db: sqlite3.Connection) -> tuple[dict[str, int], bool]:
+    """Returns each name's row, oldest first, and whether they are all.
+
+    The table and its index are read from both ends, up to any damage.
+    """
     rows, whole = dict[str, int](), False
+
+    def keep(name: object, number: object) -> None:
+        if not isinstance(name, str) or not isinstance(number, int):
+            raise Damaged("a row has lost its name")
+        rows.setdefault(name, number)
+
+    # A cursor reads ahead, and so would drop the last row before the damage.
+    db.create_function("keep", 2, keep)
     for order in ("id", "id DESC", "name", "name DESC"):
         with suppress(ValueError), sqlite.noticing_damage():
-            for name, row in db.execute(f"SELECT name, id FROM conversations ORDER BY {order}"):
-                if isinstance(name, str) and isinstance(row, int):
-                    rows.setdefault(name, row)
+            db.execute(f"SELECT keep(name, id) FROM conversations ORDER BY {order}").fetchall()
             whole = True
-    if not whole and not rows:
-        raise Damaged("its list of conversations cannot be read")
-    return dict(sorted(rows.items(), key=lambda item: item[1])) | ({} if whole else {_NAMELESS: 0})
+    return {name: rows[name] for name in sorted(rows, key=rows.__getitem__)}, whole
+
+
+def _is_readable(db: sqlite3.Connection, name: str, number: int) -> bool:
+    with suppress(ValueError), sqlite.noticing_damage():
+        _read_conversation(db, name, number)
+        return True
+    return False
 
 
 def _read_conversation(db: sqlite3.Connection, name: str, number: int) -> Record:

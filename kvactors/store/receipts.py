@@ -4,8 +4,6 @@ SQLite silently goes back to an earlier state when its write-ahead log is damage
 that loss. They are written after the commit and not synced, so they may lag the database but never lead it.
 """
 
-import contextlib
-import itertools
 import zlib
 from pathlib import Path
 
@@ -19,17 +17,20 @@ DELETED = -1
 _PER_LINE = 1000
 
 
-def read(folder: Path) -> dict[str, int]:
-    """Returns each conversation's serial, oldest conversation first. A damaged line is skipped."""
+def read(folder: Path) -> dict[str, int] | None:
+    """Returns each conversation's serial, oldest conversation first, or None if no line is sound."""
+    try:
+        lines = (folder / FILE).read_bytes().split(b"\n")
+    except FileNotFoundError:
+        return None
+    sound = [line[8:] for line in lines if line[8:] and line[:8] == _checksum(line[8:])]
     serials: dict[str, int] = {}
-    with contextlib.suppress(FileNotFoundError):
-        for line in (folder / FILE).read_bytes().split(b"\n"):
-            if line[8:] and line[:8] == _checksum(line[8:]):
-                for name, serial in msgspec.json.decode(line[8:]).items():
-                    serials[name] = serial
-                    if serial == DELETED:
-                        del serials[name]
-    return serials
+    for line in sound:
+        for name, serial in msgspec.json.decode(line).items():
+            serials[name] = serial
+            if serial == DELETED:
+                del serials[name]
+    return serials if sound else None
 
 
 def append(folder: Path, serials: dict[str, int], *, sync: bool = False) -> None:
@@ -41,9 +42,8 @@ def append(folder: Path, serials: dict[str, int], *, sync: bool = False) -> None
 
 
 def rewrite(folder: Path, serials: dict[str, int]) -> None:
-    items = iter(serials.items())
-    batches = iter(lambda: dict(itertools.islice(items, _PER_LINE)), {})
-    write_atomically(folder / FILE, [_line(batch) for batch in batches])
+    items, starts = list(serials.items()), range(0, len(serials) or 1, _PER_LINE)
+    write_atomically(folder / FILE, [_line(dict(items[start : start + _PER_LINE])) for start in starts])
     sync_folder(folder)
 
 

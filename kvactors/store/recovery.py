@@ -22,9 +22,16 @@ logger = logging.getLogger("kvactors")
 FILE = "conversations.db"
 REPLACED = "replaced"
 """The folder that keeps a damaged database, for recovery by hand, until the next delete."""
-_LOG, _REBUILT = f"{FILE}-wal", "conversations.rebuilt"
+_LOG, _REBUILT, _SCRATCH = f"{FILE}-wal", "conversations.rebuilt", "scratch"
 _SIGNATURE = b"SQLite format 3\0\x10\0\2\2\0\x40\x20\x20"
 """The start of every store's database: pages of 4,096 bytes, and a write-ahead log."""
+_LOG_SIGNATURE = b"\x37\x7f\x06"
+_LOG_LOST = (
+    f"it was not closed, and {_LOG} and {receipts.FILE} are lost, so any conversation may lack messages"
+)
+
+Receipts = dict[str, int] | None
+"""The serial of each conversation's last acknowledged commit, or None if that is not known."""
 
 
 def lock(folder: Path) -> AbstractContextManager[object]:
@@ -48,6 +55,8 @@ def prepare(folder: Path, origin: Origin) -> dict[str, int]:
             f"it has format version {version}, and needs a newer kvactors. If none has written to it, "
             "it is damaged, and `kvactors backup` copies what can be read"
         )
+    if _lost_log_and_receipts(folder, acknowledged):
+        raise Damaged(f"{_LOG_LOST}. Put them back, or have `kvactors backup` copy what is left")
     try:
         return _checked(path, acknowledged, origin)
     except ValueError as error:
@@ -55,10 +64,10 @@ def prepare(folder: Path, origin: Origin) -> dict[str, int]:
 
 
 def rebuild(
-    folder: Path, origin: Origin, acknowledged: dict[str, int], spare: Mapping[bytes, bytes], cause: Exception
+    folder: Path, origin: Origin, acknowledged: Receipts, spare: Mapping[bytes, bytes], cause: Exception
 ) -> dict[str, int]:
     """Replaces the database, which must be closed. `spare` has nodes that may stand in for damaged ones."""
-    with _contents(folder, acknowledged, spare) as (contents, is_old):
+    with _contents(folder, acknowledged, spare, folder / _SCRATCH) as (contents, is_old):
         lost = _build(folder, contents, origin)
     shutil.rmtree(folder / migration.KV, ignore_errors=True)
     erase_replaced(folder)
@@ -87,8 +96,8 @@ def back_up(folder: Path, target: Path) -> tuple[int, dict[str, str]]:
             raise ValueError(f"{target} is not empty")
         with lock(folder):
             install(folder)
-            with _contents(folder, receipts.read(folder), {}) as (contents, _):
-                target.mkdir(0o700, parents=True, exist_ok=True)
+            target.mkdir(0o700, parents=True, exist_ok=True)
+            with _contents(folder, receipts.read(folder), {}, target / _SCRATCH) as (contents, _):
                 lost = _build(target, contents)
         install(target)
         receipts.rewrite(target, contents.serials)
@@ -96,8 +105,10 @@ def back_up(folder: Path, target: Path) -> tuple[int, dict[str, str]]:
 
 
 def erase_replaced(folder: Path) -> None:
-    if (folder / REPLACED).exists():
-        shutil.rmtree(folder / REPLACED)
+    """Erases the copies of earlier databases, also one that a killed migration left."""
+    for copy in (folder / REPLACED, folder / _SCRATCH):
+        if copy.exists():
+            shutil.rmtree(copy)
 
 
 def _header(path: Path) -> bytes:
@@ -108,34 +119,43 @@ def _header(path: Path) -> bytes:
 
 def _version(path: Path) -> int:
     """Returns the format that the file claims to have, or 0 if it does not claim to be a store."""
-    header = _header(path)
-    return int.from_bytes(header[60:64]) if int.from_bytes(header[68:72]) == tables.APPLICATION_ID else 0
+    claims = _application_id(path) in (tables.CLOSED, tables.OPEN)
+    return int.from_bytes(_header(path)[60:64]) if claims else 0
+
+
+def _application_id(path: Path) -> int:
+    return int.from_bytes(_header(path)[68:72])
+
+
+def _lost_log_and_receipts(folder: Path, acknowledged: Receipts) -> bool:
+    """Whether commits may be gone with nothing left to name them, as in a copy of an open store's file."""
+    has_log = _header(folder / _LOG).startswith(_LOG_SIGNATURE)
+    return _application_id(folder / FILE) == tables.OPEN and not has_log and acknowledged is None
 
 
 @sqlite.noticing_damage()
-def _checked(path: Path, acknowledged: dict[str, int], origin: Origin) -> dict[str, int]:
+def _checked(path: Path, acknowledged: Receipts, origin: Origin) -> dict[str, int]:
     """Returns the serials of a database that is safe to write to. Text is checked only when it is used."""
     if not _header(path).startswith(_SIGNATURE) or _version(path) != tables.VERSION:
         raise Damaged("its header is wrong")
+    if _application_id(path) == tables.OPEN and acknowledged is None:
+        raise Damaged("it was not closed, and has no receipts to reveal commits that its log may have lost")
     with sqlite.read_only(path) as db:
-        if {sql for (sql,) in db.execute("SELECT sql FROM sqlite_master")} != {None, *tables.TABLES}:
-            raise Damaged("its schema is wrong")
-        if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
-            raise Damaged(finding.splitlines()[-1])
+        sqlite.check(db, tables.TABLES)
         serials = tables.serials(db)
         states = (state for name in serials for state in tables.read_states(db, [name]).values())
         if state := next(states, None):
             msgspec.msgpack.decode(state, type=tables.Summary).stamp.check(origin)
-    if any(serials.get(name, 0) < serial for name, serial in acknowledged.items()):
+    if any(serials.get(name, 0) < serial for name, serial in (acknowledged or {}).items()):
         raise Damaged("it lacks commits that were acknowledged")
     return serials
 
 
 @contextmanager
 def _contents(
-    folder: Path, acknowledged: dict[str, int], spare: Mapping[bytes, bytes]
+    folder: Path, acknowledged: Receipts, spare: Mapping[bytes, bytes], scratch: Path
 ) -> Iterator[tuple[tables.Contents, bool]]:
-    """What can be read of the database, and whether that has an earlier format."""
+    """Gives what can be read of the database, and whether that has an earlier format."""
     with ExitStack() as stack:
         found = _Salvage(spare)
         for path in (folder / FILE, folder / _LOG):
@@ -143,19 +163,19 @@ def _contents(
                 with path.open("rb") as file:
                     found.scan(stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
         path, version = folder / FILE, _version(folder / FILE)
-        if not found.states and version == 1:
-            yield stack.enter_context(migration.version_1_store(path)), True
+        emptied = (folder / receipts.FILE).exists() and _header(path) and version in (0, tables.VERSION)
+        if not found.states and not emptied:
+            yield stack.enter_context(migration.version_1_store(path, scratch, certain=version == 1)), True
             return
-        ours = (folder / receipts.FILE).exists() and _header(path) and version <= tables.VERSION
-        if not found.states and not ours:
-            raise Damaged(
-                f"{FILE} is missing, or holds nothing that this release can read. "
-                "Put it back, or remove the folder to start anew"
-            )
-        if not acknowledged:
-            with suppress(sqlite3.Error, ValueError), sqlite.read_only(path) as db:
-                acknowledged = tables.serials(db)
-        yield found.contents(acknowledged), False
+        gap = _LOG_LOST if _lost_log_and_receipts(folder, acknowledged) else None
+        if acknowledged is None:
+            try:
+                with sqlite.read_only(path) as db:
+                    acknowledged = tables.serials(db)
+            except (sqlite3.Error, ValueError):
+                gap = gap or "its list of conversations cannot be read, so some may be missing"
+        contents = found.contents(acknowledged or {})
+        yield contents.incomplete(gap) if gap else contents, False
 
 
 class _Salvage:

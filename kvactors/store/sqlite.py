@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import quote
@@ -38,6 +38,14 @@ def connect(path: Path) -> sqlite3.Connection:
 def read_only(path: Path) -> closing[sqlite3.Connection]:
     """Returns a connection that leaves the write-ahead log as it is. Closing any other would fold it in."""
     return closing(sqlite3.connect(f"file:{quote(os.fsencode(path), safe='')}?mode=ro", uri=True))
+
+
+def check(db: sqlite3.Connection, schema: Sequence[str]) -> None:
+    """Raises unless the database was made by the statements of `schema`, and its structure is sound."""
+    if {sql for (sql,) in db.execute("SELECT sql FROM sqlite_master")} != {None, *schema}:
+        raise Damaged("its schema is wrong")
+    if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+        raise Damaged(finding.splitlines()[-1])
 
 
 @contextmanager

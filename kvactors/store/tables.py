@@ -18,7 +18,9 @@ from kvactors.store import cells
 from kvactors.store.record import Lineage, Origin, Record, read_history, read_node
 from kvactors.store.sqlite import Damaged
 
-APPLICATION_ID, VERSION = int.from_bytes(b"KVAS"), 2
+VERSION = 2
+CLOSED, OPEN = int.from_bytes(b"KVAS"), int.from_bytes(b"KVAO")
+"""The database's application id. While it is OPEN, the file may be behind its write-ahead log."""
 TABLES = (
     "CREATE TABLE conversations "
     "(id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, serial INTEGER NOT NULL, key BLOB, cell INTEGER)",
@@ -29,10 +31,12 @@ TABLES = (
     "CREATE TABLE cells (id INTEGER PRIMARY KEY, data BLOB NOT NULL)",
     "CREATE TABLE free_cells (size INTEGER, cell INTEGER, PRIMARY KEY (size, cell)) WITHOUT ROWID",
 )
-SCHEMA = ";".join([f"PRAGMA application_id = {APPLICATION_ID}", f"PRAGMA user_version = {VERSION}", *TABLES])
+SCHEMA = ";".join([f"PRAGMA application_id = {CLOSED}", f"PRAGMA user_version = {VERSION}", *TABLES])
 NO_PARENT = bytes(16)
 UNKNOWN = "unknown"
 """In place of a model and a tokenizer that a damaged version 1 store no longer names."""
+NAMELESS = "(conversations whose names were lost)"
+"""Is listed as one damaged conversation, so that such a loss is not silent."""
 
 Fetch = Callable[[bytes], bytes]
 """Gives a node's value by its id: its parent's id, then its encoded splice."""
@@ -85,6 +89,16 @@ class Contents(NamedTuple):
 
     serials: dict[str, int]
     read: Callable[[str], tuple[Record, Stamp]]
+
+    def incomplete(self, cause: str) -> "Contents":
+        """Adds NAMELESS, which stands for whatever `serials` may lack."""
+
+        def read(name: str) -> tuple[Record, Stamp]:
+            if name == NAMELESS:
+                raise Damaged(cause)
+            return self.read(name)
+
+        return Contents(self.serials | {NAMELESS: 0}, read)
 
 
 def serials(db: Connection) -> dict[str, int]:

@@ -6,6 +6,8 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anyio
+import filelock
 import pytest
 
 import kvactors as kv
@@ -100,6 +102,18 @@ def test_saves_into_one_folder_take_turns(quick, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(change_and_save, chats))
     assert len(quick.restore(tmp_path)) == 4
+
+
+async def test_a_save_that_is_cancelled_while_it_waits_leaves_the_earlier_one(quick, tmp_path):
+    chat = await quick.aio.spawn("Rules")
+    await quick.aio.save(tmp_path)
+    await chat.append("More")
+    before = contents(tmp_path)
+    with filelock.FileLock(tmp_path / ".lock"), anyio.move_on_after(0.1) as scope:
+        await quick.aio.save(tmp_path)
+    assert (scope.cancelled_caught, contents(tmp_path)) == (True, before)
+    await quick.aio.save(tmp_path)
+    assert len((await quick.aio.restore(tmp_path))[0].history) == 2
 
 
 def test_a_damaged_checkpoint_restores_nothing(quick, tmp_path):

@@ -3,7 +3,8 @@
 import mmap
 import random
 import shutil
-from contextlib import closing
+import sqlite3
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from kvactors.cli import app
 from kvactors.history.transcript import Entry, Transcript
 from kvactors.history.tree import History
 from kvactors.options import Options
-from kvactors.store import cells, files, recovery, sqlite
+from kvactors.store import cells, files, recovery, sqlite, tables
 from kvactors.store.database import Database
 from kvactors.store.record import Origin, Record
 
@@ -190,6 +191,133 @@ def test_a_version_1_store_with_a_lost_page_is_backed_up_as_far_as_it_can_be(tmp
         if number == 0:  # That page only names the model.
             with closing(Database(tmp_path / "0", ORIGIN)) as database:
                 assert database.read("b/ob").history.log.tokens == (5, 6, 7)
+
+
+def texts(folder):
+    """Returns the messages of each conversation that can be read, and the names of the others."""
+    found, damaged = {}, []
+    with closing(Database(folder, ORIGIN)) as database:
+        for name in database.names():
+            try:
+                found[name] = [entry.content for entry in database.read(name).history.log.entries]
+            except kv.StoreError:
+                damaged.append(name)
+    return found, damaged
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A version 1 database of 20 conversations, and their messages."""
+    data = (Path(__file__).with_name("store1-many") / DB).read_bytes()
+    write(tmp_path / "sound", {DB: data})
+    expected, _ = texts(tmp_path / "sound")
+    assert [len(messages) for messages in expected.values()] == [3] * 20
+    return data, expected
+
+
+def test_a_version_1_store_opens_whole_whatever_befell_its_first_page(released, tmp_path):
+    (data, expected), folder, draw = released, tmp_path / "store", random.Random(0)
+    firsts = [bytes(PAGE), draw.randbytes(PAGE), data[PAGE : 2 * PAGE]]
+    for at in (
+        0,
+        16,
+        18,
+        20,
+        31,
+        59,
+        68,
+        100,
+        104,
+        data.index(b"checksum"),
+        data.index(b"CREATE TABLE nodes") - 1,
+    ):
+        firsts.append(data[:at] + bytes([data[at] ^ 16]) + data[at + 1 : PAGE])
+    for first in firsts:
+        write(folder, {DB: first + data[PAGE:]})
+        assert texts(folder) == (expected, [])
+        assert {path.name for path in folder.iterdir()} <= {DB, "receipts", "lock"}
+
+
+def test_a_killed_version_1_store_with_no_first_page_keeps_what_its_log_has(released, tmp_path):
+    (data, expected), folder = released, tmp_path / "store"
+    write(folder, {DB: data})
+    with closing(sqlite3.connect(folder / DB)) as db:
+        db.executescript("DELETE FROM conversations WHERE name = 'user7'")
+        image = contents(folder) | {DB: bytes(PAGE) + data[PAGE:]}
+    write(folder, image)
+    assert recovery.back_up(folder, tmp_path / "copy") == (19, {})
+    assert contents(folder) == image
+    assert texts(tmp_path / "copy") == (
+        {name: said for name, said in expected.items() if name != "user7"},
+        [],
+    )
+
+
+def test_a_version_1_store_that_is_cut_short_loses_nothing_in_silence(released, tmp_path):
+    (data, expected), folder, counts = released, tmp_path / "store", []
+    for size in range(50, len(data), 1500):
+        write(folder, {DB: data[:size]})
+        try:
+            found, damaged = texts(folder)
+        except kv.StoreError:
+            assert size < 3 * PAGE  # The names are at the end of the third page.
+            assert (folder / DB).read_bytes() == data[:size]
+            continue
+        assert found.items() <= expected.items()
+        assert {*found, *damaged} >= expected.keys() or tables.NAMELESS in damaged
+        counts.append(len(found))
+    assert counts == sorted(counts)
+    assert counts[-1] >= 17
+
+
+def test_another_programs_database_is_not_taken_for_a_version_1_store(tmp_path):
+    with closing(sqlite3.connect(tmp_path / DB)) as db:
+        db.executescript("CREATE TABLE a (x); CREATE TABLE b (id, name); INSERT INTO b VALUES (1, 'ann')")
+    before = contents(tmp_path)
+    with pytest.raises(kv.StoreError, match="nothing that this release can read"):
+        Database(tmp_path, ORIGIN)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("loss", [None, lambda data: b"", lambda data: bytes(len(data))])
+def test_losing_both_the_log_and_the_receipts_is_noticed(stores, tmp_path, loss):
+    killed, folder = stores[0]["killed"], tmp_path / "store"
+    lost = {name: loss(killed[name]) for name in (LOG, "receipts") if loss}
+    write(folder, image := {DB: killed[DB]} | lost)
+    with pytest.raises(kv.StoreError, match=r"was not closed.*kvactors backup"):
+        Database(folder, ORIGIN)
+    assert contents(folder) == image
+    copied, unread = recovery.back_up(folder, tmp_path / "copy")
+    assert (copied, list(unread)) == (11, [tables.NAMELESS])
+    assert "may lack messages" in unread[tables.NAMELESS]
+    assert texts(tmp_path / "copy")[1] == [tables.NAMELESS]
+
+
+def test_a_store_is_marked_open_from_its_start_to_its_close(tmp_path, caplog):
+    def opens(*names):
+        write(tmp_path / "copy", {name: (folder / name).read_bytes() for name in names})
+        with suppress(kv.StoreError):
+            return texts(tmp_path / "copy")
+
+    folder, ann = tmp_path / "store", ({"ann": ["Hello"]}, [])
+    with closing(Database(folder, ORIGIN)) as database:
+        assert opens(DB, "receipts") == ({}, [])
+        database.put(record("ann", said(History(), "Hello")), record("bob", History())).result()
+        assert opens(DB) is None
+        database.delete("bob").result()
+        assert (opens(DB), opens(DB, "receipts"), caplog.text) == (None, ann, "")
+        assert (opens(DB, LOG), "has no receipts" in caplog.text) == (ann, True)
+    caplog.clear()
+    assert (opens(DB), caplog.text) == (ann, "")
+
+
+def test_a_lone_database_file_that_is_cut_short_shows_that_names_may_be_lost(stores, tmp_path):
+    data = stores[0]["closed"][DB]
+    write(folder := tmp_path / "store", {DB: data[: len(data) // 2]})
+    assert tables.NAMELESS in texts(folder)[1]
+    with closing(Database(folder, ORIGIN)) as database:
+        database.delete(tables.NAMELESS).result()
+    assert tables.NAMELESS not in texts(folder)[1]
 
 
 def test_the_catalog_follows_commits_and_finds_words_in_names_and_meta(tmp_path):
