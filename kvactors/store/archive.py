@@ -105,9 +105,9 @@ def _write_snapshot(
 
 def _earlier_copy(folder: Path, earlier: list[str], name: str, digests: set[str]) -> list[str]:
     """Returns the one of the `earlier` files that holds `name`, if any, and adds its blocks to `digests`."""
-    for file in earlier:
+    for file in (file for file in earlier if file.startswith(_stem(name))):
         with contextlib.suppress(SnapshotError):
-            if file.startswith(_stem(name)) and (header := snapshot.read(folder / file).header).name == name:
+            if (header := snapshot.read(folder / file, kv=False).header).name == name:
                 digests.update(header.kv_blocks)
                 return [file]
     return []

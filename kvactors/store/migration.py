@@ -92,9 +92,8 @@ def version_1_store(path: Path, scratch: Path, *, certain: bool) -> Iterator[tab
     responses, time = path.with_name(RESPONSES), path.stat().st_mtime
     with sqlite.read_only(path) if certain and _is_sound(path) else _mended(path, scratch) as db:
         (listed, whole), origin = _listing(db), (tables.UNKNOWN, tables.UNKNOWN)
-        if not (certain and (listed or whole)) and not any(
-            _is_readable(db, *each) for each in listed.items()
-        ):
+        recognised = certain and (listed or whole)
+        if not recognised and not any(_is_readable(db, name, number) for name, number in listed.items()):
             raise Damaged(_UNREADABLE)
         with suppress(ValueError), sqlite.noticing_damage():
             origin = db.execute("SELECT model, tokenizer FROM origin").fetchone() or origin

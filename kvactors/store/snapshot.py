@@ -14,7 +14,7 @@ import xxhash
 from kvactors.errors import SnapshotError
 from kvactors.history.transcript import Transcript
 from kvactors.history.tree import History, Natural, Splice, TreeNode
-from kvactors.kvcache.base import CacheKey, KvImage
+from kvactors.kvcache.base import Bytes, CacheKey, KvImage
 from kvactors.options import Options
 from kvactors.store import blocks, migration
 from kvactors.store.files import Data, reporting, sync_folder, write_atomically
@@ -115,7 +115,7 @@ def encode(
     return [start, data, _checksum(start, data)]
 
 
-def read(path: Path) -> Snapshot:
+def read(path: Path, *, kv: bool = True) -> Snapshot:
     with reporting(f"read {path}"), path.open("rb") as file:
         preamble = file.read(_PREAMBLE.size)
         version, header_size, data_size = _sizes(path, preamble, os.fstat(file.fileno()).st_size)
@@ -134,13 +134,17 @@ def read(path: Path) -> Snapshot:
         history = history if version == VERSION else migration.upgraded(history)
     except (msgspec.DecodeError, ValueError, IndexError, RecursionError) as error:
         raise SnapshotError(f"{path} has an invalid header: {error}") from None
-    tokens = list(log.tokens[: header.kv_length])
     record = Record(header.name, history, header.options, header.lineage, header.meta, header.revision)
-    kv = blocks.read(path.parent, header.kv_blocks) if header.kv_blocks else data
-    key = CacheKey(header.options.cache_salt or "")
-    return Snapshot(
-        header, record, KvImage(header.kv_layout, tokens, kv, key) if tokens and kv is not None else None
+    return Snapshot(header, record, _image(path, header, data) if kv and header.kv_length else None)
+
+
+def _image(path: Path, header: Header, inline: Bytes) -> KvImage | None:
+    data = blocks.read(path.parent, header.kv_blocks) if header.kv_blocks else inline
+    tokens, key = (
+        list(header.transcript.tokens[: header.kv_length]),
+        CacheKey(header.options.cache_salt or ""),
     )
+    return None if data is None else KvImage(header.kv_layout, tokens, data, key)
 
 
 def _checksum(start: bytes, data: Data) -> bytes:

@@ -340,13 +340,19 @@ def test_a_save_keeps_the_sound_and_the_earlier_copy_of_the_damaged(start, folde
     with start() as rt:
         for name in "abc":
             rt.open(name).append(f"SAID BY {name}")
+        rt.open("b").feed([5])
         rt.save(tmp_path / "saved")
+    assert kv_files(tmp_path / "saved")
+    for block in kv_files(tmp_path / "saved"):  # Damaged KV must not cost the earlier copy of the text.
+        block.write_bytes(b"junk")
     file = folder / "conversations.db"
     file.write_bytes(file.read_bytes().replace(b"SAID BY b", b"SAID BY x"))
     with start() as rt:
         rt.open("a").append("More")
         with pytest.raises(kv.StoreError, match=r"was saved, but 1 .*\['b'\]"):
             rt.save(tmp_path / "saved")
+        for block in kv_files(tmp_path / "saved"):
+            block.unlink()
         world = rt.restore(tmp_path / "saved", prefix="copy/")
         assert {name: len(chat.history) for name, chat in world.by_name.items()} == {"a": 2, "b": 1, "c": 1}
 
