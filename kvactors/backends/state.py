@@ -25,11 +25,11 @@ class _Variable(NamedTuple):
 
 
 class StateLayout:
-    """A request's variables as one run of bytes, in the order of their names."""
+    """A request's variables as one run of bytes: the recurrent ones, and then the keys and values."""
 
     def __init__(self, graph: ov.Model, kv_precision: str) -> None:
         self._variables: dict[str, _Variable] = {}
-        for read in sorted(_reads(graph), key=lambda op: op.get_variable_id()):
+        for read in sorted(_reads(graph), key=lambda op: (bool(_growing_axis(op)), op.get_variable_id())):
             shape, axis = list(read.get_output_partial_shape(0)), _growing_axis(read)
             native = np.dtype(read.get_output_element_type(0).to_dtype())
             stored = np.dtype(np.float16) if axis and kv_precision == "f16" and native.kind == "f" else native
@@ -47,10 +47,10 @@ class StateLayout:
     ) -> Copying[Bytes | None]:
         """Copies positions `keep` of the request's `held`. Returns None if its state has another shape.
 
-        `recurrent` is the recurrent state that goes with them, if the model has any.
+        `recurrent` is the recurrent state that goes with them, if that is not the request's present one.
         """
-        states = _states(request)
-        data = self._blank(len(keep), recurrent)
+        states, data = _states(request), np.empty(self.size(len(keep)), np.uint8)
+        data[: self.fixed_bytes] = self.read_recurrent(request) if recurrent is None else recurrent
         for name, variable, part in self._views(data, len(keep)):
             yield part.nbytes
             if variable.axis is not None:
@@ -62,10 +62,12 @@ class StateLayout:
 
     def read_recurrent(self, request: ov.InferRequest) -> Bytes:
         """Copies the variables that do not grow, laid out as a whole state of no positions."""
-        states, data = _states(request), np.empty(self.fixed_bytes, np.uint8)
-        for name, variable, part in self._views(data, 0):
-            if variable.axis is None:
-                part[...] = states[name].state.data
+        data = np.empty(self.fixed_bytes, np.uint8)
+        if self.recurrent:
+            states = _states(request)
+            for name, variable, part in self._views(data, 0):
+                if variable.axis is None:
+                    part[...] = states[name].state.data
         return data
 
     def write(self, request: ov.InferRequest, data: Bytes, length: int) -> None:
@@ -79,25 +81,13 @@ class StateLayout:
                 states[name].state = tensor
 
     def shorten(self, data: Bytes, length: int, keep: int, recurrent: Bytes | None) -> Bytes:
-        """The first `keep` positions of `data`, which has `length`, with the recurrent state after them."""
-        short = self._blank(keep, recurrent)
-        for (_, variable, whole), (_, _, part) in zip(
-            self._views(data, length), self._views(short, keep), strict=True
-        ):
-            if variable.axis is not None:
-                part[...] = whole[tuple(map(slice, part.shape))]
-        return short
-
-    def _blank(self, length: int, recurrent: Bytes | None) -> Bytes:
-        """Room for `length` positions, with only the recurrent state filled in."""
-        data = np.empty(self.size(length), np.uint8)
+        """Returns the first `keep` positions of `data`, which has `length`, with their `recurrent` state."""
+        short = np.empty(self.size(keep), np.uint8)
+        for (*_, whole), (*_, part) in zip(self._views(data, length), self._views(short, keep), strict=True):
+            part[...] = whole[tuple(map(slice, part.shape))]
         if recurrent is not None:
-            for (_, variable, part), (_, _, given) in zip(
-                self._views(data, length), self._views(recurrent, 0), strict=True
-            ):
-                if variable.axis is None:
-                    part[...] = given
-        return data
+            short[: self.fixed_bytes] = recurrent
+        return short
 
     def _views(self, data: Bytes, length: int) -> list[tuple[str, _Variable, NDArray[Any]]]:
         views, at = [], 0
@@ -118,10 +108,8 @@ def _reads(graph: ov.Model) -> list[ov.Node]:
 
 def _growing_axis(read: ov.Node) -> int | None:
     """Returns a variable's last axis of unknown size, unless that is the batch."""
-    return (
-        max((i for i, dim in enumerate(read.get_output_partial_shape(0)) if dim.is_dynamic), default=0)
-        or None
-    )
+    dynamic = [axis for axis, dim in enumerate(read.get_output_partial_shape(0)) if axis and dim.is_dynamic]
+    return max(dynamic, default=None)
 
 
 def _states(request: ov.InferRequest) -> dict[str, Any]:

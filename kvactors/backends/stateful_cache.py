@@ -39,16 +39,7 @@ COPY_COST = 0.01
 class RequestState(SlotWithStates):
     """`tokens` may run past `length`: a rewind is only carried out by the next step, so redo is free."""
 
-    __slots__ = (
-        "active",
-        "charge",
-        "mask",
-        "offloaded",
-        "offloaded_states",
-        "request",
-        "run_start",
-        "tokens",
-    )
+    __slots__ = ("charge", "mask", "offloaded", "offloaded_states", "request", "run_start", "tokens")
 
     def __init__(self, key: CacheKey) -> None:
         super().__init__(key)
@@ -59,7 +50,6 @@ class RequestState(SlotWithStates):
         self.offloaded: OffloadedBlock | None = None
         self.offloaded_states: list[int] = []
         """The lengths of the saved states that are packed in `offloaded`."""
-        self.active = False
         self.run_start = 0
         """Where the present job started to add a run of tokens, which is a place to save the state."""
         self.charge = 0
@@ -93,8 +83,11 @@ class StatefulCache(KvCache[RequestState]):
         super().__init__(capabilities, can_trim=masks and not layout.recurrent, can_copy=copies)
         self._compiled, self._layout, self._offload, self._prime = compiled, layout, offload, prime
         self._masks, self._pool = masks, SavedStatePool()
+        self._active: set[RequestState] = set()
         self._idle: OrderedDict[RequestState, None] = OrderedDict()
-        self._used = self._idle_bytes = 0
+        """The open slots that have a request and are not active, least recently used first."""
+        self._used = 0
+        """The sum of all slots' charges."""
         self._donors: OrderedDict[RequestState, None] = OrderedDict()
         """The slots that ran most recently, whose prefixes others may copy."""
         self._abandoned: dict[RequestState, None] = {}
@@ -107,7 +100,7 @@ class StatefulCache(KvCache[RequestState]):
         """A slot whose prefix others may want leaves its request behind, until the room is needed."""
         self.deactivate(slot)
         if slot in self._donors and slot.request is not None:
-            self._leave_idle(slot)
+            self._idle.pop(slot, None)
             self._abandoned[slot] = slot.next_logits = None
         else:
             self._discard(slot)
@@ -115,7 +108,7 @@ class StatefulCache(KvCache[RequestState]):
     def align(self, slot: RequestState, tokens: Tokens) -> None:
         """An active slot also takes a copy of another's longer prefix, if the model saves states."""
         slot.length = self._reach(slot, tokens)
-        if slot.active and self.capabilities.shares:
+        if slot in self._active and self.capabilities.shares:
             donor, length = self._best_donor(tokens, slot.key)
             worthwhile = length - slot.length > length * COPY_COST
             if donor and worthwhile and self._could_fit(self.cost(length) - slot.charge):
@@ -127,8 +120,8 @@ class StatefulCache(KvCache[RequestState]):
     def activate(self, slot: RequestState, length: int, promised: int) -> bool:
         if not self._could_fit(self.cost(length) + promised * self._layout.token_bytes):
             return False
-        self._leave_idle(slot)
-        slot.active = True
+        self._idle.pop(slot, None)
+        self._active.add(slot)
         if not slot.length:
             self._clear(slot)
         elif slot.offloaded is not None:
@@ -138,10 +131,9 @@ class StatefulCache(KvCache[RequestState]):
         return True
 
     def deactivate(self, slot: RequestState) -> None:
-        slot.active = False
-        if slot.request is not None and slot not in self._idle:
+        self._active.discard(slot)
+        if slot.request is not None:
             self._idle[slot] = None
-            self._idle_bytes += slot.charge
 
     def reserve(self, slot: RequestState, count: int, drafted: int = 0) -> bool:
         length = slot.length
@@ -229,11 +221,10 @@ class StatefulCache(KvCache[RequestState]):
             return
         self._donors[slot] = None
         self._donors.move_to_end(slot)
-        if (
-            len(self._donors) > MAX_DONORS
-            and (oldest := self._donors.popitem(last=False)[0]) in self._abandoned
-        ):
-            self._discard(oldest)
+        if len(self._donors) > MAX_DONORS:
+            oldest, _ = self._donors.popitem(last=False)
+            if oldest in self._abandoned:
+                self._discard(oldest)
 
     def _borrow(self, slot: RequestState, donor: RequestState, tokens: Tokens) -> None:
         if (copy := self._copy_prefix(donor, tokens)) is None:
@@ -255,28 +246,27 @@ class StatefulCache(KvCache[RequestState]):
         """Carry out a rewind, and compact if masked positions are many or in the way of `coming` more."""
         if slot.length < len(slot.tokens):
             if not self._masks:
-                return self._reload(slot)
+                self._reload(slot)
+                return
             first = int(np.flatnonzero(slot.mask)[slot.length])
             slot.mask[first:] = bytes(len(slot.mask) - first)
             slot.tokens = slot.tokens[: slot.length]
             if saved := slot.current:
                 self._layout.write(slot.request, saved.data, 0)
                 self._pool.keep(slot, slot.reached)
-        dead, total = len(slot.mask) - slot.length, len(slot.mask) + coming
-        in_the_way = total > self.capabilities.context or not self._could_fit(self.cost(total) - slot.charge)
-        if dead and (in_the_way or dead > max(MIN_DEAD, slot.length // 2)):
-            self._reload(slot)
-        return None
+        if dead := len(slot.mask) - slot.length:
+            total = len(slot.mask) + coming
+            fits = total <= self.capabilities.context and self._could_fit(self.cost(total) - slot.charge)
+            if not fits or dead > max(MIN_DEAD, slot.length // 2):
+                self._reload(slot)
 
     def _read(self, slot: RequestState) -> Copying[SlotCopy | None]:
         """Copies the slot's first `length` tokens, as they are when the copy starts."""
         tokens = slot.tokens[: slot.length] if self.can_copy else []
-        logits = slot.next_logits[1] if slot.next_logits and slot.next_logits[0] == len(tokens) else None
+        logits = slot.kept_logits(len(tokens))
         if tokens and slot.offloaded is None:
             saved_states, live = slot.reached, np.flatnonzero(slot.mask)[: slot.length]
             recurrent = slot.current.data if slot.current else None
-            if recurrent is None and self._layout.recurrent:
-                recurrent = self._layout.read_recurrent(slot.request)
             state = yield from self._layout.read(slot.request, len(slot.mask), live, recurrent)
             return None if state is None else SlotCopy(tokens, state, saved_states, logits)
         data = self._offload.read(slot.offloaded) if tokens and slot.offloaded else None
@@ -298,9 +288,10 @@ class StatefulCache(KvCache[RequestState]):
             return
         slot.next_logits = None if copy.logits is None else (len(copy.tokens), copy.logits)
         self._offer(slot)
-        if self._load(slot, copy):
-            self.deactivate(slot)
-        else:
+        self._active.add(slot)  # So that the room for its saved states does not come from itself.
+        loaded = self._load(slot, copy)
+        self.deactivate(slot)
+        if not loaded:
             self._store(slot, copy._replace(state=copy.state.copy()))  # It may be a mapped file.
 
     def _reload(self, slot: RequestState) -> None:
@@ -344,29 +335,22 @@ class StatefulCache(KvCache[RequestState]):
 
     def _could_fit(self, size: int) -> bool:
         """Whether `size` bytes fit beside the requests of the active slots."""
-        spare = self._idle_bytes + sum(slot.charge for slot in self._abandoned)
-        return self._used - spare + size <= self.capabilities.budget
+        return sum(slot.charge for slot in self._active) + size <= self.capabilities.budget
 
     def _make_room(self, size: int) -> bool:
         """Drops abandoned slots, thins saved states, parks idle slots, and last drops any saved state."""
-        if not self._could_fit(size):
-            return False
         while self._used + self._pool.size + size > self.capabilities.budget:
+            if not self._could_fit(size):
+                return False
             if self._abandoned:
                 self._discard(next(iter(self._abandoned)))
+            elif self._pool.drop_spare(self._layout.size):
                 continue
-            if self._pool.drop_spare(self._layout.size):
-                continue
-            if self._idle:
+            elif self._idle:
                 self.park(next(iter(self._idle)))
             else:
                 self._pool.drop_any()
         return True
-
-    def _leave_idle(self, slot: RequestState) -> None:
-        if slot in self._idle:
-            del self._idle[slot]
-            self._idle_bytes -= slot.charge
 
     def _discard(self, slot: RequestState) -> None:
         self._abandoned.pop(slot, None)
@@ -376,7 +360,7 @@ class StatefulCache(KvCache[RequestState]):
 
     def _clear(self, slot: RequestState) -> None:
         """Drops the request, as reset_state would free nothing."""
-        self._leave_idle(slot)
+        self._idle.pop(slot, None)
         self._pool.keep(slot, [])
         if slot.offloaded is not None:
             self._offload.discard(slot.offloaded)

@@ -94,7 +94,7 @@ class StatefulCandidate(StockCandidate):
             context=(budget - REQUEST_BYTES - layout.fixed_bytes) // max(layout.token_bytes, 1),
             budget=budget,
             bytes_per_token=layout.token_bytes,
-            layout=precision,
+            layout=f"{precision}/recurrent" if layout.recurrent else precision,
         )
         make_cache = partial(StatefulCache, compiled, layout, capabilities, self._offload(layout.size(32)))
         if encoder:

@@ -87,6 +87,10 @@ class SequenceCache:
     def clear(self) -> None:
         self.length, self.next_logits = 0, None
 
+    def kept_logits(self, length: int) -> Logits | None:
+        """Returns the logits after `length` tokens, if those are the ones that the slot has kept."""
+        return self.next_logits[1] if self.next_logits and self.next_logits[0] == length else None
+
 
 class Row(NamedTuple):
     """Feed `tokens` to `slot`, and return logits for the last `logits` of them."""
@@ -187,7 +191,7 @@ class KvCache(ABC, Generic[S]):
 
     def align_for_logits(self, slot: S, tokens: Tokens, wanted: int) -> None:
         """Aligns `slot` short of position `wanted`, or just past it if it has kept that position's logits."""
-        if slot.next_logits and slot.next_logits[0] == wanted + 1:
+        if slot.kept_logits(wanted + 1) is not None:
             self.align(slot, tokens[: wanted + 1])
             if slot.next_logits and slot.length > wanted:
                 return

@@ -16,11 +16,7 @@ from kvactors.kvcache.block_pool import Pages
 from kvactors.kvcache.offload import OffloadStore
 from kvactors.kvcache.paged import BlockTable, PagedCache
 from kvactors.kvcache.prefix_tree import Attachment, Block, Place
-from kvactors.kvcache.saved_states import LAST_TURN, next_save
-
-_NUMBER = np.dtype("<u4")
-_HEADER = 2 + LAST_TURN
-"""An image's pages are followed by this many numbers: the count of logits, its length and its anchors."""
+from kvactors.kvcache.saved_states import LAST_TURN, Extras, next_save
 
 
 def paged_cache(pages: Pages, capabilities: Capabilities, offload: OffloadStore) -> PagedCache:
@@ -36,9 +32,8 @@ class HybridCache(PagedCache):
     def __init__(self, pages: Pages, capabilities: Capabilities, offload: OffloadStore) -> None:
         super().__init__(pages, capabilities, offload)
         self._state_bytes, self._window_bytes = pages.state_bytes, pages.window_bytes
-        self._state_weight, self._window_weight = map(
-            self.pool.weigh, (pages.state_bytes, pages.window_bytes)
-        )
+        self._state_weight = self.pool.weigh(pages.state_bytes)
+        self._window_weight = self.pool.weigh(pages.window_bytes)
         self._window, self.saves_state = pages.window, bool(pages.state_bytes)
         self._active: dict[BlockTable, int] = {}
         """The weight of the attachments that each active slot may come to pin between steps."""
@@ -79,9 +74,8 @@ class HybridCache(PagedCache):
         reused = [source] if source and source.ref_count == 1 and not source.lasting else []
         lengths = set(range(start + count, end + 1)) if self._state_bytes else set()
         pages = range(len(slot.blocks), self._pages(end)) if self._window_bytes else range(0)
-        spare = (
-            pool.room - self._demand(slot, end - start) - (len(lengths) - len(reused)) * self._state_weight
-        )
+        spare = pool.room - self._demand(slot, end - start)
+        spare -= (len(lengths) - len(reused)) * self._state_weight
         spare -= (len(pages) + self._must_copy(slot)) * self._window_weight
         if spare < 0 or not super().reserve(slot, count, drafted):
             return False
@@ -90,9 +84,8 @@ class HybridCache(PagedCache):
             due = self._due(slot, start, end)
             # A save must not take the room that the step's other rows may need.
             spare -= (len(self._active) - 1) * (self._state_weight + self._window_weight + 2)
-            lengths.update(
-                [at for at in reversed(due) if at not in lengths][: max(0, spare) // self._state_weight]
-            )
+            saves = [at for at in reversed(due) if at not in lengths]
+            lengths.update(saves[: max(0, spare) // self._state_weight])
             for state in reused:
                 state.detach()  # The step overwrites it, so nobody else may find it.
                 self._take(slot, state)
@@ -131,7 +124,7 @@ class HybridCache(PagedCache):
         if passed != slot.needed:
             for attachment in slot.needed:
                 self._take(slot, attachment)
-            self._pass(passed)
+            self._leave_behind(passed)
         self._end_step(slot)
 
     def cost(self, length: int) -> int:
@@ -143,44 +136,37 @@ class HybridCache(PagedCache):
         self._anchor(twin, slot.anchors)
 
     def export_kv(self, slot: BlockTable) -> Copying[KvImage | None]:
-        """The image is the pages, the header, the attachments of each anchor in turn, and any logits.
+        """The pages are followed by `Extras`, with the attachments of the length and then of each anchor.
 
         Attachments are copied at once, as the next step may overwrite a state.
         """
-        length, anchors, copies = slot.length, [], dict[Place, Bytes]()
+        length, logits = slot.length, slot.kept_logits(slot.length)
+        lengths, copies = [], dict[Place, Bytes]()
         for at in dict.fromkeys([length, *slot.anchors]):
-            found = {
-                p: copies[p] if p in copies else self._copy(p)
-                for p in self._places(slot.root, slot.blocks, at)
-            }
+            places = self._places(slot.root, slot.blocks, at)
+            found = {place: self._copy(place) for place in places if place not in copies}
             if at and all(data.size for data in found.values()):
-                anchors.append(at)
+                lengths.append(at)
                 copies |= found
         if length % self._size and (tip := copies.get(Place(slot.blocks[-1]))) is not None:
             self.pool.pages.erase_window(tip, length % self._size)
-        logits = slot.next_logits[1] if slot.next_logits and slot.next_logits[0] == length else np.empty(0)
         image = yield from super().export_kv(slot)
-        if image is None or image.length < length or not anchors:
+        if image is None or image.length < length or not lengths:
             return None
-        header = np.array([len(logits), *anchors, *[0] * _HEADER][:_HEADER], _NUMBER)
-        parts = [image.data, header.view(np.uint8), *copies.values(), logits.view(np.uint8)]
+        parts = [image.data, *Extras.pack(lengths, logits, copies.values())]
         size = sum(part.size for part in parts)
         data = np.concatenate([*parts, np.zeros(-size % image.page_bytes, np.uint8)])
         # Storing an image page by page pays only if most of it is pages that other images share.
         return image._replace(data=data, page_bytes=image.page_bytes * (size <= 2 * image.data.size))
 
     def import_kv(self, slot: BlockTable, image: KvImage) -> None:
-        rest = image.data[super().cost(image.length) :]
-        if rest.size < _HEADER * _NUMBER.itemsize or not self.can_copy:
+        extras = Extras.unpack(image.data[super().cost(image.length) :], image.length)
+        if extras is None or not self.can_copy:
             return
-        (logit_count, *numbers), rest = (
-            np.frombuffer(rest, _NUMBER, _HEADER).tolist(),
-            rest[_HEADER * _NUMBER.itemsize :],
-        )
-        anchors, added = [at for at in numbers if at], []
+        (lengths, logits, rest), added = extras, []
         with self._imported(slot.root, image) as blocks:
-            whole = len(blocks) == self._pages(image.length) and max(numbers) <= image.length
-            places = [place for at in anchors if whole for place in self._places(slot.root, blocks, at)]
+            whole = len(blocks) == self._pages(image.length)
+            places = [place for at in lengths if whole for place in self._places(slot.root, blocks, at)]
             for place in dict.fromkeys(places):
                 size = self._size_at(place)
                 data, rest = rest[:size], rest[size:]
@@ -190,10 +176,10 @@ class HybridCache(PagedCache):
                     attachment.lasting = True
                     self.pool.attach(attachment, place)
             self.align(slot, image.tokens)
-            self._anchor(slot, anchors[1:])
-            self._pass(added)
-        if slot.length == image.length and 0 < 4 * logit_count <= rest.size:
-            slot.next_logits = slot.length, np.frombuffer(rest[: 4 * logit_count].tobytes(), np.float32)
+            self._anchor(slot, lengths[1:])
+            self._leave_behind(added)
+        if slot.length == image.length and logits is not None:
+            slot.next_logits = slot.length, logits
 
     def _restorable(self, root: Block, blocks: list[Block], length: int) -> int:
         while length:
@@ -226,7 +212,8 @@ class HybridCache(PagedCache):
 
     def _copy_tip(self, slot: BlockTable) -> None:
         if not self._window_bytes:
-            return super()._copy_tip(slot)
+            super()._copy_tip(slot)
+            return
         copy, original = self.pool.new_attachment(self._window_bytes), slot.needed.pop()
         assert copy.data is not None
         self.pool.read(original, copy.data)
@@ -234,7 +221,6 @@ class HybridCache(PagedCache):
         super()._copy_tip(slot)
         self.pool.attach(copy, Place(slot.blocks[-1]))
         slot.needed.append(copy)
-        return None
 
     def _merge(self, slot: BlockTable, twin: Block) -> None:
         """The twin must end up with a window page, and a tip that others share must keep its own."""
@@ -247,19 +233,15 @@ class HybridCache(PagedCache):
 
     def _end_step(self, slot: BlockTable) -> None:
         super()._end_step(slot)
-        self._pass([*slot.new_windows.values(), *slot.new_states.values()])
+        self._leave_behind([*slot.new_windows.values(), *slot.new_states.values()])
         slot.new_windows, slot.new_states = {}, {}
 
-    def _pass(self, pinned: Iterable[Attachment]) -> None:
+    def _leave_behind(self, pinned: Iterable[Attachment]) -> None:
         """Lets go of attachments that a step has left behind. Only lasting ones are worth their room."""
         for attachment in pinned:
             self.pool.unpin(attachment)
-            if (
-                not attachment.lasting
-                and attachment.ref_count == 1
-                and attachment.place
-                and attachment.place.tail
-            ):
+            is_state = attachment.place and attachment.place.tail
+            if is_state and not attachment.lasting and attachment.ref_count == 1:
                 attachment.detach()
             self.pool.release(attachment, evict_first=not attachment.lasting)
 

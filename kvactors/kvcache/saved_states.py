@@ -2,11 +2,14 @@
 
 Recurrent state sums up every token so far, so it cannot be cut as keys and values can. A slot keeps copies
 of it from earlier lengths, and a rewind goes back to the nearest one and replays from there.
+
+Both engines share `next_save` and `Extras`. The paged engine hangs its saved states on the prefix tree. The
+stateful one has no tree, as a state is useless without the KV in one request, so there a slot has a list.
 """
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -120,18 +123,48 @@ class SavedStatePool:
         self.keep(slot, without_one(slot.saved_states, slot.length))
 
 
-class SlotCopy(NamedTuple):
-    """All that a stateful slot has of `tokens`.
+class Extras(NamedTuple):
+    """What follows the keys and values in an image, so that its last turn can be rewound or continued.
 
-    Packed, it is `state`; the count of saved states and the length of each, as u32; their bytes; and the
-    logits as f32. With neither saved states nor logits, it is `state` alone.
+    Packed, it is the count of `lengths`, the count of `logits` and each length, as u32; the logits as f32;
+    and `data`.
     """
+
+    lengths: list[int]
+    logits: Logits | None
+    """The logits after the last token, if the slot kept them."""
+    data: Bytes
+    """What going back to each of the lengths needs, in a form that only the cache knows."""
+
+    @staticmethod
+    def pack(lengths: list[int], logits: Logits | None, data: Iterable[Bytes]) -> list[Bytes]:
+        """Returns the parts, for the caller to join to its keys and values in a single copy."""
+        logits = np.empty(0, np.float32) if logits is None else logits
+        header = np.array([len(lengths), logits.size, *lengths], _NUMBER)
+        return [header.view(np.uint8), logits.view(np.uint8), *data]
+
+    @classmethod
+    def unpack(cls, packed: Bytes, longest: int) -> "Extras | None":
+        """Returns None if `packed` is cut short, or has a length that is not from 1 to `longest`."""
+        try:
+            count, width = np.frombuffer(packed, _NUMBER, 2).tolist()
+            header = np.frombuffer(packed, _NUMBER, 2 + count)
+            logits = np.frombuffer(packed, np.float32, width, header.nbytes)
+        except ValueError:
+            return None
+        if not all(0 < at <= longest for at in header[2:]):
+            return None
+        data = packed[header.nbytes + logits.nbytes :]
+        return cls(header[2:].tolist(), logits.copy() if width else None, data)
+
+
+class SlotCopy(NamedTuple):
+    """All that a stateful slot has of `tokens`. Packed, it is `state` and then any `Extras`."""
 
     tokens: list[int]
     state: Bytes
     saved_states: list[SavedState]
     logits: Logits | None
-    """The logits after the last token, if the slot kept them."""
 
     def thinned(self) -> "SlotCopy":
         """Returns a copy with fewer saved states, as off the device they cannot be dropped one by one."""
@@ -143,27 +176,19 @@ class SlotCopy(NamedTuple):
     def pack(self) -> Bytes:
         if not self.saved_states and self.logits is None:
             return self.state
-        index = np.array([len(self.saved_states), *(each.length for each in self.saved_states)], _NUMBER)
-        logits = [] if self.logits is None else [self.logits.view(np.uint8)]
-        return np.concatenate(
-            [self.state, index.view(np.uint8), *(c.data for c in self.saved_states), *logits]
-        )
+        lengths, data = [each.length for each in self.saved_states], (each.data for each in self.saved_states)
+        return np.concatenate([self.state, *Extras.pack(lengths, self.logits, data)])
 
     @classmethod
     def unpack(cls, tokens: list[int], data: Bytes, state_size: int, saved_size: int) -> "SlotCopy | None":
-        """None if `data` does not fit those sizes. Only `state` stays a view of it."""
+        """Returns None if `data` does not fit those sizes. Only `state` stays a view of it."""
         if data.size == state_size:
             return cls(tokens, data, [], None)
-        try:
-            count = int(np.frombuffer(data, _NUMBER, 1, state_size)[0])
-            lengths = np.frombuffer(data, _NUMBER, count, state_size + _NUMBER.itemsize).tolist()
-            start = state_size + (1 + count) * _NUMBER.itemsize
-            copies = np.frombuffer(data, np.uint8, count * saved_size, start)
-            logits = np.frombuffer(data, np.float32, -1, start + copies.size)
-        except ValueError:
+        if (extras := Extras.unpack(data[state_size:], len(tokens) - 1 if saved_size else 0)) is None:
             return None
-        if lengths != sorted({at for at in lengths if 0 < at < len(tokens) and saved_size}):
+        lengths, logits, states = extras
+        if lengths != sorted(set(lengths)) or states.size != len(lengths) * saved_size:
             return None
-        rows = copies.reshape(count, saved_size)
+        rows = states.reshape(len(lengths), saved_size)
         saved_states = [SavedState(at, row.copy()) for at, row in zip(lengths, rows, strict=True)]
-        return cls(tokens, data[:state_size], saved_states, logits.copy() if logits.size else None)
+        return cls(tokens, data[:state_size], saved_states, logits)
