@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kvactors._base.chat_messages import calls_of
 from kvactors.history.transcript import Entry
 from kvactors.parsers.call_forms import PLAIN
-from kvactors.parsers.reply_format import ReplyFormat
+from kvactors.parsers.reply_format import CHANNELS, ReplyFormat
 from kvactors.templates.escaping import escape
 from kvactors.templates.features import TemplateFeatures
 from kvactors.templates.role_order import RoleOrder
@@ -121,9 +121,10 @@ class MessageAdapter:
             message["content"] = self._as_written(entry)
             return
         content = self._escape(entry.content) if reasoning else self._reply_text(entry.content)
-        answer = "" if calls else self._as_written(entry).partition(features.thinking.closer)[2]
-        if self._form.tokenizer.marker_pattern.search(answer):  # Such as those of a call that was not read
-            content = answer.lstrip()
+        if not calls and self._form.reasoning is not CHANNELS:
+            answer = self._as_written(entry).partition(features.thinking.closer)[2]
+            if self._form.tokenizer.marker_pattern.search(answer):  # Such as those of an unread call
+                content = answer.lstrip()
         if calls and content and features.reasoning_field:
             crowded = reasoning and not features.takes_reasoning_beside_text_and_calls
             if crowded or features.moves_text_behind_results:
@@ -136,7 +137,7 @@ class MessageAdapter:
                 content = self._as_written(entry)
             else:
                 content = f"{opener}{gap[:1]}{reasoning}{gap[:1]}{closer}{gap}{content}"
-        if calls and features.shows_calls:
+        if calls and features.shows_calls and not (content and features.call_content is None):
             content = content or features.call_content
             for call in calls:
                 function = call["function"]
@@ -144,7 +145,7 @@ class MessageAdapter:
                     call["id"] = _short_id(call.get("id") or json.dumps(function))
                 if features.arguments_as_text:
                     function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-        elif calls:  # The template leaves earlier calls to be given as text.
+        elif calls:  # The template shows no calls, or, like DeepSeek R1's, none beside text.
             form = features.call_form or PLAIN
             content += "\n" * bool(content and form is PLAIN) + form.write(message.pop("tool_calls"))
         message["content"] = content
@@ -156,6 +157,8 @@ class MessageAdapter:
             message["tool_call_id"] = _short_id(str(call_id)) if self.features.needs_short_ids else call_id
             if message["tool_call_id"] in unanswered:
                 unanswered.remove(message["tool_call_id"])
+            else:  # Gemma 4's template fails on a result for which it finds no name.
+                message.setdefault("name", "")
 
     def _as_written(self, entry: Entry) -> str:
         """Returns a reply's text, in which only the markers that the model wrote as tokens are markers."""

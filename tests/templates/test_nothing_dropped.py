@@ -122,6 +122,14 @@ def test_a_call_that_was_not_read_keeps_its_markers_when_its_reasoning_is_droppe
         assert chat.tokens[reply.body : reply.end] == chat.encode("<tool_call>tide</tool_call><|im_end|>\n")
 
 
+def test_a_think_tag_within_a_channel_is_text(wearing):
+    answer = "<|start|>assistant<|channel|>final<|message|>Yes."
+    with wearing("channels").spawn() as chat:
+        say(chat, "Hi", f"<|channel|>analysis<|message|>Is </think> a tag?<|end|>{answer}<|return|>")
+        chat.append("Go on.")
+        assert f"Hi<|end|>{answer}<|end|>" in log(chat)
+
+
 def test_reasoning_at_the_start_of_given_content_is_reasoning(wearing):
     with wearing("grouped").spawn(
         messages=[user("Hi"), assistant("<think>Hm.</think>Yes."), user("And?")]

@@ -5,8 +5,11 @@ import json
 import pytest
 
 import kvactors as kv
+from kvactors.history.transcript import Transcript
 from kvactors.models import convert_model
 from kvactors.models.hub import choose_files
+from kvactors.templates.log_writer import LogWriter
+from kvactors.tokenizer.tokenizer import Tokenizer
 from tests.templates.wearing import (
     OWN,
     TOOLS,
@@ -19,7 +22,7 @@ from tests.templates.wearing import (
     user,
     write_tokenizer,
 )
-from tests.tiny import CHATML, write_tiny_model
+from tests.tiny import CHATML, tiny_tokenizer, write_tiny_model
 
 CALL = '<tool_call>\n{"name": "tide", "arguments": {"port": "Cork"}}\n</tool_call><|im_end|>'
 WRITTEN = {
@@ -164,6 +167,40 @@ def test_where_a_message_holds_one_call_each_gets_its_own(wearing, template):
         for each in (chat, paired):
             each.generate(max_tokens=1)
         assert chat.tokens[:-1] == paired.tokens[:-1]
+
+
+EACH = "{% for m in messages %}<|im_start|>{{ m.role }} BODY<|im_end|>{% endfor %}"
+CALLS_IF_NO_CONTENT = "{{ m.tool_calls | tojson if m.content is none else m.content }}"
+NAMES_ITS_RESULT = (
+    "{% if m.role == 'tool' and m.tool_call_id != 'abcdefghi' %}{{ m.get('name') + ': ' }}{% endif %}"
+    "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
+)
+
+
+@pytest.mark.parametrize("body", [CALLS_IF_NO_CONTENT, NAMES_ITS_RESULT])
+def test_text_beside_a_call_and_a_result_with_a_wrong_id_reach_the_model(body):
+    source = EACH.replace("BODY", body)
+    tokenizer = Tokenizer(tiny_tokenizer(), {"chat_template": source})
+    messages = [user("Hi"), assistant("I look.", tool_calls=[call()]), result("4 m", "other")]
+    prompt = tokenizer.decode(LogWriter(source, tokenizer).add(Transcript(), messages, reply=True).tokens)
+    assert all(text in prompt for text in ("I look.", "Cork", "4 m"))
+
+
+EACH = "{% for m in messages %}<|im_start|>{{ m.role }} BODY<|im_end|>{% endfor %}"
+CALLS_IF_NO_CONTENT = "{{ m.tool_calls | tojson if m.content is none else m.content }}"
+NAMES_ITS_RESULT = (
+    "{% if m.role == 'tool' and m.tool_call_id != 'abcdefghi' %}{{ m.get('name') + ': ' }}{% endif %}"
+    "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
+)
+
+
+@pytest.mark.parametrize("body", [CALLS_IF_NO_CONTENT, NAMES_ITS_RESULT])
+def test_text_beside_a_call_and_a_result_with_a_wrong_id_reach_the_model(body):
+    source = EACH.replace("BODY", body)
+    tokenizer = Tokenizer(tiny_tokenizer(), {"chat_template": source})
+    messages = [user("Hi"), assistant("I look.", tool_calls=[call()]), result("4 m", "other")]
+    prompt = tokenizer.decode(LogWriter(source, tokenizer).add(Transcript(), messages, reply=True).tokens)
+    assert all(text in prompt for text in ("I look.", "Cork", "4 m"))
 
 
 def test_a_calls_span_covers_it_and_a_rewind_into_it_removes_it(wearing):
