@@ -27,7 +27,7 @@ _RECORDED_ROLES = (
     | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant")
     | dict.fromkeys(("observation", "function_response", "ipython"), "tool")
 )
-"""Only in data sets. Elsewhere "bard" may well be a character."""
+"""The roles of data sets. In any other message, "bard" may well be a character."""
 _MEDIA = ("image", "audio", "video", "file", "document")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _BOOKKEEPING = {
@@ -98,7 +98,7 @@ def _as_data(value: Any) -> Any:
     if isinstance(value, SimpleNamespace):
         return vars(value)
     if isinstance(value, set | frozenset):
-        return sorted(value, key=repr)  # Their own order differs from run to run.
+        return sorted(value, key=repr)  # A set's own order differs from run to run.
     if not isinstance(value, type):
         if dataclasses.is_dataclass(value):
             return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -166,6 +166,7 @@ def _block_result(block: Fields) -> Fields:
 
 
 def _message(given: Any) -> Fields:
+    """Returns the clean form of one chat message."""
     if not isinstance(given, dict) or not all(isinstance(key, str) for key in given):
         raise InvalidRequest(f"must be a dict with a role and content, not {given!r:.80}.")
     fields = {k: v for k, v in given.items() if v not in (None, [], {}) and k not in _BOOKKEEPING}
@@ -190,6 +191,7 @@ def _message(given: Any) -> Fields:
 
 
 def _reply(content: Any, fields: Fields) -> Fields:
+    """Returns an assistant's message, with its reasoning and calls gathered from every API's places."""
     thoughts, calls = [fields.pop(key, "") for key in _REASONING], fields.pop("tool_calls", [])
     if not isinstance(calls, list):
         raise InvalidRequest("has tool_calls that are not a list.")
@@ -228,7 +230,7 @@ def _call(given: Any) -> Fields:
     if not isinstance(given.get("id"), str | None):
         raise InvalidRequest(f"calls {name:.80} with an id that is not text.")
     written = next((function[k] for k in ("arguments", "parameters", "args", "input") if k in function), None)
-    arguments = _decoded(_decoded(written))  # Some clients encode them twice.
+    arguments = _decoded(_decoded(written))  # Some clients encode arguments twice.
     if not isinstance(arguments, dict | None):
         # A client resends a call that was cut off with every later request, so it cannot be refused.
         arguments = {"invalid_json": written if isinstance(written, str) else json.dumps(written)}

@@ -19,7 +19,7 @@ class Elements(NamedTuple):
     value_opener: str
     value_closer: str
     padding: str
-    """Stands on both sides of a value, and is no part of it."""
+    """The text on both sides of a value, which is no part of it."""
 
 
 PARAMETERS = Elements("<parameter=", ">", "", "</parameter>", "\n")
@@ -33,9 +33,9 @@ class CallForm(NamedTuple):
     syntax: Literal["json", "mistral", "xml", "glm", "gemma", "python"] = "json"
     closer: str = ""
     separator: str | None = None
-    """Between calls. None if the template takes one call for each message."""
+    """The text between calls. None if the template takes one call for each message."""
     brackets: tuple[str, str] = ("", "")
-    """Around all of a message's calls."""
+    """The texts around all of a message's calls."""
     bare: bool = False
     """Whether the model is trained to start a call without the opener."""
     after_content: str = ""

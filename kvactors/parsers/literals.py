@@ -16,7 +16,7 @@ from kvactors.parsers.cursor import FLAGS, Cursor, Malformed, Parsing
 
 Write = Callable[[str], object]
 GEMMA_QUOTE = '<|"|>'
-"""Stands on both sides of a string that has no escapes."""
+"""Gemma 4's quotation mark. A string between two of them has no escapes."""
 _QUOTES = (GEMMA_QUOTE, '"""', "'''", '"', "'")
 _BARE_KEY = re.compile(rf"""[^:=,{{}}\[\]()<"'\n{FLAGS}]{{1,256}}""")
 _SCALAR = re.compile(r"[\w.+-]{1,400}")

@@ -88,21 +88,20 @@ class DeltaReader:
         reader = ReplyReader(form, prompt, options)
         self.lead_start = reader.lead_start if form.chat else None
         self.reasoning_tokens = 0
-        self._parser = None if form.plain else reader.parser
-        self._prefill = options.prefill or ""
-        self._waiting = [] if form.plain else reader.parser.feed(prompt.tokens[prompt.reply_start :])
-        self._start = reader.parser.length - len(self._prefill)
+        self._parser, self._plain, self._prefill = reader.parser, form.plain, options.prefill or ""
+        self._waiting = [] if form.plain else self._parser.feed(prompt.tokens[prompt.reply_start :])
+        self._start = self._parser.length - len(self._prefill)
         """Where new text begins. An earlier `generate`'s calls come again, as none has a result yet."""
         self._finished = False
 
     def read(self, delta: Delta) -> Delta:
         text, self._prefill = self._prefill + delta.text, ""
-        if self._parser is None:
+        if self._plain:
             return replace(delta, text=text, content=text)
         thinking = self._parser.thinking
         parts = self._parser.feed(delta.tokens)
         self.reasoning_tokens += len(delta.tokens) * (thinking or self._parser.thinking)
-        return self._with(Delta(text, delta.tokens, delta.logprobs), parts, self._parser)
+        return self._with(Delta(text, delta.tokens, delta.logprobs), parts)
 
     def finish(self, last: list[Delta], *, ended: bool) -> list[Delta]:
         """Returns `last`, the last deltas that were read, with all that the parser still held back."""
@@ -110,8 +109,7 @@ class DeltaReader:
             return last
         self._finished, nothing = True, Delta("", [])
         *others, final = last or [self.read(nothing)]
-        if self._parser is not None:
-            final = self._with(final, self._parser.finish(ended=ended), self._parser)
+        final = self._with(final, self._parser.finish(ended=ended))
         return others if final == nothing else [*others, final]
 
     def again(self, deltas: list[Delta]) -> list[Delta]:
@@ -119,14 +117,14 @@ class DeltaReader:
         self._prefill = ""
         return self.finish([self.read(delta) for delta in deltas], ended=False) if deltas else []
 
-    def _with(self, delta: Delta, parts: list[Part], parser: ReplyParser) -> Delta:
+    def _with(self, delta: Delta, parts: list[Part]) -> Delta:
         parts, self._waiting = [*self._waiting, *parts], []
         return replace(
             delta,
             content=delta.content + joined(parts, "content", self._start),
             reasoning=delta.reasoning + joined(parts, "reasoning", self._start),
             tool_calls=[*delta.tool_calls, *(part.call for part in parts if part.call)],
-            call_pieces=[*delta.call_pieces, *parser.take_pieces()],
+            call_pieces=[*delta.call_pieces, *self._parser.take_pieces()],
         )
 
 

@@ -11,14 +11,12 @@ ONE_OF_ADVICE = (
     "its own type, or a property with a const of its own."
 )
 _DATA = frozenset(["const", "enum", "required", "x-guidance"])
+"""Keywords whose values are no schemas."""
 _BY_NAME = frozenset(["properties", "patternProperties", "$defs", "definitions"])
+"""Keywords whose values are schemas by name."""
 _WITHOUT_EFFECT = (
     *ANNOTATIONS,
-    "readOnly",
-    "writeOnly",
-    "contentEncoding",
-    "contentMediaType",
-    "contentSchema",
+    *("readOnly", "writeOnly", "contentEncoding", "contentMediaType", "contentSchema"),
 )
 _UNENFORCEABLE = (
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),

@@ -51,10 +51,9 @@ def _unwrapped(given: Mapping[str, Any]) -> Any:
             return None
         case {"type": "json_object"}:
             return given.get("schema", {"type": "object"})
-        case {"type": "json_schema", "json_schema": {"schema": schema}} | {
-            "type": "json_schema",
-            "schema": schema,
-        }:
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return schema
+        case {"type": "json_schema", "schema": schema}:
             return schema
         case {"type": "json_schema"}:
             raise InvalidRequest("A response format of type 'json_schema' needs `json_schema.schema`.")
@@ -73,7 +72,7 @@ class _Registered:
                 part.setdefault("additionalProperties", False)
         key = f"{kind.__module__}.{_name(kind)}" if isinstance(kind, type) else _name(kind)
         key += f":{hashlib.sha256(msgspec.json.encode(self.schema)).hexdigest()[:12]}"
-        enforce.restate(self.schema)  # After the digest, which snapshots hold, so that this may change.
+        enforce.restate(self.schema)  # Snapshots hold the digest, so it must not depend on this step.
         held = kind if isinstance(kind, type) else self
         if _types.setdefault(key, held) is not held:  # A rerun notebook cell made a type of this name.
             _types[key := f"{key}#{id(held):x}"] = held

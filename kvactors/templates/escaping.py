@@ -58,12 +58,12 @@ def encode_escaped(text: str, tokenizer: Tokenizer) -> "tuple[array[int], array[
 def _chunks(text: str, tokenizer: Tokenizer) -> Iterator[str]:
     """Splits `text` before markers, which no token spans. A chunk with escapes has at most one marker."""
     start = previous = 0
-    cuts = ((match.start(), match[0]) for match in tokenizer.marker_pattern.finditer(text))
-    for cut, marker in (*cuts, (len(text), "")) if len(text) > _CHUNK or _ESCAPE in text else ():
+    markers = ((match.start(), match[0]) for match in tokenizer.marker_pattern.finditer(text))
+    for cut, marker in (*markers, (len(text), "")):
         if _ESCAPE in text[previous:cut]:
             yield from filter(None, [text[start:previous], text[previous:cut]])
             start = cut
-        elif cut - start > _CHUNK and len(tokenizer.encode(" " + marker)) > 1:  # Else it swallows space.
+        elif cut - start > _CHUNK and len(tokenizer.encode(" " + marker)) > 1:  # It swallows no space.
             yield text[start:cut]
             start = cut
         previous = cut

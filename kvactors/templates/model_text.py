@@ -29,14 +29,11 @@ class ModelText:
         # gpt-oss closes its reasoning with the marker that closes a user's message.
         self.eos_tokens = frozenset([*eos_tokens, *self.end_of_turn]) - self.reply_format.markers.keys()
 
-    @property
-    def fingerprint(self) -> str:
-        return self.tokenizer.fingerprint
-
     def writer(self, tools: bool) -> LogWriter:
         return self._with_tools if tools else self._plain
 
     def reads_variable(self, name: str) -> bool:
+        """Whether the chat template reads `name`. For "tools", that is the template used with tools."""
         return name in self.writer(name == "tools").adapter.template.variables
 
     def require_tokenizer(self, what: str) -> None:

@@ -26,37 +26,26 @@ class SegmentEncoder:
         """
         log, present, lead = self._joint(log, segments[0])
         tokens, ends, origin = self._encode_after(log, lead + "".join(segments)[present:])
-        base = len(log.tokens)
-        plain = [unescape(segment) for segment in segments]
-        bodies = [self._body(entry, text) for entry, text in zip(pending, plain, strict=False)]
-        entries, offset, start = [], origin + len(lead) - present, base
+        texts = [unescape(segment) for segment in segments]
+        bodies = [self._body(entry, text) for entry, text in zip(pending, texts, strict=False)]
+        entries, offset = list(log.entries), origin + len(lead) - present
+        start = base = len(log.tokens)
         for index, (entry, shown) in enumerate(zip(pending, bodies, strict=True)):
-            last = index == len(pending) - 1
-            offset += len(plain[index])
-            following = plain[index + 1]
-            if not last:
+            offset += len(texts[index])
+            is_last, after = index == len(pending) - 1, texts[index + 1]
+            if not is_last:  # The next segment begins with the text that closes this message.
                 closing = unescape(self._features.closing(segments[index + 1]))
-                following = closing[: len(following) - len(bodies[index + 1])]
+                after = closing[: len(after) - len(bodies[index + 1])]
             body = max(start, base + bisect_right(ends, offset - len(shown)))
             stop = max(body, base + _covering(ends, offset, origin))
-            entries.append(
-                replace(
-                    entry,
-                    start=start,
-                    body=body,
-                    stop=stop,
-                    head=plain[index].removesuffix(shown),
-                    shown=None if shown == entry.content else shown,
-                    after=following,
-                    open=last_open and last,
-                    logprobs=(),
-                )
-            )
-            start = max(stop, base + _covering(ends, offset + len(following), origin))
+            entry = replace(entry, start=start, body=body, stop=stop, open=last_open and is_last, logprobs=())
+            head, differing = texts[index].removesuffix(shown), None if shown == entry.content else shown
+            entries.append(replace(entry, head=head, shown=differing, after=after))
+            start = max(stop, base + _covering(ends, offset + len(after), origin))
+        # For a long history, memory peaks here. Equal ids share one object, so a token takes 8 bytes, not 40.
         del ends
-        # Equal ids share one object, so that a token takes 8 bytes and not 40.
         shared = tuple(map(dict[int, int]().setdefault, tokens, tokens))
-        return Transcript(log.tokens + shared, (*log.entries, *entries))
+        return Transcript(log.tokens + shared, tuple(entries))
 
     def _body(self, entry: Entry, segment: str) -> str:
         """Returns the end of `segment` that the message says, with a reply's reasoning and calls."""
@@ -78,15 +67,11 @@ class SegmentEncoder:
             return log, 0, ""
         last = log.entries[-1]
         if last.role == RAW:
-            ending = self._tokenizer.decode(log.tokens[-4:], opening=False)
-            sizes = range(len(self._features.end_of_turn), -1, -1)
-            held = next(size for size in sizes if ending.endswith(self._features.end_of_turn[:size]))
+            # Bare ids are a turn of their own, and get whatever they lack of an end of turn.
+            end, tail = self._features.end_of_turn, self._tokenizer.decode(log.tokens[-4:], opening=False)
+            held = next(size for size in range(len(end), -1, -1) if tail.endswith(end[:size]))
             follows_message = any(entry.role != RAW for entry in log.entries)
-            return (
-                log,
-                len(self._features.closing(segment)) if follows_message else 0,
-                self._features.end_of_turn[held:],
-            )
+            return log, len(self._features.closing(segment)) if follows_message else 0, end[held:]
         if segment.startswith(last.after):
             return log, len(last.after), ""
         # The reply ended some other way than the template ends it, such as with a second kind of EOS.
@@ -96,8 +81,8 @@ class SegmentEncoder:
     def _encode_after(self, log: Transcript, text: str) -> tuple[Sequence[int], Sequence[int], int]:
         """Returns the ids of `text`, their ends, and the offset at which `text` begins among those ends.
 
-        It is encoded after the log's last tokens. At the start of a text, SentencePiece would add a space,
-        and no marker could swallow one.
+        The text is encoded after the log's last tokens. At the start of a text, SentencePiece would add
+        a space, and no marker could swallow one.
         """
         before = self._tokenizer.decode(log.tokens[-2:], opening=False)
         known, (tokens, ends) = self._tokenizer.encode(before), encode_escaped(before + text, self._tokenizer)

@@ -34,7 +34,7 @@ class Template:
             "documents": None,
         }
         try:
-            tree = environment.parse(_portable(source))
+            tree = environment.parse(_without_generation_tags(source))
             self.variables = frozenset(name.name for name in tree.find_all(nodes.Name) if name.ctx == "load")
             """The names that the template reads."""
             self._compiled = environment.from_string(tree)
@@ -49,11 +49,10 @@ class Template:
             raise InvalidRequest(f"The model's chat template refuses these messages: {cause}") from None
 
 
-def _portable(source: str) -> str:
-    """Removes transformers' generation tag, which only marks text for training."""
-    return re.sub(
-        r"(\{%-?\s*)(end)?generation(\s*-?%\})", lambda m: m[1] + ("endif" if m[2] else "if 1") + m[3], source
-    )
+def _without_generation_tags(source: str) -> str:
+    """transformers' generation tag only marks text for training, so it becomes an `if` that always holds."""
+    tag = r"(\{%-?\s*)(end)?generation(\s*-?%\})"
+    return re.sub(tag, lambda match: match[1] + ("endif" if match[2] else "if 1") + match[3], source)
 
 
 def _to_json(value: Any, **options: Any) -> str:
