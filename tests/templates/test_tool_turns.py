@@ -186,23 +186,6 @@ def test_text_beside_a_call_and_a_result_with_a_wrong_id_reach_the_model(body):
     assert all(text in prompt for text in ("I look.", "Cork", "4 m"))
 
 
-EACH = "{% for m in messages %}<|im_start|>{{ m.role }} BODY<|im_end|>{% endfor %}"
-CALLS_IF_NO_CONTENT = "{{ m.tool_calls | tojson if m.content is none else m.content }}"
-NAMES_ITS_RESULT = (
-    "{% if m.role == 'tool' and m.tool_call_id != 'abcdefghi' %}{{ m.get('name') + ': ' }}{% endif %}"
-    "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}"
-)
-
-
-@pytest.mark.parametrize("body", [CALLS_IF_NO_CONTENT, NAMES_ITS_RESULT])
-def test_text_beside_a_call_and_a_result_with_a_wrong_id_reach_the_model(body):
-    source = EACH.replace("BODY", body)
-    tokenizer = Tokenizer(tiny_tokenizer(), {"chat_template": source})
-    messages = [user("Hi"), assistant("I look.", tool_calls=[call()]), result("4 m", "other")]
-    prompt = tokenizer.decode(LogWriter(source, tokenizer).add(Transcript(), messages, reply=True).tokens)
-    assert all(text in prompt for text in ("I look.", "Cork", "4 m"))
-
-
 def test_a_calls_span_covers_it_and_a_rewind_into_it_removes_it(wearing):
     with wearing("grouped").spawn(
         messages=[user("Hi"), assistant(tool_calls=[call()]), result("4 m")]
