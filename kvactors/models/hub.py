@@ -12,15 +12,7 @@ import msgspec
 
 from kvactors.errors import ModelError
 from kvactors.models.cache import cache_dir
-from kvactors.models.files import (
-    ADAPTER,
-    ADAPTER_WEIGHTS,
-    COMPANIONS,
-    ENCODER_GRAPH,
-    GRAPH,
-    digest,
-    safetensors_files,
-)
+from kvactors.models.files import ADAPTER, ADAPTER_WEIGHTS, COMPANIONS, GRAPH, digest, safetensors_files
 from kvactors.models.sources.gguf.names import choose_gguf
 
 Need = Literal["model", "tokenizer"]
@@ -35,7 +27,7 @@ _HUB_TIMEOUT = 30
 # Many repositories hold the same weights in several forms. Only the first form present is fetched.
 _WEIGHT_FILES = (
     (GRAPH, "openvino_model.bin"),
-    (ENCODER_GRAPH, "openvino_encoder_model.bin", "openvino_decoder*"),
+    ("openvino_encoder_model.xml", "openvino_encoder_model.bin", "openvino_decoder*"),
     ("model.safetensors",),
     ("model.safetensors.index.json", "model*-of-*.safetensors"),
     ("model.onnx", "model.onnx?data*", "genai_config.json"),

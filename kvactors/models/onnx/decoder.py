@@ -34,8 +34,8 @@ def read_decoder(name: str, source: Path | bytes, config: dict[str, Any]) -> tup
     try:
         attentions = _read_attention(graph, interface, rewrite.position_ids, limit or _LONG_CONTEXT)
     except Unrecognised as reason:
-        for layer in interface.layers:
-            rewrite.keep(layer)
+        for cache in interface.caches:
+            rewrite.keep(cache)
         stateful = rewrite.finish(name)
         ir.forbid_paging(stateful, str(reason))
         return stateful, interface.signature
@@ -75,14 +75,13 @@ class _Rewrite(StatefulParts):
         self.counts_slots = False
         """Whether the file's own nodes still read the cache or the mask. `finish` sets it."""
 
-    def keep(self, layer: Layer) -> None:
-        for cache in (layer.keys, layer.values):
-            _, variable = self._state(layer, cache)
-            self.sinks.append(ops.assign(ops.convert(cache.present, ov.Type.f32), variable))
+    def keep(self, cache: CachePort) -> None:
+        _, variable = self._state(cache)
+        self.sinks.append(ops.assign(ops.convert(cache.present, ov.Type.f32), variable))
 
     def attend(self, layer: Layer, attention: Attention) -> None:
         keys, values = (
-            repeat_heads(self._append(layer, cache, new), attention.heads)
+            repeat_heads(self._append(cache, new), attention.heads)
             for cache, new in ((layer.keys, attention.key), (layer.values, attention.value))
         )
         if attention.window not in self._masks:
@@ -115,15 +114,15 @@ class _Rewrite(StatefulParts):
         graph.validate_nodes_and_infer_types()
         return graph
 
-    def _append(self, layer: Layer, cache: CachePort, new: ov.Output) -> ov.Node:
-        past, variable = self._state(layer, cache)
+    def _append(self, cache: CachePort, new: ov.Output) -> ov.Node:
+        past, variable = self._state(cache)
         present = ops.concat([past, _sized(new, cache.heads, cache.head_size)], -2)
         self.sinks.append(ops.assign(present, variable))
         return present
 
-    def _state(self, layer: Layer, cache: CachePort) -> tuple[ov.Node, Variable]:
-        name = kv_name(layer.number, "key" if cache is layer.keys else "value")
-        past, variable = self.state(name, [cache.heads, -1, cache.head_size])
+    def _state(self, cache: CachePort) -> tuple[ov.Node, Variable]:
+        _, layer, kind = cache.name.split(".")
+        past, variable = self.state(kv_name(int(layer), kind), [cache.heads, -1, cache.head_size])
         self._replacements[cache.past] = past
         return past, variable
 

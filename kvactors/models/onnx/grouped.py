@@ -19,7 +19,7 @@ _READ = {"num_heads", "kv_num_heads", "scale", "local_window_size", "do_rotary",
 
 
 def read_grouped(layer: Layer, position_ids: ov.Node) -> Attention:
-    _, keys, values = layer
+    keys, values = layer
     node = keys.present.get_node()
     settings = node.get_attributes()
     # An input that was left out is there as an empty constant.

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import openvino as ov
@@ -28,11 +27,11 @@ _ELEMENTS = {
 _ADVICE = "Export it with `optimum-cli export onnx --task text-generation-with-past`."
 
 
-@dataclass(frozen=True)
-class CachePort:
+class CachePort(NamedTuple):
     """One layer's keys or values, which go in as `past` and come out longer as `present`."""
 
     name: str
+    output_name: str
     past: ov.Output
     present: ov.Output
     heads: int
@@ -40,7 +39,6 @@ class CachePort:
 
 
 class Layer(NamedTuple):
-    number: int
     keys: CachePort
     values: CachePort
 
@@ -50,34 +48,27 @@ class Interface:
 
     def __init__(self, name: str, graph: ov.Model) -> None:
         self._name = name
-        inputs = {port.get_node().get_friendly_name(): port for port in graph.inputs}
-        outputs = {alias: port for port in graph.outputs for alias in port.get_names()}
-        self._check(inputs, outputs)
-        self.tokens = {key: inputs[key] for key in TOKEN_INPUTS if key in inputs}
-        self.logits = outputs["logits"].get_node().input_value(0)
-        self.fixed_batch = _size(inputs["input_ids"], 0) is not None
-        self.caches: list[CachePort] = []
-        given: list[NodeArg] = []
-        returned = {
-            outputs["logits"].get_node(): NodeArg(
-                "logits", "tensor(float)", ["batch_size", "sequence_length", _size(self.logits, 2) or "?"]
-            )
-        }
-        for key, port in inputs.items():
-            kind = f"tensor({_ELEMENTS[port.get_element_type().get_type_name()]})"
-            if key in TOKEN_INPUTS:
-                given.append(NodeArg(key, kind, ["batch_size", TOKEN_INPUTS[key]]))
-                continue
-            partner = self._partner(key, outputs)
-            self.caches.append(cache := self._cache(key, port, outputs[partner]))
-            past: list[int | str] = ["batch_size", cache.heads, "past_sequence_length", cache.head_size]
-            given.append(NodeArg(key, kind, past))
-            present = [*past[:2], "total_sequence_length", past[3]]
-            returned[outputs[partner].get_node()] = NodeArg(partner, kind, present)
-        self.layers = self._layers({cache.name: cache for cache in self.caches})
-        self.signature = Signature(
-            given, [returned[node] for node in graph.get_results() if node in returned]
-        )
+        self._inputs = {port.get_node().get_friendly_name(): port for port in graph.inputs}
+        self._outputs = {alias: port for port in graph.outputs for alias in port.get_names()}
+        self._check(self._inputs, self._outputs)
+        self.tokens = {key: self._inputs[key] for key in TOKEN_INPUTS if key in self._inputs}
+        self.logits = self._outputs["logits"].get_node().input_value(0)
+        self.fixed_batch = _size(self._inputs["input_ids"], 0) is not None
+        numbers = sorted({int(past[1]) for past in map(PAST.fullmatch, self._inputs) if past})
+        self.layers = [Layer(self._cache(number, "key"), self._cache(number, "value")) for number in numbers]
+        self.caches = [cache for layer in self.layers for cache in layer]
+        self.signature = self._signature()
+
+    def _signature(self) -> Signature:
+        """Describes the inputs and outputs as ONNX Runtime does, in the file's order."""
+        described = {key: _described(key, port, TOKEN_INPUTS[key]) for key, port in self.tokens.items()}
+        width = _size(self.logits, 2) or "?"
+        described["logits"] = NodeArg("logits", "tensor(float)", ["batch_size", "sequence_length", width])
+        for name, output_name, past, _, heads, size in self.caches:
+            described[name] = _described(name, past, heads, "past_sequence_length", size)
+            described[output_name] = _described(output_name, past, heads, "total_sequence_length", size)
+        outputs = [described[key] for key in self._outputs if key in described]
+        return Signature([described[key] for key in self._inputs], outputs)
 
     def _check(self, inputs: dict[str, ov.Output], outputs: dict[str, ov.Output]) -> None:
         if not outputs:
@@ -109,33 +100,28 @@ class Interface:
         if outputs["logits"].get_partial_shape().rank != 3 or not _size(outputs["logits"], 2):
             raise self._refused("has no output `logits` of [batch, positions, vocabulary]")
 
-    def _layers(self, caches: dict[str, CachePort]) -> list[Layer]:
-        layers = []
-        for number in sorted({int(name.split(".")[1]) for name in caches}):
-            names = [f"past_key_values.{number}.{kind}" for kind in ("key", "value")]
-            if missing := [name for name in names if name not in caches]:
-                raise self._refused(f"has no input `{missing[0]}`")
-            layers.append(Layer(number, caches[names[0]], caches[names[1]]))
-        return layers
-
-    def _partner(self, key: str, outputs: dict[str, ov.Output]) -> str:
-        names = [key.replace("past_key_values", prefix) for prefix in ("present", "present_key_values")]
-        if not (found := [name for name in names if name in outputs]):
+    def _cache(self, layer: int, kind: str) -> CachePort:
+        if (key := f"past_key_values.{layer}.{kind}") not in self._inputs:
+            raise self._refused(f"has no input `{key}`")
+        names = [f"{prefix}.{layer}.{kind}" for prefix in ("present", "present_key_values")]
+        if not (found := [name for name in names if name in self._outputs]):
             raise self._refused(f"takes `{key}`, but returns no `{names[0]}`")
-        return found[0]
-
-    def _cache(self, key: str, past: ov.Output, result: ov.Output) -> CachePort:
-        present = result.get_node().input_value(0)
+        past, present = self._inputs[key], self._outputs[found[0]].get_node().input_value(0)
         maker = present.get_node()
         # onnxruntime-genai leaves the head size open, but its attention's new keys have one.
         sized = maker.input_value(1) if maker.get_type_name() == "GroupQueryAttention" else present
         heads, head_size = (_size(past, axis) or _size(sized, axis) for axis in (1, 3))
         if not heads or not head_size:
             raise self._refused(f"does not say how many heads `{key}` has, and of what size")
-        return CachePort(key, past, present, heads, head_size)
+        return CachePort(key, found[0], past, present, heads, head_size)
 
     def _refused(self, reason: str) -> ModelError:
         return ModelError(f"{self._name} {reason}. {_ADVICE}")
+
+
+def _described(name: str, port: ov.Output, *axes: int | str) -> NodeArg:
+    element = _ELEMENTS[port.get_element_type().get_type_name()]
+    return NodeArg(name, f"tensor({element})", ["batch_size", *axes])
 
 
 def _size(value: ov.Output, axis: int) -> int | None:
