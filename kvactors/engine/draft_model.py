@@ -121,7 +121,7 @@ class DraftModel:
                 count = min(unread, chunk)
                 chunk -= count
             depth = min(limits[sequence], MAX_DEPTH) if count == unread else 0
-            if depth > 1 and not cache.reserve_draft(slot, count, depth - 1):
+            if depth > 1 and not cache.reserve(slot, count, depth - 1):
                 depth = 1
             if depth > 1 or (count and cache.reserve(slot, count)):
                 fed = self._known(sequence.tokens[slot.length : slot.length + count])

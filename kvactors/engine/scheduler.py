@@ -35,7 +35,7 @@ def plan_step(queues: Queues, cost_model: StepCostModel, propose: Proposer) -> l
         start, ends = sequence.slot.length, count == sequence.pending
         if sequence not in queues.running:
             continue
-        if draft and not cache.reserve_draft(sequence.slot, count, len(draft)):
+        if draft and not cache.reserve(sequence.slot, count, len(draft)):
             draft = []  # Nobody is preempted for a guess.
         if draft or _reserve(queues, sequence, start, count, plan):
             logits = max(int(ends and cache.capabilities.keeps_logits), start + count - sequence.wanted)

@@ -1,18 +1,21 @@
 """The candidate that runs the paged engine on kvactors' own CPU kernels."""
 
+import logging
 from dataclasses import replace
 from functools import cache
 
 import openvino as ov
 
 from kvactors.backends import host
-from kvactors.backends.candidate import Candidate, logger
+from kvactors.backends.candidate import Candidate
 from kvactors.backends.native.check import known_answer
 from kvactors.backends.native.convert import VERSION, built_for_kernels, packed_weights
 from kvactors.backends.native.library import Unavailable, library
 from kvactors.backends.native.pages import NativePages
 from kvactors.backends.native.runner import NativeRunner
 from kvactors.backends.runner import Backend
+
+logger = logging.getLogger("kvactors")
 
 
 class NativeCandidate(Candidate):
