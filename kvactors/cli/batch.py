@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import itertools
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, TextIO
 
@@ -19,8 +19,8 @@ from kvactors.api.map import reporter
 from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cli import common, flags
 from kvactors.cli.batch_answers import answer
-from kvactors.cli.batch_input import Task, Tasks
-from kvactors.cli.batch_output import Earlier, Results, Row
+from kvactors.cli.batch_input import Row, Task, Tasks
+from kvactors.cli.batch_output import Earlier, Results
 
 LOG_SECONDS = 10
 MAX_PIPED_BYTES = 2**30
@@ -55,58 +55,61 @@ def batch(
         loaded, tasks.model = model_sources.identified(model, settings)
         earlier = results.survey(tasks) if results and not overwrite else Earlier()
         if results and earlier.replies == total and earlier.intact:
-            with results.appending(earlier.size):
-                return common.note(f"All {total} records already have their reply in {output}.")
+            os.truncate(results.path, earlier.size)
+            return common.note(f"All {total} records already have their reply in {output}.")
         if earlier.replies:
             common.note(f"Resuming: {earlier.replies} of {total} records already have their reply.")
-        with kv.start(loaded, **settings) as rt, _progress(earlier.replies, total) as report:
-            work = _Work(rt.aio, tasks.name, concurrency, report)
-            work.run(tasks, results, earlier)
+        progress = sys.stderr.isatty() or _progress_lines()
+        with kv.start(loaded, **settings) as rt, reporter(progress, total, earlier.replies) as report:
+            work = _Work(rt.aio, tasks.name, concurrency, report, done=earlier.replies)
+            if results:
+                results.complete(tasks, earlier, work.write)
+            else:
+                work.write(tasks, sys.stdout)
     common.note(f"{total - work.failed} of {total} records answered. {work.summary()}")
     if work.failed:
         raise typer.Exit(1)
     return None
 
 
+@dataclass
 class _Work:
-    def __init__(
-        self, rt: kv.Runtime, name: object, concurrency: int, report: Callable[[int], object]
-    ) -> None:
-        self._rt, self._name, self._concurrency, self._report = rt, name, concurrency, report
-        self._started, self._done, self._tokens, self._cut_off, self.failed = time.monotonic(), 0, 0, 0, 0
+    """Answers tasks, and counts how they went."""
 
-    def run(self, tasks: Tasks, results: Results | None, earlier: Earlier) -> None:
-        waiting, size = iter(tasks), earlier.size
-        if results and not earlier.intact:
-            # Errors are tried again, as the record may have been mended. Their new rows belong in between.
-            with results.rewriting() as file:
-                asyncio.run(self._write(results.paired(itertools.islice(waiting, earlier.covered)), file))
-            size = results.path.stat().st_size
-        else:
-            waiting = itertools.islice(waiting, earlier.covered, None)
-        with results.appending(size) if results else contextlib.nullcontext(sys.stdout) as file:
-            asyncio.run(self._write(zip(waiting, itertools.repeat(None)), file))
+    rt: kv.Runtime
+    input_name: object
+    concurrency: int
+    report: Callable[[int], object]
+    done: int
+    failed: int = 0
+    cut_off: int = 0
+    tokens: int = 0
+    started: float = field(default_factory=time.monotonic)
+
+    def write(self, tasks: Iterable[Task], file: TextIO) -> None:
+        async def write_rows() -> None:
+            async with contextlib.aclosing(answer(self.rt, tasks, self.concurrency)) as rows:
+                async for task, row in rows:
+                    print(common.json_line(row), file=file, flush=True)
+                    if not task.earlier_row:
+                        self._count(row)
+
+        asyncio.run(write_rows())
 
     def summary(self) -> str:
-        seconds = time.monotonic() - self._started
-        speed = f"{self._tokens} tokens in {seconds:.1f} s, {self._tokens / max(seconds, 1e-3):.0f} tok/s."
-        return speed + (
-            f" {self._cut_off} replies stopped at their limit of tokens." if self._cut_off else ""
-        )
+        seconds = time.monotonic() - self.started
+        speed = f"{self.tokens} tokens in {seconds:.1f} s, {self.tokens / max(seconds, 1e-3):.0f} tok/s."
+        return speed + (f" {self.cut_off} replies stopped at their limit of tokens." if self.cut_off else "")
 
-    async def _write(self, pairs: Iterable[tuple[Task, Row | None]], file: TextIO) -> None:
-        async with contextlib.aclosing(answer(self._rt, pairs, self._concurrency)) as rows:
-            async for row, is_new in rows:
-                if "error" in row:
-                    self.failed += 1
-                    common.complain(f"{self._name}, line {row['line']}: {row['error']}")
-                elif is_new:
-                    for choice in row.get("choices", [row]):
-                        self._tokens += len(choice["tokens"])
-                        self._cut_off += choice.get("finish_reason") == "length"
-                print(common.json_line(row), file=file, flush=True)
-                self._done += is_new
-                self._report(self._done)
+    def _count(self, row: Row) -> None:
+        if "error" in row:
+            self.failed += 1
+            common.complain(f"{self.input_name}, line {row['line']}: {row['error']}")
+        for choice in row.get("choices", [row]):
+            self.tokens += len(choice.get("tokens", ()))
+            self.cut_off += choice.get("finish_reason") == "length"
+        self.done += 1
+        self.report(self.done)
 
 
 def _results(file: Path, output: Path | None) -> Results | None:
@@ -157,9 +160,8 @@ def _count(tasks: Tasks) -> int:
     return total
 
 
-@contextlib.contextmanager
-def _progress(earlier: int, total: int) -> Iterator[Callable[[int], object]]:
-    """Shows progress as a bar in a terminal, and otherwise as a line now and then."""
+def _progress_lines() -> Callable[[int, int | None], None]:
+    """Returns a function that prints the progress now and then, for where a bar cannot be drawn."""
     due = 0.0
 
     def log(done: int, total: int | None) -> None:
@@ -168,5 +170,4 @@ def _progress(earlier: int, total: int) -> Iterator[Callable[[int], object]]:
             due = time.monotonic() + LOG_SECONDS
             common.note(f"{done}/{total}")
 
-    with reporter(sys.stderr.isatty() or log, total, earlier) as report:
-        yield lambda done: report(earlier + done)
+    return log

@@ -1,82 +1,66 @@
-"""Answering the tasks of `kvactors batch`, a row for each."""
+"""Answers the tasks of `kvactors batch`, with a row for each."""
 
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 import kvactors as kv
 from kvactors.api.bodies import Request
-from kvactors.api.map import derive_seed, in_order
+from kvactors.api.map import in_order
 from kvactors.api.tokens import encode_prompts
 from kvactors.cli import common
-from kvactors.cli.batch_input import Task, only_echoes
-from kvactors.cli.batch_output import Row
+from kvactors.cli.batch_input import Row, Task
 
 
 class _Step(NamedTuple):
-    """One message that a task sends. A step with no `request` sends none, and ends its task."""
+    """A part of a task that takes one conversation. The task's last step, its "end", takes none."""
 
     task: Task
-    earlier: Row | None = None
-    request: Request | None = None
+    kind: Literal["score", "reply", "end"]
     prompt: str | list[int] | None = None
     """A bare prompt, in place of the request's messages."""
-    sample: int | None = 0
-    """Which of the prompt's replies it asks for, or None for the log-probabilities of the prompt itself."""
+    sample: int = 0
 
 
 async def answer(
-    rt: kv.Runtime, tasks: Iterable[tuple[Task, Row | None]], concurrency: int
-) -> AsyncGenerator[tuple[Row, bool], None]:
-    """Yields each task's row, and whether it is new. A task that has a row from an earlier run keeps that.
-
-    A record's own fault is its row. Any other, such as a device's, is raised.
-    """
+    rt: kv.Runtime, tasks: Iterable[Task], concurrency: int
+) -> AsyncGenerator[tuple[Task, Row], None]:
+    """Yields each task with its row. A record's own fault is its row, and any other fault is raised."""
 
     async def start(step: _Step) -> kv.Pending[Any] | None:
-        return None if step.request is None else await _send(rt, step, step.request)
+        if (request := step.task.request) is None or step.kind == "end":
+            return None
+        tokens = None if step.prompt is None else (await encode_prompts(rt, [step.prompt]))[0]
+        if tokens and step.kind == "score":
+            return request.score(await request.spawn(rt), tokens)
+        if request.only_echoes:
+            return None
+        return (await request.spawn(rt)).submit(request.reply_message(tokens, step.sample)).then_close()
 
-    steps = (step for task, earlier in tasks for step in _steps(task, earlier))
+    steps = (step for task in tasks for step in _steps(task))
     done: list[tuple[_Step, Any]] = []
-    async with aclosing(in_order(steps, start, 2 * concurrency)) as results:  # Half of them send nothing.
+    async with aclosing(in_order(steps, start, 2 * concurrency)) as results:  # Half of the steps are ends.
         async for step, result in results:
             if isinstance(result, BaseException) and not isinstance(result, kv.InvalidRequest):
                 raise result
-            if step.request is not None:
-                done.append((step, result))
-            else:
-                yield step.earlier or _row(rt, step.task, done), step.earlier is None
+            if step.kind == "end":
+                yield step.task, step.task.earlier_row or _row(rt, step.task, done)
                 done = []
+            else:
+                done.append((step, result))
 
 
-def _steps(task: Task, earlier: Row | None) -> Iterator[_Step]:
-    if (request := task.request) is not None and earlier is None:
+def _steps(task: Task) -> Iterator[_Step]:
+    if (request := task.request) and not task.earlier_row:
         if not request.prompts:
-            yield _Step(task, None, request)
+            yield _Step(task, "reply")
         for prompt in request.prompts:
-            scored = [None] if request.echo and "logprobs" in request.options else []
-            for sample in (*scored, *range(request.n)):
-                yield _Step(task, None, request, prompt, sample)
-    yield _Step(task, earlier)
-
-
-async def _send(rt: kv.Runtime, step: _Step, request: Request) -> kv.Pending[Any] | None:
-    options = request.options
-    if step.prompt is None:
-        chat = await rt.spawn(messages=request.messages, temporary=True, **options)
-        return chat.submit(kv.Sample(n=request.n) if request.n > 1 else kv.Generate()).then_close()
-    (tokens,) = await encode_prompts(rt, [step.prompt])
-    if step.sample is None:
-        chat = await rt.spawn(temporary=True, cache_salt=options.get("cache_salt"))
-        chat.submit(kv.Feed(tokens[:1], logits=None))
-        return chat.submit(kv.ScoreTokens(tokens[1:], options["logprobs"])).then_close()
-    if only_echoes(request):
-        return None
-    if step.sample and options.get("seed") is not None:
-        options = options | {"seed": derive_seed(options["seed"], step.sample)}
-    return (await rt.spawn(temporary=True, **options)).submit(kv.Generate(tokens=tokens)).then_close()
+            if request.scores_prompts:
+                yield _Step(task, "score", prompt)
+            yield from (_Step(task, "reply", prompt, sample) for sample in range(request.n))
+    yield _Step(task, "end")
 
 
 def _row(rt: kv.Runtime, task: Task, done: list[tuple[_Step, Any]]) -> Row:
@@ -87,7 +71,7 @@ def _row(rt: kv.Runtime, task: Task, done: list[tuple[_Step, Any]]) -> Row:
         for step, result in done:
             if isinstance(result, kv.InvalidRequest):
                 raise result
-            if step.sample is None:
+            if step.kind == "score":
                 scores = {"prompt_logprobs": msgspec.json.decode(msgspec.json.encode([None, *result]))}
                 continue
             for reply in result if isinstance(result, list) else [result]:

@@ -17,13 +17,15 @@ from kvactors._base.chat_messages import clean_prompt
 from kvactors._base.records import Record, read_records
 from kvactors._base.validation import checked
 from kvactors.api.bodies import Request, read_body
+from kvactors.api.bodies.request import ReplyCount
 from kvactors.api.map import derive_seed
 from kvactors.api.openai_options import CompletionKeywords, from_openai_chat
 from kvactors.cli.flags import option_value
 from kvactors.errors import InvalidRequest
-from kvactors.messages import MAX_SAMPLES
 from kvactors.options import Options
 
+Row = dict[str, Any]
+"""A line of the output."""
 _LABELS = ("model", "user", "metadata", "stream", "stream_options")
 _OPTIONS = [name for name in CompletionKeywords.__annotations__ if name not in _LABELS]
 _IDS = ("id", "custom_id")
@@ -43,11 +45,13 @@ class Task(NamedTuple):
 
     line: int
     labels: dict[str, Any]
-    """What its result repeats: its id, and under "extra" the fields that mean nothing here."""
+    """What the record's row repeats: its id, and under "extra" the fields that mean nothing here."""
     request: Request | None = None
     digest: str = ""
-    """Covers all that the result depends on."""
+    """A hash of all that the result depends on."""
     problem: str | None = None
+    earlier_row: Row | None = None
+    """The reply that an earlier run has left for it."""
 
 
 @dataclass
@@ -73,12 +77,8 @@ class Tasks:
             except InvalidRequest as error:
                 yield Task(record.line, labels, problem=str(error))
             else:
-                yield Task(
-                    record.line,
-                    labels,
-                    request,
-                    hashlib.blake2b(described.encode(), digest_size=8).hexdigest(),
-                )
+                digest = hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
+                yield Task(record.line, labels, request, digest)
 
     def _with_flags(self, request: Request, index: int) -> Request:
         if self.system and request.prompts:
@@ -91,20 +91,16 @@ class Tasks:
         if "regex" in request.options or "json_schema" in request.options:
             options |= {"regex": None, "json_schema": None}
         request.options = dict(sorted((options | request.options).items()))
-        Options().merge(request.options | ({"max_tokens": 1} if only_echoes(request) else {}))
+        Options().merge(request.options)
         return request
-
-
-def only_echoes(request: Request) -> bool:
-    return request.echo and request.options["max_tokens"] == 0
 
 
 def _is_record(value: Any) -> bool:
     """Whether `value` is one record, and not a list of them or an object around such a list."""
     if isinstance(value, list):
         return not value or (isinstance(value[0], dict) and value[0].keys() >= {"role", "content"})
-    return isinstance(value, dict) and any(
-        _key(key) in ("prompt", "messages", "body", "params") for key in value
+    return isinstance(value, dict) and not {"prompt", "messages", "body", "params"}.isdisjoint(
+        map(_key, value)
     )
 
 
@@ -155,15 +151,14 @@ def _plain(fields: dict[str, Any], ignored: list[str]) -> Request:
         raise InvalidRequest('Give "system" or a system message, not both.')
     if system:
         messages.insert(0, {"role": "system", "content": checked(system, str, "system", prose=True)})
-    if n is not None and not 1 <= checked(n, int, "n") <= MAX_SAMPLES:
-        raise InvalidRequest(f"n is from 1 to {MAX_SAMPLES}, not {n}.")
+    n = checked(1 if n is None else n, ReplyCount, "n")
     messages, options = from_openai_chat(messages, fields)
-    return Request(messages=messages, n=n or 1, options=options, ignored=ignored)
+    return Request(messages=messages, n=n, options=options, ignored=ignored)
 
 
 @functools.lru_cache(1024)
 def _meant(key: str) -> str | None:
-    """The option that `key` misspells. A short word is often one letter from another by chance."""
+    """Returns the option that `key` misspells. A short word is often one letter from another by chance."""
     close = difflib.get_close_matches(
         key, [name for name in _OPTIONS if len(name) > 5 or "_" in name], 1, 0.82
     )

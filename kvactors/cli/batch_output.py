@@ -1,19 +1,20 @@
 """The output of `kvactors batch`: a line for each task, in order. It is also all the state of a run."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 import filelock
 
-from kvactors.cli.batch_input import Task
+from kvactors.cli.batch_input import Row, Task
 from kvactors.errors import InvalidRequest
 
-Row = dict[str, Any]
+Write = Callable[[Iterable[Task], TextIO], None]
 _START = b'{"line": '
 
 
@@ -62,38 +63,42 @@ class Results:
             found = Earlier(found.replies + 1, covered, size, found.intact and in_place)
         return found
 
-    def paired(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Row | None]]:
-        """Yields each task with the reply that the file has for it."""
+    def complete(self, tasks: Iterable[Task], earlier: Earlier, write: Write) -> None:
+        """Has `write` add the rows that the file lacks, each in its place."""
+        waiting, size = iter(tasks), earlier.size
+        if earlier.intact:
+            waiting = itertools.islice(waiting, earlier.covered, None)
+        else:  # Errors are tried again, as the record may have been mended. Their new rows belong in between.
+            self._rewrite(self._paired(itertools.islice(waiting, earlier.covered)), write)
+            size = self.path.stat().st_size
+        with self.path.open("a", encoding="utf-8", newline="\n") as file:
+            file.truncate(size)
+            write(waiting, file)
+
+    def _paired(self, tasks: Iterable[Task]) -> Iterator[Task]:
+        """Yields each task, with the reply that the file has for it as its `earlier_row`."""
         with contextlib.closing(self._replies()) as replies:
             rows = (row for _, row, _ in replies)
             row = next(rows, None)
             for task in tasks:
                 if row is not None and row["digest"] == task.digest:
-                    yield task, row | {"line": task.line}
+                    yield task._replace(earlier_row=row | {"line": task.line})
                     row = next(rows, None)
                 else:
-                    yield task, None
+                    yield task
 
-    @contextlib.contextmanager
-    def rewriting(self) -> Iterator[TextIO]:
-        """Yields a new file, which replaces the output only if the block ends well."""
+    def _rewrite(self, tasks: Iterable[Task], write: Write) -> None:
+        """Writes a new file, which replaces the output only once it is whole."""
         path = self._beside("partial")
         try:
             with path.open("w", encoding="utf-8", newline="\n") as file:
                 shutil.copymode(self.path, path)
-                yield file
+                write(tasks, file)
                 file.flush()
                 os.fsync(file.fileno())
             path.replace(self.path.resolve())
         finally:
             path.unlink(missing_ok=True)
-
-    @contextlib.contextmanager
-    def appending(self, size: int) -> Iterator[TextIO]:
-        """Yields the output, cut to its first `size` bytes."""
-        with self.path.open("a", encoding="utf-8", newline="\n") as file:
-            file.truncate(size)
-            yield file
 
     def _replies(self) -> Generator[tuple[int, Row, int], None, None]:
         """Yields each reply with its number, and the offset after its line break (0 if it has none)."""

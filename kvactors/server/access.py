@@ -1,5 +1,6 @@
 """Decides who may use the server, by the Host and Origin that a request names, and by its API key."""
 
+import functools
 import hashlib
 import ipaddress
 import re
@@ -53,36 +54,33 @@ class Sites:
 class ApiKeys:
     """Turns a request's key into its tenant: a name for the key that is safe to store, and never changes."""
 
-    def __init__(self, keys: Iterable[str] | None) -> None:
+    def __init__(self, keys: list[str] | None) -> None:
+        if keys is not None and not (keys and all(re.fullmatch("[!-~]+", key) for key in keys)):
+            raise InvalidRequest("Give at least one API key, each of printable ASCII without spaces.")
         # Keys are looked up by digest, so that the time taken says nothing about how close a guess was.
-        self._tenants: dict[bytes, str | None] | None = None
-        if keys is not None:
-            keys = list(keys)
-            if not keys or not all(isinstance(key, str) and re.fullmatch("[!-~]+", key) for key in keys):
-                raise InvalidRequest("Give at least one API key, each of printable ASCII without spaces.")
-            self._tenants = dict.fromkeys(hashlib.sha256(key.encode()).digest() for key in keys)
-
-    def __len__(self) -> int:
-        """The number of tenants. A server without keys has one."""
-        return len(self._tenants or [""])
+        self._digests = {hashlib.sha256(key.encode()).digest() for key in keys or ()}
+        self.tenant_count = len(self._digests) or 1
 
     def tenant(self, headers: Headers) -> str:
         """Returns the request's tenant, which is empty if the server has no keys."""
-        if self._tenants is None:
+        if not self._digests:
             return ""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         # Anthropic's clients send x-api-key, and may have a stray key of another service in the other header.
         keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        digests = (hashlib.sha256(key.strip().encode()).digest() for key in keys)
-        if (digest := next((each for each in digests if each in self._tenants), None)) is None:
-            advice = "Send an API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-            message = "The API key is wrong." if any(keys) else advice
-            raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
-        if (tenant := self._tenants[digest]) is None:
-            # The digest is stretched, so that a copy of the store is of little use for guessing a weak key.
-            stretched = hashlib.pbkdf2_hmac("sha256", digest, b"kvactors tenant", _STRETCHING_ROUNDS, 16)
-            tenant = self._tenants[digest] = stretched.hex()
-        return tenant
+        for key in keys:
+            if (digest := hashlib.sha256(key.strip().encode()).digest()) in self._digests:
+                return _stretched(digest)
+        advice = "Send an API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise ApiError(
+            401, "The API key is wrong." if any(keys) else advice, headers={"www-authenticate": "Bearer"}
+        )
+
+
+@functools.cache
+def _stretched(digest: bytes) -> str:
+    """Stretches a key's digest, so that a copy of the store is of little use for guessing a weak key."""
+    return hashlib.pbkdf2_hmac("sha256", digest, b"kvactors tenant", _STRETCHING_ROUNDS, 16).hex()
 
 
 def _host(authority: str) -> str | None:

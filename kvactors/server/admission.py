@@ -1,4 +1,4 @@
-"""Shares the server between API keys: the replies that it has in hand, and the time of its event loop."""
+"""Shares the server between API keys: its room for replies, and the time of its event loop."""
 
 import threading
 from collections import Counter, defaultdict
@@ -35,12 +35,12 @@ class Admission:
         """Changes one request's count. It refuses at once, as a second queue would only hide the load."""
         if wanted > self.limit:
             message = f"The request asks for {wanted} replies, and the server takes {self.limit} at a time."
-            raise ApiError(429, message, code="rate_limit_exceeded", headers={"x-should-retry": "false"})
+            raise ApiError(429, message, headers={"x-should-retry": "false"})
         with self._lock:
             more = wanted - held
             if more > 0 and self.used + more > self.limit and self.used_by[tenant] + more > self._share:
                 message = f"The server is at its limit of {self.limit} replies at a time. Try again shortly."
-                raise ApiError(429, message, code="rate_limit_exceeded", headers={"retry-after": "1"})
+                raise ApiError(429, message, headers={"retry-after": "1"})
             self.used += more
             self.used_by[tenant] += more
 
@@ -51,7 +51,7 @@ async def run_in_lane(
     """Runs `work` once the tenant's earlier work in that lane has made room.
 
     However many requests a tenant sends, it adds little to one pass of the event loop, and to the runtime's
-    queues. Work that still waits here is dropped with its request. It may wait only for the runtime.
+    queues. Work that still waits here is dropped with its request. `work` may await only the runtime.
     """
     if (lanes := _lanes.get(None)) is None:
         _lanes.set(lanes := defaultdict(lambda: anyio.CapacityLimiter(_LANE_WIDTH)))

@@ -63,7 +63,7 @@ def create_app(
     hosts = None if allowed_hosts is None else _names(allowed_hosts, "allowed_hosts")
     sites = Sites(hosts, _names(allowed_origins, "allowed_origins"))
     keys = ApiKeys(None if api_keys is None else _names(api_keys, "api_keys"))
-    admission = Admission(checked(max_requests, Count, "max_requests"), len(keys))
+    admission = Admission(checked(max_requests, Count, "max_requests"), keys.tenant_count)
     kept = ResponseStore(rt.aio, checked(max_responses, Count, "max_responses"))
     service = Service(
         rt=rt.aio,

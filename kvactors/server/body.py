@@ -18,7 +18,7 @@ from kvactors.server.exchange import Exchange
 
 R = TypeVar("R", bound=Request)
 MAX_PARTS = 2**17
-"""Of a body's strings, arrays and objects. Each takes far more memory and time than its bytes in the body."""
+"""The most strings, arrays and objects in a body. Each takes far more memory and time than its bytes."""
 _MAX_LOGGED = 32
 _TRACEABLE = {*CompletionKeywords.__annotations__, "prompt"} - {"model", "user", "metadata"}
 """The fields that the runtime's refusals call by the same name."""
@@ -35,9 +35,8 @@ async def read_request(exchange: Exchange, read: Callable[[Fields], R]) -> R:
         exchange.field_names = body.keys() & _TRACEABLE
         exchange.model = exchange.service.served(fields.take("model", str, exchange.service.model_names[0]))
         exchange.wants_stream = fields.take("stream", bool, False)
-        exchange.wants_usage = bool(
-            fields.take_object("stream_options", include_usage=bool).get("include_usage")
-        )
+        stream_options = fields.take_object("stream_options", include_usage=bool)
+        exchange.wants_usage = stream_options.get("include_usage", False)
         return read(fields)
 
     request = await exchange.prepare("body", work)
@@ -49,8 +48,7 @@ async def read_request(exchange: Exchange, read: Callable[[Fields], R]) -> R:
 
 def _decode(body: bytes) -> Json:
     if len(body) > MAX_PARTS and any(islice(_PART.finditer(body), MAX_PARTS, None)):
-        message = f"The body has over {MAX_PARTS:,} strings, arrays and objects."
-        raise ApiError(413, message, code="request_too_large")
+        raise ApiError(413, f"The body has over {MAX_PARTS:,} strings, arrays and objects.")
     # Once escaped backslashes are respelled, every backslash begins an escape.
     body = _HALF_EMOJI.sub(rb"\\ufffd", body.replace(rb"\\", rb"\u005c"))
     try:

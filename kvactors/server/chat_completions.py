@@ -7,7 +7,6 @@ from msgspec import Raw
 from kvactors.api.bodies import Request
 from kvactors.api.bodies.completions import read_chat
 from kvactors.api.bodies.fields import Json
-from kvactors.messages import Generate, Sample
 from kvactors.replies import CallPiece, Delta, Reply
 from kvactors.server.body import read_request
 from kvactors.server.choices import ChoicesWriter
@@ -20,7 +19,7 @@ from kvactors.server.writer import as_piece
 async def create(exchange: Exchange) -> Answer:
     request = await read_request(exchange, read_chat)
     async with Generation(exchange, request, writer := _ChatWriter(exchange, request)) as generation:
-        await generation.start(Generate() if request.n == 1 else Sample(n=request.n))
+        await generation.start()
         await generation.run()
     return writer
 
@@ -28,8 +27,7 @@ async def create(exchange: Exchange) -> Answer:
 class _ChatWriter(ChoicesWriter):
     def __init__(self, exchange: Exchange, request: Request) -> None:
         kind = "chat.completion.chunk" if exchange.wants_stream else "chat.completion"
-        super().__init__(exchange, request, "chatcmpl-", kind)
-        self._contents = defaultdict[int, list[str]](list)
+        super().__init__(exchange, request, "chatcmpl-", kind, {"delta": {}})
         self._logprobs = defaultdict[int, list[Raw]](list)
         self._call_numbers = defaultdict[int, dict[str, int]](dict)
         for index in range(request.n):
@@ -38,7 +36,7 @@ class _ChatWriter(ChoicesWriter):
     def add(self, delta: Delta) -> None:
         logprobs = chat_logprobs(self._rt, delta.logprobs) if delta.logprobs else []
         if not self.streams:
-            self._contents[delta.index].append(delta.content)
+            self._texts[delta.index].append(delta.content)
             self._logprobs[delta.index] += logprobs
             return
         change = _reasoning(delta)
@@ -49,11 +47,8 @@ class _ChatWriter(ChoicesWriter):
         if change or logprobs:
             self._emit_choice(delta.index, {"delta": change, "logprobs": self._wrapped(logprobs)})
 
-    def _nothing(self) -> Json:
-        return {"delta": {}}
-
     def _whole(self, index: int, reply: Reply) -> Json:
-        content = "".join(self._contents[index]) or (None if reply.tool_calls else "")
+        content = "".join(self._texts[index]) or (None if reply.tool_calls else "")
         message = {"role": "assistant", "content": content, "refusal": None, **_reasoning(reply)}
         if reply.tool_calls:
             message["tool_calls"] = [_call(as_piece(call)) for call in reply.tool_calls]
@@ -76,8 +71,5 @@ def _reasoning(written: Reply | Delta) -> Json:
 
 
 def _call(piece: CallPiece) -> Json:
-    return {
-        "id": piece.id,
-        "type": "function",
-        "function": {"name": piece.name, "arguments": piece.arguments},
-    }
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return {"id": piece.id, "type": "function", "function": function}

@@ -3,6 +3,7 @@
 import secrets
 import time
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from kvactors.api.bodies import Request
@@ -16,10 +17,11 @@ from kvactors.server.writer import Writer, encode
 class ChoicesWriter(Writer):
     """Writes `n` replies to each prompt, prompt by prompt."""
 
-    def __init__(self, exchange: Exchange, request: Request, id_prefix: str, kind: str) -> None:
-        """`kind` is the answer's `object`."""
+    def __init__(self, exchange: Exchange, request: Request, id_prefix: str, kind: str, empty: Json) -> None:
+        """`kind` is the answer's `object`, and `empty` is a streamed choice that adds nothing."""
         super().__init__(exchange.wants_stream)
         self._rt, self._request, self._wants_usage = exchange.service.rt, request, exchange.wants_usage
+        self._empty, self._texts = empty, defaultdict[int, list[str]](list)
         self._head = {
             "id": id_prefix + secrets.token_hex(12),
             "object": kind,
@@ -48,11 +50,11 @@ class ChoicesWriter(Writer):
         yield b"]}"
 
     def emit_heartbeat(self) -> None:
-        self._emit_choice(0, self._nothing())
+        self._emit_choice(0, {})
 
     def emit_end(self) -> None:
         for choice in self.document["choices"]:
-            self._emit_choice(choice["index"], self._nothing() | choice)
+            self._emit_choice(choice["index"], choice)
         if self._wants_usage:
             self._emit(self.document | {"choices": []})
         self._events.append(b"data: [DONE]\n\n")
@@ -61,15 +63,11 @@ class ChoicesWriter(Writer):
         self._emit(error.for_openai())
 
     @abstractmethod
-    def _nothing(self) -> Json:
-        """Returns a streamed choice that adds nothing."""
-
-    @abstractmethod
     def _whole(self, index: int, reply: Reply) -> Json:
         """Returns the fields of a choice that was not streamed."""
 
     def _emit_choice(self, index: int, fields: Json) -> None:
-        choice = {"index": index, "logprobs": None, "finish_reason": None, **fields}
+        choice = {"index": index, "logprobs": None, "finish_reason": None, **self._empty, **fields}
         self._emit(self._chunk | {"choices": [choice]})
 
 

@@ -5,15 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from msgspec import UNSET
-
 from kvactors.api.bodies import Request
 from kvactors.api.bodies.completions import read_completion
 from kvactors.api.bodies.fields import Json
-from kvactors.api.map import derive_seed
-from kvactors.api.stream import Pending
 from kvactors.api.tokens import encode_prompts, token_bytes
-from kvactors.messages import Feed, Generate, ScoreTokens
 from kvactors.replies import Delta, Reply, TokenLogprob, Usage
 from kvactors.server.body import read_request
 from kvactors.server.choices import ChoicesWriter
@@ -32,35 +27,22 @@ async def create(exchange: Exchange) -> Answer:
     rt, request = exchange.service.rt, await read_request(exchange, read_completion)
     async with Generation(exchange, request, writer := _TextWriter(exchange, request)) as generation:
         if len(encode(request.options)) * request.n * len(request.prompts) > _MAX_COPIED:
-            message = "The options are too large for so many replies. Ask for fewer at a time."
-            raise ApiError(413, message, code="request_too_large")
+            raise ApiError(413, "The options are too large for so many replies. Ask for fewer at a time.")
         # Every prompt is checked before any starts, so that none is refused once the stream has begun.
         prompts = await generation.prepare(partial(encode_prompts, rt, request.prompts))
-        scorings = [await _start_scoring(generation, request, tokens) for tokens in prompts]
-        for number, (tokens, scoring) in enumerate(zip(prompts, scorings, strict=True)):
-            scores = None if scoring is None else [TokenLogprob(tokens[0], math.nan, []), *await scoring]
+        scored = prompts if request.scores_prompts else []
+        scorings = [request.score(await generation.spawn(), tokens) for tokens in scored]
+        for number, tokens in enumerate(prompts):
+            scores = [TokenLogprob(tokens[0], math.nan, []), *await scorings[number]] if scored else []
             await generation.write(writer.begin_prompt(number, tokens, scores))
-        if request.echo and request.options["max_tokens"] == 0:
+        if request.only_echoes:
             writer.finish([_no_reply(tokens) for tokens in prompts for _ in range(request.n)])
             return writer
-        seed = request.options.get("seed")
         for tokens in prompts:
-            for index in range(request.n):
-                own = derive_seed(seed, index) if index and isinstance(seed, int) else UNSET
-                await generation.start(Generate(tokens=tokens, seed=own))
+            for sample in range(request.n):
+                await generation.start(tokens, sample)
         await generation.run()
     return writer
-
-
-async def _start_scoring(
-    generation: Generation, request: Request, tokens: list[int]
-) -> Pending[list[TokenLogprob]] | None:
-    """Starts to score all but the first of a prompt's tokens, if the answer is to echo their scores."""
-    if not request.echo or "logprobs" not in request.options:
-        return None
-    chat = await generation.spawn(cache_salt=request.options["cache_salt"])
-    chat.submit(Feed(tokens[:1], logits=None))
-    return chat.submit(ScoreTokens(tokens[1:], request.options["logprobs"])).then_close()
 
 
 def _no_reply(prompt: list[int]) -> Reply:
@@ -69,15 +51,12 @@ def _no_reply(prompt: list[int]) -> Reply:
 
 class _TextWriter(ChoicesWriter):
     def __init__(self, exchange: Exchange, request: Request) -> None:
-        super().__init__(exchange, request, "cmpl-", "text_completion")
-        self._texts = defaultdict[int, list[str]](list)
+        super().__init__(exchange, request, "cmpl-", "text_completion", {"text": ""})
         self._logprobs = defaultdict[int, Json](lambda: text_logprobs(self._rt, [], 0))
         self._offsets = defaultdict[int, int](int)
         """For each choice, the characters before its next token, with those of the prompt."""
 
-    def begin_prompt(
-        self, number: int, tokens: list[int], scores: list[TokenLogprob] | None
-    ) -> Iterator[Delta]:
+    def begin_prompt(self, number: int, tokens: list[int], scores: list[TokenLogprob]) -> Iterator[Delta]:
         """Sets the offsets of a prompt's choices, and yields the deltas that echo it."""
         rt, request = self._rt, self._request
         if not request.echo and "logprobs" not in request.options:
@@ -88,9 +67,9 @@ class _TextWriter(ChoicesWriter):
             self._offsets[index] = len(text) - (characters(rt, tokens) if scores else 0)
             if request.echo:
                 yield Delta(text, tokens, index=index)
-            for start in range(0, len(scores or ()), _ECHO_SLICE):
+            for start in range(0, len(scores), _ECHO_SLICE):
                 part = slice(start, start + _ECHO_SLICE)
-                yield Delta("", tokens[part], scores and scores[part], index)
+                yield Delta("", tokens[part], scores[part], index)
 
     def add(self, delta: Delta) -> None:
         # A client that scores takes the last entry of an echo for the reply's, so an end token stays in.
@@ -105,9 +84,6 @@ class _TextWriter(ChoicesWriter):
                 self._logprobs[delta.index][name] += column
         elif delta.text or logprobs:
             self._emit_choice(delta.index, {"text": delta.text, "logprobs": logprobs})
-
-    def _nothing(self) -> Json:
-        return {"text": ""}
 
     def _whole(self, index: int, reply: Reply) -> Json:
         logprobs = self._logprobs[index] if "logprobs" in self._request.options else None

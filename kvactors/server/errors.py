@@ -8,6 +8,7 @@ from kvactors.api.bodies.fields import InvalidField, Json
 from kvactors.errors import Closed, ContextOverflow, DeviceFailed, InvalidRequest, KvActorsError
 
 logger = logging.getLogger("kvactors.server")
+_CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
 
@@ -23,7 +24,7 @@ class ApiError(KvActorsError):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code, self.headers = status, param, code, dict(headers or {})
+        self.status, self.param, self.code, self.headers = status, param, code or _CODES.get(status), headers
 
     def for_openai(self) -> Json:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")

@@ -1,8 +1,9 @@
 """Carries one HTTP request from its checks to its last byte: limits, clients that leave, and errors."""
 
-import math
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import anyio
@@ -56,9 +57,7 @@ class Exchange:
         self.field_names: Collection[str] = ()
         self.writer: Writer | None = None
         self._admitted, self._streaming, self._flushing = 0, False, anyio.Lock(fast_acquire=True)
-        self._watched = True
-        """Whether `until_client_is_gone` will notice a write that stalls."""
-        self._sent_at, self._sending_since = time.monotonic(), math.inf
+        self._sent_at = time.monotonic()
 
     def admit(self, replies: int) -> None:
         """Makes this request count as that many replies against the admission limit."""
@@ -81,7 +80,7 @@ class Exchange:
 
     async def read_body(self) -> None:
         limit, timeout, body = self.service.max_body, self.service.client_timeout, bytearray()
-        too_large = ApiError(413, f"The body is over the limit of {limit:,} bytes.", code="request_too_large")
+        too_large = ApiError(413, f"The body is over the limit of {limit:,} bytes.")
         declared = self.request.headers.get("content-length", "")
         if declared.isdecimal() and float(declared) > limit:
             raise too_large
@@ -95,28 +94,20 @@ class Exchange:
             raise ApiError(408, f"The body took over {timeout:g} s.", headers={"connection": "close"})
         self.body = bytes(body)
 
-    async def until_client_is_gone(self) -> None:
-        """Returns once the client has disconnected or stalled. A timer for each write would slow a stream."""
-        timeout = self.service.client_timeout
-        while (left := timeout - max(0, time.monotonic() - self._sending_since)) > 0:
-            with anyio.move_on_after(left):
-                if (await self.request.receive())["type"] == "http.disconnect":
-                    return
-
-    async def send_heartbeats(self) -> None:
-        """Breaks a stream's silences until the client is gone."""
-        try:
+    async def watch_client(self, work: anyio.CancelScope) -> None:
+        """Breaks a stream's silences until the client is gone, and then cancels `work`."""
+        with contextlib.suppress(ClientDisconnect):
             while True:
-                await anyio.sleep(max(HEARTBEAT / 10, self._sent_at + HEARTBEAT - time.monotonic()))
+                with anyio.move_on_after(max(HEARTBEAT / 10, self._sent_at + HEARTBEAT - time.monotonic())):
+                    if (await self.request.receive())["type"] == "http.disconnect":
+                        break
                 if self.writer and self.writer.streams and time.monotonic() >= self._sent_at + HEARTBEAT:
                     self.writer.emit_heartbeat()
                     await self.flush()
-        except ClientDisconnect:
-            return
+        work.cancel()
 
     async def respond(self, outcome: Answer | ApiError) -> int:
         """Sends the answer, or the end of its stream. Returns the status to count."""
-        self._watched = False
         if isinstance(outcome, ApiError) and self._streaming and self.writer:
             self.writer.emit_error(outcome)
             await self.flush(last=True)
@@ -127,11 +118,11 @@ class Exchange:
             return 200
         if isinstance(outcome, Writer):
             left = sum(map(len, outcome.encoded()))
-            await self._start(
-                200, [(b"content-type", b"application/json"), (b"content-length", b"%d" % left)]
-            )
+            headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % left)]
+            await self._start(200, headers)
             for part in outcome.encoded():
-                await self._send_body(part, last=not (left := left - len(part)))
+                left -= len(part)
+                await self._send_body(part, last=not left)
             return 200
         response = error_response(self.request, outcome) if isinstance(outcome, ApiError) else outcome
         await self._start(response.status_code, response.raw_headers)
@@ -143,76 +134,54 @@ class Exchange:
 
     async def _send_body(self, data: bytes | memoryview, *, last: bool) -> None:
         for start in range(0, len(data), _SLICE):
-            more = not last or start + _SLICE < len(data)
-            message = {"type": "http.response.body", "body": data[start : start + _SLICE], "more_body": more}
-            if self._watched:
-                await self._send_message(message)
-                continue
-            with anyio.move_on_after(self.service.client_timeout) as sending:
-                await self._send_message(message)
-            if sending.cancelled_caught:
-                raise ClientDisconnect
+            part, more = data[start : start + _SLICE], not last or start + _SLICE < len(data)
+            await self._send_message({"type": "http.response.body", "body": part, "more_body": more})
 
     async def _send_message(self, message: Message) -> None:
-        self._sent_at = self._sending_since = time.monotonic()
+        self._sent_at = time.monotonic()
         try:
-            await self._send(message)
-        except OSError:  # Some ASGI servers report a closed connection in this way.
+            with anyio.fail_after(self.service.client_timeout):
+                await self._send(message)
+        except OSError:  # That is the timeout, or how some ASGI servers report a closed connection.
             raise ClientDisconnect from None
-        self._sending_since = math.inf
 
 
-Handler = Callable[[Exchange], Awaitable[Answer]]
-
-
+@dataclass(frozen=True)
 class Endpoint:
     """The ASGI app of one route. Only a `public` one answers without an API key."""
 
-    def __init__(self, service: Service, route: str, handler: Handler, *, public: bool = False) -> None:
-        self._service, self._route, self._handler, self._public = service, route, handler, public
+    service: Service
+    route: str
+    handler: Callable[[Exchange], Awaitable[Answer]]
+    public: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self._service, Request(scope, receive), send)
+        exchange = Exchange(self.service, Request(scope, receive), send)
         started, status = time.monotonic(), CLIENT_LEFT
         try:
-            status = await exchange.respond(await self._outcome(exchange))
-        except ClientDisconnect:
-            pass
+            if (outcome := await self._outcome(exchange)) is not None:
+                with contextlib.suppress(ClientDisconnect):
+                    status = await exchange.respond(outcome)
         finally:
             seconds = time.monotonic() - started
-            self._service.metrics.note_request(self._route, status, seconds)
-            logger.info("%s %s %d %.3f s", scope["method"], self._route, status, seconds)
+            self.service.metrics.note_request(self.route, status, seconds)
+            logger.info("%s %s %d %.3f s", scope["method"], self.route, status, seconds)
 
-    async def _outcome(self, exchange: Exchange) -> Answer | ApiError:
-        """A request gives up its admission before its last byte, so the client's next one finds room."""
-        try:
-            if not self._public:
-                exchange.tenant = self._service.keys.tenant(exchange.request.headers)
-            if exchange.request.method != "POST":
-                return await self._handler(exchange)
-            await exchange.read_body()
-            return await self._handle_while_connected(exchange)
-        except ClientDisconnect:
-            raise
-        except Exception as error:
-            return as_api_error(error, exchange.field_names)
-        finally:
-            exchange.admit(0)
-
-    async def _handle_while_connected(self, exchange: Exchange) -> Answer:
-        async def cancel_after(watch: Callable[[], Awaitable[None]]) -> None:
-            await watch()
-            tasks.cancel_scope.cancel()
-
-        outcome: Answer | Exception = ClientDisconnect()
+    async def _outcome(self, exchange: Exchange) -> Answer | ApiError | None:
+        """Runs the handler. Returns None if the client leaves or stalls first."""
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(cancel_after, exchange.until_client_is_gone)
-            tasks.start_soon(cancel_after, exchange.send_heartbeats)
             try:
-                outcome = await self._handler(exchange)
-            except Exception as error:  # It is raised outside the task group, which would wrap it.
-                outcome = error
-            tasks.cancel_scope.cancel()
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+                if not self.public:
+                    exchange.tenant = self.service.keys.tenant(exchange.request.headers)
+                if exchange.request.method == "POST":
+                    await exchange.read_body()
+                    tasks.start_soon(exchange.watch_client, tasks.cancel_scope)
+                return await self.handler(exchange)
+            except ClientDisconnect:
+                pass
+            except Exception as error:
+                return as_api_error(error, exchange.field_names)
+            finally:
+                exchange.admit(0)  # This comes before the last byte, so the client's next request finds room.
+                tasks.cancel_scope.cancel()
+        return None

@@ -23,7 +23,7 @@ from kvactors.server.writer import Writer
 T = TypeVar("T")
 PAUSE_PER_REPLY, MAX_PAUSE = 0.002, 0.2
 """Seconds between a stream's writes. A write costs far more than a delta in it, and takes that time from the
-model. So the more replies a tenant has in hand, the more of its deltas share a write."""
+model. So the more replies a tenant is waiting for, the more of its deltas share a write."""
 MAX_LOGPROBS = 2**23
 """The most that one request may ask for, alternatives included. They take about 250 bytes each."""
 _TOKENS_PER_PASS = 128
@@ -63,17 +63,17 @@ class Generation:
         self._chats.append(chat)
         return chat
 
-    async def spawn(self, **keywords: Any) -> Conversation:
+    async def spawn(self) -> Conversation:
         async def work() -> Conversation:
-            return self.own(await self._rt.spawn(temporary=True, **keywords))
+            return self.own(await self._request.spawn(self._rt))
 
         return await self.prepare(work)
 
-    async def start(self, message: Generate | Sample) -> Conversation:
-        """Sends `message` to a new conversation, which closes with its replies and not with a slow client."""
-        chat = await self.spawn(messages=self._request.messages, **self._request.options)
-        await keep_prefix(chat, message.tokens if isinstance(message, Generate) else None)
-        self.submit(chat, message).then_close()
+    async def start(self, tokens: list[int] | None = None, sample: int = 0) -> Conversation:
+        """Sends a `reply_message` to a new conversation, which closes without waiting for a slow client."""
+        chat = await self.spawn()
+        await keep_prefix(chat, tokens)
+        self.submit(chat, self._request.reply_message(tokens, sample)).then_close()
         return chat
 
     def submit(self, chat: Conversation, message: Generate | Sample) -> Pending[Any]:

@@ -9,7 +9,6 @@ from msgspec import Raw
 from kvactors.api.bodies.anthropic import read_messages
 from kvactors.api.bodies.fields import Json
 from kvactors.api.tokens import count_prompt_tokens
-from kvactors.messages import Generate
 from kvactors.replies import CallPiece, Delta, Reply, Usage
 from kvactors.server.body import read_request
 from kvactors.server.errors import ApiError
@@ -31,7 +30,7 @@ _STOP_REASONS = {"eos": "end_turn", "stop": "stop_sequence", "tool_calls": "tool
 async def create(exchange: Exchange) -> Answer:
     request = await read_request(exchange, read_messages)
     async with Generation(exchange, request, writer := _MessageWriter(exchange)) as generation:
-        chat = await generation.start(Generate())
+        chat = await generation.start()
         writer.prompt_tokens = lambda: chat.spans[-1].body
         await generation.run()
     return writer
@@ -48,7 +47,6 @@ class _MessageWriter(BlockWriter):
         super().__init__(exchange.wants_stream)
         self.prompt_tokens: Callable[[], int] = lambda: 0
         """Gives the count for the stream's first event. Its last event has the whole usage."""
-        self._blocks: list[Json] = []
         self._model = exchange.model
 
     def add(self, delta: Delta) -> None:
@@ -58,9 +56,7 @@ class _MessageWriter(BlockWriter):
     def finish(self, replies: list[Reply]) -> None:
         (reply,) = replies
         self._begin()
-        if not self._blocks:
-            self._open("content")
-        self._close()
+        self._close_last(reply)
         reason = _STOP_REASONS[reply.finish_reason]
         stop = reply.stop if reason == "stop_sequence" else None
         self.document |= {"stop_reason": reason, "stop_sequence": stop, "usage": _usage(reply.usage)}

@@ -21,7 +21,6 @@ class ResponseWriter(BlockWriter):
         """`fields` are the response's id, and what it repeats of its request."""
         super().__init__(streams)
         self._rt, self._namespaced, self._content_tokens = rt, namespaced, ContentTokens(rt)
-        self._items: list[Json] = []
         self.document = {
             **fields,
             "object": "response",
@@ -30,12 +29,12 @@ class ResponseWriter(BlockWriter):
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
-            "output": self._items,
+            "output": self._blocks,
             "usage": None,
         }
         self._sequence_number, self._as_created = 0, Raw(encode(self.document))
         self._new_tokens: list[TokenLogprob] = []
-        """Those of the content that is being added."""
+        """The tokens of the content that is being added."""
         self._logprobs: list[Raw] = []
         self._event_logprobs: list[Raw] = []
         """The open item's log-probabilities in the form that events have, without bytes."""
@@ -48,14 +47,12 @@ class ResponseWriter(BlockWriter):
 
     def finish(self, replies: list[Reply]) -> None:
         (reply,) = replies
-        cut_off, usage = reply.finish_reason == "length", reply.usage
-        if not self._items:
-            self._open("content")
-        self._close(cut_off=cut_off)
-        if cut_off:
+        self._close_last(reply)
+        if reply.finish_reason == "length":
             self.document.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
         else:
             self.document.update(status="completed", completed_at=int(time.time()))
+        usage = reply.usage
         self.document["usage"] = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -72,9 +69,9 @@ class ResponseWriter(BlockWriter):
 
     def emit_error(self, error: ApiError) -> None:
         if self._kind == "call":
-            self._items.pop()  # Some clients run a call as soon as its item is done, whatever its status.
+            self._blocks.pop()  # Some clients run a call as soon as its item is done, whatever its status.
         else:
-            self._close(cut_off=True)
+            self._close(complete=False)
         code = "server_error" if error.status >= 500 else error.code or "invalid_prompt"
         failure = {"code": code, "message": str(error)}
         self.document.update(status="failed", error=failure, completed_at=None, incomplete_details=None)
@@ -90,8 +87,8 @@ class ResponseWriter(BlockWriter):
             prefix, item = "rs", {"type": "reasoning", "summary": [], "content": []}
         else:
             prefix, item = "msg", {"type": "message", "role": "assistant", "content": []}
-        self._items.append({"id": f"{prefix}_{secrets.token_hex(12)}", "status": "in_progress", **item})
-        self._emit_named("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
+        self._blocks.append({"id": f"{prefix}_{secrets.token_hex(12)}", "status": "in_progress", **item})
+        self._emit_named("output_item.added", output_index=len(self._blocks) - 1, item=self._blocks[-1])
         if call is None:
             self._emit_for_item("content_part.added", content_index=0, part=self._part(kind, ""))
 
@@ -99,14 +96,14 @@ class ResponseWriter(BlockWriter):
         more: Json = {} if kind == "call" else {"content_index": 0}
         if kind == "content":
             self._logprobs += chat_logprobs(self._rt, self._new_tokens)
-            more["logprobs"] = chat_logprobs(
-                self._rt, self._new_tokens if self.streams else (), with_bytes=False
+            more["logprobs"] = (
+                chat_logprobs(self._rt, self._new_tokens, with_bytes=False) if self.streams else []
             )
             self._event_logprobs += more["logprobs"]
         self._emit_for_item(f"{_NAMES[kind]}.delta", delta=text, **more)
 
     def _closed(self, kind: BlockKind, text: str, complete: bool) -> None:
-        item = self._items[-1]
+        item = self._blocks[-1]
         if kind == "call":
             item["arguments"] = text
             self._emit_for_item(f"{_NAMES[kind]}.done", arguments=text)
@@ -116,14 +113,14 @@ class ResponseWriter(BlockWriter):
             self._emit_for_item(f"{_NAMES[kind]}.done", content_index=0, text=text, **more)
             self._emit_for_item("content_part.done", content_index=0, part=part)
         item["status"] = "completed" if complete else "incomplete"
-        self._emit_named("output_item.done", output_index=len(self._items) - 1, item=item)
+        self._emit_named("output_item.done", output_index=len(self._blocks) - 1, item=item)
 
     def _part(self, kind: BlockKind, text: str) -> Json:
         part = {"type": _NAMES[kind], "text": text}
         return part | {"annotations": [], "logprobs": self._logprobs} if kind == "content" else part
 
     def _emit_for_item(self, name: str, **fields: object) -> None:
-        self._emit_named(name, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
+        self._emit_named(name, item_id=self._blocks[-1]["id"], output_index=len(self._blocks) - 1, **fields)
 
     def _emit_named(self, name: str, **fields: object) -> None:
         self._emit({"type": f"response.{name}", "sequence_number": self._sequence_number, **fields})

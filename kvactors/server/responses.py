@@ -18,23 +18,21 @@ from kvactors.server.generation import Generation
 from kvactors.server.response_output import ResponseWriter
 
 _MAX_APPENDS = 128
-"""Each renders the template. A longer input is laid out in one step, and relies on the prefix cache."""
+"""Each append renders the template. A longer input is laid out at once, and relies on the prefix cache."""
 
 
 async def create(exchange: Exchange) -> Answer:
     service = exchange.service
     request = await read_request(exchange, partial(read_response, stored_item=_item_finder(exchange)))
-    sampling = {
-        name: request.options.get(name, getattr(service.rt.defaults, name))
-        for name in ("temperature", "top_p")
-    }
+    defaults = service.rt.defaults
+    sampling = {name: request.options.get(name, getattr(defaults, name)) for name in ("temperature", "top_p")}
     fields = {"id": response_store.new_id(), "model": exchange.model, **request.repeated, **sampling}
     writer = ResponseWriter(service.rt, fields, request.namespaced, streams=exchange.wants_stream)
     async with Generation(exchange, request, writer) as generation:
         chat = await generation.prepare(partial(_conversation, exchange, generation, request))
         generation.submit(chat, Generate())
         await generation.run()
-        if request.store:
+        if request.repeated["store"]:
             await service.responses.add(exchange.tenant, chat, writer.document, len(exchange.body))
     return writer
 
@@ -61,8 +59,7 @@ def _item_finder(exchange: Exchange) -> Callable[[str], Json]:
         nonlocal room
         item = exchange.service.responses.item(exchange.tenant, item_id)
         if (room := room - len(item)) < 0:
-            message = "With the items that it refers to, the body is over its limit."
-            raise ApiError(413, message, code="request_too_large")
+            raise ApiError(413, "With the items that it refers to, the body is over its limit.")
         return msgspec.json.decode(item, type=Json)
 
     return find
@@ -71,21 +68,20 @@ def _item_finder(exchange: Exchange) -> Callable[[str], Json]:
 async def _conversation(exchange: Exchange, generation: Generation, request: ResponseRequest) -> Conversation:
     """Returns a temporary conversation that ends in the request's input."""
     rt, responses = exchange.service.rt, exchange.service.responses
-    opening, added = request.messages[: request.instructed], request.messages[request.instructed :]
-    earlier: list[Json] = []
-    if request.previous is not None:
-        instructed = responses.get(exchange.tenant, request.previous, "previous_response_id").instructions
-        chat = generation.own(await responses.fork(request.previous))
-        earlier = chat.messages
-        same_start = earlier[:instructed] == opening  # Instructions hold for one response.
-        truncated = len(chat.history) > len(earlier)  # A fork would keep what was dropped, for ever.
-        would_resume = not added and chat.spans[-1].open  # A fork would go on with a reply that was cut off.
-        if same_start and not truncated and not would_resume and len(added) <= _MAX_APPENDS:
-            # Every option is set, as the parent's were for its own request.
-            await chat.set_options(**msgspec.structs.asdict(rt.options(**request.options)))
-            for message in added:
-                await chat.append(**message)
-            return chat
-        del earlier[:instructed]
-    messages = [*opening, *earlier, *added]
-    return generation.own(await rt.spawn(messages=messages, temporary=True, **request.options))
+    if (previous := request.repeated["previous_response_id"]) is None:
+        return generation.own(await request.spawn(rt))
+    instructed = responses.get(exchange.tenant, previous, "previous_response_id").instructions
+    chat = generation.own(await responses.fork(previous))
+    opening = request.messages[: bool(request.repeated["instructions"])]
+    earlier, added = chat.messages, request.messages[len(opening) :]
+    same_start = earlier[:instructed] == opening  # Instructions hold for one response.
+    truncated = len(chat.history) > len(earlier)  # A fork would keep what was dropped, for ever.
+    would_resume = not added and chat.spans[-1].open  # A fork would go on with a reply that was cut off.
+    if not same_start or truncated or would_resume or len(added) > _MAX_APPENDS:
+        request.messages = [*opening, *earlier[instructed:], *added]
+        return generation.own(await request.spawn(rt))
+    # Every option is set, as the parent's were for its own request.
+    await chat.set_options(**msgspec.structs.asdict(rt.options(**request.options)))
+    for message in added:
+        await chat.append(**message)
+    return chat

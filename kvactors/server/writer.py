@@ -57,20 +57,19 @@ class Writer(ABC):
 class BlockWriter(Writer):
     """Writes one reply as a list of blocks, each of which is opened, given its text in pieces, and closed.
 
-    A stream shows a call while it is written. If the token limit cuts it off, its block is closed incomplete.
+    A stream shows a call while it is written. A whole answer has only the calls that were finished.
     """
 
     def __init__(self, streams: bool) -> None:
         super().__init__(streams)
+        self._blocks: list[Json] = []
         self._kind: BlockKind | None = None
-        """That of the open block."""
+        """The kind of the open block, if one is open."""
         self._call_id: str | None = None
         self._pieces: list[str] = []
-        self._whole_calls: set[str] = set()
 
     def add(self, delta: Delta) -> None:
         self._write("reasoning", delta.reasoning)
-        self._whole_calls.update(call.id for call in delta.tool_calls)
         pieces = delta.call_pieces if self.streams else list(map(as_piece, delta.tool_calls))
         # One delta can end a call, hold content, and begin the next call.
         for piece in pieces:
@@ -102,11 +101,17 @@ class BlockWriter(Writer):
             self._kind, self._call_id, self._pieces = kind, call_id, []
             self._opened(kind, call)
 
-    def _close(self, *, cut_off: bool = False) -> None:
+    def _close(self, *, complete: bool = True) -> None:
         if self._kind is not None:
-            complete = self._call_id in self._whole_calls if self._kind == "call" else not cut_off
             self._closed(self._kind, "".join(self._pieces), complete)
             self._kind = None
+
+    def _close_last(self, reply: Reply) -> None:
+        """Ends the list, which has an empty text if the reply has nothing else."""
+        if not self._blocks:
+            self._open("content")
+        is_whole_call = any(call.id == self._call_id for call in reply.tool_calls)
+        self._close(complete=is_whole_call or reply.finish_reason != "length")
 
 
 def as_piece(call: ToolCall) -> CallPiece:

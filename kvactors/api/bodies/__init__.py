@@ -9,7 +9,7 @@ from typing import Any
 
 from kvactors.api.bodies.anthropic import read_messages
 from kvactors.api.bodies.completions import read_chat, read_completion
-from kvactors.api.bodies.fields import Fields, InvalidField
+from kvactors.api.bodies.fields import Fields
 from kvactors.api.bodies.request import Request
 from kvactors.api.bodies.responses import read_response
 from kvactors.errors import InvalidRequest
@@ -27,8 +27,7 @@ def read_body(url: str, body: Mapping[str, Any]) -> Request:
     """Reads a request that is answered without a server, and so cannot refer to stored responses."""
     fields = Fields(body)
     fields.take_present("model", "stream", "stream_options")
-    if "previous_response_id" in fields:
-        raise InvalidField("previous_response_id", "only a server keeps responses.")
+    fields.refuse("previous_response_id", advice="Only a server keeps responses.")
     for ending, read in _READERS.items():
         if url.rstrip("/").endswith(ending):
             return read(fields)

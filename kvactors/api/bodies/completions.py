@@ -1,15 +1,10 @@
 """The bodies of /v1/chat/completions and /v1/completions."""
 
-from typing import Annotated
-
-from msgspec import Meta
-
+from kvactors.api.bodies.common import Alternatives, read_history, read_options, tool_options
 from kvactors.api.bodies.fields import REQUIRED, Fields, Json, converted
-from kvactors.api.bodies.request import Alternatives, Request, read_history, read_options, tool_options
+from kvactors.api.bodies.request import ReplyCount, Request
 from kvactors.api.openai_options import final_message_as_prefill
-from kvactors.messages import MAX_SAMPLES
 
-_Samples = Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
 _Prompt = str | list[int]
 _CHAT_OPTIONS = (
     *("max_tokens", "max_completion_tokens", "logprobs", "response_format", "reasoning_effort"),
@@ -33,7 +28,7 @@ def read_chat(fields: Fields) -> Request:
     options = read_options(fields, given)
     if continues:
         messages, options = final_message_as_prefill(messages, options)
-    n, continued = fields.take("n", _Samples, 1), options["prefill"] if continues else ""
+    n, continued = fields.take("n", ReplyCount, 1), options["prefill"] if continues else ""
     return Request(messages=messages, n=n, options=options, continued=continued, ignored=fields.ignored())
 
 
@@ -41,9 +36,13 @@ def read_completion(fields: Fields) -> Request:
     prompt = fields.take("prompt", str | list[int | _Prompt], REQUIRED)
     several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
     prompts = converted(prompt if several else [prompt], list[_Prompt], "prompt")
-    n, echo = fields.take("n", _Samples, 1), fields.take("echo", bool, False)
+    n, echo = fields.take("n", ReplyCount, 1), fields.take("echo", bool, False)
     fields.refuse("suffix", "")
     fields.refuse("best_of", 1, n)
     given = {"max_tokens": _DEFAULT_MAX_TOKENS, "logprobs": fields.take("logprobs", Alternatives)}
     options = read_options(fields, given | fields.take_present("max_tokens", "response_format"))
-    return Request(prompts=prompts, n=n, options=options, echo=echo, ignored=fields.ignored())
+    if only_echoes := echo and options["max_tokens"] == 0:
+        del options["max_tokens"]
+    return Request(
+        prompts=prompts, n=n, options=options, echo=echo, only_echoes=only_echoes, ignored=fields.ignored()
+    )

@@ -27,26 +27,24 @@ class Fields:
 
     def __init__(self, body: Mapping[str, Any]) -> None:
         self._left = {name: value for name, value in body.items() if value is not None}
-        self._ignored: list[str] = []
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._left
+        self.left_out: list[str] = []
+        """Names the parts of fields that were taken and then not used."""
 
     def take(self, name: str, kind: Any, default: Any = None) -> Any:
-        if name not in self._left:
-            if default is REQUIRED:
-                raise InvalidField(name, "it is missing.", "missing_required_parameter")
-            return default
-        return converted(self._left.pop(name), kind, name)
+        if name in self._left:
+            return converted(self._left.pop(name), kind, name)
+        if default is REQUIRED:
+            raise InvalidField(name, "it is missing.", "missing_required_parameter")
+        return default
 
     def take_present(self, *names: str) -> Json:
         """Takes fields without checking them, for the runtime to check as options."""
         return {name: self._left.pop(name) for name in names if name in self._left}
 
-    def take_object(self, name: str, **kinds: Any) -> Json:
+    def take_object(self, name: str, /, **kinds: Any) -> Json:
         """Takes an object, and returns those of its members that `kinds` has. The others are ignored."""
         members = {key: value for key, value in self.take(name, Json, {}).items() if value is not None}
-        self._ignored += [f"{name}.{key}" for key in members if key not in kinds]
+        self.left_out += [f"{name}.{key}" for key in members if key not in kinds]
         return {key: converted(members[key], kinds[key], name) for key in kinds if key in members}
 
     def refuse(self, name: str, *harmless: object, advice: str = "") -> None:
@@ -56,12 +54,9 @@ class Fields:
             reason = f"it is not supported{f', other than {values}' if values else ''}. {advice}"
             raise InvalidField(name, reason.rstrip(), "unsupported_parameter")
 
-    def ignore(self, what: str) -> None:
-        """Notes a part of a field that was left out."""
-        self._ignored.append(what)
-
     def ignored(self) -> list[str]:
-        return list(dict.fromkeys([*self._left, *self._ignored]))
+        """Names all that has had no effect so far."""
+        return list(dict.fromkeys([*self._left, *self.left_out]))
 
 
 def converted(value: Any, kind: Any, name: str) -> Any:

@@ -1,44 +1,32 @@
-"""A request in the runtime's terms, and the parts of reading one that every route shares."""
+"""A request in the runtime's terms, and what the server and `kvactors batch` send to have it answered."""
 
-import re
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
-import msgspec
-from msgspec import Meta
+from msgspec import UNSET, Meta, Struct
 
-from kvactors._base.chat_messages import clean_messages, clean_prompt
-from kvactors._base.validation import checked
-from kvactors.api.bodies.fields import Fields, InvalidField, Json
-from kvactors.api.openai_options import from_openai
-from kvactors.errors import InvalidRequest
-from kvactors.schemas.simplify import simplified
+from kvactors.api.bodies.fields import Json
+from kvactors.api.conversation import Conversation
+from kvactors.api.map import derive_seed
+from kvactors.api.runtime import Runtime
+from kvactors.api.stream import Pending
+from kvactors.messages import MAX_SAMPLES, Feed, Generate, Sample, ScoreTokens
+from kvactors.replies import TokenLogprob
 
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
-"""How many of the likeliest tokens come with each log-probability."""
-_SAMPLING = (
-    *("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "seed", "stop"),
-    *("top_k", "min_p", "repetition_penalty", "ignore_eos", "regex", "json_schema"),
-)
-_FOREIGN_CONSTRAINTS = (
-    *("grammar", "structured_outputs"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-)
-"""Other servers' ways to constrain a reply. A client that sends one counts on the reply's form."""
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
-"""Claude Code starts its system prompt with this. It changes with each request, and defeats a cache."""
+ReplyCount = Annotated[int, Meta(ge=1, le=MAX_SAMPLES)]
 
 
-class Request(msgspec.Struct, kw_only=True):
+class Request(Struct, kw_only=True):
     messages: list[Json] = []
     prompts: list[str | list[int]] = []
     """Text or ids to continue with no chat template, in place of `messages`."""
     n: int = 1
     """The number of replies to the messages, or to each prompt."""
     options: Json
-    """Only those that the body gives. With `echo`, max_tokens may be 0."""
+    """Only the options that the body gives."""
     echo: bool = False
-    """Whether the answer repeats the prompt, with its log-probabilities if the options ask for any."""
+    """Whether the answer repeats each prompt."""
+    only_echoes: bool = False
+    """Whether the model is to add nothing to them."""
     continued: str = ""
     """The text of a last message that the reply continues. It is the prefill, and no part of the answer."""
     ignored: list[str]
@@ -50,77 +38,24 @@ class Request(msgspec.Struct, kw_only=True):
         text = self.continued
         return text.partition("</think>")[2].lstrip() if text.lstrip().startswith("<think>") else text
 
+    @property
+    def scores_prompts(self) -> bool:
+        return self.echo and "logprobs" in self.options
 
-def read_options(fields: Fields, given: Mapping[str, Any]) -> Json:
-    """Returns the runtime's options, from the body's sampling fields and `given`, in OpenAI's chat terms."""
-    for name in _FOREIGN_CONSTRAINTS:
-        fields.refuse(name, "", advice="Give a JSON schema as the reply's format, or a regex.")
-    fields.refuse("moderation")
-    given = fields.take_present(*_SAMPLING) | {key: each for key, each in given.items() if each is not None}
-    if isinstance(stop := given.pop("stop", None), list):  # Forms leave empty strings, which stop nothing.
-        stop = [each for each in stop if each not in ("", None)]
-    if stop not in ("", None):
-        given["stop"] = stop
-    if arguments := fields.take("chat_template_kwargs", Json):
-        given["template_args"] = given.get("template_args", {}) | arguments
-    if (relaxed := _relaxed_schema(given.get("response_format"))) is not None:
-        fields.ignore("schema keywords that cannot be enforced")
-        given["response_format"] = {"type": "json_schema", "schema": relaxed}
-    return from_openai(given | {"cache_salt": fields.take("cache_salt", str) or None})
+    async def spawn(self, rt: Runtime) -> Conversation:
+        """Returns a temporary conversation for one `reply_message` or one `score`."""
+        return await rt.spawn(messages=self.messages, temporary=True, **self.options)
 
-
-def _relaxed_schema(form: Any) -> Json | None:
-    """Returns the schema of a format that is not strict, if it has keywords to lose."""
-    details = form.get("json_schema", form) if isinstance(form, dict) else None
-    if not isinstance(details, dict) or details.get("strict") or not isinstance(details.get("schema"), dict):
-        return None
-    schema = checked(details["schema"], Json, "response_format")
-    return relaxed if (relaxed := simplified(schema, relax=True)) != simplified(schema) else None
-
-
-def read_history(given: list[Json], name: str, *, may_be_empty: bool = False) -> list[Json]:
-    """Returns the clean form of the messages in the field `name`."""
-    try:
-        messages = clean_messages(given) if may_be_empty else clean_prompt(given)
-    except InvalidRequest as error:
-        raise InvalidField(name, str(error)) from None
-    if messages and messages[0]["role"] == "system":
-        messages[0]["content"], billed = _BILLING_LINE.subn("", messages[0]["content"])
-        if billed and not messages[0]["content"] and messages[1:]:
-            del messages[0]
-    return messages
-
-
-def function_tool(name: Any, description: Any, parameters: Any, strict: Any) -> Json:
-    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
-    return {"type": "function", "function": {key: each for key, each in function.items() if each is not None}}
-
-
-def tool_options(tools: list[Json], choice: str | Json) -> Json:
-    """Returns the options `tools` and `tool_choice`. A choice of allowed tools leaves the others out."""
-    # JavaScript writes the bounds of a 64-bit integer rounded, so that they no longer fit in one.
-    tools = checked(tools, list[Json], "tools", float)
-    match choice:
-        case {"type": "allowed_tools", "allowed_tools": {"mode": str(mode), "tools": list(allowed)}} | {
-            "type": "allowed_tools",
-            "mode": str(mode),
-            "tools": list(allowed),
-        }:
-            labels = set(map(_label, allowed))
-            tools, choice = [tool for tool in tools if _label(tool) in labels], mode
-    hosted = [tool["type"] for tool in tools if tool.get("type") not in (None, "function")]
-    if hosted and choice == "required":  # Leaving it out would force a call to another tool in its place.
-        raise InvalidField(
-            "tools", f"a call is required, and a tool of the type {hosted[0]!r} cannot be called."
+    def reply_message(self, tokens: list[int] | None = None, sample: int = 0) -> Generate | Sample:
+        """Asks for all the replies to `messages`, or for reply number `sample` to a prompt's `tokens`."""
+        if tokens is None:
+            return Generate() if self.n == 1 else Sample(n=self.n)
+        seed = self.options.get("seed")
+        return Generate(
+            tokens=tokens, seed=derive_seed(seed, sample) if sample and seed is not None else UNSET
         )
-    return {"tools": tools or None, "tool_choice": None if choice == "auto" else choice}
 
-
-def _label(tool: Any) -> str:
-    """Returns a function's name, or another tool's type."""
-    match tool:
-        case {"type": kind} if kind != "function":
-            return str(kind)
-        case {"function": {"name": name}} | {"name": name}:
-            return str(name)
-    return ""
+    def score(self, chat: Conversation, tokens: list[int]) -> Pending[list[TokenLogprob]]:
+        """Starts to score all but the first of a prompt's tokens. `chat` then closes."""
+        chat.submit(Feed(tokens[:1], logits=None))
+        return chat.submit(ScoreTokens(tokens[1:], self.options["logprobs"])).then_close()

@@ -5,15 +5,9 @@ from typing import Annotated, Literal, NoReturn
 
 from msgspec import Meta, Struct
 
+from kvactors.api.bodies.common import Alternatives, chat_tool, read_history, read_options, tool_options
 from kvactors.api.bodies.fields import REQUIRED, Fields, InvalidField, Json, converted
-from kvactors.api.bodies.request import (
-    Alternatives,
-    Request,
-    function_tool,
-    read_history,
-    read_options,
-    tool_options,
-)
+from kvactors.api.bodies.request import Request
 
 _LOGPROBS = "message.output_text.logprobs"
 _Metadata = Annotated[
@@ -22,14 +16,12 @@ _Metadata = Annotated[
 
 
 class ResponseRequest(Request, kw_only=True):
-    instructed: bool
-    """Whether the first of `messages` is the `instructions`."""
-    previous: str | None
-    store: bool
+    """If there are instructions, they are the first of `messages`."""
+
     namespaced: dict[str, Json]
     """The `name` and `namespace` of each tool in a namespace, by the one name that the model sees."""
     repeated: Json
-    """What a response repeats of its request."""
+    """The fields that a response repeats, with their defaults filled in."""
 
 
 class _Namespace(Struct):
@@ -47,73 +39,68 @@ def read_response(fields: Fields, stored_item: Callable[[str], Json] = _no_store
     fields.refuse("background", False)
     fields.refuse("conversation", advice="Give previous_response_id.")
     fields.refuse("prompt", advice="Give instructions and input.")
-    instructions, previous = fields.take("instructions", str), fields.take("previous_response_id", str)
-    has_context = bool(instructions) or previous is not None
+    asked = _read_repeated(fields)
+    instructions = [{"role": "system", "content": asked["instructions"]}] if asked["instructions"] else []
+    has_context = bool(instructions) or asked["previous_response_id"] is not None
     items = fields.take("input", str | list[Json], [] if has_context else REQUIRED)
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-    messages = read_history(
-        [_resolved(item, stored_item) for item in items], "input", may_be_empty=has_context
-    )
-    opening = (
-        read_history([{"role": "system", "content": instructions}], "instructions") if instructions else []
-    )
-    tools, choice = fields.take("tools", list[Json], []), fields.take("tool_choice", str | Json, "auto")
+    items = [_resolved(item, stored_item) for item in items]
+    messages = read_history(instructions, "instructions", may_be_empty=True)
+    messages += read_history(items, "input", may_be_empty=has_context)
+
     namespaced: dict[str, Json] = {}
-    offered = tool_options(list(_chat_tools(tools, namespaced)), _flat_choice(choice))
-    if not offered["tools"] and not offered["tool_choice"]:
-        offered["tool_choice"] = "none"  # A conversation would go on offering the tools of its earlier calls.
-    parallel, store = fields.take("parallel_tool_calls", bool, True), fields.take("store", bool, True)
+    flat = _flattened(asked["tools"], namespaced)
+    tools = [chat_tool(tool) if tool.get("type") == "function" else tool for tool in flat]
+    given = tool_options(tools, _flat_choice(asked["tool_choice"]))
+    if not given["tools"] and not given["tool_choice"]:
+        given["tool_choice"] = "none"  # A conversation would go on offering the tools of its earlier calls.
+    included = fields.take("include", list[str], [])
+    fields.left_out += [f"include {name}" for name in included if name != _LOGPROBS]
+    given |= {
+        "max_tokens": asked["max_output_tokens"],
+        "parallel_tool_calls": asked["parallel_tool_calls"],
+        "response_format": asked["text"]["format"],
+        "reasoning_effort": asked["reasoning"]["effort"],
+        "logprobs": asked["top_logprobs"] or (0 if _LOGPROBS in included else None),
+        "on_overflow": "drop_oldest" if asked["truncation"] == "auto" else None,
+    }
+    options = read_options(fields, given)
+    if asked["max_output_tokens"] == -1:
+        asked["max_output_tokens"] = None
+    return ResponseRequest(
+        messages=messages, options=options, ignored=fields.ignored(), namespaced=namespaced, repeated=asked
+    )
+
+
+def _read_repeated(fields: Fields) -> Json:
     form = fields.take_object("text", format=Json).get("format", {"type": "text"})
     if form.get("type") == "json_schema" and "schema" not in form:
         raise InvalidField("text", "a format of type json_schema needs a schema.")
-    effort = fields.take_object("reasoning", effort=str).get("effort")
     limit = fields.take("max_output_tokens", int)
     if limit is not None and limit < 1 and limit != -1:
         raise InvalidField("max_output_tokens", "give 1 or more, or -1 for no limit.")
-    top, included = fields.take("top_logprobs", Alternatives, 0), fields.take("include", list[str], [])
-    for name in sorted(set(included) - {_LOGPROBS}):
-        fields.ignore(f"include {name}")
-    truncation = fields.take("truncation", Literal["auto", "disabled"], "disabled")
-    repeated = {
-        "instructions": instructions,
-        "previous_response_id": previous,
-        "store": store,
+    return {
+        "instructions": fields.take("instructions", str),
+        "previous_response_id": fields.take("previous_response_id", str),
+        "store": fields.take("store", bool, True),
         "background": False,
         "metadata": fields.take("metadata", _Metadata, {}),
-        "tools": tools,
-        "tool_choice": choice,
-        "parallel_tool_calls": parallel,
+        "tools": fields.take("tools", list[Json], []),
+        "tool_choice": fields.take("tool_choice", str | Json, "auto"),
+        "parallel_tool_calls": fields.take("parallel_tool_calls", bool, True),
         "text": {"format": form},
-        "reasoning": {"effort": effort, "summary": None},
-        "max_output_tokens": None if limit == -1 else limit,
-        "top_logprobs": top,
-        "truncation": truncation,
+        "reasoning": {"effort": fields.take_object("reasoning", effort=str).get("effort"), "summary": None},
+        "max_output_tokens": limit,
+        "top_logprobs": fields.take("top_logprobs", Alternatives, 0),
+        "truncation": fields.take("truncation", Literal["auto", "disabled"], "disabled"),
     }
-    given = {
-        "max_tokens": limit,
-        "parallel_tool_calls": parallel,
-        "response_format": form,
-        "reasoning_effort": effort,
-        "logprobs": top if top or _LOGPROBS in included else None,
-        "on_overflow": "drop_oldest" if truncation == "auto" else None,
-    }
-    return ResponseRequest(
-        messages=opening + messages,
-        options=read_options(fields, given | offered),
-        ignored=fields.ignored(),
-        instructed=bool(opening),
-        previous=previous,
-        store=store,
-        namespaced=namespaced,
-        repeated=repeated,
-    )
 
 
-def _chat_tools(tools: list[Json], namespaced: dict[str, Json]) -> Iterator[Json]:
-    """Yields the tools in chat form, with each namespace's members in its place. Fills `namespaced`."""
+def _flattened(tools: list[Json], namespaced: dict[str, Json]) -> Iterator[Json]:
+    """Yields the tools, with each namespace's members in its place. Fills `namespaced`."""
     for tool in tools:
         if tool.get("type") != "namespace":
-            yield _chat_tool(tool)
+            yield tool
             continue
         group = converted(tool, _Namespace, "tools")
         for index, member in enumerate(group.tools):
@@ -121,15 +108,7 @@ def _chat_tools(tools: list[Json], namespaced: dict[str, Json]) -> Iterator[Json
             namespaced[name := _flat_name(named)] = named
             # The namespace's own description can be long, so it is shown once.
             texts = (None if index else group.description, member.get("description"))
-            yield _chat_tool(
-                member | {"name": name, "description": "\n\n".join(map(str, filter(None, texts)))}
-            )
-
-
-def _chat_tool(tool: Json) -> Json:
-    if tool.get("type") != "function":
-        return tool
-    return function_tool(*map(tool.get, ("name", "description", "parameters", "strict")))
+            yield member | {"name": name, "description": "\n\n".join(map(str, filter(None, texts)))}
 
 
 def _flat_choice(choice: str | Json) -> str | Json:
