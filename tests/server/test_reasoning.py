@@ -153,9 +153,12 @@ def test_sending_the_items_back_equals_naming_the_response(thinker, say, text):
     assert (forked.messages, forked.tokens) == (replayed.messages, replayed.tokens)
 
 
-def test_a_response_without_tools_calls_none_of_the_earlier_ones(live):
+@pytest.mark.parametrize("tools", [None, [{"type": "web_search"}]])
+def test_a_response_without_functions_calls_none_of_the_earlier_ones(live, tools):
     first = live.client.responses.create(model=live.model, input=HELLO, tools=FLAT_TOOLS)
-    later = live.post(RESPONSES, input="Again", previous_response_id=first.id, max_output_tokens=200).json()
+    later = live.post(
+        RESPONSES, input="Again", previous_response_id=first.id, tools=tools, max_output_tokens=200
+    ).json()
     assert "function_call" not in [item["type"] for item in later["output"]]
 
 

@@ -52,7 +52,7 @@ def read_response(fields: Fields, stored_item: Callable[[str], Json] = _no_store
     flat = _flattened(asked["tools"], namespaced)
     tools = [chat_tool(tool) if tool.get("type") == "function" else tool for tool in flat]
     given = tool_options(tools, _flat_choice(asked["tool_choice"]))
-    if not given["tools"] and not given["tool_choice"]:
+    if not given["tool_choice"] and not any("function" in tool for tool in given["tools"] or ()):
         given["tool_choice"] = "none"  # A conversation would go on offering the tools of its earlier calls.
     included = fields.take("include", list[str], [])
     fields.left_out += [f"include {name}" for name in included if name != _LOGPROBS]
