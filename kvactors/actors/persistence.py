@@ -32,6 +32,8 @@ MAX_IMAGES = 2
 
 
 class Persistence:
+    """A runtime's store: the database, the folder of KV, and the list of idle conversations to unload."""
+
     def __init__(self, folder: str, settings: Settings, origin: Origin) -> None:
         self.kv = StoredKv(path := checked_path(folder).absolute(), settings.store_kv_budget)
         self.database = Database(path, origin)
@@ -85,6 +87,7 @@ class Persistence:
                     await self._pool.run(partial(self.kv.put, actor.name, image))
 
     async def export(self, binding: DeviceBinding) -> KvImage | None:
+        """Fetches a conversation's KV from its device, or gives up after EXPORT_PATIENCE."""
         given_up: Promise[FinishReason] = Promise()
         timer = asyncio.get_running_loop().call_later(EXPORT_PATIENCE, given_up.set, "timeout")
         image = await binding.export(given_up)
@@ -92,6 +95,7 @@ class Persistence:
         return image
 
     def note(self, actor: "Actor", *, idle: bool) -> None:
+        """Records that `actor` has become idle or busy."""
         with self._lock:
             self._idle_since.pop(actor, None)
             if idle and not actor.unloaded and not actor.mailbox.closed:

@@ -11,7 +11,6 @@ from typing import Annotated
 
 import typer
 
-from kvactors.cli.backup import backup
 from kvactors.cli.batch import batch
 from kvactors.cli.chat import chat
 from kvactors.cli.common import complain
@@ -19,7 +18,7 @@ from kvactors.cli.demo import demo
 from kvactors.cli.run import run
 from kvactors.cli.serve import serve
 from kvactors.cli.simulate import simulate
-from kvactors.cli.tools import convert, devices, doctor
+from kvactors.cli.tools import backup, convert, devices, doctor
 from kvactors.errors import KvActorsError
 
 app = typer.Typer(
@@ -62,11 +61,6 @@ def main() -> None:
         sys.exit(1)
     except OSError as error:  # Such as a full disk. Typer itself leaves quietly when a pipe is closed.
         complain(f"{error.filename}: {error.strerror}." if error.filename else error)
-        _discard_output()
+        with contextlib.suppress(OSError):  # Unwritten text would fail again at exit, with a traceback.
+            sys.stdout.close()
         sys.exit(1)
-
-
-def _discard_output() -> None:
-    """Closes standard output. Its unwritten text would otherwise fail again at exit, with a traceback."""
-    with contextlib.suppress(OSError):
-        sys.stdout.close()

@@ -14,9 +14,11 @@ import kvactors as kv
 from kvactors._base.validation import refuse_unknown
 from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cli import common, flags
-from kvactors.cli.common import complain, console, gauge, printable
+from kvactors.cli.common import complain, console, printable
 from kvactors.cli.flags import option_value
 from kvactors.cli.prompt import line_reader
+
+_BAR_WIDTH = 20
 
 
 @flags.grouped(settings=flags.server_runtime)
@@ -95,7 +97,11 @@ class Terminal:
         return self.status(note if reply.finish_reason == "eos" else f"{note}, {reply.finish_reason}")
 
     def status(self, note: str) -> None:
-        console.print(gauge(self.chat.stats()), Text(f" {printable(note)}", "dim"), soft_wrap=True)
+        """Prints a bar that shows the KV length against the context limit, and then `note`."""
+        stats = self.chat.stats()
+        filled = -(-stats.kv_length * _BAR_WIDTH // stats.max_context)
+        rest = f"{'░' * (_BAR_WIDTH - filled)} {stats.kv_length}/{stats.max_context} {printable(note)}"
+        console.print(Text.assemble(("KV ", "dim"), ("█" * filled, "cyan"), (rest, "dim")), soft_wrap=True)
 
     def do_retry(self, argument: str) -> None:
         """: get another reply; the last one stays as a version"""

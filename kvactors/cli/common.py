@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.text import Text
 
 from kvactors.errors import InvalidRequest
-from kvactors.events import ActorStats, DeviceStats
 from kvactors.replies import Reply
 
 console = Console(markup=False, emoji=False, highlight=False)
@@ -43,7 +42,7 @@ def json_line(value: Any) -> str:
 
 
 def reply_fields(reply: Reply) -> dict[str, Any]:
-    """The reply as JSON data, with its `value` if it has one. A log-probability of -inf becomes null."""
+    """Returns the reply as JSON data, with any `value`. A log-probability of -inf becomes null."""
     fields = reply.to_dict()
     if reply.document is not None and reply.finish_reason == "eos":
         fields["value"] = reply.value
@@ -56,8 +55,12 @@ def refuse_unfinished(reply: Reply, options: Mapping[str, Any]) -> None:
     forced = options.get("tool_choice") not in (None, "auto", "none")
     demanded = forced or reply.document is not None or options.get("regex") is not None
     if demanded and reply.finish_reason not in ("eos", "tool_calls"):
-        advice = " Raise --max-tokens, or --max-context." if reply.finish_reason == "length" else ""
-        raise InvalidRequest(f"The reply was cut off before it fitted its schema, regex or tool.{advice}")
+        raise InvalidRequest(cut_off(reply, "before it fitted its schema, regex or tool"))
+
+
+def cut_off(reply: Reply, when: str) -> str:
+    advice = " Raise --max-tokens, or --max-context." if reply.finish_reason == "length" else ""
+    return f"The reply was cut off {when}.{advice}"
 
 
 def note(text: str) -> None:
@@ -66,14 +69,3 @@ def note(text: str) -> None:
 
 def complain(error: object) -> None:
     _errors.print(Text.assemble(("Error: ", "bold red"), printable(str(error))), soft_wrap=True)
-
-
-def describe(device: DeviceStats) -> str:
-    return f"{device.name} ({device.engine} engine, {device.kernels} kernels)"
-
-
-def gauge(stats: ActorStats, width: int = 20) -> Text:
-    """A bar that shows the KV length against the context limit."""
-    filled = -(-stats.kv_length * width // stats.max_context)
-    bar = Text.assemble(("█" * filled, "cyan"), ("░" * (width - filled), "dim"))
-    return Text.assemble(("KV ", "dim"), bar, (f" {stats.kv_length}/{stats.max_context}", "dim"))

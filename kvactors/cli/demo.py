@@ -9,7 +9,7 @@ from rich.text import Text
 
 import kvactors as kv
 from kvactors.api.setting_keywords import SettingKeywords
-from kvactors.cli import common, flags
+from kvactors.cli import flags
 from kvactors.cli.common import console, printable
 
 _QUESTIONS = {
@@ -21,16 +21,12 @@ _QUESTIONS = {
 
 
 @flags.grouped(settings=flags.runtime)
-def demo(
-    model: flags.ModelArgument = flags.DEFAULT_MODEL,
-    *,
-    settings: SettingKeywords,
-) -> None:
+def demo(model: flags.ModelArgument = flags.DEFAULT_MODEL, *, settings: SettingKeywords) -> None:
     """Stream several conversations at once, rewind one and take another path. Needs no input."""
     with kv.start(model, **settings) as rt:
         chats = {name: rt.spawn(name=name, max_tokens=64) for name in _QUESTIONS}
         trip = chats["trip"]
-        devices = ", ".join(map(common.describe, rt.stats().devices))
+        devices = ", ".join(f"{d.name} ({d.engine} engine, {d.kernels} kernels)" for d in rt.stats().devices)
         _heading(f"{len(chats)} conversations at once: {rt.model} on {devices}")
         _show({chats[name]: question for name, question in _QUESTIONS.items()})
 
@@ -72,8 +68,7 @@ def _show(prompts: Mapping[kv.BlockingConversation, str]) -> None:
     seconds = time.perf_counter() - started
     console.print(table())
     tokens = sum(len(reply.tokens) for reply in replies)
-    reused, asked = (
-        sum(getattr(r.usage, kind) for r in replies) for kind in ("cached_tokens", "prompt_tokens")
-    )
+    reused = sum(reply.usage.cached_tokens for reply in replies)
+    asked = sum(reply.usage.prompt_tokens for reply in replies)
     speed = f"{tokens} tokens in {seconds:.1f} s, {tokens / seconds:.0f} tok/s"
     console.print(f"{speed}; {reused} of {asked} prompt tokens reused", style="green")

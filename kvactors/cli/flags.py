@@ -25,10 +25,6 @@ Devices = Annotated[
     list[str] | None,
     typer.Option("--device", "-d", help="CPU, GPU or NPU. Repeat it for several. Default: all."),
 ]
-Kernels = Annotated[str, typer.Option(help="On a CPU: auto, native (kvactors' own) or stock (OpenVINO's).")]
-Weights = Annotated[str, typer.Option(help="int8, int4, int4-sym (for NPUs), f16 or f32.")]
-Context = Annotated[int | None, typer.Option(help="The longest conversation, in tokens.")]
-Threads = Annotated[int | None, typer.Option(help="CPU threads in all. Default: OpenVINO's choice.")]
 _TEXTS = ("regex", "prefill", "cache_salt", "tool_choice", "stop")
 """The options for which `true` and `42` are text."""
 
@@ -71,7 +67,7 @@ def grouped(**groups: Callable[..., object]) -> Callable[[Command], Command]:
 
 
 def _settings_group(*left_out: str) -> Callable[..., SettingKeywords]:
-    """A group with a flag for each of the runtime's settings, so that a new setting needs no code here."""
+    """Makes a group with a flag for each runtime setting, so that a new setting needs no code here."""
     described = re.findall(r"^ *(\w+)=(\S+) +(.*)$", SettingKeywords.__doc__ or "", re.MULTILINE)
     helps = {
         name: text if value == "None" else f"Default: {value}. {text}" for name, value, text in described
@@ -115,7 +111,7 @@ def reply(
         typer.Option("--set", metavar="OPTION=VALUE", help="Any other option, as in top_p=0.9. Repeat it."),
     ] = None,
 ) -> dict[str, Any]:
-    """The options of a reply. They are checked now, so that a typo does not cost loading a model."""
+    """Returns a reply's options. They are checked now, so that a typo does not cost loading a model."""
     named = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     options: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
     for assignment in assignments or ():

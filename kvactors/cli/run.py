@@ -37,10 +37,8 @@ def run(
             common.show(delta.content for delta in turn)
     reply = turn.reply
     common.refuse_unfinished(reply, options)
-    if reply.finish_reason in ("length", "timeout"):
-        advice = " Raise --max-tokens, or --max-context." if reply.finish_reason == "length" else ""
-        if not json:
-            common.note(f"The reply was cut off after {len(reply.tokens)} tokens.{advice}")
+    if reply.finish_reason in ("length", "timeout") and not json:
+        common.note(common.cut_off(reply, f"after {len(reply.tokens)} tokens"))
     elif reply.tool_calls and not json:
         common.note("The reply calls a tool. --json shows the call.")
 

@@ -1,4 +1,4 @@
-"""`kvactors devices`, `convert` and `doctor`."""
+"""The commands that start no conversation: `kvactors backup`, `devices`, `convert` and `doctor`."""
 
 import sys
 from contextlib import nullcontext
@@ -10,11 +10,27 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
+from kvactors.api.backup import back_up
 from kvactors.api.convert import prepare
 from kvactors.api.doctor import CHECKS, Diagnosis, Examination
 from kvactors.api.machine import offers
 from kvactors.cli import flags
-from kvactors.cli.common import complain, console, printable
+from kvactors.cli.common import complain, console, note, printable
+
+Weights = Annotated[str, typer.Option(help="int8, int4, int4-sym (for NPUs), f16 or f32.")]
+
+
+def backup(
+    store: Annotated[Path, typer.Argument(help="The folder of a store that is not in use.")],
+    target: Annotated[Path, typer.Argument(help="A new folder, which becomes a store.")],
+) -> None:
+    """Copy a store's sound conversations, and name those that are damaged."""
+    copied, unread = back_up(store, target)
+    for name, cause in unread.items():
+        complain(f"Cannot read {name!r}: {cause}.")
+    note(f"{copied} of {copied + len(unread)} conversations were copied to {target}.")
+    if unread:
+        raise typer.Exit(1)
 
 
 def devices() -> None:
@@ -32,8 +48,8 @@ def devices() -> None:
     console.print(table)
 
 
-def _kernels(kind: str, note: str) -> str:
-    return printable(f"{kind} ({note})" if note else kind)
+def _kernels(kind: str, remark: str) -> str:
+    return printable(f"{kind} ({remark})" if remark else kind)
 
 
 def convert(
@@ -41,8 +57,8 @@ def convert(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A new folder. Default: the cache.")
     ] = None,
-    weights: flags.Weights = "int8",
-    max_context: flags.Context = None,
+    weights: Weights = "int8",
+    max_context: Annotated[int | None, typer.Option(help="The longest conversation, in tokens.")] = None,
 ) -> None:
     """Convert a model for every device, ahead of first use. Prints the folder, and how the layers round."""
     folder, report = prepare(model, output=output, weights=weights, max_context=max_context)
@@ -54,10 +70,14 @@ def convert(
 def doctor(
     model: flags.ModelArgument = flags.DEFAULT_MODEL,
     device: flags.Devices = None,
-    weights: flags.Weights = "int8",
-    kernels: flags.Kernels = "auto",
+    weights: Weights = "int8",
+    kernels: Annotated[
+        str, typer.Option(help="On a CPU: auto, native (ours) or stock (OpenVINO's).")
+    ] = "auto",
     json: Annotated[bool, typer.Option("--json", help="Print a hardware report as JSON.")] = False,
-    threads: flags.Threads = None,
+    threads: Annotated[
+        int | None, typer.Option(help="CPU threads in all. Default: OpenVINO's choice.")
+    ] = None,
 ) -> None:
     """Check on each device that rewind, fork, park and batching match a fresh run."""
     examination = Examination(model, devices=device, weights=weights, kernels=kernels, threads=threads)

@@ -4,7 +4,7 @@ import secrets
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, overload
@@ -35,6 +35,8 @@ from kvactors.executor.stats import (
 from kvactors.executor.timeouts import Timeout, deadline_of
 from kvactors.replies import Reply
 from kvactors.settings import Settings
+
+_SHUT_DOWN = "The executor is shut down."
 
 
 class Executor:
@@ -106,21 +108,18 @@ class Executor:
         """Enqueues all of `requests`, or raises and enqueues none if one is wrong or they do not fit."""
         with self._admission:
             if not self.can_enqueue_requests():
-                raise _shut_down()
+                raise Closed(_SHUT_DOWN)
             if not isinstance(requests, Sequence) or not all(isinstance(r, Request) for r in requests):
                 raise InvalidRequest("enqueue_request takes a Request, and enqueue_requests a list of them.")
             names = [self._name(request.conversation) for request in requests]
             chats = {name: chat for name in names if name and (chat := self._conversation(name))}
             batch = self._prepare(requests, names, chats)
             self._check_room(names, chats)
-            targets = self._spawn_missing(batch, names, chats)
+            targets = self._spawn_missing(batch, chats)
             # An idle device would otherwise make a static batch of the first request alone.
             batched = self._config.capacity_policy == "static_batch" and len(batch) > 1
             with self.runtime.together() if batched else nullcontext():
-                return [
-                    self._submit(prepared, chat, kept=name is not None)
-                    for prepared, chat, name in zip(batch, targets, names, strict=True)
-                ]
+                return list(map(self._submit, batch, targets))
 
     @overload
     def await_responses(
@@ -145,9 +144,9 @@ class Executor:
         id: int | None = None,
         timeout_ms: float | None = None,
     ) -> list[Response] | list[list[Response]]:
-        """The responses of any request, of one, or of each of several. Empty where the time ran out.
+        """Returns the responses of any request, of one, or of each of several; none where time ran out.
 
-        As in the original, a lone float or timedelta is the timeout for any request, and an int is an id.
+        As in TensorRT-LLM, a lone float or timedelta is the timeout for any request, and an int is an id.
         """
         self._check_open()
         if id is not None:
@@ -175,30 +174,30 @@ class Executor:
             pending.cancel()
 
     def can_enqueue_requests(self) -> bool:
-        """True until shutdown begins."""
+        """Returns True until shutdown begins."""
         return self._accepting and not self.runtime.closed
 
     def is_participant(self) -> bool:
-        """There is one process, and it takes part."""
+        """Returns True, as an executor has only one process."""
         return True
 
     def get_latest_iteration_stats(self) -> list[IterationStats]:
-        """Statistics for each inference since the last call, up to `iter_stats_max_iterations`."""
+        """Returns statistics for each inference since the last call, up to `iter_stats_max_iterations`."""
         self._check_open()
         return self._recorder.drain(self._recorder.iterations)
 
     def get_latest_request_stats(self) -> list[RequestStatsPerIteration]:
-        """The requests' progress at each inference since the last call, up to the configured number."""
+        """Returns the requests' progress at each inference since the last call, up to the set number."""
         self._check_open()
         return self._recorder.drain(self._recorder.requests)
 
     def get_latest_debug_tensors(self) -> list[DebugTensorsPerIteration]:
-        """The `debug_tensor_names` of each inference since the last call, up to the configured number."""
+        """Returns the debug tensors of each inference since the last call, up to the configured number."""
         self._check_open()
         return self._recorder.drain(self._recorder.tensors)
 
     def get_kv_cache_event_manager(self) -> KVCacheEventManager | None:
-        """The source of KV cache events, or None unless `event_buffer_max_size` is set."""
+        """Returns the source of KV cache events, or None unless `event_buffer_max_size` is set."""
         self._check_open()
         return self._kv_events
 
@@ -227,7 +226,7 @@ class Executor:
 
     def _check_open(self) -> None:
         if self._responses.closed:
-            raise _shut_down()
+            raise Closed(_SHUT_DOWN)
 
     def _name(self, conversation: str | ConversationBase | None) -> str | None:
         if not isinstance(conversation, ConversationBase):
@@ -249,7 +248,7 @@ class Executor:
         batch, known = [], {name: chat.options for name, chat in chats.items()}
         for index, (request, name) in enumerate(zip(requests, names, strict=True)):
             try:
-                batch.append(prepare(request, self.runtime, None if name is None else known.get(name)))
+                batch.append(prepare(request, self.runtime, name, None if name is None else known.get(name)))
             except InvalidRequest as error:
                 if len(requests) > 1:
                     error.add_note(f"It concerns requests[{index}]. None of the requests was enqueued.")
@@ -270,8 +269,6 @@ class Executor:
                 f"{untaken} responses are untaken, which is max_untaken_responses. Await them first."
             )
         for name, count in Counter(name for name in names if name is not None).items():
-            if name in chats and chats[name].closed:
-                raise Closed(f"The conversation {name} is closed.")
             if count + (chats[name].stats().queued if name in chats else 0) > self._config.mailbox_size:
                 raise Overloaded(
                     f"{count} more requests for the conversation {name} would pass mailbox_size, "
@@ -279,32 +276,31 @@ class Executor:
                 )
 
     def _spawn_missing(
-        self, batch: list[PreparedRequest], names: list[str | None], chats: dict[str, BlockingConversation]
+        self, batch: list[PreparedRequest], chats: dict[str, BlockingConversation]
     ) -> list[BlockingConversation]:
         """Returns a conversation for each request. If one cannot be spawned, none is left behind."""
         # The names are random, so that no request can name a temporary conversation.
-        chosen = [f"request-{secrets.token_hex(8)}" if name is None else name for name in names]
-        spawned: dict[str, BlockingConversation] = {}
-        try:
-            for prepared, name, given in zip(batch, chosen, names, strict=True):
-                if name not in chats and name not in spawned:
-                    spawned[name] = self.runtime.spawn(name=name, temporary=not given, **prepared.defaults)
-        except BaseException:
-            for chat in spawned.values():
-                chat.delete()
-            raise
-        return [chats.get(name) or spawned[name] for name in chosen]
+        names = [f"request-{secrets.token_hex(8)}" if each.name is None else each.name for each in batch]
+        with ExitStack() as undo:
+            for prepared, name in zip(batch, names, strict=True):
+                if name not in chats:
+                    chats[name] = self.runtime.spawn(
+                        name=name, temporary=not prepared.name, **prepared.defaults
+                    )
+                    undo.callback(chats[name].delete)
+            undo.pop_all()
+        return [chats[name] for name in names]
 
-    def _submit(self, prepared: PreparedRequest, chat: BlockingConversation, *, kept: bool) -> int:
+    def _submit(self, prepared: PreparedRequest, chat: BlockingConversation) -> int:
         request_id, responses, pending = self._responses.last_id + 1, self._responses, None
         finish = partial(self._finish, request_id)
         try:
             responses.open(request_id)
             self._recorder.follow(request_id, chat)
             pending = self._pending[request_id] = chat.submit(tokens=prepared.tokens, **prepared.options)
-            # Not left to the done callback, which may run after the conversation's next request has begun.
+            # The done callback would forget it too late, after the conversation's next request has begun.
             pending.outcome.listen(partial(self._recorder.forget, request_id))
-            if not kept:
+            if prepared.name is None:
                 pending.then_close()
             if prepared.streaming:
                 pending.add_delta_callback(lambda delta: responses.post(prepared.partial(request_id, delta)))
@@ -336,7 +332,3 @@ def _on_event(
         kv_events.record(event)
     if listener is not None:
         listener(event)
-
-
-def _shut_down() -> Closed:
-    return Closed("The executor is shut down.")

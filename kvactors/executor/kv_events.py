@@ -80,7 +80,7 @@ class KVCacheEventManager:
     def get_latest_events(
         self, timeout: Timeout = None, *, timeout_ms: float | None = None
     ) -> list[KVCacheEvent]:
-        """The events since the last call. If there are none, it waits for one, the timeout or shutdown."""
+        """Returns the events since the last call. With none, it waits for one, the timeout or shutdown."""
         if self._closed and not self._unread:
             raise Closed("The executor is shut down, and all its events have been read.")
         seconds = deadline_of(timeout, timeout_ms) - time.monotonic()

@@ -17,6 +17,8 @@ NO_END = -1
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedRequest:
+    name: str | None
+    """The conversation that it starts or continues. None stands for a temporary one."""
     tokens: list[int]
     options: dict[str, Any]
     streaming: bool
@@ -51,7 +53,7 @@ class PreparedRequest:
         return text if self.has_text else None
 
 
-def prepare(request: Request, rt: RuntimeBase, earlier: Options | None) -> PreparedRequest:
+def prepare(request: Request, rt: RuntimeBase, name: str | None, earlier: Options | None) -> PreparedRequest:
     """Raises for all that is known to be wrong before the request starts.
 
     `earlier` are the options of the conversation that it continues, if it continues one.
@@ -87,8 +89,9 @@ def prepare(request: Request, rt: RuntimeBase, earlier: Options | None) -> Prepa
     options = checks.merged(options, ending)
     checks.grammar(options)
     return PreparedRequest(
+        name=name,
         tokens=tokens,
-        options={name: getattr(options, name) for name in changes | ending},
+        options={option: getattr(options, option) for option in changes | ending},
         streaming=checked(request.streaming, bool, "streaming"),
         end_id=end_id,
         client_id=None if request.client_id is None else checked(request.client_id, int, "client_id"),
