@@ -136,15 +136,17 @@ def _downloaded(repo: str, revision: str | None, need: Need, expected: list[str]
     """Returns the folder in the client's cache, which another program may have filled, if it is complete."""
     from huggingface_hub import try_to_load_from_cache
 
-    for first, *others in _WEIGHT_FILES if need == "model" else [("tokenizer.json",)]:
+    forms = [*_WEIGHT_FILES, (ADAPTER_WEIGHTS, ADAPTER)] if need == "model" else [("tokenizer.json",)]
+    for first, *others in forms:
         with contextlib.suppress(ValueError, ModelError):
             if not isinstance(path := try_to_load_from_cache(repo, first, revision=revision), str):
                 continue
             folder = Path(path).parents[first.count("/")]
-            if "safetensors" in first:
+            needed = [*expected, *(name for name in others if name.endswith((".bin", ADAPTER)))]
+            if first.startswith("model.safetensors"):
                 safetensors_files(folder)  # It raises for a missing shard.
-                expected = [*expected, "config.json"]
-            if not _missing(folder, [*expected, *(name for name in others if name.endswith(".bin"))]):
+                needed.append("config.json")
+            if not _missing(folder, needed):
                 return folder
     return None
 

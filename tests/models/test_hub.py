@@ -121,6 +121,12 @@ def test_an_adapter_is_fetched_with_the_weights_beside_it(hub):
     assert load_model("owner/tiny").fingerprint == fingerprint
 
 
+def test_offline_an_adapter_that_another_program_fetched_loads(hub, folder):
+    hub.online = False
+    fingerprint = load_model(write_adapter(hub.local, folder)).fingerprint
+    assert load_model("owner/tuned").fingerprint == fingerprint
+
+
 def test_a_gguf_file_beside_safetensors_is_passed_over(folder):
     (folder / "tiny.gguf").write_bytes(b"GGUF")
     assert load_model(folder).built
