@@ -133,7 +133,7 @@ def _mended(path: Path, scratch: Path) -> Iterator[sqlite3.Connection]:
             db.executescript(f"PRAGMA page_size = {_PAGE}; BEGIN; {';'.join(_TABLES)}; COMMIT")
         empty = copy.read_bytes()
         with shutil.copyfile(path, copy).open("r+b") as file:
-            # With no page count in its header, SQLite reads a file that is cut short. The roots must exist.
+            # SQLite reads a file that is cut short if its header has no page count and its root pages exist.
             file.write(empty[:28] + bytes(4) + empty[32:_PAGE])
             file.truncate(max(len(empty), path.stat().st_size))
         with suppress(FileNotFoundError):

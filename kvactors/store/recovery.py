@@ -22,7 +22,7 @@ logger = logging.getLogger("kvactors")
 FILE = "conversations.db"
 REPLACED = "replaced"
 """The folder that keeps a damaged database, for recovery by hand, until the next delete."""
-_LOG, _REBUILT, _SCRATCH = f"{FILE}-wal", "conversations.rebuilt", "scratch"
+_LOG, _REBUILT, _SCRATCH = f"{FILE}-wal", "conversations.rebuilt", "conversations.scratch"
 _SIGNATURE = b"SQLite format 3\0\x10\0\2\2\0\x40\x20\x20"
 """The start of every store's database: pages of 4,096 bytes, and a write-ahead log."""
 _LOG_SIGNATURE = b"\x37\x7f\x06"
