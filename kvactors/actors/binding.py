@@ -22,6 +22,8 @@ _seq_ids = itertools.count()
 
 
 class DeviceBinding:
+    """A conversation's tie to the worker that has its KV, under the id `seq_id`."""
+
     __slots__ = ("_router", "assignment", "key", "moves", "on_move", "pin", "seq_id", "worker")
 
     def __init__(self, router: Router, worker: Worker, pin: Pin, key: CacheKey) -> None:
@@ -43,6 +45,7 @@ class DeviceBinding:
         return cls(router, router.choose(need, pin) or router.workers[0], pin, key)
 
     def beside(self) -> "DeviceBinding":
+        """Returns a binding for another conversation, with the same worker, pin and key."""
         return DeviceBinding(self._router, self.worker, self.pin, self.key)
 
     def usage(self) -> CacheUsage:
@@ -51,7 +54,7 @@ class DeviceBinding:
     async def run(
         self, remainder: Callable[[], Job], halted: Promise[FinishReason], deliver: Callable[[Update], None]
     ) -> Update | None:
-        """The job's last update, or None if it was halted. Each worker in turn is given the `remainder`."""
+        """Returns a job's last update, or None if it was halted. Each worker in turn gets its `remainder`."""
         pin, context, losses = self.pin, 0, 0
         while not halted.done():
             assignment = Assignment(self.seq_id, remainder(), deliver)
@@ -80,7 +83,7 @@ class DeviceBinding:
         return None
 
     async def enter(self, tokens: Tokens, image: KvImage | None) -> None:
-        """Take `image` if it suits this device, and otherwise what the prefix cache has of `tokens`."""
+        """Takes `image` if it suits the device, and otherwise what the prefix cache has of `tokens`."""
         self.worker.residents.add(self.seq_id)
         if image and image.layout == self.worker.capabilities.layout and image.cache_key == self.key:
             await wait(self.worker.call(Import(self.seq_id, image)))
@@ -96,7 +99,7 @@ class DeviceBinding:
         await self._apply_soon(Free(self.seq_id))
 
     def align(self, tokens: Tokens) -> None:
-        """Let go of the KV that `tokens` do not need, without waiting for the device."""
+        """Lets go of the KV that `tokens` do not need, without waiting for the device."""
         self.worker.call(Align(self.seq_id, tokens, self.key))
 
     async def recall(self, tokens: Tokens) -> None:

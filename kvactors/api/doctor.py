@@ -30,6 +30,7 @@ F16_TOLERANCE = 3 * TOLERANCE
 WATCHDOG = 600.0
 """A driver may compile kernels during the first inferences."""
 _PROBE: dict[str, Any] = {"max_tokens": 1, "temperature": 0, "ignore_eos": True}
+_SHORT: dict[str, Any] = {"max_tokens": 6, "ignore_eos": True}
 _TEXT = "The tide came in twice a day, and twice a day the keeper wrote its height in a green book. "
 
 
@@ -72,7 +73,8 @@ class Examination:
     def __init__(self, source: str, **settings: Any) -> None:
         parsed = Settings.parse(settings)
         planner = DevicePlanner(parsed)
-        self._model, self._settings = model_for(source, parsed), settings
+        self._model = model_for(source, parsed)
+        self._settings = {name: value for name, value in settings.items() if name != "devices"}
         skip_unable(planner, self._model)
         self._plans = planner.plans()
         self.subjects = [
@@ -86,8 +88,7 @@ class Examination:
         return list(suited) or [None]
 
     def examine(self, subject: Device) -> Diagnosis:
-        settings = {name: value for name, value in self._settings.items() if name != "devices"}
-        return examine(self._model, subject, **settings)
+        return examine(self._model, subject, **self._settings)
 
     def report(self, diagnoses: list[Diagnosis]) -> dict[str, Any]:
         """Returns plain data for a bug report: the software, the devices, the model and every figure."""
@@ -110,10 +111,11 @@ def examine(model: Any, device: Device, **settings: Any) -> Diagnosis:
     """Runs the checks. The fresh runs get a runtime of their own, where no prefix cache can answer them."""
     started, name = time.monotonic(), device.name.upper()
     model = model_for(model, Settings.parse(settings))
-    forget_verdicts(model, name, device.engine)
+    forget_verdicts(model, name, device.engine or "")
     settings = {"watchdog": WATCHDOG} | settings
     try:
         with start(model, devices=[device], **settings) as rt:
+            # Each log starts with a token of its own, so that none finds another's KV.
             firsts = random.Random(0).sample(range(rt.vocab_size), 16)
             text = rt.encode(_TEXT * 4)[:70]
             observed = {name: check(rt, lambda: [firsts.pop(), *text]) for name, check in CHECKS.items()}
@@ -135,7 +137,7 @@ def examine(model: Any, device: Device, **settings: Any) -> Diagnosis:
     return msgspec.structs.replace(
         found,
         limit=TOLERANCE if name == "CPU" else F16_TOLERANCE,
-        self_checks=known_verdicts(model, name, device.engine),
+        self_checks=known_verdicts(model, name, device.engine or ""),
         seconds=round(time.monotonic() - started, 1),
     )
 
@@ -154,7 +156,7 @@ def _rewind(rt: BlockingRuntime, log: Callable[[], list[int]]) -> Observed:
     chat = rt.spawn()
     chat.feed(log())
     for _ in range(3):
-        chat.generate(max_tokens=6, ignore_eos=True)
+        chat.generate(**_SHORT)
         chat.rewind(to=len(chat.tokens) - 11)
     return [_observe(chat, chat.generate(**_PROBE))]
 
@@ -178,11 +180,11 @@ def _park(rt: BlockingRuntime, log: Callable[[], list[int]]) -> Observed:
 
 def _batch(rt: BlockingRuntime, log: Callable[[], list[int]]) -> Observed:
     chats = [rt.spawn() for _ in range(4)]
-    for pending in [
-        c.submit(tokens=log()[: 20 + 9 * i], max_tokens=6, ignore_eos=True) for i, c in enumerate(chats)
-    ]:
+    logs = [log()[: 20 + 9 * index] for index in range(len(chats))]
+    for pending in [chat.submit(tokens=each, **_SHORT) for chat, each in zip(chats, logs, strict=True)]:
         pending.result()
-    return [_observe(chat, pending.result()) for chat, pending in [(c, c.submit(**_PROBE)) for c in chats]]
+    probes = [chat.submit(**_PROBE) for chat in chats]
+    return [_observe(chat, probe.result()) for chat, probe in zip(chats, probes, strict=True)]
 
 
 CHECKS = {"rewind": _rewind, "fork": _fork, "park": _park, "batch": _batch}

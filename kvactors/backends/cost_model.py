@@ -8,7 +8,7 @@ _SMOOTHING = 0.1
 _FORGETTING = 0.001
 _LARGE_STEP = 24
 MIN_GAIN = 1.04
-"""Drafts must promise this much, since their chances are only estimates."""
+"""Drafts must promise to speed a step up by this factor, since their chances are only estimates."""
 
 
 @dataclass
@@ -27,7 +27,7 @@ class StepCostModel:
         return self._curve(tokens) * self._factors.get(_size_class(tokens), 1.0)
 
     def observe(self, tokens: int, seconds: float) -> None:
-        """Single tokens tell the base and large steps the rest. One stall moves nothing far."""
+        """Learns `base` from single tokens and `per_token` from large steps. A stall's effect is capped."""
         seconds, base = min(seconds, 3 * self.seconds(tokens)), self.base
         if tokens == 1:
             self.base += _SMOOTHING * (_other_part(seconds, self.per_token) - base)

@@ -12,7 +12,7 @@ _AFTER_HEAD = ("Convert", "Add", "Multiply", "Divide", "Tanh")
 
 
 def to_paged(graph: ov.Model) -> None:
-    """Replace attention over state with attention over a pool of pages. Raises if the graph does not suit."""
+    """Replaces attention over state with attention over pages. Raises if the graph does not suit."""
     if reason := paging_obstacle(graph):
         raise RuntimeError(reason)
     # A private module, so it is imported here alone and its absence is one more reason not to page.
@@ -25,7 +25,7 @@ def to_paged(graph: ov.Model) -> None:
 
 
 def select_rows(graph: ov.Model, axis: int) -> None:
-    """Add the input ROWS_INPUT: the positions along `axis` that get logits.
+    """Adds the input ROWS_INPUT: the positions along `axis` that get logits.
 
     They are picked as early as is known to be safe: before the last MLP in our own graphs, else
     before the LM head, else from the logits.

@@ -22,7 +22,7 @@ class Caller:
         self._watchdog = watchdog
 
     def __call__(self, request: ov.InferRequest, inputs: Mapping[str, Any]) -> Any:
-        """The first output: a view that the request's next inference overwrites."""
+        """Runs `request`, and returns its first output as a view that the next inference overwrites."""
         for name, value in inputs.items():
             if name in self.ports:
                 request.set_tensor(self.ports[name], ov.Tensor(np.asarray(value, self._types[name])))

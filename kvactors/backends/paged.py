@@ -9,25 +9,23 @@ from kvactors.backends.graphs import ROWS_INPUT
 from kvactors.backends.inference import Caller
 from kvactors.backends.pages import HostPages, RemotePages
 from kvactors.kvcache.base import Logits, Row
-from kvactors.kvcache.block_pool import Pages
 
 MAX_SINGLY = 4
+"""On a CPU, rows of up to this many tokens are fed as that many sequences of one token."""
 
 
-class OpenVinoPagedKernel:
+class PagedRunner:
     def __init__(
         self, compiled: ov.CompiledModel, budget: int, watchdog: float, core: ov.Core, device: str
     ) -> None:
         self._request = compiled.create_infer_request()
         self._call = Caller(compiled, watchdog)
         self._on_cpu = device == "CPU"
-        pages = (
+        self.pages = (
             HostPages(compiled, self._request, budget)
             if self._on_cpu
             else RemotePages(compiled, self._request, budget, core, device)
         )
-        self.pages: Pages = pages
-        self.layout = pages.layout
 
     def forward(self, rows: Sequence[Row], tables: Sequence[list[int]]) -> Logits:
         # The CPU plugin has a quicker attention for steps in which every sequence adds one token, and
@@ -61,3 +59,6 @@ class OpenVinoPagedKernel:
         }
         output: Logits = self._call(self._request, inputs)
         return output.reshape(-1, output.shape[-1])[: len(wanted)]
+
+
+OpenVinoPagedKernel = PagedRunner

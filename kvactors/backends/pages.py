@@ -22,7 +22,7 @@ _USM = {"SHARED_MEM_TYPE": "USM_DEVICE_BUFFER"}
 
 
 def _map(size: int) -> mmap.mmap:
-    """NumPy would ask for huge pages, whose first use costs 2 MB a tensor and is slow in a VM."""
+    """Maps zeroed memory. NumPy would ask for huge pages, which cost 2 MB a tensor and are slow in a VM."""
     return mmap.mmap(-1, size, access=mmap.ACCESS_COPY if os.name == "posix" else mmap.ACCESS_WRITE)
 
 

@@ -19,7 +19,7 @@ class Stuck(Fault):
 
 class ModelRunner(Protocol):
     def forward(self, rows: Sequence[Row], places: Sequence[Any], /) -> Logits:
-        """Feed each row after its slot's `length`, with its KV at the place that the cache located.
+        """Feeds each row after its slot's `length`, with its KV at the place that the cache located.
 
         Returns the rows' logits, one after another. They are valid until the next call.
         """

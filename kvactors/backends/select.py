@@ -2,9 +2,7 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvactors.backends.candidate import Candidate
 from kvactors.backends.check.verdicts import verdict_on
@@ -71,10 +69,6 @@ def build_backend(model: Model, plan: DevicePlan, settings: Settings) -> Backend
         raise
     except Exception as error:
         raise ModelError(f"{plan.label} cannot run {model.name}: {gist(error)}") from error
-
-
-def BackendSelector(model: Model, plan: DevicePlan, settings: Settings) -> Any:
-    return SimpleNamespace(build=partial(build_backend, model, plan, settings))
 
 
 def _first_that_works(model: Model, plan: DevicePlan, settings: Settings) -> Backend:

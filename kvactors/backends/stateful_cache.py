@@ -32,12 +32,13 @@ REQUEST_BYTES = 330_000
 MIN_DEAD = 128
 """Compaction waits for this many masked positions, and for half as many as are live."""
 MAX_DONORS = 64
+"""A prompt can copy its prefix from this many of the slots that ran last."""
 COPY_COST = 0.01
 """Copying a token's KV costs about this share of computing it."""
 
 
 class RequestState(SlotWithStates):
-    """`tokens` may run past `length`: a rewind is only carried out by the next step, so redo is free."""
+    """A stateful slot. `tokens` may run past `length`: only the next step cuts them, so a redo is free."""
 
     __slots__ = ("charge", "mask", "offloaded", "offloaded_states", "request", "run_start", "tokens")
 
@@ -53,7 +54,7 @@ class RequestState(SlotWithStates):
         self.run_start = 0
         """Where the present job started to add a run of tokens, which is a place to save the state."""
         self.charge = 0
-        """The bytes of the budget that its request takes."""
+        """The bytes of the budget that the slot's request takes."""
 
 
 class StatefulCache(KvCache[RequestState]):
@@ -171,7 +172,7 @@ class StatefulCache(KvCache[RequestState]):
             self._discard(slot)
         else:
             self._clear(slot)
-            self._store(slot, copy)
+            self._park_copy(slot, copy)
 
     def export_kv(self, slot: RequestState) -> Copying[KvImage | None]:
         copy = yield from self._read(slot)
@@ -243,7 +244,7 @@ class StatefulCache(KvCache[RequestState]):
         return copy
 
     def _compact(self, slot: RequestState, coming: int) -> None:
-        """Carry out a rewind, and compact if masked positions are many or in the way of `coming` more."""
+        """Carries out a rewind, and compacts if masked positions are many or in the way of `coming` more."""
         if slot.length < len(slot.tokens):
             if not self._masks:
                 self._reload(slot)
@@ -292,7 +293,7 @@ class StatefulCache(KvCache[RequestState]):
         loaded = self._load(slot, copy)
         self.deactivate(slot)
         if not loaded:
-            self._store(slot, copy._replace(state=copy.state.copy()))  # It may be a mapped file.
+            self._park_copy(slot, copy._replace(state=copy.state.copy()))  # It may be a mapped file.
 
     def _reload(self, slot: RequestState) -> None:
         """Moves the slot into a new request, which gets only the live positions."""
@@ -308,15 +309,15 @@ class StatefulCache(KvCache[RequestState]):
         if self._prime:
             self._prime(slot.request)
         self._layout.write(slot.request, copy.state, len(copy.tokens))
-        _hold(slot, copy.tokens)
+        _set_tokens(slot, copy.tokens)
         for saved in copy.saved_states:
             if saved.ref_count or self._make_room(saved.data.size):
                 self._pool.add(slot, saved)
         return True
 
-    def _store(self, slot: RequestState, copy: SlotCopy) -> None:
+    def _park_copy(self, slot: RequestState, copy: SlotCopy) -> None:
         copy = copy.thinned()._replace(logits=None)  # The slot keeps those.
-        _hold(slot, copy.tokens)
+        _set_tokens(slot, copy.tokens)
         slot.offloaded_states = [each.length for each in copy.saved_states]
         slot.offloaded = OffloadedBlock(copy.pack(), partial(self._moved, slot))
         self._offload.put(slot.offloaded)
@@ -326,7 +327,7 @@ class StatefulCache(KvCache[RequestState]):
             self._discard(slot)
 
     def _charge(self, slot: RequestState, positions: int) -> bool:
-        """Account for a request of that many positions."""
+        """Charges the budget for a request of that many positions. Returns False if there is no room."""
         if not self._make_room(extra := self.cost(positions) - slot.charge):
             return False
         slot.charge += extra
@@ -359,15 +360,15 @@ class StatefulCache(KvCache[RequestState]):
         slot.clear()
 
     def _clear(self, slot: RequestState) -> None:
-        """Drops the request, as reset_state would free nothing."""
+        """Empties the slot. Its request is dropped, as `reset_state` would free nothing."""
         self._idle.pop(slot, None)
         self._pool.keep(slot, [])
         if slot.offloaded is not None:
             self._offload.discard(slot.offloaded)
         self._used -= slot.charge
         slot.charge, slot.request, slot.offloaded, slot.offloaded_states = 0, None, None, []
-        _hold(slot, [])
+        _set_tokens(slot, [])
 
 
-def _hold(slot: RequestState, tokens: list[int]) -> None:
+def _set_tokens(slot: RequestState, tokens: list[int]) -> None:
     slot.tokens, slot.mask, slot.length = tokens, bytearray(b"\1" * len(tokens)), len(tokens)

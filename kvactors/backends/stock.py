@@ -11,7 +11,7 @@ from kvactors.backends.candidate import Candidate
 from kvactors.backends.compile import compile_properties, make_core
 from kvactors.backends.encoder_decoder import EncoderDecoderLayout, EncoderDecoderRunner
 from kvactors.backends.npu import NpuCache, NpuRunner
-from kvactors.backends.paged import OpenVinoPagedKernel
+from kvactors.backends.paged import PagedRunner
 from kvactors.backends.runner import Backend
 from kvactors.backends.state import StateLayout, has_recurrent_state
 from kvactors.backends.stateful import StatefulRunner
@@ -65,9 +65,9 @@ class PagedCandidate(StockCandidate):
         graphs.select_rows(graph, axis=0)
         compiled = self._compile(graph)
         budget = self._budget()
-        runner = OpenVinoPagedKernel(compiled, budget, self.settings.watchdog, self._core, plan.name)
+        runner = PagedRunner(compiled, budget, self.settings.watchdog, self._core, plan.name)
         # A plugin is free to rearrange its pages from one release to the next.
-        layout = f"{plan.kind}/{ov.get_version().split('-')[0]}/{runner.layout}"
+        layout = f"{plan.kind}/{ov.get_version().split('-')[0]}/{runner.pages.layout}"
         return Backend(self._paged_cache(runner.pages, layout, budget), runner)
 
 

@@ -94,7 +94,7 @@ class RemoteWorker(Worker):
         if self.reachable:
             self._waiting[ticket := next(_tickets)] = call
             if isinstance(op, Align):
-                # So that a crowd that starts together is placed together.
+                # Noting a new conversation's prefix places a crowd that starts together on one worker.
                 self._note_prefix(op.tokens, op.key)
             self._send(Apply(ticket, self.device, op))
 

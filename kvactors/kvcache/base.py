@@ -72,7 +72,7 @@ NO_KEY = CacheKey()
 
 
 class SequenceCache:
-    """One conversation's KV: that of the first `length` tokens of the log it was last aligned with."""
+    """A slot: one conversation's KV, for the first `length` tokens of the log it was last aligned with."""
 
     __slots__ = ("boundaries", "key", "length", "next_logits")
 
@@ -93,7 +93,7 @@ class SequenceCache:
 
 
 class Row(NamedTuple):
-    """Feed `tokens` to `slot`, and return logits for the last `logits` of them."""
+    """One slot's part in a step: the tokens that it is fed, and how many of the last ones get logits."""
 
     slot: Any
     tokens: list[int]
@@ -153,7 +153,7 @@ class KvCache(ABC, Generic[S]):
     """
 
     cut_tokens = 1
-    """What is left after a cut is a multiple of this many tokens."""
+    """A cut leaves a multiple of this many tokens."""
     saves_state = False
     """Whether a cut goes back to a saved state. One is saved wherever a run of tokens starts."""
 
@@ -166,7 +166,7 @@ class KvCache(ABC, Generic[S]):
         return min(held, wanted) if self.can_trim or wanted >= held else 0
 
     def distrust(self, *, trims: bool, copies: bool) -> None:
-        """Replay from now on, where trimming or copying KV has proved wrong."""
+        """Has the cache replay from now on, where trimming or copying KV has proved wrong."""
         self.saves_state &= not (trims or copies)
         self._trust(self.can_trim and not trims, self.can_copy and not copies)
 
@@ -187,7 +187,7 @@ class KvCache(ABC, Generic[S]):
 
     @abstractmethod
     def align(self, slot: S, tokens: Tokens) -> None:
-        """Make `slot` hold the longest restorable prefix of `tokens`."""
+        """Makes `slot` hold the longest restorable prefix of `tokens`."""
 
     def align_for_logits(self, slot: S, tokens: Tokens, wanted: int) -> None:
         """Aligns `slot` short of position `wanted`, or just past it if it has kept that position's logits."""
@@ -199,12 +199,12 @@ class KvCache(ABC, Generic[S]):
 
     @abstractmethod
     def activate(self, slot: S, length: int, promised: int) -> bool:
-        """Bring `slot` onto the device and keep it there, if it can grow to `length` tokens while the
+        """Brings `slot` onto the device and keeps it there, if it can grow to `length` tokens while the
         other active slots grow by `promised`. It may come back shorter than it was."""
 
     @abstractmethod
     def deactivate(self, slot: S) -> None:
-        """Allow `slot` to be offloaded."""
+        """Allows `slot` to be offloaded."""
 
     @abstractmethod
     def reserve(self, slot: S, count: int, drafted: int = 0) -> bool:
@@ -222,10 +222,10 @@ class KvCache(ABC, Generic[S]):
 
     @abstractmethod
     def locate(self, row: Row) -> Any:
-        """Where the model runner is to read and write this row's KV."""
+        """Returns where the model runner is to read and write this row's KV."""
 
     def commit(self, slot: S, tokens: list[int]) -> None:
-        """Keep `tokens`, which are the start of what the row fed."""
+        """Keeps `tokens`, which are the start of what the row fed."""
         slot.length += len(tokens)
 
     @abstractmethod
@@ -233,27 +233,27 @@ class KvCache(ABC, Generic[S]):
         """The most of the budget that a slot of `length` tokens takes."""
 
     def fork(self, slot: S, twin: S, tokens: Tokens) -> None:
-        """Give the empty slot `twin` what `slot` has of `tokens`."""
+        """Gives the empty slot `twin` what `slot` has of `tokens`."""
         self.align(twin, tokens)
 
     def park(self, slot: S) -> None:
-        """Take an inactive slot's KV off the device."""
+        """Takes an inactive slot's KV off the device."""
         self.close(slot)
 
     def export_kv(self, slot: S) -> Copying[KvImage | None]:
-        """What `slot` holds when the copy starts, or as much of that as lasts until it is copied."""
+        """Copies what `slot` holds at the first `next`, or as much of it as lasts until it is copied."""
         yield 0
         return None
 
     def import_kv(self, slot: S, image: KvImage) -> None:
-        """Fill an empty slot from an image with its key and this layout, as far as there is room."""
+        """Fills an empty slot from an image with its key and this layout, as far as there is room."""
 
     def match_prefix(self, tokens: Tokens, key: CacheKey = NO_KEY) -> int:
         """How much of `tokens` a new slot would get from the prefix cache."""
         return 0
 
     def reset_prefix_cache(self) -> None:
-        """Drop the KV that no slot holds."""
+        """Drops the KV that no slot holds."""
 
     @abstractmethod
     def usage(self, slot: S) -> CacheUsage: ...
@@ -262,7 +262,7 @@ class KvCache(ABC, Generic[S]):
     def total_use(self) -> KvUse: ...
 
     def shutdown(self) -> None:
-        """Free what the garbage collector would not."""
+        """Frees what the garbage collector would not."""
 
     def _trust(self, can_trim: bool, can_copy: bool) -> None:
         self.can_trim, self.can_copy = can_trim, can_copy
@@ -281,6 +281,7 @@ def copy_bytes(target: NDArray[Any], source: NDArray[Any]) -> None:
 
 
 def copy_now(copying: Copying[T]) -> T:
+    """Runs a copy to its end, and returns its result."""
     while True:
         try:
             next(copying)

@@ -49,10 +49,12 @@ class Pages(Protocol):
 
 
 class Pool:
-    """Entries that nobody holds are evicted first, and then those of idle conversations are parked.
+    """Gives device memory to the prefix trees' entries, and takes it back when the budget is full.
 
-    Both go least recently used first. Block tables release their last block first, so the end of a log
-    is evicted before its start. Pinned entries, which running sequences use, stay.
+    An entry is *pinned* while a running sequence uses it, and then stays. Otherwise it is *idle* if some
+    block table holds it, or else *unheld*. Unheld entries are evicted first, and then idle ones are parked,
+    both least recently used first. Tables release their last block first, so a log's end goes before its
+    start.
 
     An attachment has memory of its own, for which it borrows as many pages as it weighs.
     """
@@ -78,6 +80,7 @@ class Pool:
 
     @property
     def room(self) -> int:
+        """How many more pages can be pinned."""
         return self.pages.capacity - self.pinned
 
     def root(self, key: CacheKey) -> Block:
@@ -232,6 +235,7 @@ class Pool:
             pass
 
     def _vacant(self) -> int:
+        """How many pages can be had without evicting or parking anything."""
         return self.pages.capacity - self._touched + len(self._free) + len(self._released) - self._lent
 
     def _make_room(self, weight: int) -> None:
@@ -254,6 +258,7 @@ class Pool:
         return page
 
     def _vacant_buffer(self, size: int) -> Bytes:
+        """Returns memory for an attachment: an old buffer, or a new one for which free pages give way."""
         weight = self.weigh(size)
         while self._unheld and not self._buffers[size] and self._vacant() < weight:
             self.remove(next(iter(self._unheld)))

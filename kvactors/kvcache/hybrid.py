@@ -51,6 +51,7 @@ class HybridCache(PagedCache):
 
     def activate(self, slot: BlockTable, length: int, promised: int) -> bool:
         working = self._working_weight(length + promised)
+        # Other active slots may yet pin more attachments, or copies of those that they share.
         owed = sum(
             max(0, weight - sum(each.weight for each in other.needed if each.pins == 1))
             for other, weight in self._active.items()
@@ -71,6 +72,7 @@ class HybridCache(PagedCache):
         """The state is written after each length that may be kept, and where a save is due."""
         pool, start, end = self.pool, slot.length, slot.length + count + drafted
         source = slot.needed[0] if self._state_bytes and start else None
+        # A state that nobody else wants is overwritten, which spares the memory of a new one.
         reused = [source] if source and source.ref_count == 1 and not source.lasting else []
         lengths = set(range(start + count, end + 1)) if self._state_bytes else set()
         pages = range(len(slot.blocks), self._pages(end)) if self._window_bytes else range(0)
@@ -182,6 +184,7 @@ class HybridCache(PagedCache):
             slot.next_logits = slot.length, logits
 
     def _restorable(self, root: Block, blocks: list[Block], length: int) -> int:
+        """Goes back a token at a time, or a whole block where nothing in the block can be restored."""
         while length:
             index = (length - 1) // self._size
             window_gone = self._window_bytes and not Place(blocks[index]).find()
@@ -208,7 +211,7 @@ class HybridCache(PagedCache):
             for attachment in slot.needed:
                 if not attachment.on_device:
                     self.pool.remove(attachment)
-            self._keep(slot, slot.length)
+            self._cut(slot, slot.length)
 
     def _copy_tip(self, slot: BlockTable) -> None:
         if not self._window_bytes:
@@ -223,7 +226,7 @@ class HybridCache(PagedCache):
         slot.needed.append(copy)
 
     def _merge(self, slot: BlockTable, twin: Block) -> None:
-        """The twin must end up with a window page, and a tip that others share must keep its own."""
+        """Gives the twin the tip's window page if it has none. A shared tip needs that, and is not merged."""
         tip, theirs = slot.blocks[-1], Place(twin).find()
         if (window := Place(tip).find()) and not (theirs and theirs.on_device):
             if tip.ref_count > 1:

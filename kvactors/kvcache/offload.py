@@ -51,7 +51,7 @@ class SpillFile:
         self._failing = False
 
     def write(self, block: OffloadedBlock) -> None:
-        """Writes happen in order, so a unit may be given to another block before the first is written."""
+        """Queues `block`. Writes keep their order, so its units may go to another before it is written."""
         with self._changed:
             self._changed.wait_for(lambda: self._unwritten < MAX_UNWRITTEN)
             if not self._queue:
@@ -110,6 +110,8 @@ class SpillFile:
 
 
 class OffloadStore:
+    """One device's host and disk tiers. It never reads a block's bytes, so both engines use it."""
+
     def __init__(self, host_budget: int, disk_budget: int, unit: int, folder: Path) -> None:
         """Disk space is handed out in pieces of `unit` bytes."""
         self.file = SpillFile(unit, folder)
@@ -126,7 +128,7 @@ class OffloadStore:
             self._spill(next(iter(self._host)))
         if block.size > self._host_budget:
             self._spill(block)
-        elif not block.lost:  # Its owner discards it if the block before it was dropped just now.
+        elif not block.lost:  # Making room may have dropped its parent block, and so it too.
             self._host[block] = None
             self.host_bytes += block.size
 

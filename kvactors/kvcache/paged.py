@@ -26,7 +26,7 @@ from kvactors.kvcache.prefix_tree import Attachment, Block, Entry
 
 
 class BlockTable(SequenceCache):
-    """Every block but the last is full. The last may have more tokens than this table uses."""
+    """A paged slot. Only its last block may be partly filled, or have more tokens than the table uses."""
 
     def __init__(self, key: CacheKey, root: Block) -> None:
         super().__init__(key)
@@ -51,6 +51,8 @@ class BlockTable(SequenceCache):
 
 
 class PagedCache(KvCache[BlockTable]):
+    """A slot holds its blocks, and also pins them while it is active. `Pool` says what that protects."""
+
     def __init__(self, pages: Pages, capabilities: Capabilities, offload: OffloadStore) -> None:
         super().__init__(capabilities, can_trim=True, can_copy=True)
         self.pool = Pool(pages, offload)
@@ -81,21 +83,15 @@ class PagedCache(KvCache[BlockTable]):
 
     def align(self, slot: BlockTable, tokens: Tokens) -> None:
         self._unpark(slot)
-        tokens, size, own = list(tokens), self._size, 0
-        for block in slot.blocks:
-            if block.page is None and block.lost:
-                break
-            if block.tokens != (part := tokens[own : own + size]) or len(part) < size:
-                own += common_prefix(block.tokens, part)
-                break
-            own += size
+        tokens, size = list(tokens), self._size
+        own = self._own_prefix(slot, tokens)
         if slot.next_logits and own < slot.next_logits[0]:
             slot.next_logits = None
         if not self.can_trim:
-            self._keep(slot, self.restorable(slot.length, own))
+            self._cut(slot, self.restorable(slot.length, own))
             return
         blocks, length = slot.blocks, self._restorable(slot.root, slot.blocks, own)
-        whole = own // size
+        whole = own // size  # The tree may go on from the slot's last whole block.
         path, matched = self._match(blocks[whole - 1] if whole else slot.root, tokens, whole * size)
         if matched > length:
             path = blocks[:whole] + path
@@ -152,7 +148,7 @@ class PagedCache(KvCache[BlockTable]):
         self.align(twin, tokens)
 
     def park(self, slot: BlockTable) -> None:
-        """What an unparked conversation shares stays on the device."""
+        """Blocks that an unparked conversation also holds stay on the device."""
         self._unpark(slot)
         slot.parked = True
         for entry in _entries(slot):
@@ -224,6 +220,17 @@ class PagedCache(KvCache[BlockTable]):
     def _last(self, slot: BlockTable) -> Block:
         return slot.blocks[-1] if slot.blocks else slot.root
 
+    def _own_prefix(self, slot: BlockTable, tokens: list[int]) -> int:
+        """Returns how many of `tokens` the slot's own blocks hold, which may be more than its length."""
+        size, length = self._size, 0
+        for block in slot.blocks:
+            if block.page is None and block.lost:
+                break
+            if block.tokens != (part := tokens[length : length + size]) or len(part) < size:
+                return length + common_prefix(block.tokens, part)
+            length += size
+        return length
+
     def _match(self, parent: Block, tokens: list[int], length: int) -> tuple[list[Block], int]:
         """The blocks under `parent` that continue `tokens[:length]`, and the length they reach."""
         path = []
@@ -284,13 +291,14 @@ class PagedCache(KvCache[BlockTable]):
         for block in reversed(old[same:]):
             self._drop(slot, block)
 
-    def _keep(self, slot: BlockTable, length: int) -> None:
+    def _cut(self, slot: BlockTable, length: int) -> None:
         self._hold(slot, slot.blocks, self._restorable(slot.root, slot.blocks, length))
 
     def _wake(self, slot: BlockTable) -> None:
+        """Brings an active slot's blocks to the device, and cuts it before the first that cannot come."""
         for index, block in enumerate(slot.blocks):
             if block.page is None and not self.pool.wake(block):
-                self._keep(slot, index * self._size)
+                self._cut(slot, index * self._size)
                 return
 
     def _unpark(self, slot: BlockTable) -> None:

@@ -6,7 +6,7 @@ from kvactors.kvcache.base import NO_KEY, CacheKey, Tokens
 from kvactors.workers.base import Worker
 
 TYPICAL_REPLY = 64
-"""Most replies end long before max_tokens."""
+"""A reply counts as at most this many tokens, as most end long before max_tokens."""
 STICKINESS = 0.7
 """A conversation moves only for an estimate below this share of the one at home."""
 NEIGHBOUR_TOKENS = 32
@@ -22,6 +22,7 @@ class Need(NamedTuple):
     context: int
     """The least context that a device must have."""
     home: Worker | None = None
+    """The worker on which the conversation lives, unless it is new."""
     held: int = 0
     """How many of `tokens` have KV at home."""
     load: float = 0.0
@@ -30,6 +31,7 @@ class Need(NamedTuple):
 
 
 def finish_time(worker: Worker, need: Need) -> float:
+    """Returns the seconds until `worker` would be done, weighted to keep a conversation at home."""
     capabilities, costs = worker.capabilities, worker.cost_model
     reply = min(need.to_generate, TYPICAL_REPLY)
     length = len(need.tokens) + reply

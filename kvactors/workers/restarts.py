@@ -24,7 +24,7 @@ class RestartBudget:
         return len(self._faults) > self._allowed
 
     def blame(self, present: Collection[Sequence]) -> Sequence | None:
-        """Note a fault. Returns the job that has been shown to cause it, if any."""
+        """Notes a fault. Returns the job that has been shown to cause it, if any."""
         now = time.monotonic()
         while self._faults and self._faults[0] < now - WINDOW:
             self._faults.popleft()

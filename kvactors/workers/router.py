@@ -87,7 +87,7 @@ class Router:
             self._movable.pop(assignment, None)
 
     def rebalance(self) -> None:
-        """Hand back jobs that wait on one worker while another is idle, if they would now go there."""
+        """Hands back jobs that wait on one worker while another is idle, if they would now go there."""
         idle = {worker for worker in self.workers if worker.alive and worker.reachable and not worker.backlog}
         # Each job that moves narrows the gap between two workers' loads by what one sheds plus what the
         # other gains. Without counting that, the whole queue would move and then want to move back.

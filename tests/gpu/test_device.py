@@ -11,7 +11,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.backends.devices import plan_devices
-from kvactors.backends.paged import OpenVinoPagedKernel
+from kvactors.backends.paged import PagedRunner
 from kvactors.backends.select import build_backend
 from kvactors.models import convert_model, load_model
 from kvactors.settings import Settings
@@ -99,14 +99,14 @@ def test_one_crowd_on_cpu_gpu_and_npu_and_a_conversation_through_all(three, orac
 
 
 def test_retiring_the_gpu_in_mid_reply_loses_no_token(three, oracle, monkeypatch):
-    forward = OpenVinoPagedKernel.forward
+    forward = PagedRunner.forward
 
     def fail_in_mid_reply(self, rows, tables):
         if rows[0].slot.length >= 46:
             raise RuntimeError("the device was lost")
         return forward(self, rows, tables)
 
-    monkeypatch.setattr(OpenVinoPagedKernel, "forward", fail_in_mid_reply)
+    monkeypatch.setattr(PagedRunner, "forward", fail_in_mid_reply)
     chat, before = three.spawn(device="GPU"), three.stats().devices[1].generated_tokens
     with chat.stream(tokens=ids(40, 20), logprobs=5, **exactly(20)) as stream:
         streamed = [token for delta in stream for token in delta.tokens]

@@ -1,11 +1,10 @@
 """The self-check's verdict on each pairing of model, engine, device and OpenVINO release: made once."""
 
 import shutil
-from collections.abc import Callable
+from base64 import b64decode, b64encode
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,14 +16,13 @@ from kvactors.backends.check.self_check import CEILING, Verdict, self_check
 from kvactors.backends.compile import compile_properties, thread_properties
 from kvactors.backends.devices import DevicePlan, describe_device
 from kvactors.backends.stock import StockCandidate
-from kvactors.errors import ModelError
 from kvactors.kvcache.base import Logits
 from kvactors.models import Model, cache_dir
-from kvactors.models.cache import cached
+from kvactors.models.cache import remembered
 from kvactors.models.files import digest
 from kvactors.settings import Settings
 
-VERSION = 4
+VERSION = 5
 """Raise VERSION with any change to the trials or to how a backend runs, so that all is checked anew."""
 TRIAL_BUDGET = 256 * 2**20
 ROUNDED_CEILING = 1.0
@@ -48,53 +46,35 @@ def verdict_on(candidate: StockCandidate) -> Verdict:
         candidate.engine == "stateful" and model.rewinds_by_mask,
         min(model.max_context, _LONGEST_TRIAL),
     ]
-    label, section = candidate.engine, _section(model, plan.name)
-    known, key = _known.setdefault(cache_dir() / section, {}), f"{label}-{digest(identity)[:10]}"
+    engine, section = candidate.engine, _section(model, plan.name)
+    known, key = _known.setdefault(cache_dir() / section, {}), f"{engine}-{digest(identity)[:10]}"
     if key not in known:
-        data = _kept(section, label, identity, lambda: msgspec.json.encode(_judge(candidate)))
-        known[key] = msgspec.json.decode(data, type=Verdict)
+        judge = cache(lambda: msgspec.to_builtins(_judge(candidate)))  # Once, even if the write then fails.
+        known[key] = msgspec.convert(remembered(engine, identity, VERSION, judge, section), Verdict)
     return known[key]
 
 
-def known_verdicts(model: Model, device: str, engine: str | None = None) -> dict[str, Verdict]:
+def known_verdicts(model: Model, device: str, engine: str = "") -> dict[str, Verdict]:
     """Returns the verdicts that this process has used, by the name of their cache entry."""
     known = _known.get(cache_dir() / _section(model, device), {})
-    return {key: verdict for key, verdict in known.items() if key.startswith(_prefix(engine))}
+    return {key: verdict for key, verdict in known.items() if key.startswith(engine)}
 
 
-def forget_verdicts(model: Model, device: str, engine: str | None = None) -> None:
+def forget_verdicts(model: Model, device: str, engine: str = "") -> None:
+    """Has the next start run the trials again, for one engine or for all."""
     folder = cache_dir() / _section(model, device)
     for key in known_verdicts(model, device, engine):
         del _known[folder][key]
-    for entry in folder.glob(f"{_prefix(engine)}*/"):
+    for entry in folder.glob(f"{engine}*/"):
         shutil.rmtree(entry, ignore_errors=True)
-
-
-def _prefix(engine: str | None) -> str:
-    return engine if engine in ("paged", "stateful") else ""
 
 
 def _section(model: Model, name: str) -> str:
     return f"checks/{digest(model.fingerprint)[:16]}/{name.upper()}"
 
 
-def _kept(section: str, label: str, identity: Any, make: Callable[[], bytes]) -> bytes:
-    make = cache(make)
-    try:
-        folder = cached(label, identity, VERSION, lambda at: _write(at, make()), section)
-    except ModelError as error:
-        if not isinstance(error.__cause__, OSError):
-            raise
-        return make()  # The cache cannot be written.
-    return (folder / "result").read_bytes()
-
-
-def _write(folder: Path, data: bytes) -> None:
-    (folder / "result").write_bytes(data)
-
-
 def _judge(candidate: StockCandidate) -> Verdict:
-    """The trials get a backend of their own, so that no small budget or batch can cut them short."""
+    """Runs the trials. They get a backend of their own, which no small budget or batch can cut short."""
     plan, given = candidate.plan, candidate.settings
     plan = replace(plan, kv_budget=max(plan.kv_budget, TRIAL_BUDGET), kv_share=0.0)
     settings = Settings(
@@ -126,8 +106,9 @@ def _run_trials(candidate: StockCandidate) -> Verdict:
 def _reference(model: Model, plan: DevicePlan, tokens: list[int], count: int) -> Logits:
     """Returns the reference logits. They are cached too, since all of a model's engines need them."""
 
-    def compute() -> bytes:
-        return reference_logits(model, plan, tokens, count).tobytes()
+    def compute() -> str:
+        return b64encode(reference_logits(model, plan, tokens, count).tobytes()).decode()
 
-    data = _kept(_section(model, "reference"), "logits", [ov.get_version(), tokens, count], compute)
-    return np.frombuffer(data, np.float32).reshape(count, -1)
+    identity = [ov.get_version(), tokens, count]
+    text = remembered("logits", identity, VERSION, compute, _section(model, "reference"))
+    return np.frombuffer(b64decode(text), np.float32).reshape(count, -1)
