@@ -99,7 +99,7 @@ class DevicePlanner:
 
     def plans(self) -> list[DevicePlan]:
         settings, sharers = self.settings, self._sharers
-        names = [device.name.upper() for device in self._devices]
+        names = [device.name.upper().replace("CPU.0", "CPU") for device in self._devices]
         # OpenVINO's own default follows the affinity, but knows nothing of a quota or of other workers.
         divided = names.count("CPU") > 1 or sharers > 1 or host.cpu_quota()
         threads = settings.threads or (max(1, host.cpu_count() // sharers) if divided else None)

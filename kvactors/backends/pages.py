@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
+from kvactors.errors import InvalidRequest
 from kvactors.kvcache.base import Bytes, copy_bytes
 
 FIRST_PAGES = 64
@@ -66,7 +67,10 @@ class MappedPages(_Pages):
     def __init__(self, sizes: list[int], budget: int) -> None:
         super().__init__(sizes, budget)
         count = max(self.capacity, 1)
-        self._maps = [_map(count * size) for size in sizes]
+        try:
+            self._maps = [_map(count * size) for size in sizes]
+        except (OSError, OverflowError) as error:
+            raise InvalidRequest(f"kv_budget is {budget} bytes, more than the system gives.") from error
         self.arrays = [np.frombuffer(memory, np.uint8).reshape(count, -1) for memory in self._maps]
         # The first pages' memory is taken now, so that the first prompt or load does not wait for it.
         for page in range(min(self.capacity, 2 * FIRST_PAGES, READY_BYTES // self.page_bytes)):

@@ -11,10 +11,12 @@ class Meter:
         self._generated: deque[tuple[float, int]] = deque([(0.0, 0)], maxlen=64)
 
     def note_total(self, generated: int) -> None:
-        """Keeps ten samples a second, however quick the steps are."""
-        now = time.monotonic()
-        if now - self._generated[-1][0] >= 0.1:
+        """Keeps ten samples a second, however quick the steps are. The last has the latest total."""
+        now, (began, _) = time.monotonic(), self._generated[-1]
+        if now - began >= 0.1:
             self._generated.append((now, generated))
+        else:
+            self._generated[-1] = began, generated
 
     def tokens_per_second(self) -> float:
         samples, start = self._generated.copy(), time.monotonic() - WINDOW

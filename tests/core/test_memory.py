@@ -151,6 +151,13 @@ def test_a_conversation_can_fill_the_budget_but_not_exceed_it(tiny, engine, orac
         oracle.check(chat, tokens=[1])
 
 
+@pytest.mark.parametrize("kernels", ["native", "stock"])
+@pytest.mark.parametrize("budget", [2**62, "100000000TB"])
+def test_a_budget_that_the_system_cannot_map_is_named(tiny, kernels, budget):
+    with pytest.raises(kv.InvalidRequest, match=r"kv_budget is \d+ bytes, more than"):
+        kv.start(tiny, devices=["CPU"], kernels=kernels, kv_budget=budget)
+
+
 def test_a_disk_that_fails_costs_only_recomputing(tiny, engine, oracle, monkeypatch, caplog):
     with kv.start(tiny, engine=engine, host_budget=0) as rt:
         first, second = rt.spawn(), rt.spawn()

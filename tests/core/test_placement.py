@@ -1,11 +1,13 @@
 """Placement: which worker a conversation goes to, and what its KV does when it moves."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 import kvactors as kv
 from kvactors.backends import select
+from kvactors.workers import metrics
 from tests.helpers import LONG, exactly, ids, until
 
 
@@ -16,6 +18,26 @@ def test_workers_on_one_cpu_get_labels_threads_and_a_share_of_the_crowd(tiny, en
         for pending in [rt.spawn().submit(tokens=ids(20, n), **exactly(30)) for n in range(24)]:
             pending.result()
         assert all(device.generated_tokens for device in rt.stats().devices)
+
+
+def test_cpu_0_is_the_cpu(tiny):
+    with kv.start(tiny, devices=["CPU.0", "CPU"], kernels="stock", threads=2) as rt:
+        assert [(w.label, w.plan.threads, w.capabilities.kind) for w in rt._ctx.router.workers] == [
+            ("CPU", 1, "paged"),
+            ("CPU#2", 1, "paged"),
+        ]
+
+
+def test_the_rate_counts_a_short_reply_wholly_and_only_while_it_is_recent(monkeypatch):
+    clock, meter = [100.0], metrics.Meter()
+    monkeypatch.setattr(metrics, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    for total in range(1, 21):
+        clock[0] += 0.002
+        meter.note_total(total)
+    assert meter.tokens_per_second() == 20 / metrics.WINDOW
+    clock[0] += 60
+    meter.note_total(21)
+    assert meter.tokens_per_second() == 1 / metrics.WINDOW
 
 
 def test_a_conversation_goes_to_its_prefix_and_stays_there(tiny):
