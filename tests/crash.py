@@ -15,7 +15,8 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
+
+import pytest
 
 import kvactors as kv
 from tests.hash_engine import install_hash_engine
@@ -54,7 +55,7 @@ def state(rt, name):
 
 
 def work(model, store, counts):
-    install_hash_engine(SimpleNamespace(setattr=setattr))
+    install_hash_engine(pytest.MonkeyPatch())
     rt = kv.start(model, store=store, max_idle=0, **SETTINGS)  # So that KV is being written too.
 
     def talk(name, start):
@@ -100,7 +101,7 @@ def run(model, store, kills, seed=0):
 
 
 def main(kills=30, seed=0):
-    install_hash_engine(SimpleNamespace(setattr=setattr))
+    install_hash_engine(pytest.MonkeyPatch())
     with tempfile.TemporaryDirectory() as folder:
         os.environ["KVACTORS_CACHE"] = folder
         steps, more = run(write_tiny_model(Path(folder, "tiny")), Path(folder, "store"), kills, seed)
