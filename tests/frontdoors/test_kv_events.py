@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvactors as kv
-from kvactors.backends.paged import OpenVinoPagedKernel
+from kvactors.backends.paged import PagedRunner
 from kvactors.engine.jobs import Free
 from kvactors.executor import KVCacheCreatedData, KVCacheRemovedData, KVCacheStoredData, KVCacheUpdatedData
 from tests.frontdoors.support import PAGE, config, request, run
@@ -87,7 +87,7 @@ def test_a_restart_creates_the_cache_anew(tiny, monkeypatch, alone):
             monkeypatch.undo()
             raise RuntimeError("the device was lost")
 
-        monkeypatch.setattr(OpenVinoPagedKernel, "forward", fail_once)
+        monkeypatch.setattr(PagedRunner, "forward", fail_once)
         assert run(executor, request(ids(40), 5, True)) == [alone(ids(40), 5)]
         assert cached_blocks(executor) == mirror.catch_up()
         assert (mirror.seen[KVCacheCreatedData], len(mirror.blocks)) == (2, 2)
