@@ -1,7 +1,6 @@
 """The candidates that run OpenVINO's stock operations: the paged engine, the stateful one and the NPU's."""
 
 import logging
-from dataclasses import replace
 from functools import cached_property, partial
 
 import openvino as ov
@@ -125,7 +124,13 @@ class NpuCandidate(StockCandidate):
         # The pipeline refuses the token that would fill its cache.
         context = prompt + properties[npu_config.RESPONSE] - 1
         capabilities = self._capabilities(
-            context=context, budget=context * token_bytes, bytes_per_token=token_bytes, layout="", active=1
+            context=context,
+            budget=context * token_bytes,
+            bytes_per_token=token_bytes,
+            layout="",
+            active=1,
+            chunk=prompt,
+            chunk_beside_replies=None,
         )
         runner = NpuRunner(
             self._core.compile_model(graph, self.plan.name, properties),
@@ -133,6 +138,4 @@ class NpuCandidate(StockCandidate):
             prompt=prompt,
             chunk=properties[npu_config.CHUNK] if npu_config.CONTINUOUS in properties else None,
         )
-        return Backend(
-            NpuCache(replace(capabilities, chunk=prompt, chunk_beside_replies=None), runner), runner
-        )
+        return Backend(NpuCache(capabilities, runner), runner)

@@ -158,6 +158,14 @@ def test_a_budget_that_the_system_cannot_map_is_named(tiny, kernels, budget):
         kv.start(tiny, devices=["CPU"], kernels=kernels, kv_budget=budget)
 
 
+def test_a_traced_pool_tells_the_capacity_that_a_draft_model_leaves_it(tiny):
+    events = []
+    with kv.start(
+        tiny, devices=["CPU"], kv_budget="1MB", draft=tiny, trace="blocks", on_event=events.append
+    ) as rt:
+        assert [(event.change, event.capacity * 32) for event in events] == [("created", rt.max_context)]
+
+
 def test_a_disk_that_fails_costs_only_recomputing(tiny, engine, oracle, monkeypatch, caplog):
     with kv.start(tiny, engine=engine, host_budget=0) as rt:
         first, second = rt.spawn(), rt.spawn()
