@@ -59,6 +59,3 @@ class PagedRunner:
         }
         output: Logits = self._call(self._request, inputs)
         return output.reshape(-1, output.shape[-1])[: len(wanted)]
-
-
-OpenVinoPagedKernel = PagedRunner

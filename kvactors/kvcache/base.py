@@ -213,9 +213,6 @@ class KvCache(ABC, Generic[S]):
         Returns False if the active slots leave no room, or if the slot has lost its KV.
         """
 
-    def reserve_draft(self, slot: S, count: int, drafted: int) -> bool:
-        return self.reserve(slot, count, drafted)
-
     def longest_row(self, slot: S) -> int:
         """The most tokens that `slot` should be fed in its next step."""
         return self.capabilities.chunk
