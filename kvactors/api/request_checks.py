@@ -1,4 +1,4 @@
-"""Checking a request of token ids before it is sent, so that a batch of them can be refused whole."""
+"""Checks a request of token ids before it is sent, so that a batch of them can be refused whole."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -25,13 +25,13 @@ PAUSE_PER_REPLY, MAX_PAUSE = 0.002, 0.2
 """Seconds between a stream's writes. A write costs far more than a delta in it, and takes that time from the
 model. So the more replies a tenant is waiting for, the more of its deltas share a write."""
 MAX_LOGPROBS = 2**23
-"""The most that one request may ask for, alternatives included. They take about 250 bytes each."""
+"""The most log-probabilities in one answer, alternatives included. They take about 250 bytes each."""
 _TOKENS_PER_PASS = 128
 """How many tokens a request writes before it lets the event loop serve others."""
 
 
 class Generation:
-    """Leaving its `async with` block cancels what is unfinished, and closes all its conversations."""
+    """One request's conversations. Leaving its `async with` block closes them, which cancels their work."""
 
     def __init__(self, exchange: Exchange, request: Request, writer: Writer) -> None:
         self._exchange, self._request, self._writer, self._rt = exchange, request, writer, exchange.service.rt

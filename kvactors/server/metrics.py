@@ -71,7 +71,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("kvactors_admitted", "Replies running or queued.", self._admission.used)
-        yield GaugeMetricFamily("kvactors_admission_limit", "The most that it admits.", self._admission.limit)
+        yield GaugeMetricFamily("kvactors_admission_limit", "The limit on replies.", self._admission.limit)
         yield GaugeMetricFamily("kvactors_responses", "Responses that are kept.", len(self._responses))
         devices = self._rt.stats(actors=False).devices
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):

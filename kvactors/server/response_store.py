@@ -1,6 +1,6 @@
 """The responses that can be retrieved and continued.
 
-Each is a conversation that is named by its id, and has the rest in its meta. So one commit keeps both.
+Each is a conversation that is named by its id, with the response in its meta, so one commit keeps both.
 """
 
 import re
@@ -33,7 +33,7 @@ class KeptResponse(msgspec.Struct, frozen=True):
 
     tenant: str
     time: int
-    """In nanoseconds since the epoch."""
+    """When it was kept, in nanoseconds since the epoch."""
     size: int
     """An estimate of the bytes that the response and its conversation take, without the KV."""
     instructions: bool
@@ -56,11 +56,11 @@ class ResponseStore:
     def __init__(self, rt: Runtime, limit: int) -> None:
         self._rt, self._limit, self._lock = rt, limit, threading.Lock()
         self._kept: dict[str, KeptResponse] = {}
-        """By id, oldest first."""
+        """The responses by id, oldest first."""
         self._items: dict[tuple[str, str], msgspec.Raw] = {}
-        """By tenant and id. Each is a view of its response's document, and no copy."""
+        """Their output items by tenant and id. Each is a view of its response's document, and no copy."""
         self._counts, self._sizes = Counter[str](), Counter[str]()
-        """By tenant."""
+        """How many responses each tenant has, and their bytes."""
         found = {
             stored.name: msgspec.convert(fields, KeptResponse)
             for stored in rt.catalog()

@@ -19,8 +19,8 @@ _BACKLOG = 2048
 KEEP_ALIVE = 120
 """Seconds for which an idle connection stays open. A pool that reuses one for longer, as Go's and Rust's do
 for 90 s, would lose requests that it sends just as the connection closes."""
-_LAST_WORDS = 3
-"""Seconds for telling clients that their replies were cut off."""
+_ERROR_SECONDS = 3
+"""The time after draining, in which clients are told that their replies were cut off."""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -73,7 +73,7 @@ class Server(uvicorn.Server):
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE,
             headers=[("keep-alive", f"timeout={KEEP_ALIVE}")],
-            timeout_graceful_shutdown=math.ceil(drain_timeout) + _LAST_WORDS,
+            timeout_graceful_shutdown=math.ceil(drain_timeout) + _ERROR_SECONDS,
         )
         super().__init__(config)
         self._rt, self._drain_timeout = rt, drain_timeout

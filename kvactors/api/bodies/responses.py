@@ -51,12 +51,10 @@ def read_response(fields: Fields, stored_item: Callable[[str], Json] = _no_store
     namespaced: dict[str, Json] = {}
     flat = _flattened(asked["tools"], namespaced)
     tools = [chat_tool(tool) if tool.get("type") == "function" else tool for tool in flat]
-    given = tool_options(tools, _flat_choice(asked["tool_choice"]))
-    if not given["tool_choice"] and not any("function" in tool for tool in given["tools"] or ()):
-        given["tool_choice"] = "none"  # A conversation would go on offering the tools of its earlier calls.
+    offered = tool_options(tools, _flat_choice(asked["tool_choice"]))
     included = fields.take("include", list[str], [])
     fields.left_out += [f"include {name}" for name in included if name != _LOGPROBS]
-    given |= {
+    given = {
         "max_tokens": asked["max_output_tokens"],
         "parallel_tool_calls": asked["parallel_tool_calls"],
         "response_format": asked["text"]["format"],
@@ -64,7 +62,7 @@ def read_response(fields: Fields, stored_item: Callable[[str], Json] = _no_store
         "logprobs": asked["top_logprobs"] or (0 if _LOGPROBS in included else None),
         "on_overflow": "drop_oldest" if asked["truncation"] == "auto" else None,
     }
-    options = read_options(fields, given)
+    options = read_options(fields, given | offered)
     if asked["max_output_tokens"] == -1:
         asked["max_output_tokens"] = None
     return ResponseRequest(
