@@ -248,18 +248,13 @@ async def until_done(promise: Promise[Any], timeout: float = math.inf) -> bool:
         promise.unlisten(wake)
 
 
-async def in_new_thread(function: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
-    """Run `function` in a thread that ends with it. If the caller is cancelled, `undo` gets the result."""
+async def in_new_thread(function: Callable[[], T]) -> T:
+    """Runs `function` in a thread that ends with it, even if the caller is cancelled first."""
     promise: Promise[T] = Promise()
     # No daemon, because a program that exits while OpenVINO compiles would crash.
     thread = threading.Thread(target=_fulfil, args=(promise, function), name="kvactors-task", daemon=False)
     thread.start()
-    try:
-        await until_done(promise)
-    except BaseException:
-        if undo is not None:
-            promise.listen(lambda: promise.error() or undo(promise.result()))
-        raise
+    await until_done(promise)
     thread.join()
     return promise.result()
 

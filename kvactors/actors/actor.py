@@ -274,8 +274,7 @@ class Actor:
                 envelope.halt("timeout")
 
     async def _load(self, persistence: "Persistence") -> None:
-        self.ctx.registry.set_loaded(self.name, self, True)
-        self.unloaded = False
+        self.ctx.registry.set_loaded(self, True)
         await persistence.load_kv(self)
         self.announce("loaded")
 

@@ -1,7 +1,10 @@
 """How new conversations enter a runtime: spawned, loaded or forked, and all of a batch or none."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,9 +14,12 @@ from kvactors.actors.actor import Actor
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.draft_hints import DraftHints
-from kvactors.errors import KvActorsError
+from kvactors.actors.registry import variants
+from kvactors.errors import InvalidRequest, KvActorsError, SnapshotError
 from kvactors.events import Change
+from kvactors.history.tree import History
 from kvactors.kvcache.base import KvImage
+from kvactors.store import archive, snapshot
 from kvactors.store.record import Record
 
 
@@ -81,3 +87,71 @@ async def admitting(ctx: RuntimeContext, change: Change = "spawned") -> AsyncIte
         for gone in [actor.mailbox.close().outcome if ours else lifecycle.delete(actor) for actor in made]:
             await wait_shielded(gone)
         raise
+
+
+async def spawn(
+    ctx: RuntimeContext,
+    messages: list[dict[str, Any]],
+    changes: Mapping[str, Any],
+    name: str | None = None,
+    device: str | None = None,
+    *,
+    temporary: bool = False,
+    meta: dict[str, Any] | None = None,
+) -> Actor:
+    ctx.registry.check_open()
+    processor = ctx.processor
+    names = ctx.registry.numbered(temporary) if name is None else [name]
+    options = processor.merge(processor.defaults, changes)
+    await processor.check_grammar(options)
+    history = await processor.compose(
+        lambda builder: builder.appended(messages), History(), options, messages
+    )
+    async with admitting(ctx) as admission:
+        record = Record("", history, options, meta=meta or {})
+        return await admission.place(names, record, device, temporary=temporary)
+
+
+async def load(ctx: RuntimeContext, path: Path, name: str | None, device: str | None) -> Actor:
+    record, image = await _read(ctx, path)
+    names = variants(record.name) if name is None else [name]
+    async with admitting(ctx) as admission:
+        return await admission.place(names, record, device, image)
+
+
+async def restore(
+    ctx: RuntimeContext, folder: Path, prefix: str
+) -> tuple[list[tuple[str, Actor]], dict[str, Any]]:
+    """Returns a checkpoint's conversations, each with its saved name, and the checkpoint's meta."""
+    ctx.registry.check_open()
+    index = await ctx.files.run(partial(archive.read_index, folder))
+    restored: list[tuple[str, Actor]] = []
+    async with admitting(ctx) as admission:
+        for file in index.snapshots:
+            record, image = await _read(ctx, folder / file)
+            actor = await admission.place(variants(prefix + record.name), record, None, image)
+            restored.append((record.name, actor))
+        renamed = {saved: actor.name for saved, actor in restored}
+        for saved, actor in restored:
+            lineage, options = actor.lineage, actor.options
+            lineage = replace(lineage, parent=renamed.get(lineage.parent or "", lineage.parent))
+            if actor.name != saved:  # It stays the same agent: in a group, and in what it draws.
+                lineage = replace(lineage, member=lineage.member or saved)
+                if ctx.settings.seed is not None:
+                    options = replace(options, seed_key=options.seed_key or saved)
+            actor.committed = replace(actor.committed, lineage=lineage, options=options)
+    return restored, index.meta
+
+
+async def _read(ctx: RuntimeContext, path: Path) -> tuple[Record, KvImage | None]:
+    ctx.registry.check_open()
+    header, record, image = await ctx.files.run(partial(snapshot.read, path))
+    if header.tokenizer_fingerprint != ctx.processor.tokenizer.fingerprint:
+        raise SnapshotError(
+            f"{path} was saved with another tokenizer, that of {header.model}. Load that model."
+        )
+    try:
+        ctx.processor.check_record(record)
+    except InvalidRequest as error:
+        raise SnapshotError(f"{path} does not suit this model: {error}") from None
+    return record, image

@@ -25,7 +25,7 @@ class RuntimeContext:
     verbs: "Mapping[type, Callable[[Actor, Any, Envelope], Awaitable[Outcome]]]"
     """The function that serves each type of message."""
     router: Router
-    registry: "Registry[Actor]"
+    registry: Registry
     names: NameQueue
     persistence: "Persistence | None"
     """None if the runtime has no store."""

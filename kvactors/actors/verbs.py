@@ -167,8 +167,7 @@ async def _unload(actor: Actor, message: Unload, envelope: Envelope) -> Outcome:
     if actor.unloaded or len(actor.mailbox):
         return Outcome()
     await _leave_device(actor)
-    actor.unloaded = True
-    actor.ctx.registry.set_loaded(actor.name, actor, False)
+    actor.ctx.registry.set_loaded(actor, False)
     return Outcome(change="unloaded")
 
 
@@ -176,7 +175,7 @@ async def _close(actor: Actor, message: messages.Close, envelope: Envelope) -> O
     try:
         await _leave_device(actor)
     finally:
-        actor.ctx.registry.remove(actor.name, actor)
+        actor.ctx.registry.remove(actor)
     return Outcome(change="closed")
 
 

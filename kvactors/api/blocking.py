@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from types import TracebackType
 from typing import (
@@ -20,7 +21,7 @@ from typing import (
 from kvactors._base.help import lists_keywords
 from kvactors._base.misuse import WrongKind, warn_if_on_loop
 from kvactors._base.option_keywords import OptionKeywords, Value
-from kvactors._base.threads import Promise, run_blocking
+from kvactors._base.threads import run_blocking
 from kvactors.actors.supervisor import Supervisor
 from kvactors.api import notebook
 from kvactors.api.conversation import Conversation, ConversationBase, Ids, Prompt
@@ -31,6 +32,7 @@ from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.api.stream import Turn
 from kvactors.replies import Delta, Reply
 from kvactors.settings import Settings
+from kvactors.workers.local import LocalWorkers
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -91,8 +93,6 @@ def _unasync(value: Any) -> Any:
         return BlockingTurn(value)
     if isinstance(value, Group):
         return BlockingGroup(value._supervisor, value._actors, value.name)
-    if isinstance(value, list):
-        return [_unasync(item) for item in value]
     return BlockingConversation.of(value._actor) if isinstance(value, Conversation) else value
 
 
@@ -194,8 +194,27 @@ class BlockingGroup(GroupBase[BlockingConversation]):
         self.close()
 
 
-class BlockingRuntime(RuntimeBase):
+class _WatchedExit:
+    """An `__exit__` that notes its bound method, which a `with` statement holds until its block ends.
+
+    Ctrl-C can land as `__exit__` begins, before its first line. The method's release then closes the runtime.
+    """
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, runtime: "BlockingRuntime | None", owner: type | None = None) -> Callable[..., None]:
+        bound: Callable[..., None] = self._method.__get__(runtime, owner)
+        if runtime is not None:
+            runtime._exit = weakref.ref(bound)
+        return bound
+
+
+class BlockingRuntime(RuntimeBase[BlockingConversation]):
     """A model on its devices, from `start`. Any thread may use it."""
+
+    _handle = BlockingConversation
+    _exit: weakref.ref[Any] | None = None
 
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__(supervisor)
@@ -250,22 +269,16 @@ class BlockingRuntime(RuntimeBase):
 
         __aexit__ = __aenter__
 
-    @property
-    def conversations(self) -> list[BlockingConversation]:
-        """The open conversations, oldest first."""
-        return [BlockingConversation.of(actor) for actor in self._ctx.registry.living()]
-
-    def get(self, name: str) -> BlockingConversation | None:
-        """Return the conversation of that name, if it is among `conversations`."""
-        return None if (chat := self.aio.get(name)) is None else BlockingConversation.of(chat._actor)
-
     def group(self, members: GroupMembers) -> BlockingGroup:
         """Return a handle on several conversations. Give them, or a dict that names each."""
         return BlockingGroup(self._supervisor, self.aio.group(members)._actors)
 
     def __enter__(self) -> Self:
+        if self._exit and self._exit():  # Otherwise no `with` statement is the caller.
+            self._supervisor.blocks.append(self._exit)
         return self
 
+    @_WatchedExit
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -274,11 +287,13 @@ class BlockingRuntime(RuntimeBase):
 def start(model: Any, **settings: Unpack[SettingKeywords]) -> BlockingRuntime:
     """Load `model` (a hub id, a folder or an openvino.Model) and run it until it is closed or out of use."""
     warn_if_on_loop()
-    config, closing = Settings.parse(settings), Promise[None]()
+    supervisor, workers = (
+        Supervisor(parsed := Settings.parse(settings)),
+        functools.partial(LocalWorkers, model),
+    )
     try:
-        return notebook.start_runtime(
-            lambda: BlockingRuntime(Supervisor.local(model, config, closing)), config.store
-        )
-    except BaseException:  # Ctrl-C. A notebook keeps the traceback, and with it the runtime.
-        closing.set(None)
+        return notebook.start_runtime(lambda: BlockingRuntime(supervisor.start(workers)), parsed.store)
+    except BaseException:  # A notebook keeps the traceback, and with it the runtime.
+        supervisor.closed = True
+        supervisor.shut_down()
         raise

@@ -4,7 +4,9 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from functools import partial
-from typing import Any, Literal, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, Unpack, overload
+
+from typing_extensions import TypeVar
 
 from kvactors._base.chat_messages import clean_messages, clean_prompt
 from kvactors._base.help import lists_keywords
@@ -12,8 +14,8 @@ from kvactors._base.misuse import AsyncOnly
 from kvactors._base.option_keywords import OptionKeywords, Value
 from kvactors._base.threads import in_new_thread, wait
 from kvactors._base.validation import checked, checked_meta, checked_name, checked_path
-from kvactors.actors import checkpoints, lifecycle
-from kvactors.actors.supervisor import Supervisor
+from kvactors.actors import admission, checkpoints, lifecycle
+from kvactors.actors.supervisor import MakeWorkers, Supervisor
 from kvactors.api.conversation import Conversation, ConversationBase, Ids
 from kvactors.api.display import Displayable
 from kvactors.api.group import Group, GroupMembers, keyed
@@ -27,11 +29,13 @@ from kvactors.options import Options, converted
 from kvactors.replies import Reply
 from kvactors.settings import Count, Settings
 from kvactors.store.catalog import StoredConversation
+from kvactors.workers.local import LocalWorkers
 
 Messages = Iterable[Any]
 """Dicts in OpenAI's form, or the messages that its client returns."""
 PathLike = str | os.PathLike[str]
-C = TypeVar("C", bound=ConversationBase)
+C = TypeVar("C", bound=ConversationBase, default=Any)
+R = TypeVar("R", bound="Runtime")
 
 
 class Restored(list[C]):
@@ -44,10 +48,11 @@ class Restored(list[C]):
         self.meta = meta
 
 
-class RuntimeBase(Displayable):
+class RuntimeBase(Displayable, Generic[C]):
     """A runtime's members that wait for nothing, which the async and the blocking handle share."""
 
     _view = "Dashboard"
+    _handle: type[C]
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._ctx, self._lease = supervisor, supervisor.ctx, supervisor.lease()
@@ -82,6 +87,16 @@ class RuntimeBase(Displayable):
     def defaults(self) -> Options:
         """The options that a new conversation starts from."""
         return self._ctx.processor.defaults
+
+    @property
+    def conversations(self) -> list[C]:
+        """The open conversations, oldest first."""
+        return [self._handle.of(actor) for actor in self._ctx.registry.living()]
+
+    def get(self, name: str) -> C | None:
+        """Return the conversation of that name, if it is among `conversations`."""
+        actor = self._ctx.registry.get(checked(name, str, "name"))
+        return None if actor is None or actor.mailbox.closed else self._handle.of(actor)
 
     def options(self, /, **changes: Any) -> Options:
         """Return `defaults` with `changes`, or raise if they do not suit this model."""
@@ -120,27 +135,19 @@ class RuntimeBase(Displayable):
         return self._ctx.processor.decode(tokens)
 
     def __repr__(self) -> str:
-        state = "closed" if self.closed else f"{len(self._ctx.registry)} conversations"
+        state = "closed" if self.closed else f"{len(self._ctx.registry.living())} conversations"
         return f"<Runtime {self.model} on {', '.join(self.devices)}: {state}>"
 
 
 @lists_keywords
-class Runtime(RuntimeBase):
+class Runtime(RuntimeBase[Conversation]):
     """A model on its devices, from `open_runtime`."""
+
+    _handle = Conversation
 
     @property
     def aio(self) -> "Runtime":
         return self
-
-    @property
-    def conversations(self) -> list[Conversation]:
-        """The open conversations, oldest first."""
-        return [Conversation.of(actor) for actor in self._ctx.registry.living()]
-
-    def get(self, name: str) -> Conversation | None:
-        """Return the conversation of that name, if it is among `conversations`."""
-        actor = self._ctx.registry.get(checked(name, str, "name"))
-        return None if actor is None or actor.mailbox.closed else Conversation.of(actor)
 
     async def open(
         self,
@@ -155,7 +162,7 @@ class Runtime(RuntimeBase):
         """Return the live conversation of that name, else the stored one, else a new one as from `spawn`."""
         name, history, plain = checked_name(name), _opening(system, messages), converted(options)
         self.options(**plain)
-        spawn = partial(self._supervisor.spawn, history, name, device, plain)
+        spawn = partial(admission.spawn, self._ctx, history, plain, name, device)
         return Conversation.of(await lifecycle.open_named(self._ctx, name, device, spawn))
 
     async def delete(self, name: str) -> None:
@@ -181,7 +188,9 @@ class Runtime(RuntimeBase):
         """
         history, temporary = _opening(system, messages), checked(temporary, bool, "temporary")
         data = checked_meta(meta)
-        actor = await self._supervisor.spawn(history, name, device, options, temporary=temporary, meta=data)
+        actor = await admission.spawn(
+            self._ctx, history, options, name, device, temporary=temporary, meta=data
+        )
         return Conversation.of(actor)
 
     @overload
@@ -260,7 +269,7 @@ class Runtime(RuntimeBase):
         self, path: PathLike, *, name: str | None = None, device: str | None = None
     ) -> Conversation:
         """Resume a saved conversation, under its saved name if that is free."""
-        return Conversation.of(await self._supervisor.load(checked_path(path), name, device))
+        return Conversation.of(await admission.load(self._ctx, checked_path(path), name, device))
 
     async def save(self, folder: PathLike, *, kv: bool = True, meta: Mapping[str, Any] | None = None) -> None:
         """Save all but the temporary conversations into `folder`, or none. `meta` is JSON data to keep."""
@@ -272,7 +281,9 @@ class Runtime(RuntimeBase):
 
     async def restore(self, folder: PathLike, *, prefix: str = "") -> Restored[Conversation]:
         """Load all that `save` wrote into `folder`, or nothing. `prefix` goes before each name."""
-        restored, meta = await self._supervisor.restore(checked_path(folder), checked(prefix, str, "prefix"))
+        restored, meta = await admission.restore(
+            self._ctx, checked_path(folder), checked(prefix, str, "prefix")
+        )
         chats = [(saved, Conversation.of(actor)) for saved, actor in restored]
         return Restored((chat for _, chat in chats), dict(chats), meta)
 
@@ -281,7 +292,7 @@ class Runtime(RuntimeBase):
         await self._supervisor.close()
 
     async def _one_off(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> Conversation:
-        return Conversation.of(await self._supervisor.spawn(messages, None, None, options, temporary=True))
+        return Conversation.of(await admission.spawn(self._ctx, messages, options, temporary=True))
 
 
 def _opening(system: str | None, messages: Messages | None) -> list[dict[str, Any]]:
@@ -294,16 +305,17 @@ def _opening(system: str | None, messages: Messages | None) -> list[dict[str, An
 def open_runtime(model: Any, **settings: Unpack[SettingKeywords]) -> AbstractAsyncContextManager[Runtime]:
     """Load `model` (a hub id, a folder or an openvino.Model) and run it until the `async with` block ends."""
     return AsyncOnly(
-        _running(model, settings),
+        running(Runtime, partial(LocalWorkers, model), settings),
         "Use `async with kv.open_runtime(...) as rt`, or, without async, `with kv.start(...) as rt`.",
     )
 
 
 @asynccontextmanager
-async def _running(model: Any, settings: SettingKeywords) -> AsyncIterator[Runtime]:
-    start = partial(Supervisor.local, model, Settings.parse(settings))
-    runtime = Runtime(await in_new_thread(start, Supervisor.begin_closing))
+async def running(handle: type[R], make_workers: MakeWorkers, settings: SettingKeywords) -> AsyncIterator[R]:
+    supervisor = Supervisor(Settings.parse(settings))
     try:
+        runtime = handle(await in_new_thread(partial(supervisor.start, make_workers)))
         yield runtime
     finally:
-        await runtime.close()
+        supervisor.closed = True
+        await supervisor.close()

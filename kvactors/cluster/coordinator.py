@@ -33,7 +33,7 @@ class ClusterSpec(msgspec.Struct, frozen=True):
 
 class RemoteWorkers:
     def __init__(
-        self, spec: ClusterSpec, settings: Settings, ray_options: Mapping[str, Any], events: EventLog
+        self, spec: ClusterSpec, ray_options: Mapping[str, Any], settings: Settings, events: EventLog
     ) -> None:
         """Blocks until every worker is ready."""
         ray = import_ray()
@@ -55,6 +55,9 @@ class RemoteWorkers:
             ]
             self.workers = [worker for node in self.nodes for worker in node.workers.values()]
             self._resources = stack.pop_all()
+
+    def start(self) -> None:
+        """Does nothing, as each worker has started in its own process."""
 
     async def watch(self) -> None:
         async with anyio.create_task_group() as group:

@@ -6,6 +6,7 @@ import pickle
 import secrets
 import socket
 from collections import deque
+from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple, NoReturn
 
@@ -54,6 +55,10 @@ class Host:
         self._failure: KvActorsError | None = None
         try:
             self._group = LocalWorkers(model, settings, EventLog(self._events.append, size=0), sharers)
+            with ExitStack() as on_failure:
+                on_failure.callback(self._group.stop)
+                self._group.start()
+                on_failure.pop_all()
             self._workers = {worker.label: worker for worker in self._group.workers}
         except KvActorsError as error:
             self._failure = error  # Raised here, it would reach the caller as the text of a traceback.

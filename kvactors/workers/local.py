@@ -1,6 +1,5 @@
 """Starting a worker for each of this machine's devices, and looking after them."""
 
-import weakref
 from typing import Any
 
 import anyio
@@ -19,36 +18,28 @@ from kvactors.workers.worker import LocalWorker
 
 class LocalWorkers:
     def __init__(self, source: Any, settings: Settings, events: EventLog, sharers: int = 1) -> None:
-        """Blocks until the devices are ready. `sharers` is how many such groups divide the machine."""
-        planner = DevicePlanner(settings, sharers)  # First, so that a mistyped device costs no download.
-        self.model = model = model_for(source, settings)
-        draft = load_draft(settings.draft, model) if settings.draft else None
-        self._grammar_pool = FairPool("grammar", 2)
+        """Loads the model, and starts no thread. `sharers` is how many such groups divide the machine."""
+        self._planner = DevicePlanner(
+            settings, sharers
+        )  # First, so that a mistyped device costs no download.
+        self.model = model_for(source, settings)
+        self._draft = load_draft(settings.draft, self.model) if settings.draft else None
+        self._events, self._grammar_pool = events, FairPool("grammar", 2)
         self.workers: list[LocalWorker] = []
-        # A second Ctrl-C can cut `stop` short. The threads then end when this object is collected.
-        weakref.finalize(self, _tell_to_stop, self.workers).atexit = False
-        skip_unable(planner, model)
 
-        def start_workers() -> None:
-            for plan in planner.plans():
-                loader = BackendLoader(model, plan, settings, draft)
-                self.workers.append(LocalWorker(loader, events, self._grammar_pool))
-                self.workers[-1].start()
-
-        try:
-            start_workers()
-            self.text = ModelText(model.tokenizer, model.eos_tokens)  # While the workers compile.
-            self.sequences = SequenceFactory(self.text.tokenizer, model.vocab_size, self.text.eos_tokens)
-            while self._skip_failed(planner):
-                # The others start again, with the skipped devices' share of the budget.
-                self._stop_workers()
-                self.workers.clear()
-                start_workers()
-            for worker in self.workers:
-                worker.sequences = self.sequences
-        except BaseException:
-            self.stop()
-            raise
+    def start(self) -> None:
+        """Blocks until the devices are ready. The owner must call `stop`, even if this fails."""
+        skip_unable(self._planner, model := self.model)
+        self._start_workers()
+        self.text = ModelText(model.tokenizer, model.eos_tokens)  # While the workers compile.
+        self.sequences = SequenceFactory(self.text.tokenizer, model.vocab_size, self.text.eos_tokens)
+        while self._skip_failed():
+            # The others start again, with the skipped devices' share of the budget.
+            self._stop_workers()
+            self.workers.clear()
+            self._start_workers()
+        for worker in self.workers:
+            worker.sequences = self.sequences
 
     async def watch(self) -> None:
         while True:
@@ -60,12 +51,19 @@ class LocalWorkers:
         self._stop_workers()
         self._grammar_pool.close()
 
+    def _start_workers(self) -> None:
+        for plan in self._planner.plans():
+            loader = BackendLoader(self.model, plan, self._planner.settings, self._draft)
+            self.workers.append(LocalWorker(loader, self._events, self._grammar_pool))
+            self.workers[-1].start()
+
     def _stop_workers(self) -> None:
-        _tell_to_stop(self.workers)
+        for worker in self.workers:
+            worker.stop()
         for worker in self.workers:
             worker.join()  # A program that exits while one compiles would crash.
 
-    def _skip_failed(self, planner: DevicePlanner) -> bool:
+    def _skip_failed(self) -> bool:
         """Waits for the workers to start, and returns whether any failed.
 
         A device that was only detected may fail, unless all do.
@@ -74,13 +72,8 @@ class LocalWorkers:
         if len(failed) == len(self.workers) or any(worker.plan.required for worker, _ in failed):
             raise failed[0][1]
         for worker, error in failed:
-            planner.skip(worker.plan, str(error))
+            self._planner.skip(worker.plan, str(error))
         return bool(failed)
-
-
-def _tell_to_stop(workers: list[LocalWorker]) -> None:
-    for worker in workers:
-        worker.stop()
 
 
 def model_for(source: Any, settings: Settings, **more: Any) -> Model:

@@ -1,5 +1,6 @@
 """Ctrl-C at each line of a start, a use and a close gives KeyboardInterrupt, and leaves no lock or thread."""
 
+import contextlib
 import gc
 import sys
 import threading
@@ -76,3 +77,34 @@ def test_ctrl_c_at_any_moment(tiny, hashed, tmp_path, twice):
     assert interrupted > len(counted.lines) // STRIDE * 0.8
     with kv.start(model, devices=["CPU"], store=tmp_path) as rt:
         assert "ann" in rt.stored()
+
+
+@pytest.mark.filterwarnings("ignore:coroutine")
+@pytest.mark.parametrize("first", ["in the block", "in the start"])
+def test_a_second_ctrl_c_closes_a_runtime_that_a_traceback_still_holds(tiny, hashed, monkeypatch, first):
+    model, before, kept = load_model(tiny), ours(), []
+
+    def interrupt(*_):
+        sys.setprofile(second.on_call)
+        raise KeyboardInterrupt
+
+    if first == "in the start":
+        monkeypatch.setattr("kvactors.api.blocking.BlockingRuntime", interrupt)
+    for again in range(4):
+        with (
+            pytest.raises(KeyboardInterrupt) as raised,
+            Interrupter(0, again) as second,
+            kv.start(model, devices=["CPU"]) as rt,
+        ):
+            interrupt(rt)
+        assert isinstance(raised.value.__context__, KeyboardInterrupt)
+        kept.append(raised)
+        until(lambda: ours() <= before)
+
+
+def test_looking_at_a_runtimes_exit_does_not_close_it(quick):
+    with contextlib.ExitStack() as stack:
+        assert callable(quick.__exit__)
+        stack.enter_context(quick)
+        assert not quick._supervisor._unwanted
+    assert quick.closed
