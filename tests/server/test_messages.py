@@ -124,15 +124,15 @@ def test_errors_keys_and_models_have_anthropics_shapes(live):
             "error",
             "invalid_request_error",
         )
-    with serving(live.rt, api_keys=["alice", "bob"]) as locked:
+    with serving(live.rt, api_keys=["carol", "dan"]) as locked:
         with pytest.raises(anthropic.AuthenticationError):
             create(locked, key="eve")
         cached = [
             create(locked, key=key, max_tokens=1).usage.cache_read_input_tokens
-            for key in ("alice", "bob") * 2
+            for key in ("carol", "dan") * 2
         ]
         assert list(map(bool, cached)) == [False, False, True, True]
-        with locked.anthropic_for("bob") as client:
+        with locked.anthropic_for("dan") as client:
             (model,) = client.models.list()
         assert strictly(anthropic.types.ModelInfo, model.to_dict(mode="json")).max_input_tokens == 512
 
