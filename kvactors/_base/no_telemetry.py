@@ -1,17 +1,24 @@
-"""Imports OpenVINO without the usage report that its converter sends to Google Analytics on import.
+"""Imports OpenVINO without its converter, whose import is slow and reports to Google Analytics.
 
-The one switch that holds for a single process is the variable by which it recognises a CI job.
+`openvino.convert_model` still works: it imports the converter when it is first used.
 """
 
 import importlib
-import os
+import sys
+from typing import Any
 
-_before = os.environ.get("CI")
-os.environ["CI"] = "true"
-try:
-    importlib.import_module("openvino")
-finally:
-    if _before is None:
-        del os.environ["CI"]
-    else:
-        os.environ["CI"] = _before
+_CONVERTER = "openvino.tools.ovc"
+
+
+def _late_attribute(name: str) -> Any:
+    if name != "convert_model":
+        raise AttributeError(f"module 'openvino' has no attribute {name!r}")
+    return importlib.import_module(_CONVERTER).convert_model
+
+
+if "openvino" not in sys.modules:
+    sys.modules[_CONVERTER] = None  # type: ignore[assignment]  # OpenVINO takes this for not installed.
+    try:
+        vars(importlib.import_module("openvino"))["__getattr__"] = _late_attribute
+    finally:
+        del sys.modules[_CONVERTER]

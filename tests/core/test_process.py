@@ -1,5 +1,6 @@
 """What ordinary processes do: get suspended, fork, drop things without closing them, and exit."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -85,3 +86,14 @@ except kv.StoreError:
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, "refused\n")
     assert "Traceback" not in done.stderr
+
+
+def test_openvinos_converter_and_its_usage_report_are_imported_only_when_asked_for():
+    script = """
+import sys, kvactors, openvino
+print([name for name in sys.modules if "telemetry" in name or ".ovc" in name], hasattr(openvino, "nothing"))
+from openvino import convert_model
+print(convert_model.__name__)
+"""
+    said = subprocess.check_output([sys.executable, "-c", script], text=True, env=os.environ | {"CI": "true"})
+    assert said.splitlines() == ["['kvactors._base.no_telemetry'] False", "convert_model"]
