@@ -47,7 +47,7 @@ class _Verb(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
 
 
 class Rewind(_Verb, frozen=True, kw_only=True):
-    """Drop the last `turns` exchanges (one by default), or keep the first `to` tokens.
+    """Drop the last `turns` turns (one by default), or keep the first `to` tokens.
 
     With `revision`, it is refused unless that is still the conversation's revision. With `keep`,
     what it drops stays as an alternative. With a `mark` from a group, or a node's id, it goes there.

@@ -70,7 +70,7 @@ class Delta(msgspec.Struct, frozen=True):
     tokens: list[int]
     logprobs: list[TokenLogprob] | None = None
     index: int = 0
-    """Which of a `Sample`'s replies it belongs to."""
+    """Which of a `Sample`'s replies the delta belongs to."""
     content: str = ""
     """The answer's next part. Like `reasoning` and `tool_calls`, it lags `text` until it is certain."""
     reasoning: str = ""
@@ -107,7 +107,7 @@ class Reply(Exportable, Generic[Value], frozen=True, kw_only=True, dict=True):
     tokens: list[int]
     finish_reason: FinishReason
     stop: str | None = None
-    """The stop string that ended it."""
+    """The stop string that ended the reply."""
     usage: Usage
     ttft: float | None = None
     """Seconds from sending the message to the first token; None if there was none."""
@@ -118,7 +118,7 @@ class Reply(Exportable, Generic[Value], frozen=True, kw_only=True, dict=True):
     document: str | None = None
     """Under `json_schema`: the JSON so far, with any part that an earlier call wrote."""
     seed: int | None = None
-    """Given as `seed=` after the same log, it draws this reply again. None if nothing was drawn."""
+    """The seed that draws this reply again after the same history. None if nothing was drawn."""
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"tokens_per_second": self.tokens_per_second}
@@ -189,27 +189,27 @@ class Span(msgspec.Struct, frozen=True):
     role: str
     content: str
     start: int
-    """Its first token, template markup included. Rewinding to here removes it."""
+    """The message's first token, template markup included. Rewinding to here removes the message."""
     body: int
     """The first token of its content."""
     end: int
     logprobs: tuple[TokenLogprob, ...] = ()
     """One for each token from `body` on, as far as they were generated with `logprobs`."""
     open: bool = False
-    """Whether it is unfinished, so that `generate()` would continue it."""
+    """Whether the message is unfinished, so that `generate()` would continue it."""
 
 
 class Node(msgspec.Struct, frozen=True, kw_only=True):
     """One version of a message in a conversation's tree. Ids outside any message have the role "raw"."""
 
     id: str
-    """A digest of it and its ancestors, so forks agree on the ids of what they share."""
+    """A digest of the node and its ancestors, so forks agree on the ids of what they share."""
     parent: str | None
     role: str
     content: str
     fields: dict[str, Any]
-    """Its further keys, such as tool_call_id."""
+    """The message's further keys, such as tool_call_id."""
     tokens: tuple[int, ...]
     """The ids of its content."""
     selected: bool
-    """Whether it is on the current path."""
+    """Whether the node is on the current path."""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from kvactors._base.threads import Promise, ThreadPool, wait
+from kvactors._base.threads import Promise, ThreadPool, fulfil, wait
 
 
 class FairPool:
@@ -20,7 +20,7 @@ class FairPool:
         """For each tenant that has a call in the pool: that call, and those behind it."""
 
     def start(self, function: Callable[[], object], salt: str | None) -> None:
-        """`function` must not raise."""
+        """Queues `function`, which must not raise, for the tenant of `salt`."""
         if salt is None:
             self._pool.start(function)
             return
@@ -34,24 +34,15 @@ class FairPool:
 
     async def run(self, function: Callable[[], object], salt: str | None) -> None:
         """Waits for `function`, and raises what it raises. It is skipped if the caller has left by then."""
-        outcome: Promise[None] = Promise()
-
-        def call() -> None:
-            try:
-                if not outcome.done():
-                    function()
-            except BaseException as error:
-                outcome.fail(error)
-            outcome.set(None)
-
-        self.start(call, salt)
+        outcome: Promise[object] = Promise()
+        self.start(lambda: None if outcome.done() else fulfil(outcome, function), salt)
         try:
             await wait(outcome)
         finally:
             outcome.set(None)
 
     def close(self) -> None:
-        """Calls that still wait behind their tenant's are finished too."""
+        """Finishes every call, also those that still wait behind another of their tenant's."""
         with self._lock:
             behind = [calls.pop() for calls in self._waiting.values() for _ in range(len(calls) - 1)]
         for function in behind:

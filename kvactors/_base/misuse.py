@@ -38,7 +38,7 @@ class AsyncOnly(Generic[T]):
 
 
 def warn_if_on_loop() -> None:
-    """Warns, once, of a blocking call on an event loop. The warning names the caller of this one's caller."""
+    """Warns, once, of a blocking call on an event loop. The warning points at the verb's caller."""
     global _warned
     if not _warned and _loop_runs() and not _in_notebook():
         _warned = True

@@ -62,7 +62,7 @@ class Promise(Generic[T]):
             self._listeners.remove(listener)
 
     def block(self, timeout: float = math.inf) -> bool:
-        """Returns whether it is done, after `timeout` seconds at most."""
+        """Waits for `timeout` seconds at most, and returns whether the promise is done."""
         if not self._outcomes:
             check_process(self._pid)
             deadline = time.monotonic() + timeout
@@ -91,7 +91,7 @@ class Promise(Generic[T]):
         self._notify()
 
     def _notify(self) -> None:
-        # Each is removed after its call, so one that an interrupt skips is called by the next `set`.
+        # Each listener is removed after its call, so the next `set` calls one that Ctrl-C skipped.
         for listener in self._listeners[:]:
             listener()
             self.unlisten(listener)
@@ -106,7 +106,7 @@ class News:
         self._waiting: dict[Promise[None], None] = {}
 
     def announce(self, *, everyone: bool = True) -> None:
-        """Call it after the change. Without `everyone`, it wakes only the one who has waited longest."""
+        """Wakes the waiters after a change, or without `everyone` only the one who has waited longest."""
         for waiter in list(self._waiting)[: None if everyone else 1]:
             waiter.set(None)
 
@@ -132,7 +132,7 @@ class News:
 
 
 class ThreadPool:
-    """A pool whose threads start with the first call. The standard library's refuses work at exit."""
+    """A pool whose threads start with the first call. Unlike ThreadPoolExecutor, it still works at exit."""
 
     def __init__(self, name: str, size: int) -> None:
         self._name, self._size = f"kvactors-{name}", size
@@ -142,7 +142,7 @@ class ThreadPool:
         self._closed = self._stuck = False
 
     def start(self, function: Callable[[], object]) -> None:
-        """Runs `function`, which must not raise, in the pool. Once that is closed, the caller runs it."""
+        """Runs `function`, which must not raise, in the pool. In a closed pool the caller runs it."""
         with self._lock:
             if not self._closed:
                 self._fill()
@@ -155,7 +155,7 @@ class ThreadPool:
         if _blocking():
             return function()
         promise: Promise[T] = Promise()
-        self.start(lambda: _fulfil(promise, function))
+        self.start(lambda: fulfil(promise, function))
         return await wait(promise)
 
     def grow_if_stuck(self, most: int) -> None:
@@ -167,7 +167,7 @@ class ThreadPool:
                 self._fill()
 
     def close(self, timeout: float = 5.0) -> None:
-        """Finishes the calls that it has, but waits no longer than `timeout` for them."""
+        """Finishes the queued calls, but waits no longer than `timeout` for them."""
         with self._lock:
             self._closed = True
         self._calls.put(None)
@@ -184,10 +184,11 @@ class ThreadPool:
             self._stuck = False
             function()
             del function  # An idle thread must not keep its last caller's objects alive.
-        self._calls.put(None)  # For the next thread, also one whose start Ctrl-C kept from being recorded.
+        self._calls.put(None)  # This ends the next thread too, even one that Ctrl-C left unrecorded.
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a verb in this thread, with no event loop."""
     if in_runtime_thread():
         coroutine.close()
         raise WouldDeadlock(
@@ -214,7 +215,7 @@ async def wait(promise: Promise[T]) -> T:
 
 
 async def wait_shielded(promise: Promise[Any]) -> None:
-    """Wait for `promise` to end in any way, even though the caller is being cancelled."""
+    """Waits for `promise` to end in any way, even though the caller is being cancelled."""
     if not promise.done():
         with contextlib.nullcontext() if _blocking() else anyio.CancelScope(shield=True):
             try:
@@ -226,7 +227,7 @@ async def wait_shielded(promise: Promise[Any]) -> None:
 
 
 async def until_done(promise: Promise[Any], timeout: float = math.inf) -> bool:
-    """Returns whether it is done, after `timeout` seconds at most."""
+    """Waits for `timeout` seconds at most, and returns whether the promise is done."""
     if promise.done() or _blocking():
         return promise.block(timeout)
     check_process(promise._pid)
@@ -251,8 +252,8 @@ async def until_done(promise: Promise[Any], timeout: float = math.inf) -> bool:
 async def in_new_thread(function: Callable[[], T]) -> T:
     """Runs `function` in a thread that ends with it, even if the caller is cancelled first."""
     promise: Promise[T] = Promise()
-    # No daemon, because a program that exits while OpenVINO compiles would crash.
-    thread = threading.Thread(target=_fulfil, args=(promise, function), name="kvactors-task", daemon=False)
+    # The thread is no daemon, because a program that exits while OpenVINO compiles would crash.
+    thread = threading.Thread(target=fulfil, args=(promise, function), name="kvactors-task", daemon=False)
     thread.start()
     await until_done(promise)
     thread.join()
@@ -279,7 +280,7 @@ def loop_caller() -> Callable[..., None]:
     """Returns a function with which any thread can schedule a call on the current event loop."""
     native: Any = anyio.lowlevel.current_token().native_token
     schedule = getattr(native, "call_soon_threadsafe", None) or native.run_sync_soon  # asyncio, or trio
-    context = contextvars.copy_context()  # The loop's own, which tells anyio what kind of loop it is.
+    context = contextvars.copy_context()  # The loop's context tells anyio what kind of loop it is.
 
     def call(function: Callable[..., object], *arguments: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has ended, and whoever waited with it.
@@ -297,7 +298,8 @@ def check_process(pid: int) -> None:
         )
 
 
-def _fulfil(promise: Promise[T], function: Callable[[], T]) -> None:
+def fulfil(promise: Promise[T], function: Callable[[], T]) -> None:
+    """Gives `promise` what `function` returns or raises."""
     try:
         promise.set(function())
     except BaseException as error:

@@ -24,7 +24,7 @@ class Takes(NamedTuple):
     annotation: str | None = None
     """The type that the field accepts, as source for scripts/keywords.py."""
     convert: Callable[[Any], Any] | None = None
-    """Runs before the field is checked, perhaps more than once."""
+    """A function that runs before the field is checked, perhaps more than once."""
 
     @classmethod
     def of(cls, kind: Any) -> "Takes":
@@ -70,7 +70,7 @@ def checked_path(path: Any) -> Path:
 
 
 def checked_meta(meta: Any) -> dict[str, Any]:
-    """Returns a private copy of `meta`, which must come back from JSON unchanged. None is empty."""
+    """Returns a private copy of `meta`, which must come back from JSON unchanged. None gives {}."""
     copy = checked({} if meta is None else meta, dict[str, Any], "meta")
     with contextlib.suppress(TypeError):
         if msgspec.json.decode(msgspec.json.encode(copy)) == copy:

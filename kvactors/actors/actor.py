@@ -236,7 +236,7 @@ class Actor:
 
     def _replied(self, reply: Reply) -> None:
         worker = self.binding.worker
-        if reply.ttft is not None:  # Otherwise it was stopped before its prompt had been computed.
+        if reply.ttft is not None:  # Otherwise the reply was stopped before its prompt had been computed.
             self._ttft, self._rate = reply.ttft, reply.tokens_per_second
             self._usage += reply.usage
             worker.note_ttft(reply.ttft)

@@ -82,7 +82,7 @@ async def admitting(ctx: RuntimeContext, change: Change = "spawned") -> AsyncIte
     except BaseException as error:
         for actor in made:
             actor.discarded = True
-        # After an error of ours nothing was stored. All are told first, in case of a second interrupt.
+        # After an error of ours nothing was stored. All close before any wait, in case of Ctrl-C.
         ours = isinstance(error, KvActorsError)
         for gone in [actor.mailbox.close().outcome if ours else lifecycle.delete(actor) for actor in made]:
             await wait_shielded(gone)
@@ -135,7 +135,7 @@ async def restore(
         for saved, actor in restored:
             lineage, options = actor.lineage, actor.options
             lineage = replace(lineage, parent=renamed.get(lineage.parent or "", lineage.parent))
-            if actor.name != saved:  # It stays the same agent: in a group, and in what it draws.
+            if actor.name != saved:  # A renamed copy stays the same agent, in groups and in its draws.
                 lineage = replace(lineage, member=lineage.member or saved)
                 if ctx.settings.seed is not None:
                     options = replace(options, seed_key=options.seed_key or saved)

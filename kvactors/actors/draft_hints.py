@@ -18,7 +18,7 @@ class DraftHints:
         self.shared = False
 
     def note(self, log: Transcript, start: int) -> None:
-        """Remember `log` from token `start` on, with enough before it to match on."""
+        """Remembers `log` from token `start` on, with enough before it to match on."""
         if start < len(log.tokens):
             hint = pack(log.tokens[max(0, start - MAX_MATCH) : start + MAX_HINT_TOKENS])
             if hint not in self.recent:

@@ -74,7 +74,7 @@ class Envelope:
         self.output.end()
 
     def skip(self) -> None:
-        """Give the outcome of a message that was cancelled while it was queued."""
+        """Gives the outcome of a message that was cancelled while it was queued."""
         nothing = Reply(text="", tokens=[], finish_reason="cancelled", usage=Usage(0, 0, 0))
         if isinstance(self.message, Sample):
             self.finish([nothing] * self.message.n)
@@ -83,23 +83,19 @@ class Envelope:
 
 
 class Mailbox:
-    __slots__ = ("_capacity", "_closing", "_current", "_lock", "_name", "_pid", "_queue", "_serving", "_wake")
+    __slots__ = ("_capacity", "_closing", "_current", "_lock", "_name", "_pid", "_queue", "_wake", "serving")
 
     def __init__(self, name: str, capacity: int, wake: Callable[[], None]) -> None:
         """`wake` must start `serve` on the loop."""
         self._name, self._capacity, self._wake = name, capacity, wake
         self._queue: OrderedDict[Envelope, None] = OrderedDict()
         self._lock, self._pid = threading.Lock(), os.getpid()
-        self._serving = False
+        self.serving = False
         self._current: Envelope | None = None
         self._closing: Envelope | None = None
 
     def __len__(self) -> int:
         return len(self._queue)
-
-    @property
-    def serving(self) -> bool:
-        return self._serving
 
     @property
     def closed(self) -> bool:
@@ -118,19 +114,18 @@ class Mailbox:
                 raise self._closed_error()
             if not waits and len(self) >= self._capacity:
                 raise Overloaded(f"{self._name} has {len(self)} messages waiting. Use ask, which waits.")
-            if not self._serving:
+            if not self.serving:
                 self._wake()
             self._queue[envelope] = None
 
-    def cancel(self, envelope: Envelope | None = None) -> Envelope | None:
-        """Cancel `envelope`, or else the reply that is in progress or first in line. Returns that."""
+    def cancel(self, envelope: Envelope | None = None) -> Promise[Any] | None:
+        """Cancels `envelope`, or else the reply that is in progress or first in line. Returns its outcome."""
         check_process(self._pid)
         with self._lock:
             if envelope is None:
-                live = (
-                    e for e in itertools.chain([self._current], self._queue) if e and not e.outcome.done()
-                )
-                if (envelope := next((e for e in live if isinstance(e.message, Writing)), None)) is None:
+                in_line = filter(None, itertools.chain([self._current], self._queue))
+                replies = (e for e in in_line if isinstance(e.message, Writing) and not e.outcome.done())
+                if (envelope := next(replies, None)) is None:
                     return None
             envelope.withdrawn = True
             begun = envelope is self._current
@@ -139,10 +134,10 @@ class Mailbox:
             envelope.skip()
             with self._lock:
                 self._queue.pop(envelope, None)
-        return envelope
+        return envelope.outcome
 
     def close(self) -> Envelope:
-        """Halt what is in progress and fail what is queued. Returns the Close that the actor gets last."""
+        """Halts what is in progress and fails what is queued. Returns the Close that the actor gets last."""
         check_process(self._pid)
         with self._lock:
             if self._closing is None:
@@ -164,7 +159,7 @@ class Mailbox:
 
     async def serve(self, handle: Callable[[Envelope], Awaitable[None]]) -> None:
         """Has `handle` finish each envelope in order, until none is left."""
-        if self._serving:
+        if self.serving:
             return
         while (envelope := self._next()) is not None:
             if envelope.withdrawn:
@@ -178,7 +173,7 @@ class Mailbox:
         with self._lock:
             last = None if self._closing is None or self._closing.outcome.done() else self._closing
             self._current = self._queue.popitem(last=False)[0] if self._queue else last
-            self._serving = self._current is not None
+            self.serving = self._current is not None
             return self._current
 
     def _closed_error(self) -> Closed:

@@ -35,7 +35,7 @@ class OutputStream:
         self.unread_seconds = 0.0
         """How long the reader has left deltas waiting since it last took one."""
         self.listeners: list[Callable[[], object]] = []
-        """Each is called after a `put`, in the device's thread."""
+        """Each listener is called after a `put`, in the device's thread."""
         self.released: Promise[FinishReason] = Promise()
         """Done when no more will be read. It holds the reason to report if some were left unread."""
         self.ended = self._abandoned = False
@@ -81,4 +81,5 @@ class OutputStream:
         self._news.announce()
 
     def _count(self, deltas: Sequence[Delta]) -> None:
-        self.delivered_tokens += sum(len(delta.tokens) for delta in deltas if not delta.index)
+        for delta in deltas:
+            self.delivered_tokens += 0 if delta.index else len(delta.tokens)

@@ -28,6 +28,8 @@ _QUEUE = ""
 
 
 class Prefixes:
+    """Reads a stored prefix for each new request, and writes finished ones when the runtime is quiet."""
+
     def __init__(self, persistence: "Persistence", kv: StoredKv, pool: ThreadPool) -> None:
         self._persistence, self._kv, self._pool = persistence, kv, pool
         self._waiting: deque[Actor] = deque(maxlen=MAX_WAITING)
@@ -46,7 +48,7 @@ class Prefixes:
             await actor.binding.enter(tokens, await self._persistence.read_kv(found.name))
 
     async def _write_waiting(self) -> None:
-        """The latest goes first, as it often holds all that the earlier requests of its chat do."""
+        """Writes the latest request's KV first, as that often includes its chat's earlier requests."""
         deadline = math.inf
         try:
             while self._waiting and time.monotonic() < deadline:

@@ -82,7 +82,7 @@ class Registry:
                 self._unloaded.pop(actor.name, None)
 
     def close(self) -> None:
-        """Refuse new conversations from now on."""
+        """Refuses new conversations from now on."""
         with self._lock:
             self.closed = True
 

@@ -92,6 +92,8 @@ class Replying:
 
 
 class _Sample:
+    """One reply: its job, and the deltas that its workers have returned."""
+
     def __init__(
         self,
         ctx: RuntimeContext,
@@ -120,7 +122,7 @@ class _Sample:
         self._stop: str | None = None
 
     def log(self, reply: Reply | None = None) -> Transcript:
-        """Returns the prompt with what has been delivered. Given the finished `reply`, it notes its end."""
+        """Returns the prompt with what has been delivered. With `reply`, the log notes why that ended."""
         log = self._processor.answered(self._prompt, self._delivered())
         if reply is not None and log.entries[-1].open:
             reason = "stop" if reply.finish_reason == "tool_calls" else reply.finish_reason

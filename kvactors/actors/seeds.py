@@ -27,8 +27,9 @@ def derive_seed(*parts: object) -> int:
 
 class Seeds(NamedTuple):
     usual: int
-    """What a call that continues the reply would derive."""
+    """The seed that a call which continues the reply would derive."""
     drawn: int
+    """The seed that the reply is drawn with."""
 
 
 def reply_seeds(

@@ -55,7 +55,7 @@ async def fork_all(
                     history = await rewound(actor, messages.Rewind(mark=marks[key]))
             options = replace(actor.options, seed_key=actor.options.seed_key or actor.name)
             if ctx.settings.seed is None and actor.options.seed_key is None:
-                keyed.append((actor, Outcome(options=options)))  # Its draws would be random, and unpaired.
+                keyed.append((actor, Outcome(options=options)))  # Without a key it would draw at random.
             lineage = Lineage(actor.name, len(history.log.tokens), actor.lineage.forks, member=key)
             record = replace(actor.committed, history=history._replace(undone=()), options=options)
             own = actor.temporary if temporary is None else temporary
@@ -70,7 +70,7 @@ async def fork_all(
 
     try:
         await _while_held(ctx, members, work)
-    except BaseException:  # If the caller was interrupted, nobody would have a handle on them.
+    except BaseException:  # If the caller was interrupted, nobody would have a handle on the twins.
         for gone in [lifecycle.delete(twin) for twin in twins]:
             await wait_shielded(gone)
         raise
@@ -78,7 +78,7 @@ async def fork_all(
 
 
 def named(error: KvActorsError, keys: Sequence[str]) -> KvActorsError:
-    """Returns an error of the same class that names the members that failed. It is the first one's."""
+    """Returns a copy of the first member's `error` that names all the members that failed."""
     others = f" (and {', '.join(map(repr, keys[1:9]))}{', ...' * (len(keys) > 9)})" if keys[1:] else ""
     who = f"Member {keys[0]!r}{others} failed."
     if isinstance(error, ContextOverflow):
@@ -94,6 +94,7 @@ def named(error: KvActorsError, keys: Sequence[str]) -> KvActorsError:
 
 @contextmanager
 def naming(key: str) -> Iterator[None]:
+    """Makes an error in the block name the member `key`."""
     try:
         yield
     except KvActorsError as error:
@@ -108,7 +109,7 @@ async def _while_held(ctx: RuntimeContext, members: Members, work: Callable[[], 
     """
     released: Promise[None] = Promise()
     settled: Promise[None] = Promise()
-    """Done when all are held. It fails if a member is closed first, or the caller leaves."""
+    """Done when all the members are held. It fails if a member is closed first, or the caller leaves."""
     missing = set(members)
 
     def arrive(key: str) -> None:

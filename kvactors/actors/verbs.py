@@ -94,7 +94,7 @@ async def _prune(actor: Actor, message: messages.Prune, envelope: Envelope) -> O
 
 
 async def _fork(actor: Actor, message: messages.Fork, envelope: Envelope) -> Outcome:
-    """A sender that has stopped waiting deletes the twin itself, as it may stop at any moment."""
+    """Starts a twin. A sender that stops waiting deletes it again, as the sender may stop at any moment."""
     ctx, log, key = actor.ctx, _first(actor, message.to), message.seed_key
     temporary = actor.temporary if message.temporary is None else message.temporary
     names: Iterable[str]
@@ -182,10 +182,10 @@ async def _close(actor: Actor, message: messages.Close, envelope: Envelope) -> O
 async def _leave_device(actor: Actor) -> None:
     if actor.persistence and not actor.unloaded:
         if actor.revision != actor.committed.revision and not actor.discarded:
-            with contextlib.suppress(StoreError):  # Only a failed reply raised it, so no text is at stake.
+            with contextlib.suppress(StoreError):  # Only the revision would be lost, and no text.
                 await commit([(actor, Outcome(lineage=actor.lineage))])
         await actor.persistence.save_kv(actor)
-    if not actor.ctx.registry.closed:  # Otherwise its worker is about to end.
+    if not actor.ctx.registry.closed:  # Otherwise the worker is about to end.
         await actor.binding.leave()
 
 

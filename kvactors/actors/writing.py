@@ -117,7 +117,7 @@ async def _summarize(actor: Actor, keep_turns: int, envelope: Envelope) -> Reply
     prompt, options = await ctx.processor.compose(
         lambda builder: (replying_to(builder, SUMMARY_REQUEST, answer=True), builder.options),
         actor.history.forked(older),
-        # It makes do with a quarter of its room, as making more would cost turns that it should tell of.
+        # Only a quarter of the summary's room is made, as more would drop turns that it should tell of.
         replace(plain, tool_choice="none", max_tokens=max(1, most // 4)),
     )
     replying = Replying(ctx, envelope, prompt, replace(options, max_tokens=most), [Seeds(0, 0)], dropped=0)

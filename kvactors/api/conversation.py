@@ -78,12 +78,12 @@ class ConversationBase(Displayable):
 
     @property
     def parent(self) -> str | None:
-        """The name of the conversation that it was forked from."""
+        """The name of the conversation that this one was forked from."""
         return self._actor.lineage.parent
 
     @property
     def forked_at(self) -> int | None:
-        """How many of its parent's tokens it began with."""
+        """How many of its parent's tokens a fork began with."""
         return self._actor.lineage.forked_at
 
     @property
@@ -194,7 +194,10 @@ class ConversationBase(Displayable):
 
     def tell(self, message: mail.Message) -> Sent:
         """Send without waiting. A later failure is logged and becomes an event."""
-        self._post(self._envelope(message, watched=False), waits=False)
+        if isinstance(message, mail.Overtaking):
+            self._overtake(message)
+        else:
+            self._actor.mailbox.post(self._envelope(message, watched=False), waits=False)
         return Sent()
 
     def __repr__(self) -> str:
@@ -212,17 +215,13 @@ class ConversationBase(Displayable):
         # A stream that nobody refers to can never be read, so it is its Turn that keeps the runtime open.
         return Envelope(message, None if streamed else self._lease, streamed=streamed, watched=watched)
 
-    def _post(self, envelope: Envelope, *, waits: bool) -> Promise[Any] | None:
-        """Delivers `envelope`, and returns the promise that tells when its work is done."""
-        mailbox = self._actor.mailbox
-        if isinstance(envelope.message, mail.Cancel):
-            return cancelled.outcome if (cancelled := mailbox.cancel()) else None
-        if isinstance(envelope.message, mail.Close):
-            return mailbox.close().outcome
-        if isinstance(envelope.message, mail.Delete):
-            return lifecycle.delete(self._actor)
-        mailbox.post(envelope, waits=waits)
-        return envelope.outcome
+    def _overtake(self, message: mail.Overtaking) -> Promise[Any] | None:
+        """Acts on `message` at once. Returns the promise of its work, or None if it has none."""
+        if isinstance(message, mail.Cancel):
+            return self._actor.mailbox.cancel()
+        if isinstance(message, mail.Close):
+            return self._actor.mailbox.close().outcome
+        return lifecycle.delete(self._actor)
 
 
 @lists_keywords
@@ -231,16 +230,14 @@ class Conversation(ConversationBase):
 
     async def ask(self, message: mail.Message) -> Any:
         """Send a message and wait for its outcome."""
-        envelope = self._envelope(message)
         if isinstance(message, mail.Overtaking):
-            if (decisive := self._post(envelope, waits=True)) is not None:
-                await wait_shielded(decisive)
-                if isinstance(message, mail.Delete):
-                    decisive.result()
-            return None
+            if done := self._overtake(message):
+                await wait_shielded(done)
+            return done.result() if done and isinstance(message, mail.Delete) else None
+        envelope = self._envelope(message)
         refuse_inside_stream(self._actor)
         try:
-            self._post(envelope, waits=True)
+            self._actor.mailbox.post(envelope, waits=True)
             result = await wait(envelope.outcome)
             return Conversation.of(result) if isinstance(result, Actor) else result
         except BaseException as error:

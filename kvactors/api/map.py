@@ -45,8 +45,10 @@ async def in_order(
             item, sent = window[0]
             if isinstance(sent, Pending):
                 await until_done(sent.outcome)
+                yield item, sent.outcome.error() or sent.result()
+            else:
+                yield item, sent
             window.popleft()
-            yield item, sent.outcome.error() or sent.result() if isinstance(sent, Pending) else sent
     finally:
         for _, sent in window:
             if isinstance(sent, Pending):

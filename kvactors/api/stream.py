@@ -59,13 +59,13 @@ def refuse_inside_stream(actor: Actor) -> None:
 
 
 async def withdraw(actor: Actor, envelope: Envelope, cause: type[BaseException] | None) -> None:
-    """Cancel a message, and wait until the log shows how it ended. A fork's twin is deleted again."""
+    """Cancels a message, and waits until the log shows how it ended. A fork's twin is deleted again."""
 
     def delete_twin() -> Promise[None] | None:
         twin = None if envelope.outcome.error() else envelope.outcome.result()
         return lifecycle.delete(twin) if isinstance(twin, Actor) else None
 
-    envelope.outcome.listen(delete_twin)  # It holds even if the wait below is broken off.
+    envelope.outcome.listen(delete_twin)  # The twin goes even if the wait below is broken off.
     actor.mailbox.cancel(envelope)
     if cause is not GeneratorExit:  # A coroutine that is being closed may not wait.
         await wait_shielded(envelope.outcome)
@@ -134,7 +134,7 @@ class Turn(Generic[Value]):
         return delta
 
     def _blocks_mail(self) -> bool:
-        """Whether the stream holds its mailbox. It does not once Ctrl-C has skipped the block's exit."""
+        """Whether the stream holds its mailbox. One whose exit Ctrl-C skipped holds it no longer."""
         output, limit = self._envelope.output, self._actor.ctx.settings.stream_timeout
         return not output.released.done() and output.unread_seconds < limit
 
@@ -148,7 +148,12 @@ class Completion(Turn[Value]):
     def __init__(self, actor: Actor) -> None:
         super().__init__(actor, Envelope(Generate(), None, streamed=True))
         Pending(actor, self._envelope).then_close()
-        weakref.finalize(self, _close_soon, actor).atexit = False
+
+        async def close() -> None:
+            actor.mailbox.close()
+
+        # The garbage collector may run in a thread that holds the mailbox's lock, so the loop closes it.
+        weakref.finalize(self, lambda: actor.mailbox.closed or actor.ctx.start_task(close)).atexit = False
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -187,7 +192,7 @@ class Pending(Generic[T]):
         return self
 
     def done(self) -> bool:
-        return self._envelope.outcome.done() and self._callbacks_to_await() is None
+        return self.outcome.done() and self._callbacks_to_await() is None
 
     def cancel(self) -> None:
         """Stops the message. A reply's result is then what had been generated."""
@@ -199,14 +204,11 @@ class Pending(Generic[T]):
 
     def result(self, timeout: float | None = None) -> T:
         """Blocks. After `timeout` seconds it raises TimedOut, a TimeoutError, and the reply goes on."""
-        if timeout != 0 and not self.done():
-            warn_if_on_loop()
-        if timeout is None and not self.done():
-            return run_blocking(self._wait())
-        if timeout is not None and not self.done():
-            if timeout > 0:
-                run_blocking(self._until_done(timeout))
-            if not self.done():
+        if not self.done():
+            if timeout is None or timeout > 0:
+                warn_if_on_loop()
+                run_blocking(self._wait() if timeout is None else self._until_done(timeout))
+            if timeout is not None and not self.done():
                 raise TimedOut(f"The reply was not finished after {timeout:g} s.")
         return self._result()
 
@@ -254,17 +256,15 @@ class Pending(Generic[T]):
 
     async def _until_done(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        if not self._envelope.outcome.done():
+        if not self.outcome.done():
             refuse_inside_stream(self._actor)
-        await until_done(self._envelope.outcome, timeout)
+        await until_done(self.outcome, timeout)
         while (finished := self._callbacks_to_await()) and (left := deadline - time.monotonic()) > 0:
             await until_done(finished, min(left, 0.1))
 
     def _callbacks_to_await(self) -> Promise[None] | None:
-        callbacks = self._callbacks
-        return (
-            callbacks.finished if callbacks and callbacks.holding_back and not in_runtime_thread() else None
-        )
+        own = self._callbacks
+        return own.finished if own and own.holding_back and not in_runtime_thread() else None
 
     def _own_callbacks(self) -> Callbacks:
         with self._lock:
@@ -330,16 +330,6 @@ class Sent:
 def _replies(envelope: Envelope) -> list[Reply]:
     result = envelope.outcome.result()
     return [result] if isinstance(result, Reply) else list(result or ())
-
-
-def _close_soon(actor: Actor) -> None:
-    """Closes on the runtime's loop, as the garbage collector may run in a thread that holds the mailbox."""
-
-    async def close() -> None:
-        actor.mailbox.close()
-
-    if not actor.mailbox.closed:
-        actor.ctx.start_task(close)
 
 
 def _current_task() -> object:

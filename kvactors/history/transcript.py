@@ -48,7 +48,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     after: str = ""
     """The template's text that follows the content within this entry's tokens."""
     open: bool = False
-    """Whether it was cut off, so that further tokens continue it."""
+    """Whether the message was cut off, so that further tokens continue it."""
     logprobs: tuple[PackedLogprob, ...] = ()
     written: tuple[str, ...] = ()
     """For a reply with markers: stretches of its text, alternating with the markers written as tokens."""
@@ -66,9 +66,9 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     given: int = 0
     """For bare ids: how many the caller gave before the model wrote any. A reply's noise starts there."""
     summary: int = 0
-    """For a message from `compact`, which has no node: the path's length then, which tells two apart."""
+    """For a summary, which has no node: the path's length when it was made, to tell equal texts apart."""
     seeds: tuple[int, int] | None = None
-    """For a version that was drawn with another seed than the usual: both, so that it goes on alike."""
+    """For a reply that was not drawn with the usual seed: that and its own, which a continuation takes."""
 
     def message(self) -> dict[str, Any]:
         return {"role": self.role, "content": self.content, **(deepcopy(self.fields) if self.fields else {})}
@@ -125,7 +125,7 @@ class Transcript(msgspec.Struct, frozen=True):
 
     @property
     def can_continue(self) -> bool:
-        """Whether it ends within a message or in bare ids. A piece of a reply's header does not count."""
+        """Whether the log ends within a message or in bare ids. Half a reply's header does not count."""
         whole = self.without_half_header().entries
         if len(whole) < len(self.entries):
             return not whole or whole[-1].role not in ("user", "tool")
@@ -133,7 +133,7 @@ class Transcript(msgspec.Struct, frozen=True):
 
     @property
     def ends_in_reply(self) -> bool:
-        """Whether it ends in a whole message from the assistant."""
+        """Whether the log ends in a whole message from the assistant."""
         return bool(self.entries) and not self.entries[-1].open and self.entries[-1].role == "assistant"
 
     @property
@@ -183,7 +183,7 @@ class Transcript(msgspec.Struct, frozen=True):
             last = Entry(role=RAW, start=at, body=at, stop=at, open=True)
             log = Transcript(self.tokens, (*self.entries, last))
         log = log.extended(tokens, tokenizer)
-        if last.role != RAW or last.body + last.given < at:  # The model has written in it.
+        if last.role != RAW or last.body + last.given < at:  # The model has written in this entry.
             return log
         given = replace(log.entries[-1], given=last.given + len(tokens))
         return Transcript(log.tokens, (*log.entries[:-1], given))
@@ -233,7 +233,7 @@ class Transcript(msgspec.Struct, frozen=True):
             content=content,
             fields={**(last.fields or {}), **deepcopy(parts)} or None,
             shown=None if shown == content else shown,
-            # Without parts, its markers only framed the content, as the template will.
+            # Without parts, the markers only framed the content, as the template will.
             written=(last.written or (shown,)) if parts else (),
         )
         return Transcript(self.tokens, (*self.entries[:-1], last))

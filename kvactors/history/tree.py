@@ -10,7 +10,7 @@ first, a *bookmark* keeps it: a tip that has a base and no message.
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -93,15 +93,10 @@ class TreeNode:
 
     @property
     def id(self) -> bytes:
-        """A digest of itself and its ancestors. It is worked out when it is first needed."""
-        unnamed, node = [], self
-        while not node._id:
-            unnamed.append(node)
-            if node.parent is None:
-                break
-            node = node.parent
-        for node in reversed(unnamed):
-            node._id = node_id(node.parent._id if node.parent else None, node.encoded())
+        """A digest of the node and its ancestors, worked out when it is first needed."""
+        if not self._id:
+            for node in reversed([*takewhile(lambda each: not each._id, ancestry(self))]):
+                node._id = node_id(node.parent._id if node.parent else None, node.encoded())
         return self._id
 
     def encoded(self) -> bytes:
@@ -220,6 +215,7 @@ class History(NamedTuple):
         return [(child, end.last_message) for child, end in self._ends(index)]
 
     def _ends(self, index: int) -> list[tuple[TreeNode, TreeNode]]:
+        """Does what `versions` does, but an end may be a bookmark."""
         said = self.said()
         parent = (said[-1] if said else None) if index == len(said) else self.message(index).parent
         ends = {child: tip for tip, child in _through(parent, (*self.tips, *filter(None, [self.head])))}
