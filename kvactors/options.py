@@ -123,8 +123,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         for given, other in (("json_schema", "regex"), ("regex", "json_schema")):
             if changes.get(given) is not None:
                 changes[other] = None
-        given = checked(changes, Options, "option", prose=True)
-        return msgspec.structs.replace(self, **{name: getattr(given, name) for name in changes})
+        valid = checked(changes, Options, "option", prose=True)
+        return msgspec.structs.replace(self, **{name: getattr(valid, name) for name in changes})
 
     @classmethod
     def from_generation_config(cls, config: Mapping[str, Any], vocab_size: int = 0) -> "Options":

@@ -148,12 +148,7 @@ class Completion(Turn[Value]):
     def __init__(self, actor: Actor) -> None:
         super().__init__(actor, Envelope(Generate(), None, streamed=True))
         Pending(actor, self._envelope).then_close()
-
-        async def close() -> None:
-            actor.mailbox.close()
-
-        # The garbage collector may run in a thread that holds the mailbox's lock, so the loop closes it.
-        weakref.finalize(self, lambda: actor.mailbox.closed or actor.ctx.start_task(close)).atexit = False
+        weakref.finalize(self, _close_soon, actor).atexit = False
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -330,6 +325,16 @@ class Sent:
 def _replies(envelope: Envelope) -> list[Reply]:
     result = envelope.outcome.result()
     return [result] if isinstance(result, Reply) else list(result or ())
+
+
+def _close_soon(actor: Actor) -> None:
+    """Closes on the runtime's loop, as the garbage collector may run in a thread that holds the mailbox."""
+
+    async def close() -> None:
+        actor.mailbox.close()
+
+    if not actor.mailbox.closed:
+        actor.ctx.start_task(close)
 
 
 def _current_task() -> object:
