@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from kvactors._base.chat_messages import RAW
 from kvactors.actors.binding import DeviceBinding
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.mailbox import Envelope
@@ -41,7 +42,7 @@ class Replying:
         number = reply_number(prompt)
         self._samples = list[_Sample]()
         for index, (usual, seed) in enumerate(seeds):
-            log = prompt.log if seed == usual else prompt.log.reseeded(usual, seed)
+            log = prompt.log if seed == usual else prompt.log.with_last(seeds=(usual, seed))
             own = replace(options, seed=seed)
             self._samples.append(_Sample(ctx, envelope, log, own, index, noise_seed(seed, number)))
 
@@ -124,9 +125,9 @@ class _Sample:
     def log(self, reply: Reply | None = None) -> Transcript:
         """Returns the prompt with what has been delivered. With `reply`, the log notes why that ended."""
         log = self._processor.answered(self._prompt, self._delivered())
-        if reply is not None and log.entries[-1].open:
+        if reply is not None and log.entries[-1].open and log.entries[-1].role != RAW:
             reason = "stop" if reply.finish_reason == "tool_calls" else reply.finish_reason
-            log = log.broken_off(reason, reply.stop)
+            log = log.with_last(finish_reason=reason, stop_string=reply.stop)
         return parsed(self._form, log, self._prompt, self._options)
 
     async def run(self, name: str, binding: DeviceBinding, hints: Hints) -> None:

@@ -148,6 +148,10 @@ class Transcript(msgspec.Struct, frozen=True):
             return self
         return Transcript(self.tokens[: self.entries[index].start], self.entries[:index])
 
+    def with_last(self, **changes: Any) -> "Transcript":
+        """Returns the log with some fields of its last entry changed."""
+        return Transcript(self.tokens, (*self.entries[:-1], replace(self.entries[-1], **changes)))
+
     def without_half_header(self) -> "Transcript":
         """Returns the log without the piece of a header that a rewind left at its end, if there is one."""
         half = self.entries and self.entries[-1].role == RAW and self.entries[-1].body == len(self.tokens)
@@ -185,8 +189,7 @@ class Transcript(msgspec.Struct, frozen=True):
         log = log.extended(tokens, tokenizer)
         if last.role != RAW or last.body + last.given < at:  # The model has written in this entry.
             return log
-        given = replace(log.entries[-1], given=last.given + len(tokens))
-        return Transcript(log.tokens, (*log.entries[:-1], given))
+        return log.with_last(given=last.given + len(tokens))
 
     def extended(
         self,
@@ -210,17 +213,6 @@ class Transcript(msgspec.Struct, frozen=True):
         )
         return Transcript(log, (*entries, last))
 
-    def broken_off(self, reason: FinishReason, stop_string: str | None) -> "Transcript":
-        """Notes why the last entry, a reply, is still open."""
-        if (last := self.entries[-1]).role == RAW:
-            return self
-        last = replace(last, finish_reason=reason, stop_string=stop_string)
-        return Transcript(self.tokens, (*self.entries[:-1], last))
-
-    def reseeded(self, usual: int, drawn: int) -> "Transcript":
-        """Notes that the last entry, a reply, is drawn with another seed than the usual."""
-        return Transcript(self.tokens, (*self.entries[:-1], replace(self.entries[-1], seeds=(usual, drawn))))
-
     def parsed(self, content: str, reasoning: str, tool_calls: list[dict[str, Any]]) -> "Transcript":
         """Splits the last entry, a reply that was taken as plain text, into these parts."""
         last = self.entries[-1]
@@ -228,12 +220,10 @@ class Transcript(msgspec.Struct, frozen=True):
         if not parts and content == last.content:
             return self
         shown = last.content if last.shown is None else last.shown
-        last = replace(
-            last,
+        return self.with_last(
             content=content,
             fields={**(last.fields or {}), **deepcopy(parts)} or None,
             shown=None if shown == content else shown,
             # Without parts, the markers only framed the content, as the template will.
             written=(last.written or (shown,)) if parts else (),
         )
-        return Transcript(self.tokens, (*self.entries[:-1], last))

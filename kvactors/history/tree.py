@@ -350,7 +350,7 @@ class History(NamedTuple):
         if whole == len(new):
             return rest
         # What is left of a message is a new node. So is half a header or summary, which follows `rest`.
-        log = Transcript(log.tokens, (*new[:-1], msgspec.structs.replace(new[-1], summary=0)))
+        log = log.with_last(summary=0)
         base = gone[-1].splice.base if gone and gone[-1].entry.role == new[-1].role else rest._base
         if gone and not keep:
             version = gone[-1].splice.version
