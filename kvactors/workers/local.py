@@ -19,9 +19,8 @@ from kvactors.workers.worker import LocalWorker
 class LocalWorkers:
     def __init__(self, source: Any, settings: Settings, events: EventLog, sharers: int = 1) -> None:
         """Loads the model, and starts no thread. `sharers` is how many such groups divide the machine."""
-        self._planner = DevicePlanner(
-            settings, sharers
-        )  # First, so that a mistyped device costs no download.
+        # The devices come first, so that a mistyped one costs no download.
+        self._planner = DevicePlanner(settings, sharers)
         self.model = model_for(source, settings)
         self._draft = load_draft(settings.draft, self.model) if settings.draft else None
         self._events, self._grammar_pool = events, FairPool("grammar", 2)
@@ -55,7 +54,6 @@ class LocalWorkers:
         for plan in self._planner.plans():
             loader = BackendLoader(self.model, plan, self._planner.settings, self._draft)
             self.workers.append(LocalWorker(loader, self._events, self._grammar_pool))
-            self.workers[-1].start()
 
     def _stop_workers(self) -> None:
         for worker in self.workers:
@@ -77,7 +75,7 @@ class LocalWorkers:
 
 
 def model_for(source: Any, settings: Settings, **more: Any) -> Model:
-    """`source` as a Model, unless it is one. `more` goes to `load_model`."""
+    """Loads `source`, unless it is a Model already. `more` goes to `load_model`."""
     if isinstance(source, Model):
         return source
     return load_model(

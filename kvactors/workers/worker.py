@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
-from threading import Lock, Thread
+from threading import Lock
 
 from kvactors._base.fair_pool import FairPool
 from kvactors._base.threads import Promise, start_thread
@@ -37,6 +37,7 @@ class LocalWorker(Worker):
     """The worker's owner sets this, having made it while the device compiles."""
 
     def __init__(self, loader: BackendLoader, events: EventLog, grammar_pool: FairPool) -> None:
+        """Starts the thread, which builds the engine and then sets `ready`."""
         super().__init__(loader.plan.label)
         self.ready: Promise[None] = Promise()
         self.plan = loader.plan
@@ -54,10 +55,6 @@ class LocalWorker(Worker):
         """The calls of other operations, which have been done and are yet to be answered."""
         self._state_lock = Lock()
         self._loader = loader
-        self._thread: Thread | None = None
-
-    def start(self) -> None:
-        """The owner must know of the worker by now, so as to stop it even if this is interrupted."""
         self._thread = start_thread(self._main, f"kvactors-{self.label}")
 
     def cache_usage(self, seq_id: int) -> CacheUsage:
@@ -80,10 +77,9 @@ class LocalWorker(Worker):
 
     def stop(self) -> None:
         self._end("closed", "the runtime is closed")
-        self._commands.put(None)  # An earlier call may have been interrupted before it woke the thread.
 
     def join(self) -> None:
-        while self._thread and self._thread.is_alive() and not self._watchdog.expired():
+        while self._thread.is_alive() and not self._watchdog.expired():
             self._thread.join(0.1)
 
     def _device_stats(self) -> DeviceStats:
