@@ -128,7 +128,7 @@ def photograph(notebook: Notebook, studio: Studio) -> None:
     await_reply(view, notebook, "prime number")
     notebook.run("chat.fork(name='quiz', to=chat.spans[1].end).generate(max_tokens=60)")
     press(view, 1, "Edit")
-    view.get_by_label("Edit the message").nth(1).fill("Write a Python function that tests for a prime.")
+    view.get_by_label("Edit the message").fill("Write a Python function that tests for a prime.")
     view.get_by_role("button", name="Resend").click()
     await_reply(view, notebook, "Python function")
     for version in ("2/2", "3/3"):

@@ -33,7 +33,7 @@ class DashboardModel:
             "model": runtime.model,
             "closed": closed,
             "limit": runtime.max_context,
-            "window": [SAMPLES, SAMPLES * SAMPLE_SECONDS],
+            "sampleSeconds": SAMPLE_SECONDS,
             "devices": [self._lane(device, closed) for device in stats.devices],
             "failures": self._failures,
         }

@@ -47,14 +47,15 @@ def test_a_lost_connection_and_then_reopening_with_a_new_kernel(own_screen):
     view.page.evaluate(f"void {KERNEL}.reconnect()")
     expect(view.state).to_have_text("idle")
     view.say("The last question")
-    reply = view.messages.last.text_content()
+    reply = view.messages.last.locator(".kva-role, .kva-text, .kva-remark")
+    texts = reply.all_text_contents()
     view.notebook.panel("context.save()")
     view.notebook.panel("sessionContext.shutdown()")
     assert_not_live(view, "disconnected", "Disconnected")
     view.page.reload()
     assert_not_live(view, "saved", "Not live")
     expect(view.messages).to_have_count(5)
-    assert view.messages.last.text_content() == reply
+    assert reply.all_text_contents() == texts
     view.button("Tokens").click()
     expect(view.root.locator(".kva-token[data-scored]")).to_have_count(40)
 

@@ -46,7 +46,7 @@ def test_a_column_rewinds_to_before_its_prompt_and_undo_goes_back(town, show):
         talk(town, 1)
     whole, front = [chat.tokens for chat in town], show(GroupView(town))
     ann = front.picture["group"]["agents"][0]
-    assert (ann["key"], len(ann["cells"]), ann["cells"][-1][1]) == ("ann", 3, len(town["ann"].tokens))
+    assert (ann["name"], len(ann["cells"]), ann["cells"][-1][1]) == ("ann", 3, len(town["ann"].tokens))
     for keep in (2, 0):
         assert act(front, "rewindgroup", keep=keep)["rounds"] == keep
         assert histories(town) == states[keep]

@@ -49,7 +49,7 @@ class Rounds:
                 cells.append(_cells(self._members[actor].rounds, theirs, partings.get(key)))
             self._drawn = seen, cells
         return [
-            {"key": key, "busy": actor.replying is not None, "cells": own}
+            {"name": key, "busy": actor.replying is not None, "cells": own}
             for (key, actor), own in zip(group._actors.items(), self._drawn[1], strict=True)
         ]
 

@@ -1,80 +1,61 @@
 // Two versions or two branches side by side, with the first differing token marked.
-import { button, count, h, picker, plural, repeat, setText } from "./dom.js";
+import { button, picker } from "./controls.js";
+import { h } from "./dom.js";
+import { count, plural } from "./format.js";
 
-function comparedMessage() {
-  const [role, same, first, rest] = [h("div.role"), h("span.muted"), h("mark.first"), h("span")];
-  const el = h("div.message", {}, role, h("div.verbatim", {}, same, first, rest));
-  function update([[who, shared, token, following], depth]) {
-    Object.assign(el.dataset, { depth, role: who.split(" ")[0] });
-    setText(role, who);
-    setText(same, shared);
-    first.hidden = token === null;
-    first.dataset.ends = token === "";
-    setText(first, token === "" ? "ends here" : (token ?? "").replaceAll("\n", "↵\n"));
-    setText(rest, following);
-  }
-  return { el, update };
+const roleIn = (heading) => heading.split(" ")[0];
+
+function comparedMessage([heading, shared, token, rest], depth) {
+  const first = token !== null && h("mark.first", { dataEnds: !token }, token.replaceAll("\n", "↵\n") || "ends here");
+  const text = h("div.verbatim", {}, h("span.muted", {}, shared), first, h("span", {}, rest));
+  return h("div.message", { dataDepth: depth, dataRole: roleIn(heading) }, h("div.role", {}, heading), text);
 }
 
-/** Splits messages, each paired with its depth on the path, after each reply. */
-function exchanges(messages, first) {
+/** Draws one side's messages, in groups that each end with a reply. The first lies at `depth` on its path. */
+function exchanges(messages, depth) {
   const groups = [];
   messages.forEach((message, at) => {
-    if (!at || messages[at - 1][0] === "assistant") groups.push([]);
-    groups.at(-1).push([message, first + at]);
+    if (!at || roleIn(messages[at - 1][0]) === "assistant") groups.push([]);
+    groups.at(-1).push(comparedMessage(message, depth + at));
   });
-  return groups;
+  return groups.map((group) => h("div.exchange", {}, group));
 }
 
-function comparedSide(label, pick, take) {
-  let value;
-  const choice = picker(label, pick);
-  const use = button("Use", "Go on with this one", () => take(value));
-  const [list, nothing] = [h("div.exchanges"), h("div.remark", {}, "It ends before this.")];
-  const show = repeat(list, () => {
-    const el = h("div.exchange");
-    return { el, update: repeat(el, comparedMessage) };
-  });
-  function update(choices, chosen, groups, usable) {
-    choice.update(choices, (value = chosen));
-    [use.disabled, nothing.hidden] = [!usable, groups.length > 0];
-    show(groups);
-  }
-  return { el: h("div.side", {}, h("div.side-head", {}, choice.el, use), list, nothing), update };
+/** A comparison opens at its start, and takes the focus if that was in its pane. */
+function onOpening(view, isNew) {
+  if (!isNew) return;
+  view.parentNode.scrollTop = 0;
+  if (view.closest("section").matches(":focus-within")) view.querySelector("select").focus({ preventScroll: true });
 }
 
-export function compareView(act) {
-  let comparison, pair;
-  const pick = (side) => (value) => act("compare", { index: comparison.index, pair: pair.with(side, value) });
+export function compareView(chat, { act }) {
+  const { index, equal, messages, tokens, first } = chat.comparison;
+  // What was picked stays in its box until the kernel has drawn it.
+  const pair = chat.jobs.findLast((job) => job.do === "compare")?.pair ?? chat.comparison.pair;
+  const versions = chat.messages.findLast((each) => each.index === index)?.versions ?? 0;
+  const choices =
+    index === null
+      ? chat.tree.filter((row) => row.id !== null).map((row) => [row.id, row.name])
+      : Array.from({ length: versions }, (_, n) => [n, `Version ${n + 1}`]);
+  const done = () => act("compare");
   function take(value) {
-    const { index } = comparison;
-    act("compare");
+    done();
     if (index === null) act("switch", { branch: value });
     else act("version", { index, n: value });
   }
-  const sides = ["Left side", "Right side"].map((label, side) => comparedSide(label, pick(side), take));
-  const summary = h("span.muted");
-  const head = h("div.compare-head", {}, summary, button("Done", "Back to the conversation", () => act("compare")));
-  const onkeydown = (event) => event.key === "Escape" && act("compare");
-  const columns = h("div.sides", {}, ...sides.map((side) => side.el));
-  const el = h("div.compare", { role: "group", "aria-label": "Comparison", onkeydown }, head, columns);
-
-  function update(chat) {
-    comparison = chat.comparison;
-    // What was picked stays in its box until the kernel has drawn it.
-    pair = chat.jobs.findLast((job) => job.do === "compare")?.pair ?? comparison.pair;
-    const { index, equal, messages, tokens } = comparison;
-    const message = chat.messages.findLast((each) => each.index === index);
-    const choices =
-      index === null
-        ? chat.tree.filter((row) => row.id !== null).map((row) => [row.id, row.name])
-        : Array.from({ length: message?.versions ?? 0 }, (_, n) => [n, `Version ${n + 1}`]);
-    const parting = `They share ${plural(messages, "message")}, and part at token ${count(tokens + 1)} of the next.`;
-    setText(summary, equal ? "They are the same, token for token." : parting);
-    const usable = index === null || chat.usable;
-    const groups = comparison.sides.map((side) => exchanges(side, comparison.first));
-    columns.style.setProperty("--exchanges", 1 + Math.max(1, ...groups.map((side) => side.length)));
-    sides.forEach((side, at) => side.update(choices, pair[at], groups[at], usable));
-  }
-  return { el, update, focus: () => el.querySelector("select").focus({ preventScroll: true }) };
+  const groups = chat.comparison.sides.map((side) => exchanges(side, first));
+  const sides = ["Left side", "Right side"].map((label, side) => {
+    const choice = picker(label, choices, pair[side], (value) => act("compare", { index, pair: pair.with(side, value) }));
+    const use = button("Use", "Go on with this one", () => take(pair[side]), { disabled: index !== null && !chat.usable });
+    const body = groups[side].length ? groups[side] : h("div.remark", {}, "It ends before this.");
+    return h("div.side", {}, h("div.side-head", {}, choice, use), body);
+  });
+  const parting = `They share ${plural(messages, "message")}, and part at token ${count(tokens + 1)} of the next.`;
+  const summary = h("span.muted", {}, equal ? "They are the same, token for token." : parting);
+  return h(
+    "div.compare",
+    { role: "group", ariaLabel: "Comparison", after: onOpening, onkeydown: (event) => event.key === "Escape" && done() },
+    h("div.compare-head", {}, summary, button("Done", "Back to the conversation", done)),
+    h("div.sides", { style: `--exchanges: ${1 + Math.max(1, ...groups.map((side) => side.length))}` }, sides),
+  );
 }

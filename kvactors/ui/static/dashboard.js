@@ -1,89 +1,66 @@
 // Dashboard's entry point: the device lanes, the actor table, and the selected actor.
 import { actorTable } from "./actor_table.js";
 import { chatPane } from "./chat_pane.js";
+import { askingButton, button, spacer } from "./controls.js";
 import { deviceLane } from "./device_lane.js";
-import { askingButton, button, h, plural, repeat, setText } from "./dom.js";
+import { h } from "./dom.js";
+import { plural } from "./format.js";
 import { liveWidget } from "./live_widget.js";
 
-function selectionBar(send) {
-  let name;
-  const [label, moves] = [h("b.name"), h("span.row")];
-  const park = button("Park", "Move its KV off the device until it is needed", () => ask(park, "park"));
-  const close = askingButton("Close", null, "", () => send("close", { name }));
-  const erase = askingButton("Delete", "Delete for good?", "Erase it from the store", () => send("close", { name, erase: true }), ".danger");
-  const open = button("Open", "Load it from the store", () => send("select", { name }));
-  const hide = button("Hide", "Deselect", () => send("select", { name: null }));
-  const showMoves = repeat(moves, () => {
-    let device;
-    const el = button("", "Migrate it, and keep it there", () => ask(el, "move", { device }));
-    return { el, update: (target) => showWaiting(el, `Move to ${(device = target.name)}`, target.waits) };
-  });
-
-  function ask(control, command, fields) {
-    if (control.ariaDisabled !== "true") send(command, { name, ...fields });
-  }
+function selectionBar({ chat, selected: { name, stored }, devices, jobs, link, closed }, send) {
+  const live = link === "live";
+  const usable = live && chat !== null && chat.state !== "closed";
 
   /** A button whose command waits is only aria-disabled, as `disabled` would take its focus. */
-  function showWaiting(control, text, waits) {
-    control.ariaDisabled = waits;
-    setText(control, waits ? `${text}: waiting` : text);
+  function waitingButton(label, title, command, device, disabled) {
+    const waits = jobs.some((job) => job.do === command && job.name === name && job.device === device);
+    const ask = () => waits || send(command, { name, device });
+    return button(waits ? `${label}: waiting` : label, title, ask, { ariaDisabled: waits, disabled });
   }
-
-  function update({ chat, selected, devices, jobs, link, closed }) {
-    if (name !== selected.name) [close, erase].forEach((control) => control.disarm());
-    setText(label, (name = selected.name));
-    const usable = link === "live" && chat !== null && chat.state !== "closed";
-    const waits = (kind, device) => jobs.some((job) => job.do === kind && job.name === name && job.device === device);
-    const targets = devices.filter((each) => usable && each.name !== chat.device && each.state !== "retired");
-    showMoves(targets.map((each) => ({ name: each.name, waits: waits("move", each.name) })));
-    showWaiting(park, "Park", waits("park"));
-    park.disabled = !usable || chat.state === "parked";
-    close.disabled = !usable;
-    close.question = selected.stored ? null : "Close for good?";
-    close.title = selected.stored ? "Free its memory. It stays in the store." : "End this conversation and free its KV";
-    close.classList.toggle("kva-danger", !selected.stored);
-    [erase.hidden, open.hidden] = [!selected.stored, !selected.stored || usable];
-    erase.disabled = open.disabled = link !== "live" || closed;
-    hide.disabled = link !== "live";
-  }
-  return { el: h("div.row.selection", {}, "Selected", label, h("span.push"), moves, open, park, close, erase, hide), update };
+  const targets = devices.filter((each) => usable && each.name !== chat.device && each.state !== "retired");
+  const moves = targets.map((each) => waitingButton(`Move to ${each.name}`, "Migrate it, and keep it there", "move", each.name));
+  const closes = stored ? "Free its memory. It stays in the store." : "End this conversation and free its KV";
+  const closing = { key: name, classes: { danger: !stored }, disabled: !usable };
+  const erasing = { key: name, kind: ".danger", disabled: !live || closed };
+  return h(
+    "div.row.selection",
+    {},
+    "Selected",
+    h("b.name", {}, name),
+    spacer,
+    h("span.row", {}, moves),
+    stored && !usable && button("Open", "Load it from the store", () => send("select", { name }), { disabled: !live || closed }),
+    waitingButton("Park", "Move its KV off the device until it is needed", "park", undefined, !usable || chat.state === "parked"),
+    askingButton("Close", !stored && "Close for good?", closes, () => send("close", { name }), closing),
+    stored && askingButton("Delete", "Delete for good?", "Erase it from the store", () => send("close", { name, erase: true }), erasing),
+    button("Hide", "Deselect", () => send("select", { name: null }), { disabled: !live }),
+  );
 }
 
-function failureList() {
-  const [summary, list] = [h("summary"), h("ul")];
-  const el = h("details.failures.small", {}, summary, list);
-  const show = repeat(list, () => {
-    const item = h("li");
-    return { el: item, update: (text) => setText(item, text) };
-  });
-  function update({ failures }) {
-    el.hidden = !failures.length;
-    setText(summary, plural(failures.length, "recent failure"));
-    show(failures);
-  }
-  return { el, update };
+function failureList(failures) {
+  const list = h("ul", {}, failures.map((text) => h("li", {}, text)));
+  return h("details.failures.small", {}, h("summary", {}, plural(failures.length, "recent failure")), list);
 }
 
-function dashboard(send, banner) {
-  const [model, status, lanes] = [h("b.name"), h("span.muted"), h("div")];
-  const showLanes = repeat(lanes, deviceLane);
-  const table = actorTable(send);
-  const [failures, selection, pane] = [failureList(), selectionBar(send), chatPane(send)];
-  const detail = h("div", { hidden: "" }, selection.el, pane.el);
-  const head = h("div.row.head", {}, model, h("span.push"), status);
-  const el = h("section", { "aria-label": "Runtime" }, head, lanes, table.el, failures.el, banner, detail);
+function dashboard(send) {
+  const [table, pane] = [actorTable(send), chatPane(send)];
 
-  function update(picture) {
-    const [samples, seconds] = picture.window;
-    setText(model, picture.model);
-    const { link } = picture;
-    const hint = picture.selected || link !== "live" ? "" : "Select an actor to open it.";
-    setText(status, picture.closed ? "The runtime is closed." : picture.unheard ? "Waiting for the kernel" : hint);
-    showLanes(picture.devices.map((device) => ({ device, samples, seconds, link })));
-    [detail.hidden, pane.el.hidden] = [!picture.selected, !picture.chat];
-    for (const part of [table, failures, picture.selected && selection, picture.chat && pane]) part?.update(picture);
-  }
-  return { el, update };
+  return (picture, banner) => {
+    const { selected, failures, closed, unheard, link } = picture;
+    const hint = !selected && link === "live" && "Select an actor to open it.";
+    const status = closed ? "The runtime is closed." : unheard ? "Waiting for the kernel" : hint;
+    return h(
+      "section",
+      { ariaLabel: "Runtime" },
+      h("div.row.head", {}, h("b.name", {}, picture.model), spacer, h("span.muted", {}, status)),
+      h("div", {}, picture.devices.map((device) => deviceLane(device, picture))),
+      table(picture),
+      failures.length > 0 && failureList(failures),
+      banner,
+      selected && selectionBar(picture, send),
+      picture.chat && pane(picture),
+    );
+  };
 }
 
 export default () => liveWidget(dashboard);

@@ -1,4 +1,5 @@
 // Text that the user has typed and not sent. It is kept in the tab's sessionStorage, so it outlasts a reload.
+import { joined } from "./format.js";
 
 function tabStorage() {
   try {
@@ -9,6 +10,9 @@ function tabStorage() {
 }
 const draftStorage = tabStorage();
 
+/** Returns a message's or a draft's text, followed by its tool calls. */
+export const wholeText = ({ text, calls }) => joined("\n", text, calls);
+
 /**
  * One conversation's drafts, by key. A draft is { text, calls, original }, of which only `text` is required.
  * They are filed under the kernel's id, which a restart keeps, and the conversation's name.
@@ -16,7 +20,7 @@ const draftStorage = tabStorage();
 export function draftsOf(kernel, name) {
   const item = `kvactors ${kernel} ${name}`;
   const all = () => JSON.parse(draftStorage[item] ?? "{}");
-  const get = (key) => all()[key];
+  const textOf = (key) => all()[key]?.text ?? "";
 
   /** Without `draft`, removes the one under `key`. */
   function set(key, draft) {
@@ -24,26 +28,23 @@ export function draftsOf(kernel, name) {
     if (draftStorage[item] === "{}") delete draftStorage[item];
   }
 
-  /** Puts `text` into the input box, ahead of anything typed there since. */
-  const giveBack = (text) => set("input", { text: [text, get("input")?.text].filter(Boolean).join("\n") });
+  /** Puts a draft ahead of anything that has been typed in its box since. */
+  const giveBack = (key, draft) => set(key, { ...draft, text: joined("\n", draft?.text, textOf(key)) });
+
+  /** Empties the boxes of `keys`, and gives their text back if the promise `taken` says that it was not. */
+  async function handOver(keys, taken) {
+    const before = all();
+    for (const key of keys) set(key);
+    if (!(await taken)) for (const key of keys) giveBack(key, before[key]);
+  }
 
   /** Moves into the input box what was typed in boxes that no longer exist. `keys` are those that do. */
   function rescue(keys) {
-    for (const [key, { text, calls, original }] of Object.entries(all())) {
+    for (const [key, draft] of Object.entries(all())) {
       if (key === "input" || keys.includes(key)) continue;
-      const typed = [text, calls].filter(Boolean).join("\n");
-      if (typed && typed !== original) giveBack(typed);
+      if (wholeText(draft) !== draft.original) giveBack("input", { text: wholeText(draft) });
       set(key);
     }
   }
-  return { all, get, set, giveBack, rescue };
-}
-
-/** Returns a function that shows a draft's text in `box`. It leaves the caret and the undo history alone. */
-export function draftShower(box) {
-  let shown;
-  box.addEventListener("input", () => (shown = box.value));
-  return (text = "") => {
-    if (text !== shown) box.value = shown = text;
-  };
+  return { all, textOf, set, handOver, rescue };
 }

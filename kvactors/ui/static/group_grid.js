@@ -1,129 +1,116 @@
-// A group's replies, with a row for each agent and a column for each round. Only the rows in sight exist.
-import { clamp, count, filterWords, folded, h, nameLabel, plural, repeat, setText, stretch, toolButton } from "./dom.js";
+// A group's replies, with a row for each agent and a column for each round.
+import { band, filterBox, legendKey, nameLabel, spacer, takeKey, toolButton } from "./controls.js";
+import { afterRedraw, h } from "./dom.js";
+import { clamp, count, filterWords, folded, joined, plural } from "./format.js";
+import { justRedraw, rowSheet } from "./rows.js";
 
-const AGENT_ROW_PIXELS = 64;
-const AGENTS_DRAWN = 16;
+const AGENTS_IN_SIGHT = 8;
 const CELL_STEPS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1], PageUp: [-7, 0], PageDown: [7, 0] };
+const GRID_HINT = "Click a round to rewind to before it, or Shift-click to fork. Click a reply to open it.";
+const GRID_KEYS = [legendKey("differs", "reply differs"), legendKey("reached", "only its history differs")];
 
-function roundHeading(act, preview) {
-  let keep;
-  const run = (name) => {
-    act(name, { keep });
-    preview(null);
-  };
-  const [label, note, share] = [h("b"), h("span.muted"), h("div.gauge-fill")];
-  const onclick = (event) => event.detail > 1 || run(event.shiftKey ? "forkgroup" : "rewindgroup");
-  const pick = h("button.round", { type: "button", onclick }, label, note);
-  // The preview follows a move and not an entry, as a new column can slide under a pointer at rest.
-  for (const name of ["pointermove", "focus"]) pick.addEventListener(name, () => pick.disabled || preview(keep));
-  for (const name of ["pointerleave", "blur"]) pick.addEventListener(name, () => preview(null));
-  const fork = toolButton("Fork", "Fork the group from before this round", () => run("forkgroup"));
-  function update({ differing, agents, usable }, index) {
-    keep = index;
-    setText(label, `Round ${index + 1}`);
-    setText(note, differing ? `${count(differing)} differ${differing === 1 ? "s" : ""}` : "");
-    stretch(share, 0, differing, agents);
-    pick.ariaLabel = `Rewind to before round ${index + 1}`;
-    fork.ariaLabel = `Fork before round ${index + 1}`;
-    pick.disabled = fork.disabled = !usable;
-  }
-  return { el: h("div.round-head", { role: "columnheader" }, pick, fork, share), update };
+const differs = (cell) => cell?.[2] === "differs";
+
+function replyCell([reply, length, mark, theirs], attributes) {
+  const title = joined("\n\n", reply, theirs, mark === "reached" && "Its history differs, but this reply is the same.");
+  const parts = [h("span.said", {}, reply), h("span.said.other", {}, theirs), h("span.cell-size", {}, `${count(length)} KV`)];
+  return h("div.cell", { role: "gridcell", title, dataMark: mark, ...attributes }, parts);
 }
 
-function replyCell(open) {
-  let place;
-  const [text, other, size] = [h("span.said"), h("span.said.other"), h("span.cell-size")];
-  const id = `kva-cell-${Math.random().toString(36).slice(2)}`;
-  const el = h("div.cell", { role: "gridcell", id, onclick: () => open(place) }, text, other, size);
-  function update({ agent, cell: [reply, length, mark, theirs], doomed, chosen }, round) {
-    place = { agent, round };
-    setText(text, reply);
-    setText(other, theirs ?? "");
-    setText(size, `${count(length)} KV`);
-    el.title = [reply, theirs, mark === "reached" && "Its history differs, but this reply is the same."].filter(Boolean).join("\n\n");
-    Object.assign(el.dataset, { mark: mark ?? "", doomed });
-    el.ariaSelected = chosen === round;
-  }
-  return { el, update };
+function describeRewind({ agents }, keep) {
+  const losses = agents.map(({ cells }) => cells.length - keep).filter((lost) => lost > 0);
+  const replies = plural(losses.reduce((sum, lost) => sum + lost, 0), "reply", "replies");
+  return `Rewind to before round ${keep + 1}: drops ${replies} of ${plural(losses.length, "agent")}.`;
 }
 
-function agentRow(open) {
-  const name = nameLabel();
-  const el = h("div.agent", { role: "row" }, h("div.agent-name", { role: "rowheader" }, name.el));
-  const show = repeat(el, () => replyCell(open));
-  function update({ agents, index, keep, cell }) {
-    const { key, cells, busy } = agents[index];
-    el.style.top = `${index * AGENT_ROW_PIXELS}px`;
-    [el.ariaRowIndex, el.dataset.busy] = [index + 2, busy];
-    name.set(key, [agents[index - 1]?.key, agents[index + 1]?.key]);
-    const chosen = cell?.agent === key ? cell.round : null;
-    show(cells.map((each, round) => ({ agent: key, cell: each, doomed: keep !== null && round >= keep, chosen })));
-  }
-  return { el, update };
-}
-
-/** `onpreview` gets how many rounds the rewind under the pointer would keep, or null. */
-export function groupGrid(send, act, onpreview) {
-  let group, cell, agents, usable;
+export function groupGrid(send) {
+  let [filter, onlyDiffering] = ["", false];
+  /** How many rounds the rewind under the pointer would keep, or null. */
   let keep = null;
-  const open = (place) => usable && send("opencell", (cell = place));
-  function preview(rounds) {
-    onpreview((keep = rounds));
-    draw();
-  }
-  const filter = h("input.input.filter", { type: "search", placeholder: "Filter agents", "aria-label": "Filter agents", oninput: arrange });
-  const only = h("input", { type: "checkbox", onchange: arrange });
-  const keys = [["differs", "reply differs"], ["reached", "only its history differs"]].map(([kind, label]) =>
-    h("span.key", {}, h("i.swatch", { "data-mark": kind }), label),
-  );
-  const [matches, differences] = [h("span.muted"), h("span.row.small", {}, h("label.row", {}, only, "Only those that differ"), ...keys)];
-  const [headings, sheet, empty] = [h("div.agent.rounds", { role: "row" }, h("div.agent-name", { role: "columnheader" }, "Agent")), h("div.sheet"), h("div.empty")];
-  const label = "Replies by agent and round. The arrow keys open one.";
-  const grid = h("div.replies", { role: "grid", tabindex: 0, "data-home": "", "aria-label": label, onscroll: draw, onkeydown }, headings, sheet);
-  grid.style.setProperty("--row", `${AGENT_ROW_PIXELS}px`);
-  const [showHeadings, showRows] = [repeat(headings, () => roundHeading(act, preview)), repeat(sheet, () => agentRow(open))];
+  const sheet = rowSheet(AGENTS_IN_SIGHT);
 
-  function onkeydown(event) {
-    if (!(event.key in CELL_STEPS) || !agents.length) return;
-    event.preventDefault();
-    event.stopPropagation();
-    const from = agents.findIndex((agent) => agent.key === cell?.agent);
-    const [down, right] = from < 0 ? [1, 0] : CELL_STEPS[event.key];
-    const index = clamp(from + down, 0, agents.length - 1);
-    open({ agent: agents[index].key, round: clamp((cell?.round ?? 0) + right, 0, agents[index].cells.length - 1) });
-    grid.scrollTop = clamp(grid.scrollTop, (index + 2) * AGENT_ROW_PIXELS - grid.clientHeight, index * AGENT_ROW_PIXELS);
-    draw();
-    sheet.querySelector("[aria-selected=true]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+  function roundHeading({ agents, revision }, round, disabled) {
+    function run(name) {
+      send(name, { revision, keep: round });
+      keep = null;
+    }
+    const [preview, unpreview] = [() => disabled || (keep = round), () => (keep = null)];
+    // The preview follows a move and not an entry, as a new column can slide under a pointer at rest.
+    const previewing = { onpointermove: preview, onfocus: preview, onpointerleave: unpreview, onblur: unpreview };
+    const onclick = (event) => event.detail > 1 || run(event.shiftKey ? "forkgroup" : "rewindgroup");
+    const differing = agents.filter(({ cells }) => differs(cells[round])).length;
+    const pick = h(
+      "button.round",
+      { type: "button", disabled, ariaLabel: `Rewind to before round ${round + 1}`, onclick, ...previewing },
+      h("b", {}, `Round ${round + 1}`),
+      h("span.muted", {}, differing > 0 && plural(differing, "differs", "differ")),
+    );
+    const forking = { disabled, ariaLabel: `Fork before round ${round + 1}` };
+    const fork = toolButton("Fork", "Fork the group from before this round", () => run("forkgroup"), forking);
+    return h("div.round-head", { role: "columnheader" }, pick, fork, band("div.gauge-fill", 0, differing, agents.length));
   }
 
-  function arrange() {
-    const words = filterWords(filter.value);
-    const wanted = ({ key, cells }) =>
-      words.every((word) => folded(key).includes(word)) &&
-      (differences.hidden || !only.checked || cells.some((each) => each[2] === "differs"));
-    agents = group.agents.filter(wanted);
-    sheet.style.height = `${agents.length * AGENT_ROW_PIXELS}px`;
-    grid.ariaRowCount = agents.length + 1;
-    setText(matches, agents.length < group.agents.length ? `${count(agents.length)} of ${plural(group.agents.length, "agent")}` : "");
-    setText(empty, agents.length ? "No agent has replied yet." : "No agent matches.");
-    empty.hidden = agents.length > 0 && group.rounds > 0;
-    draw();
+  function toolbar(group, shown) {
+    const only = h("input", { type: "checkbox", checked: onlyDiffering, onchange: ({ target }) => (onlyDiffering = target.checked) });
+    return h(
+      "div.row.toolbar",
+      {},
+      filterBox("Filter agents", "Filter agents", filter, (text) => (filter = text)),
+      h("span.muted", {}, shown < group.agents.length && `${count(shown)} of ${plural(group.agents.length, "agent")}`),
+      spacer,
+      group.beside !== null && h("span.row.small", {}, h("label.row", {}, only, "Only those that differ"), GRID_KEYS),
+    );
   }
 
-  function draw() {
-    const first = clamp(Math.floor(grid.scrollTop / AGENT_ROW_PIXELS) - 4, 0, Math.max(0, agents.length - AGENTS_DRAWN));
-    showRows(agents.slice(first, first + AGENTS_DRAWN).map((_, offset) => ({ agents, index: first + offset, keep, cell })));
-    grid.setAttribute("aria-activedescendant", sheet.querySelector("[aria-selected=true]")?.id ?? "");
-  }
+  return ({ group, jobs, link, ...picture }, usable) => {
+    if (keep >= group.rounds || !usable) keep = null;
+    // The kernel lags behind a key that is held, so the cell that was last asked for counts as open.
+    const opened = jobs.findLast((job) => job.do === "opencell") ?? picture.cell;
+    const open = (agent, round) => usable && send("opencell", { agent, round });
+    const [words, narrowed] = [filterWords(filter), onlyDiffering && group.beside !== null];
+    const wanted = ({ name, cells }) => words.every((word) => folded(name).includes(word)) && (!narrowed || cells.some(differs));
+    const agents = group.agents.filter(wanted);
+    const openedAt = agents.findIndex(({ name }) => name === opened?.agent);
 
-  function update(...state) {
-    [group, cell, usable] = state;
-    if (keep >= group.rounds || !usable) onpreview((keep = null));
-    grid.style.setProperty("--rounds", Math.max(1, group.rounds));
-    differences.hidden = group.beside === null;
-    const differing = (round) => group.agents.filter(({ cells }) => cells[round]?.[2] === "differs").length;
-    showHeadings(Array.from({ length: group.rounds }, (_, round) => ({ differing: differing(round), agents: group.agents.length, usable })));
-    arrange();
-  }
-  return { el: h("div", {}, h("div.row.toolbar", {}, filter, matches, h("span.push"), differences), grid, empty), update };
+    function onkeydown(event) {
+      const step = agents.length && takeKey(event, CELL_STEPS);
+      if (!step) return;
+      const [[down, right], grid] = [openedAt < 0 ? [1, 0] : step, event.currentTarget];
+      const index = clamp(openedAt + down, 0, agents.length - 1);
+      open(agents[index].name, clamp((opened?.round ?? 0) + right, 0, agents[index].cells.length - 1));
+      sheet.reveal(index, agents.length);
+      afterRedraw(() => grid.querySelector("[aria-selected=true]")?.scrollIntoView({ block: "nearest", inline: "nearest" }));
+    }
+
+    function drawRow({ name, cells, busy }, index) {
+      const replies = cells.map((cell, round) =>
+        replyCell(cell, {
+          id: sheet.id(index, round),
+          ariaSelected: index === openedAt && round === opened.round,
+          dataDoomed: keep !== null && round >= keep,
+          onclick: () => open(name, round),
+        }),
+      );
+      const label = h("div.agent-name", { role: "rowheader" }, nameLabel(agents, index));
+      return h("div.agent", { role: "row", ariaRowIndex: index + 2, dataBusy: busy }, label, replies);
+    }
+
+    const headings = Array.from({ length: group.rounds }, (_, round) => roundHeading(group, round, !usable));
+    const ariaLabel = "Replies by agent and round. The arrow keys open one.";
+    const aria = { ariaLabel, ariaRowCount: agents.length + 1, ariaActiveDescendant: sheet.id(openedAt, opened?.round) };
+    const grid = h(
+      "div.replies",
+      { role: "grid", tabindex: 0, dataHome: "", style: `--rounds: ${group.rounds || 1}`, onscroll: justRedraw, onkeydown, ...aria },
+      h("div.agent.rounds", { role: "row" }, h("div.agent-name", { role: "columnheader" }, "Agent"), headings),
+      sheet.draw(agents, drawRow),
+    );
+    const nothing = !agents.length ? "No agent matches." : !group.rounds && "No agent has replied yet.";
+    const hint = keep !== null ? describeRewind(group, keep) : link === "live" && group.rounds > 0 && GRID_HINT;
+    return [
+      toolbar(group, agents.length),
+      grid,
+      nothing && h("div.empty", {}, nothing),
+      h("div.hint.small", { dataActive: keep !== null }, hint),
+    ];
+  };
 }

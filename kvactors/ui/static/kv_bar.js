@@ -1,28 +1,12 @@
 // The KV bar: a segment for each message, and a slider that previews and makes rewinds.
-import { button, clamp, count, h, percent, plural, repeat, roomFor, setText, stretch } from "./dom.js";
+import { band, button, legendKey, spacer, takeKey } from "./controls.js";
+import { h } from "./dom.js";
+import { clamp, count, percent, plural, roomFor } from "./format.js";
 
 const SNAP_PIXELS = 5;
-const SCALE_LABEL_PIXELS = 48;
 const DOUBLE_CLICK_MS = 300;
 const BAR_HINT = "Click or drag to rewind. Shift-click to fork.";
-
-function barSegment() {
-  const el = h("div.segment");
-  const update = ({ role, start, end, scale }) => {
-    el.dataset.role = role;
-    stretch(el, start, end, scale);
-  };
-  return { el, update };
-}
-
-function legendKey() {
-  const [swatch, label] = [h("i.swatch"), h("span")];
-  const update = ([kind, text]) => {
-    swatch.dataset.role = kind;
-    setText(label, text);
-  };
-  return { el: h("span.key", {}, swatch, label), update };
-}
+const SLIDER_LABEL = "Rewind point. Enter rewinds, Shift+Enter forks, Page Up and Page Down step by message.";
 
 /** Moves a cut that would leave an empty message, or part of a summary, to that message's start. */
 export function snapped(chat, position) {
@@ -30,154 +14,140 @@ export function snapped(chat, position) {
   return chat.messages.find((message) => message.role !== "raw" && inHeader(message))?.span[0] ?? position;
 }
 
-/** `preview(position)` tells the pane how many tokens a rewind would keep, or null. */
-export function kvBar(act, preview) {
-  let chat, spans, scale, at, dragging;
-  let [clickedAt, pointer] = [-Infinity, null];
-  const [segments, legend, hint] = [h("div"), h("div.legend"), h("span.hint")];
-  const [missing, shared, parked] = [h("div.missing"), h("div.shared"), h("div.parked")];
-  const [doomed, thumb, end] = [h("div.doomed"), h("div.thumb"), h("span.bar-end")];
-  const [length, limit, used] = [h("b.length"), h("span.muted"), h("div.gauge-fill")];
-  const [showSegments, showLegend] = [repeat(segments, barSegment), repeat(legend, legendKey)];
-  const undo = button("Undo", "Undo the last rewind", () => act("undo"));
-  const fork = button("Fork", "Fork the whole conversation", () => act("fork", { to: chat.tokens.length }));
-  const compact = button("Compact", "Replace all but the last two turns with a summary that the model writes", () => act("compact"));
-  const slider = h("input.slider", {
-    type: "range",
-    min: 0,
-    "aria-label": "Rewind point. Enter rewinds, Shift+Enter forks, Page Up and Page Down step by message.",
-    oninput,
-    onblur: () => dragging || preview(null),
-    onkeydown,
-  });
-  const track = h("div.track", {}, end, segments, missing, shared, parked, doomed);
-  const bar = h("div.bar", { onpointerdown, onpointermove, onpointerup }, slider, track, thumb);
-  for (const name of ["pointerleave", "pointercancel"]) bar.addEventListener(name, abandon);
-  const gauge = h("div.gauge", { role: "meter", "aria-label": "Context in use", "aria-valuemin": 0 }, used);
-  const title = h("span", {}, "KV cache ", length, limit, h("span.muted.unit", {}, " tokens"));
-  const el = h(
-    "div.kv",
+/** The marks that lie over a bar's segments. The tokens from `kv` to `end` have no KV. */
+export const kvMarks = ({ kv, shared, parked }, end, scale) => [
+  band("div.missing", kv, end, scale),
+  band("div.shared", 0, shared, scale),
+  band("div.parked", kv - parked, kv, scale),
+];
+
+function kvHeading({ tokens: { length }, kv, limit, usable, busy, compacted, canUndo, canCompact, jobs }, act) {
+  const title = [h("b.length", {}, count(kv)), h("span.muted", {}, ` / ${count(limit)}`), h("span.muted.unit", {}, " tokens")];
+  const meter = { role: "meter", ariaLabel: "Context in use", ariaValueMin: 0, ariaValueNow: length, ariaValueMax: limit };
+  const share = { title: `${percent(length / limit)} of the context`, dataFull: length > 0.9 * limit };
+  const gauge = h("div.gauge", { ...meter, ...share }, band("div.gauge-fill", 0, length, limit));
+  const compacting = jobs.some((job) => job.do === "compact");
+  const compacts = "Replace all but the last two turns with a summary that the model writes";
+  const undoes = compacted ? "Undo the compaction" : "Undo the last rewind";
+  const buttons = [
+    button(compacting ? "Compacting…" : "Compact", compacts, () => act("compact"), { disabled: !usable || compacting || !canCompact }),
+    button("Undo", undoes, () => act("undo"), { disabled: !usable || busy || !(canUndo || compacted) }),
+    button("Fork", "Fork the whole conversation", () => act("fork", { to: length }), { disabled: !usable }),
+  ];
+  return h("div.row", {}, h("span", {}, "KV cache ", title), gauge, spacer, h("span.row", {}, buttons));
+}
+
+function kvLegend(chat, inLog) {
+  const marks = [
+    ["shared", chat.shared, "shared"],
+    ["parked", chat.parked, "parked"],
+    ["missing", chat.tokens.length - chat.kv, chat.state === "closed" ? "freed" : "not yet computed"],
+  ];
+  return h(
+    "div.legend",
     {},
-    h("div.row", {}, title, gauge, h("span.push"), h("span.row", {}, compact, undo, fork)),
-    bar,
-    h("div.row.small", {}, legend, h("span.push"), hint),
+    [...new Set(inLog.map(({ role }) => role))].map((role) => legendKey(role, role)),
+    marks.map(([kind, size, label]) => size > 0 && legendKey(kind, `${count(size)} ${label}`)),
   );
+}
 
-  const boundaries = () => [...spans.map((span) => span.start), chat.tokens.length];
+function describeCut(at, total, inLog) {
+  if (at === total) return `Keeps all ${plural(total, "token")}.`;
+  const whole = inLog.filter(({ span }) => span[0] >= at).length;
+  return `Rewind to ${count(at)}: drops ${plural(total - at, "token")}${whole ? `, ${plural(whole, "whole message")}` : ""}.`;
+}
 
-  function positionOf(clientX) {
-    const box = track.getBoundingClientRect();
-    const exact = clamp(((clientX - box.left) / box.width) * scale, 0, chat.tokens.length);
-    const nearest = boundaries().reduce((a, b) => (Math.abs(b - exact) < Math.abs(a - exact) ? b : a));
-    return (Math.abs(nearest - exact) * box.width) / scale <= SNAP_PIXELS ? nearest : snapped(chat, Math.round(exact));
-  }
-
-  /** Previews the slider's value. A step to the right leaps over a header, or it would snap back for ever. */
-  function oninput() {
-    pointer = null;
-    let to = slider.valueAsNumber;
-    while (to > (at ?? to) && to < chat.tokens.length && snapped(chat, to) !== to) to++;
-    preview(to);
-  }
-
-  function commit(to, forking) {
-    if (forking) act("fork", { to });
-    else if (to < chat.tokens.length) act("rewind", { to });
-    pointer = null;
-    preview(null);
-  }
+export function kvBar(pane) {
+  let scale, dragging;
+  let clickedAt = -Infinity;
+  /** While the pointer is over the bar: how many pixels along it is, and the bar's width. */
+  let pointer = null;
+  const peek = (position) => pane.preview(position, { scroll: true });
 
   function abandon() {
     [dragging, pointer] = [false, null];
-    preview(null);
+    peek(null);
   }
 
-  function onpointerdown(event) {
-    if (event.button !== 0 || slider.disabled) return;
-    event.preventDefault();
-    dragging = true;
-    bar.setPointerCapture(event.pointerId);
-    slider.focus({ preventScroll: true });
-    onpointermove(event);
-  }
-
-  function onpointermove(event) {
-    if (!slider.disabled) preview(positionOf((pointer = event.clientX)));
-  }
-
-  /** Keeps the preview under a pointer at rest while the conversation grows, so that a click does what is shown. */
-  function followPointer() {
-    if (pointer !== null && !slider.disabled && positionOf(pointer) !== at) preview(positionOf(pointer));
-  }
-
-  function onpointerup(event) {
-    if (dragging && at !== null && performance.now() - clickedAt > DOUBLE_CLICK_MS) commit(at, event.shiftKey);
-    [dragging, clickedAt] = [false, performance.now()];
-  }
-
-  function onkeydown(event) {
-    if (event.key !== "Shift") pointer = null;
-    const now = slider.valueAsNumber;
-    if (event.key === "Enter" && !event.repeat) commit(now, event.shiftKey);
-    else if (event.key === "Escape") abandon();
-    else if (event.key === "PageDown") preview(boundaries().findLast((edge) => edge < now) ?? 0);
-    else if (event.key === "PageUp") preview(boundaries().find((edge) => edge > now) ?? now);
-    else return;
-    event.preventDefault();
-    event.stopPropagation();
-  }
-
-  function describe(total) {
-    if (at === null) return BAR_HINT;
-    if (at === total) return `Keeps all ${plural(total, "token")}.`;
-    const whole = spans.filter((span) => span.start >= at).length;
-    return `Rewind to ${count(at)}: drops ${plural(total - at, "token")}${whole ? `, ${plural(whole, "whole message")}` : ""}.`;
-  }
-
-  function update(picture, position) {
-    [chat, at] = [picture, position];
-    spans = chat.messages.filter(({ span }) => span).map(({ role, span }) => ({ role, start: span[0], end: span[2] }));
+  return (chat) => {
     const total = chat.tokens.length;
+    const inLog = chat.messages.filter(({ span }) => span);
+    const boundaries = [...inLog.map(({ span }) => span[0]), total];
+    const disabled = !chat.usable || !total;
     // The scale holds still across a rewind, so that the bar is seen to shrink, and under the pointer.
     const fitted = roomFor(total, chat.limit);
     const holds = scale >= fitted && (chat.canUndo || scale <= 4 * fitted);
     if (pointer === null && !holds) scale = fitted;
-    showSegments(spans.map((span) => ({ ...span, scale })));
-    stretch(missing, chat.kv, total, scale);
-    stretch(shared, 0, chat.shared, scale);
-    stretch(parked, chat.kv - chat.parked, chat.kv, scale);
-    stretch(doomed, at ?? total, total, scale);
-    thumb.style.left = `${(100 * Math.min(at ?? total, scale)) / scale}%`;
-    setText(end, count(scale));
-    // The track has no width while JupyterLab changes theme.
-    if (track.clientWidth) end.hidden = (1 - total / scale) * track.clientWidth < SCALE_LABEL_PIXELS;
-    setText(length, count(chat.kv));
-    setText(limit, ` / ${count(chat.limit)}`);
-    stretch(used, 0, total, chat.limit);
-    Object.assign(gauge, { ariaValueNow: total, ariaValueMax: chat.limit });
-    gauge.title = `${percent(total / chat.limit)} of the context`;
-    gauge.dataset.full = total > 0.9 * chat.limit;
 
-    const marks = [
-      ["shared", chat.shared, "shared"],
-      ["parked", chat.parked, "parked"],
-      ["missing", total - chat.kv, chat.state === "closed" ? "freed" : "not yet computed"],
-    ];
-    showLegend([
-      ...[...new Set(spans.map((span) => span.role))].map((role) => [role, role]),
-      ...marks.filter((mark) => mark[1] > 0).map(([kind, size, label]) => [kind, `${count(size)} ${label}`]),
-    ]);
-    const closed = !chat.usable;
-    setText(hint, closed || !total ? "" : describe(total));
-    hint.dataset.active = at !== null && at < total;
-    Object.assign(slider, { max: total, value: at ?? total, disabled: closed || !total });
-    slider.ariaValueText = at === null ? `Keeps all ${plural(total, "token")}.` : describe(total);
-    undo.disabled = closed || chat.busy || !(chat.canUndo || chat.compacted);
-    undo.title = chat.compacted ? "Undo the compaction" : "Undo the last rewind";
-    fork.disabled = closed;
-    const compacting = chat.jobs.some((job) => job.do === "compact");
-    compact.disabled = closed || compacting || !chat.canCompact;
-    setText(compact, compacting ? "Compacting…" : "Compact");
-  }
-  return { el, update, followPointer };
+    function underPointer() {
+      const exact = clamp((pointer.x / pointer.width) * scale, 0, total);
+      const nearest = boundaries.reduce((a, b) => (Math.abs(b - exact) < Math.abs(a - exact) ? b : a));
+      return (Math.abs(nearest - exact) * pointer.width) / scale <= SNAP_PIXELS ? nearest : snapped(chat, Math.round(exact));
+    }
+    // The preview stays under a pointer at rest while the conversation grows, so that a click does what is shown.
+    if (pointer !== null && !disabled && underPointer() !== pane.at) peek(underPointer());
+    const at = pane.at ?? total;
+
+    function commit(forking) {
+      if (forking || at < total) pane.act(forking ? "fork" : "rewind", { to: at });
+      abandon();
+    }
+
+    function onpointermove({ clientX, currentTarget }) {
+      const { left, width } = currentTarget.getBoundingClientRect();
+      pointer = disabled ? null : { x: clientX - left, width };
+    }
+
+    function onpointerdown(event) {
+      if (event.button !== 0 || disabled) return;
+      event.preventDefault();
+      dragging = true;
+      event.currentTarget.setPointerCapture(event.pointerId);
+      event.currentTarget.querySelector("input").focus({ preventScroll: true });
+      onpointermove(event);
+    }
+
+    function onpointerup(event) {
+      if (dragging && pane.at !== null && performance.now() - clickedAt > DOUBLE_CLICK_MS) commit(event.shiftKey);
+      [dragging, clickedAt] = [false, performance.now()];
+    }
+
+    /** Previews the slider's value. A step to the right leaps over a header, or it would snap back for ever. */
+    function oninput({ target }) {
+      let to = target.valueAsNumber;
+      while (to > at && to < total && snapped(chat, to) !== to) to++;
+      pointer = null;
+      peek(to);
+    }
+
+    function onkeydown(event) {
+      if (event.key !== "Shift") pointer = null;
+      takeKey(event, {
+        Enter: () => event.repeat || commit(event.shiftKey),
+        Escape: abandon,
+        PageDown: () => peek(boundaries.findLast((edge) => edge < at) ?? 0),
+        PageUp: () => peek(boundaries.find((edge) => edge > at) ?? at),
+      })?.();
+    }
+
+    const described = describeCut(at, total, inLog);
+    const range = { type: "range", min: 0, max: total, value: at, disabled, ariaLabel: SLIDER_LABEL, ariaValueText: described };
+    const track = h(
+      "div.track",
+      {},
+      band("div.room", total, scale, scale, {}, h("span.bar-end", {}, count(scale))),
+      h("div", {}, inLog.map(({ role, span }) => band("div.segment", span[0], span[2], scale, { dataRole: role }))),
+      kvMarks(chat, total, scale),
+      band("div.doomed", at, total, scale),
+    );
+    const bar = h(
+      "div.bar",
+      { onpointerdown, onpointermove, onpointerup, onpointerleave: abandon, onpointercancel: abandon },
+      h("input.slider", { ...range, oninput, onkeydown, onblur: () => dragging || peek(null) }),
+      track,
+      h("div.thumb", { style: `left: ${(100 * Math.min(at, scale)) / scale}%` }),
+    );
+    const hint = h("span.hint", { dataActive: at < total }, !disabled && (pane.at === null ? BAR_HINT : described));
+    return h("div.kv", {}, kvHeading(chat, pane.act), bar, h("div.row.small", {}, kvLegend(chat, inLog), spacer, hint));
+  };
 }

@@ -1,5 +1,6 @@
 // The glue between a view and anywidget. It keeps the page's copy of the picture: the view state from live.py.
-import { button, h, setText } from "./dom.js";
+import { button } from "./controls.js";
+import { h, mount } from "./dom.js";
 import { kernelLink } from "./link.js";
 import { outbox } from "./outbox.js";
 
@@ -29,26 +30,9 @@ function patched(picture, steps) {
 }
 
 /** Shows the last command's error, or else its note. */
-function errorBanner(send) {
-  const text = h("span", { role: "alert" });
-  const el = h("div.error", { hidden: "" }, text, button("Dismiss", "Hide this message", () => send("dismiss")));
-  const update = ({ error, note }) => {
-    el.hidden = !error && !note;
-    el.dataset.note = !error;
-    setText(text, error ?? note ?? "");
-  };
-  return { el, update };
-}
-
-/** If `change` hides, disables or removes the focused control, the nearest [data-home] gets the focus. */
-function keepingFocus(root, change) {
-  const focused = root.getRootNode().activeElement;
-  const sections = root.contains(focused) ? [focused.closest("section") ?? root, root] : [];
-  change();
-  const usable = (control) => control.isConnected && !control.disabled && !control.closest("[hidden]");
-  if (!sections.length || usable(focused) || (root.matches(":focus-within") && !focused.matches(":focus"))) return;
-  const homes = sections.flatMap((section) => [...section.querySelectorAll("[data-home]")]);
-  (homes.find(usable) ?? root).focus({ preventScroll: true });
+function errorBanner({ error, note }, send) {
+  const dismiss = button("Dismiss", "Hide this message", () => send("dismiss"));
+  return (error || note) && h("div.error", { dataNote: !error }, h("span", { role: "alert" }, error ?? note), dismiss);
 }
 
 /** Keeps JupyterLab from taking the keys that are pressed in `root`, except for the one that saves. */
@@ -67,7 +51,7 @@ function claimKeys(root) {
 }
 
 /**
- * An anywidget definition. `build(send, banner)` returns { el, update(picture) }.
+ * An anywidget definition. `build(send)` returns a view: a function of the picture and of the error's banner.
  * The picture is the kernel's, with the page's own `link`, `kernel`, `jobs` and `unheard`.
  */
 export function liveWidget(build) {
@@ -103,27 +87,26 @@ export function liveWidget(build) {
 
   function render({ el }) {
     const send = async (name, fields) => link.state(el) === "live" && commands.send(name, fields);
-    const [banner, notice] = [errorBanner(send), h("div.notice", { role: "status", hidden: "" })];
-    const view = build(send, banner.el);
-    const root = h("div.root", { tabindex: -1 }, notice, view.el);
+    const root = Object.assign(document.createElement("div"), { className: "kva-root", tabIndex: -1 });
+    const [view, show] = [build(send), mount(root, draw)];
+    let [frame, pressing] = [0, false];
     claimKeys(root);
     el.append(root);
 
     function draw() {
+      if (!picture || pressing) return;
       const state = (root.dataset.link = link.state(el));
       if (state === "disconnected") commands.abandon();
       const jobs = commands.jobs();
-      notice.hidden = state === "live";
-      setText(notice, NOTICES[state] ?? "");
-      banner.update(state === "live" ? picture : {});
       const unheard = jobs.some((job) => job.late && !job.begun);
-      view.update({ ...picture, link: state, kernel: link.kernelId(), jobs, unheard });
+      const banner = state === "live" && errorBanner(picture, send);
+      const notice = h("div.notice", { role: "status", hidden: state === "live" }, NOTICES[state]);
+      show(notice, view({ ...picture, link: state, kernel: link.kernelId(), jobs, unheard }, banner));
     }
-    let [frame, pressing] = [0, false];
     const redraw = () => {
       frame ||= requestAnimationFrame(() => {
         frame = 0;
-        if (picture && !pressing) keepingFocus(root, draw);
+        draw();
       });
     };
     // Nothing is redrawn while a button is held down, or it could move away before the click.

@@ -1,54 +1,33 @@
-// Draws the blocks of markdown.py. Elements are changed in place, so a selection outlasts a streaming reply.
-import { copyButton, h, setText } from "./dom.js";
+// Draws the blocks of markdown.py.
+import { copyButton } from "./controls.js";
+import { cached, h } from "./dom.js";
 
 const MARKDOWN_TAGS = new Set(
   "div p h1 h2 h3 h4 h5 h6 ul ol li blockquote table thead tbody tr th td em strong s code a br hr".split(" "),
 );
-const drawnFrom = new WeakMap();
 
-/** Fills `parent` with `nodes`. Text is struck out from the source's character `cut` on. */
-export function drawMarkdown(parent, nodes, cut = Infinity) {
-  while (parent.children.length > nodes.length) parent.lastChild.remove();
-  nodes.forEach((node, index) => {
-    let el = parent.children[index];
-    const was = el && drawnFrom.get(el);
-    if (was?.node === node && was.cut === cut) return;
-    if (!was || was.node.tag !== node.tag) {
-      const made = blankFor(node);
-      if (el) el.replaceWith(made);
-      else parent.append(made);
-      el = made;
-    }
-    drawnFrom.set(el, { node, cut });
-    if (node.tag) fillElement(el, node, cut);
-    else fillRun(el, node, cut);
-  });
-}
+/** Text is struck out from the source's character `cut` on. */
+export const markdown = (nodes, cut) =>
+  nodes.map((node) => cached(node, [cut], () => (node.tag ? markdownElement : markdownRun)(node, cut)));
 
-function blankFor({ tag }) {
-  if (tag !== "pre") return h(MARKDOWN_TAGS.has(tag) ? tag : "span");
-  const source = h("pre", { tabindex: -1 });
-  const head = h("div.code-head", {}, h("span"), copyButton("Copy the code", () => source.textContent));
-  return h("div.code", {}, head, source);
-}
+/** Returns the offset in the source at which the text of `nodes` ends. */
+export const sourceEnd = (nodes) =>
+  nodes.reduce((end, node) => Math.max(end, node.tag ? sourceEnd(node.children) : node[1] + [...node[0]].length), 0);
 
-function fillElement(el, { tag, children, href, image, start, align, language }, cut) {
+function markdownElement({ tag, children, href, image, start, align, language }, cut) {
   if (tag === "pre") {
-    setText(el.firstChild.firstChild, language);
-    el = el.lastChild;
-  } else if (tag === "a" && /^(https?:\/\/|mailto:)/i.test(href)) {
-    Object.assign(el, { href, title: href, target: "_blank", rel: "noopener noreferrer" });
-    el.classList.toggle("kva-image", Boolean(image));
-  } else if (tag === "ol") el.start = start ?? 1;
-  else if (tag === "th" || tag === "td") el.style.textAlign = align ?? "";
-  drawMarkdown(el, children, cut);
+    const copy = copyButton("Copy the code", children.map(([text]) => text).join(""));
+    const head = h("div.code-head", {}, h("span", {}, language), copy);
+    return h("div.code", {}, head, h("pre", { tabindex: -1 }, markdown(children, cut)));
+  }
+  const link = /^(https?:\/\/|mailto:)/i.test(href) && { href, title: href, target: "_blank", rel: "noopener noreferrer" };
+  const attributes = { ...link, classes: { image }, start, style: align && `text-align: ${align}` };
+  return h(MARKDOWN_TAGS.has(tag) ? tag : "span", attributes, markdown(children, cut));
 }
 
-function fillRun(el, [text, offset, style], cut) {
-  el.className = style ? `kva-${style}-code` : "";
+function markdownRun([text, offset, style], cut) {
   // Offsets count code points, as Python does.
   const kept = cut >= offset + text.length ? text : [...text].slice(0, Math.max(0, cut - offset)).join("");
-  if (kept !== text) el.replaceChildren(kept, h("span.dropped", {}, text.slice(kept.length)));
-  else if (el.childNodes.length !== 1 || !text.startsWith(el.textContent)) el.replaceChildren(text);
-  else el.firstChild.appendData(text.slice(el.textContent.length));
+  const dropped = kept !== text && h("span.dropped", {}, text.slice(kept.length));
+  return h(style ? `span.${style}-code` : "span", {}, kept, dropped);
 }

@@ -1,7 +1,9 @@
 // One message: its parts, its versions, why it ended, its editor, and the actions that start from it.
-import { button, copyButton, count, h, repeat, setText, textBox, toolButton } from "./dom.js";
-import { draftShower } from "./drafts.js";
-import { drawMarkdown } from "./markdown.js";
+import { button, copyButton, spacer, textBox, toolButton } from "./controls.js";
+import { afterRedraw, cached, h } from "./dom.js";
+import { wholeText } from "./drafts.js";
+import { count, joined } from "./format.js";
+import { markdown, sourceEnd } from "./markdown.js";
 
 const ENDINGS = {
   length: "Cut off: it reached max_tokens.",
@@ -13,7 +15,6 @@ const ENDINGS = {
 
 /** The key of a message's draft. It names a place, so an editor stays open when its message is continued or replaced. */
 export const editKey = ({ index, role }) => `edit ${index} ${role}`;
-const wholeText = ({ text, calls }) => [text, calls].filter(Boolean).join("\n");
 
 /** Returns the remark under a message. Most replies end by themselves, so only the last one says that. */
 function remarkOn(message, { greedy }, last) {
@@ -22,130 +23,127 @@ function remarkOn(message, { greedy }, last) {
   const whole = last && reason === "eos" && "The reply is complete.";
   const stopped = stop ? `Ended at the stop string ${JSON.stringify(stop)}.` : "Ended at a stop token.";
   const repeats = message.repeats !== null && message.role === "assistant";
-  return [
+  return joined(
+    " ",
     reason === "stop" ? stopped : (ENDINGS[reason] ?? whole),
     repeats && `The same as version ${message.repeats + 1}${greedy ? ": raise the temperature to vary it" : ""}.`,
     !message.span && "Out of the context: the model no longer sees it.",
-  ].filter(Boolean).join(" ");
+  );
 }
 
-/** One part of a message: its content, its reasoning (which folds) or a tool call (which has a heading). */
-function messagePart() {
-  let chosen;
-  const [summary, prose] = [h("summary", { onclick: () => (chosen = !el.open) }), h("div.prose")];
-  const el = h("details.part", {}, summary, prose);
-  function update({ part, cut, growing }) {
-    const end = (node) => (node.tag ? Math.max(0, ...node.children.map(end)) : node[1] + [...node[0]].length);
-    const split = cut > 0 && cut < Infinity && part.blocks.some((block) => end(block) > cut);
-    el.dataset.kind = part.kind;
-    el.open = part.kind !== "reasoning" || split || (chosen ?? growing);
-    summary.hidden = part.kind === "content";
-    summary.inert = part.kind !== "reasoning";
-    summary.classList.toggle("kva-dropped", cut <= 0 && !summary.hidden);
-    const call = part.tool ? `Calls ${part.tool}` : "Unfinished tool call";
-    setText(summary, { reasoning: growing ? "Reasoning…" : "Reasoning", tool_call: call }[part.kind] ?? "");
-    drawMarkdown(prose, part.blocks, cut);
+/** Returns how many characters of a message's tokens a rewind to `at` keeps. */
+function keptCharacters({ span }, tokens, at) {
+  if (at === null || !span || at >= span[2]) return Infinity;
+  return tokens.slice(span[0], at).reduce((sum, [text]) => sum + [...text].length, 0);
+}
+
+/** A message's content, its reasoning, which the user can `unfold`, or a tool call. */
+function messagePart({ kind, tool, blocks }, cut, { growing, unfolded = growing, unfold }) {
+  if (kind === "content") return h("div.part.prose", {}, markdown(blocks, cut));
+  const folds = kind === "reasoning";
+  const open = !folds || unfolded || (cut > 0 && cut < sourceEnd(blocks));
+  function onclick(event) {
+    event.preventDefault();
+    unfold(!open);
   }
-  return { el, update };
+  const [thought, call] = [growing ? "Reasoning…" : "Reasoning", tool ? `Calls ${tool}` : "Unfinished tool call"];
+  const summary = h("summary", { inert: !folds, classes: { dropped: cut <= 0 }, onclick }, folds ? thought : call);
+  return h("details.part", { dataKind: kind, open }, summary, h("div.prose", {}, markdown(blocks, cut)));
 }
 
 /** The "‹ 2/3 ›" control. An arrow at either end is only aria-disabled, as `disabled` would take its focus. */
-function versionStepper(choose) {
-  let [at, total] = [0, 1];
-  const arrow = (label, title, by) => {
-    const onclick = () => at + by >= 0 && at + by < total && choose((at += by));
-    return h("button.button.quiet.step", { type: "button", title, "aria-label": title, onclick }, label);
-  };
-  const [back, place, on] = [arrow("‹", "Previous version", -1), h("span.place"), arrow("›", "Next version", 1)];
-  function update(version, versions, usable) {
-    [at, total] = [version, versions];
-    setText(place, `${count(at + 1)}/${count(total)}`);
-    [back.ariaDisabled, on.ariaDisabled] = [at === 0, at === total - 1];
-    back.disabled = on.disabled = !usable;
+function versionStepper({ index, versions }, shown, { usable }, { act }) {
+  function arrow(label, title, n) {
+    const exists = n >= 0 && n < versions;
+    const onclick = () => exists && act("version", { index, n });
+    return button(label, title, null, { kind: ".quiet.step", ariaLabel: title, ariaDisabled: !exists, disabled: !usable, onclick });
   }
-  return { el: h("span.versions", { role: "group", "aria-label": "Versions" }, back, place, on), update };
+  const place = h("span.place", {}, `${count(shown + 1)}/${count(versions)}`);
+  const [back, on] = [arrow("‹", "Previous version", shown - 1), arrow("›", "Next version", shown + 1)];
+  return h("span.versions", { role: "group", ariaLabel: "Versions" }, back, place, on);
 }
 
-/** A row is used again for other messages, so what is typed in its editor is kept in the conversation's drafts. */
-export function messageRow({ act, preview, compare, redraw }) {
-  let message, drafts, drawn;
-  const [role, text, remark] = [h("span.role"), h("div.text"), h("div.remark")];
-  const showParts = repeat(text, messagePart);
-  const stepper = versionStepper((n) => act("version", { index: message.index, n }));
-  const versus = toolButton("Compare", "Compare with another version", () => compare(message));
+/** Moves the focus to a control of the message in which `event` happened, once that has been drawn. */
+function focusInMessage(event, selector) {
+  const row = event.target.closest(".kva-message");
+  afterRedraw(() => row.querySelector(selector)?.focus());
+}
 
-  const [box, callsBox] = [textBox("Edit the message", resend), textBox("Edit the tool calls, as JSON", resend)];
-  callsBox.classList.add("kva-calls");
-  const [showText, showCalls] = [draftShower(box), draftShower(callsBox)];
-  const typed = () => ({ text: box.value, calls: callsBox.hidden ? null : callsBox.value });
-  const oninput = () => drafts.set(editKey(message), { ...drafts.get(editKey(message)), ...typed() });
-  const confirm = button("Resend", "Make this a new version. The old one is kept.", resend, ".primary");
-  const onkeydown = (event) => event.key === "Escape" && closeEditor(edit);
-  const cancel = button("Cancel", "Keep the message as it is", () => closeEditor(edit));
-  const editor = h("div.editor", { hidden: "", onkeydown, oninput }, box, callsBox, h("span.row", {}, cancel, confirm));
+function messageEditor(message, draft, { drafts, usable }, { act }) {
+  const [key, { text, calls }] = [editKey(message), draft];
+  const write = (field) => (typed) => drafts.set(key, { ...draft, [field]: typed });
+  const resend = () => usable && wholeText(draft).trim() && drafts.handOver([key], act("resend", { index: message.index, text, calls }));
+  function cancel(event) {
+    drafts.set(key);
+    focusInMessage(event, "[aria-label=Edit]");
+  }
+  const verb = message.role === "user" ? "Resend" : "Save";
+  const confirm = button(verb, "Make this a new version. The old one is kept.", resend, { kind: ".primary", disabled: !usable });
+  return h(
+    "div.editor",
+    { onkeydown: (event) => event.key === "Escape" && cancel(event) },
+    textBox("Edit the message", text, write("text"), resend),
+    calls !== null && textBox("Edit the tool calls, as JSON", calls, write("calls"), resend, { classes: { calls: true } }),
+    h("span.row", {}, button("Cancel", "Keep the message as it is", cancel), confirm),
+  );
+}
 
-  const edit = toolButton("Edit", "Write another version", () => {
-    drafts.set(editKey(message), { text: message.text, calls: message.calls, original: wholeText(message) });
-    redraw();
-    (message.calls && !message.text ? callsBox : box).focus();
-  });
-  const rewind = toolButton("Rewind", "Go back to before this message. It is kept as a version.", () => {
-    act("rewind", { to: message.span[0] });
+function messageActions(message, writing, { drafts, usable }, { act, preview }) {
+  const { role, span, text, calls } = message;
+  function edit(event) {
+    drafts.set(editKey(message), { text, calls, original: wholeText(message) });
+    focusInMessage(event, calls && !text ? ".kva-calls" : "textarea");
+  }
+  function rewind() {
+    act("rewind", { to: span[0] });
     preview(null);
-  });
+  }
   // The preview follows a move and not an entry, as a new message can slide under a pointer at rest.
-  rewind.addEventListener("pointermove", () => preview(message.span[0]));
-  rewind.addEventListener("pointerleave", () => preview(null));
-  const fork = toolButton("Fork", "Fork after this message", () => act("fork", { to: message.span[2] }));
-  const actions = h("span.actions", {}, copyButton("Copy the message", () => wholeText(message)), edit, rewind, fork);
-  const head = h("div.message-head", {}, role, stepper.el, versus, h("span.push"), actions);
-  const el = h("div.message", { role: "article" }, head, text, editor, remark);
+  const previewing = { onpointermove: () => preview(span[0]), onpointerleave: () => preview(null) };
+  const inLog = usable && span && role !== "summary";
+  return h(
+    "span.actions",
+    {},
+    copyButton("Copy the message", wholeText(message)),
+    usable && !writing && !["raw", "summary"].includes(role) && toolButton("Edit", "Write another version", edit),
+    inLog && toolButton("Rewind", "Go back to before this message. It is kept as a version.", rewind, previewing),
+    inLog && toolButton("Fork", "Fork after this message", () => act("fork", { to: span[2] })),
+  );
+}
 
-  function closeEditor(next) {
-    drafts.set(editKey(message));
-    redraw();
-    next.focus({ preventScroll: true });
-  }
+/** `draft` is what its editor holds, if that is open. */
+export function messageRow(message, draft, chat, pane) {
+  const { index, depth, role, parts, versions } = message;
+  const isLast = message === chat.messages.at(-1);
+  const writing = chat.busy && chat.writing && isLast && role === "assistant";
+  const cut = keptCharacters(message, chat.tokens, pane.at);
+  const version = chat.jobs.findLast((job) => job.do === "version" && job.index === index)?.n ?? message.version;
+  const place = `${chat.branch} ${depth}`;
+  const unfolded = pane.unfolded.get(place);
+  const inputs = [pane, place, isLast, writing, cut, version, unfolded, JSON.stringify(draft), chat.usable, chat.live, chat.greedy];
 
-  async function resend() {
-    const [own, key, draft] = [drafts, editKey(message), typed()];
-    if (!wholeText(draft).trim() || confirm.disabled) return;
-    const outcome = act("resend", { index: message.index, ...draft });
-    closeEditor(el.closest("section").querySelector("[data-home]"));
-    if (await outcome) return;
-    own.set(key, draft);
-    redraw();
-  }
-
-  /** `cut` is how many characters of the message's tokens a previewed rewind keeps. */
-  function update({ chat, edit: draft, cut, asked }, position) {
-    [message, drafts] = [chat.messages[position], chat.drafts];
-    const isLast = position === chat.messages.length - 1;
-    const writing = chat.busy && chat.writing && isLast && message.role === "assistant";
-    const state = [message, chat.branch, cut, asked, isLast, writing, JSON.stringify(draft), chat.usable, chat.greedy];
-    if (drawn?.every((value, index) => value === state[index])) return;
-    drawn = state;
-
-    const editing = draft !== undefined;
-    showText(draft?.text);
-    showCalls(draft?.calls ?? "");
-    callsBox.hidden = draft?.calls == null;
-    [editor.hidden, text.hidden, actions.hidden] = [!editing, editing, editing];
-    setText(confirm, message.role === "user" ? "Resend" : "Save");
-    confirm.disabled = !chat.usable;
-    const last = message.parts.at(-1);
-    const within = (part) => (cut > 0 && part.start >= 0 ? cut - part.start : Infinity);
-    showParts(message.parts.map((part) => ({ part, cut: within(part), growing: writing && part === last })));
-    text.classList.toggle("kva-dropped", cut === 0);
-    setText(role, message.answers ? `result of ${message.answers}` : message.heading);
-    setText(remark, writing ? "" : remarkOn(message, chat, isLast));
-    el.dataset.role = el.ariaLabel = message.role;
-    Object.assign(el.dataset, { writing, outside: !message.span, depth: message.depth });
-    stepper.update(asked ?? message.version, message.versions, chat.usable);
-    stepper.el.hidden = message.versions < 2;
-    versus.hidden = message.versions < 2 || !chat.live;
-    edit.hidden = !chat.usable || writing || ["raw", "summary"].includes(message.role);
-    rewind.hidden = fork.hidden = !chat.usable || !message.span || message.role === "summary";
-  }
-  return { el, update };
+  return cached(message, inputs, () => {
+    const compare = () => pane.act("compare", { index, pair: version ? [version - 1, version] : [0, 1] });
+    const head = h(
+      "div.message-head",
+      {},
+      h("span.role", {}, message.answers ? `result of ${message.answers}` : message.heading),
+      versions > 1 && versionStepper(message, version, chat, pane),
+      versions > 1 && chat.live && toolButton("Compare", "Compare with another version", compare),
+      spacer,
+      !draft && messageActions(message, writing, chat, pane),
+    );
+    const unfold = (open) => pane.unfolded.set(place, open);
+    const drawnParts = parts.map((part) => {
+      const partCut = cut > 0 && part.start >= 0 ? cut - part.start : Infinity;
+      return messagePart(part, partCut, { growing: writing && part === parts.at(-1), unfolded, unfold });
+    });
+    return h(
+      "div.message",
+      { role: "article", ariaLabel: role, dataRole: role, dataWriting: writing, dataOutside: !message.span, dataDepth: depth },
+      head,
+      draft ? messageEditor(message, draft, chat, pane) : h("div.text", { classes: { dropped: cut === 0 } }, drawnParts),
+      h("div.remark", {}, !writing && remarkOn(message, chat, isLast)),
+    );
+  });
 }

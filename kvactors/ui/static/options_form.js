@@ -12,38 +12,38 @@ const OPTION_HINTS = {
 };
 const OVERFLOW_POLICIES = { error: "Refuse the message", drop_oldest: "Drop the oldest turns" };
 
-export function optionsForm(act) {
-  let chat;
-  const typed = new Set();
-  const field = (label, control, title) => h("label", { title }, label, control);
-  const stops = h("textarea.input", { name: "stop", rows: 1, placeholder: "One a line; \\n is a line break" });
-  const policies = Object.entries(OVERFLOW_POLICIES).map(([value, label]) => h("option", { value }, label));
-  const el = h(
-    "div.options",
-    { role: "group", "aria-label": "Options", hidden: "", oninput: ({ target }) => typed.add(target), onchange },
-    ...Object.entries(OPTION_HINTS).map(([name, hint]) => {
-      const placeholder = name === "seed" ? "random" : "";
-      return field(name, h("input.input", { name, placeholder, autocomplete: "off", spellcheck: false }), hint);
-    }),
-    field("Stop strings", stops, "A reply ends before any of these."),
-    field("When the context is full", h("select.input", { name: "on_overflow" }, ...policies), "on_overflow"),
-  );
-  const controls = [...el.querySelectorAll("[name]")];
+export function optionsForm({ act }) {
+  let typed = null;
 
-  function onchange({ target }) {
-    if (typed.delete(target)) act("configure", { options: { [target.name]: target.value } });
-  }
-
-  /** A control keeps what was typed until the kernel has set or refused it. */
-  function update(next) {
-    if (next.branch !== chat?.branch) typed.clear();
-    chat = next;
-    const asked = Object.assign({}, ...chat.jobs.filter((job) => job.do === "configure").map((job) => job.options));
-    for (const control of controls) {
-      const value = asked[control.name] ?? chat.options[control.name];
-      if (!typed.has(control) && control.value !== value) control.value = value;
-      control.disabled = !chat.usable;
-    }
-  }
-  return { el, update };
+  return ({ branch, options, jobs, usable }) => {
+    if (typed?.branch !== branch) typed = null;
+    // A control keeps what was typed until the kernel has set or refused it.
+    const asked = [...jobs.filter((job) => job.do === "configure"), typed].map((each) => each?.options);
+    const values = Object.assign({}, options, ...asked);
+    const bound = (name) => ({
+      name,
+      value: values[name],
+      disabled: !usable,
+      oninput: ({ target }) => (typed = { branch, options: { [name]: target.value } }),
+      onblur: () => (typed = null),
+      onchange() {
+        if (typed) act("configure", typed);
+        typed = null;
+      },
+    });
+    const field = (label, title, control) => h("label", { title }, label, control);
+    const numbers = Object.entries(OPTION_HINTS).map(([name, hint]) => {
+      const placeholder = name === "seed" && "random";
+      return field(name, hint, h("input.input", { ...bound(name), placeholder, autocomplete: "off", spellcheck: "false" }));
+    });
+    const stops = h("textarea.input", { ...bound("stop"), rows: 1, placeholder: "One a line; \\n is a line break" });
+    const policies = Object.entries(OVERFLOW_POLICIES).map(([value, label]) => h("option", { value }, label));
+    return h(
+      "div.options",
+      { role: "group", ariaLabel: "Options" },
+      numbers,
+      field("Stop strings", "A reply ends before any of these.", stops),
+      field("When the context is full", "on_overflow", h("select.input", bound("on_overflow"), policies)),
+    );
+  };
 }
