@@ -8,11 +8,11 @@ import traitlets
 from msgspec import Meta
 
 from kvactors._base.validation import checked
-from kvactors.api import notebook
 from kvactors.api.view.conversation import Chat
 from kvactors.api.view.tokens import MAX_ALTERNATIVES
 from kvactors.errors import InvalidRequest
-from kvactors.ui import assets, commands
+from kvactors.ui import assets
+from kvactors.ui.commands import Command
 from kvactors.ui.live import LiveWidget, ViewState
 from kvactors.ui.pane import ALTERNATIVES, ChatPane
 
@@ -45,8 +45,7 @@ class ChatView(LiveWidget):
             raise InvalidRequest(f"branches is a list of conversations, not {type(branches).__name__}.")
         for each in (chat, *branches):
             self._pane.adopt(checked_chat(each))
-        super().__init__(chat=chat, **traits)
-        notebook.note_view(self, chat)
+        super().__init__(chat, chat=chat, **traits)
 
     def __repr__(self) -> str:
         return f"ChatView({self.chat!r})"
@@ -59,15 +58,13 @@ class ChatView(LiveWidget):
     def _chat_changed(self, change: traitlets.Bunch) -> None:
         self._wake()
 
-    def _draw(self) -> ViewState:
+    def _draw(self, survey: bool) -> ViewState:
         chat = self.chat
         if chat.parent is None:  # The branch tree would otherwise lose it once another chat is shown.
             self._pane.adopt(chat)
-        return {"chat": self._pane.view_state(chat)}
+        return {"chat": self._pane.view_state(chat, survey)}
 
-    async def _obey(self, command: commands.Command) -> None:
-        if not isinstance(command, commands.OnBranch):
-            raise InvalidRequest(f"{type(command).__name__} is not a command for a ChatView.")
+    async def _obey(self, command: Command) -> None:
         await self._pane.obey(command)
 
     def _finished(self) -> bool:
@@ -76,9 +73,6 @@ class ChatView(LiveWidget):
 
 def checked_chat(value: object) -> Chat:
     if not isinstance(value, Chat):
-        raise InvalidRequest(f"Expected a conversation, such as rt.spawn() returns, not {_kind(value)}.")
+        kind = "a coroutine: await it first" if hasattr(value, "__await__") else type(value).__name__
+        raise InvalidRequest(f"Expected a conversation, such as rt.spawn() returns, not {kind}.")
     return value
-
-
-def _kind(value: object) -> str:
-    return "a coroutine: await it first" if hasattr(value, "__await__") else type(value).__name__

@@ -1,23 +1,25 @@
 """The widget for a runtime."""
 
-import math
-import time
+from collections import deque
 from functools import partial
 from typing import Any
 
 import traitlets
 
-from kvactors.api import notebook
 from kvactors.api.blocking import BlockingRuntime
 from kvactors.api.runtime import Runtime
 from kvactors.api.view.conversation import Chat
 from kvactors.api.view.runtime import RuntimeView
 from kvactors.errors import InvalidRequest, KvActorsError
-from kvactors.ui import assets, commands
+from kvactors.events import DeviceChanged, MessageFailed
+from kvactors.ui import assets
 from kvactors.ui.chat import checked_chat
-from kvactors.ui.dashboard_model import SAMPLE_SECONDS, DashboardModel
+from kvactors.ui.commands import Command, NotDone, refuse_as_unknown
+from kvactors.ui.device_lanes import DeviceLanes
 from kvactors.ui.live import LiveWidget, ViewState
 from kvactors.ui.pane import ChatPane
+
+_FAILURES_SHOWN = 5
 
 
 class Dashboard(LiveWidget):
@@ -33,16 +35,16 @@ class Dashboard(LiveWidget):
             )
         self._view = RuntimeView(runtime)
         self._runtime = self._view.runtime
-        self._model = DashboardModel(self._runtime)
+        self._lanes = DeviceLanes()
         self._overview: ViewState = {}
-        self._sampled_at = -math.inf
-        self._search = commands.Search("", 1)
+        self._failures: deque[str] = deque(maxlen=_FAILURES_SHOWN)
+        self._last_event = 0
+        self._search = "", 1
         self._wanted: str | None = None
         self._unopened: str | None = None
         """The name of a stored conversation that was selected but could not be opened."""
         self._pane = ChatPane(partial(setattr, self, "selected"))
-        super().__init__(**traits)
-        notebook.note_view(self, runtime)
+        super().__init__(runtime, **traits)
 
     def __repr__(self) -> str:
         return f"Dashboard({self._runtime!r})"
@@ -55,40 +57,56 @@ class Dashboard(LiveWidget):
             raise InvalidRequest(f"{chat.name} belongs to another runtime than this dashboard's.")
         return chat
 
-    def _draw(self) -> ViewState:
-        view, closed = self._view, self._runtime.closed
-        # Reading every actor takes longest, so it is done less often than the open chat is drawn.
-        if time.monotonic() - self._sampled_at >= SAMPLE_SECONDS or closed:
-            self._sampled_at = time.monotonic()
-            self._overview = self._model.take() | {"actors": {} if closed else view.actors()}
+    def _draw(self, survey: bool) -> ViewState:
+        view = self._view
+        if survey:
+            self._overview = self._draw_overview()
         if (chat := self.selected) is not None and chat.closed and (successor := view.get(chat.name)):
             self.selected = chat = successor  # The table's rows are names, so the pane follows the name.
         name = self._unopened if chat is None else chat.name
         return self._overview | {
-            "stored": view.stored(self._search.words, self._search.pages),
+            "stored": view.stored(*self._search),
             "selected": name and {"name": name, "stored": view.is_stored(name)},
-            "chat": None if chat is None else self._pane.view_state(chat),
+            "chat": None if chat is None else self._pane.view_state(chat, survey),
         }
 
-    async def _obey(self, command: commands.Command) -> None:
+    def _draw_overview(self) -> ViewState:
+        runtime, closed = self._runtime, self._runtime.closed
+        for event in runtime.events(after=self._last_event):
+            self._last_event = event.id
+            if isinstance(event, MessageFailed):
+                self._failures.append(f"{event.actor}: {event.message} failed. {event.error}")
+            elif isinstance(event, DeviceChanged):
+                self._failures.append(f"{event.device} {event.change}: {event.reason}")
+        return {
+            "model": runtime.model,
+            "closed": closed,
+            "limit": runtime.max_context,
+            "devices": self._lanes.sample(runtime.stats(actors=False).devices, closed),
+            "failures": list(self._failures),
+            "actors": {} if closed else self._view.actors(),
+        }
+
+    async def _obey(self, command: Command) -> None:
         match command:
-            case commands.OnBranch():
+            case {"branch": _}:
                 await self._pane.obey(command)
-            case commands.Search():
-                self._search = command
-            case commands.Select(name=name):
+            case {"do": "search", "words": str(words), "pages": int(pages)}:
+                self._search = words, pages
+            case {"do": "select", "name": str() | None as name}:
                 await self._select(name)
-            case commands.Move(name=name, device=device):
+            case {"do": "move", "name": str(name), "device": str(device)}:
                 await self._named(name).aio.move(device)
-            case commands.Park(name=name):
+            case {"do": "park", "name": str(name)}:
                 await _park(self._named(name))
-            case commands.Close(name=name, erase=False):
-                await self._named(name).aio.close()
-            case commands.Close(name=name):
+            case {"do": "close", "name": str(name), "erase": True}:
                 await self._runtime.delete(name)
                 if self.selected is None or self.selected.name == name:
                     await self._select(None)
-        self._sampled_at = -math.inf
+            case {"do": "close", "name": str(name)}:
+                await self._named(name).aio.close()
+            case _:
+                refuse_as_unknown(command)
 
     def _finished(self) -> bool:
         return self._runtime.closed and (self.selected is None or self._pane.closed)
@@ -115,9 +133,9 @@ async def _park(chat: Chat) -> None:
     await chat.aio.park()
     stats = chat.stats()
     if not stats.kv_length:
-        raise commands.NotDone(f"{chat.name} has no KV on its device.")
+        raise NotDone(f"{chat.name} has no KV on its device.")
     if stats.shared_tokens and (left := stats.kv_length - stats.parked_tokens):
-        raise commands.NotDone(
+        raise NotDone(
             f"The KV of {left:,} of its {stats.kv_length:,} tokens stays on the device, as another "
             "conversation shares it. It leaves once all that share it are parked."
         )

@@ -33,6 +33,10 @@ def test_a_restart_in_mid_reply_and_a_crash_while_idle(own_screen):
     view.type("Hello")
     expect(view.messages).to_have_count(3)
     expect(view.state).to_have_text("idle")
+    expect(board.get_by_text("running")).to_be_visible()
+    view.run("rt.close()")
+    expect(board.locator(".kva-lane .kva-state")).to_have_text("closed")
+    expect(board.get_by_text("running")).to_be_hidden()
     view.notebook.run_cell(2, "import os; os._exit(1)")
     assert_not_live(view, "disconnected", "Disconnected")
 

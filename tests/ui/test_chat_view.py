@@ -282,7 +282,7 @@ def test_a_rewind_from_code_shows_in_the_chart_even_if_the_log_regrows_at_once(c
     ("name", "fields", "cause"),
     [
         ("rewind", {"to": 10**6}, "out of range"),
-        ("rewind", {"to": "3"}, "Expected `int`"),
+        ("rewind", {"to": "3"}, "cannot carry out the command {'do': 'rewind'"),
         ("undo", {}, "no rewind to undo"),
         ("regenerate", {}, "none to regenerate"),
         ("stop", {"branch": -1}, "has changed"),

@@ -7,7 +7,7 @@ import pytest
 
 import kvactors as kv
 from kvactors.ui import Dashboard
-from kvactors.ui.dashboard_model import SAMPLES, DashboardModel
+from kvactors.ui.device_lanes import SAMPLES, DeviceLanes
 from tests.ui.front import ui_threads, until
 
 
@@ -27,7 +27,7 @@ def test_select_chat_move_park_and_close(tiny, show, kind):
         front.click("send", text="Hello")
         front.settled(chat, lambda: len(chat.messages) == 2)
         until(lambda: row(front, "a").get("kv") == chat.kv_length)
-        assert [lane["generated"] for lane in front.picture["devices"]] == [8, 0]
+        assert [lane["generated_tokens"] for lane in front.picture["devices"]] == [8, 0]
         assert any(held for held, _ in front.picture["devices"][0]["history"].values())
 
         front.send("move", name="a", device="CPU#2")
@@ -85,16 +85,16 @@ def test_a_park_in_mid_reply_says_that_it_waits_and_does_not_pile_up(slow, endle
     assert all(map(front.succeeds, tickets))
 
 
-def test_a_runtime_closed_in_mid_reply_has_no_live_figures(tiny, show):
+def test_a_runtime_closed_in_mid_reply_shows_as_closed(tiny, show):
     brake = {"trace": {"steps"}, "on_event": lambda event: time.sleep(0.02)}
     with kv.start(tiny, devices=["CPU"], kv_budget="16MiB", **brake) as rt:
         chat = rt.spawn(max_tokens=8000, ignore_eos=True)
         chat.submit("Hello")
         front = show(Dashboard(rt, selected=chat))
-        until(lambda: front.picture["devices"][0]["now"]["rate"])
+        until(lambda: front.picture["devices"][0]["tokens_per_second"])
     until(lambda: not ui_threads())
     (lane,) = front.picture["devices"]
-    assert (lane["state"], lane["now"], front.picture["actors"]) == ("closed", None, {})
+    assert (lane["state"], front.picture["actors"]) == ("closed", {})
     assert (front.chat["state"], front.chat["busy"]) == ("closed", False)
     assert len(front.chat["tokens"]) == len(chat.tokens)
 
@@ -110,18 +110,19 @@ def test_among_a_thousand_actors_a_change_costs_one_row(rt, show):
 
 
 def test_an_idle_runtime_has_nothing_to_send(shared):
-    idle = DashboardModel(shared)
+    idle = Dashboard(shared)
+    idle.close()
     for _ in range(20):
-        picture = idle.take()
-    assert idle.take() == picture
+        picture = idle._draw(survey=True)
+    assert idle._draw(survey=True) == picture
 
 
 def test_the_history_is_a_bounded_window(slow, endless):
     endless.submit("Hello")
     until(lambda: slow.stats().devices[0].running)
-    survey = DashboardModel(slow)
+    lanes = DeviceLanes()
     for _ in range(SAMPLES + 10):
-        (lane,) = survey.take()["devices"]
+        (lane,) = lanes.sample(slow.stats().devices, closed=False)
     assert list(lane["history"]) == [str(tick) for tick in range(11, SAMPLES + 11)]
 
 

@@ -1,5 +1,6 @@
 """Two paths of messages side by side, from where they part, with the first token that differs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from kvactors._base.sequences import common_prefix
@@ -14,7 +15,7 @@ Said = tuple[str, tuple[int, ...]]
 
 
 def side_by_side(
-    pair: tuple[Any, Any], index: int | None, left: ConversationView, right: ConversationView
+    pair: Sequence[int], index: int | None, left: ConversationView, right: ConversationView
 ) -> dict[str, Any] | None:
     """Compares two conversations or, with `index`, two versions of that message. None if one is gone."""
     ends, first = [each.history.head for each in (left, right)], None

@@ -63,7 +63,7 @@ class Rounds:
                 mark[key] = parent.id.hex() if (parent := member.said[cut].parent) else None
         return mark
 
-    def message_depth(self, group: GroupBase[Any], key: str, number: int) -> int | None:
+    def depth(self, group: GroupBase[Any], key: str, number: int) -> int | None:
         """Returns where on its path a member's reply of that round is, if it has one."""
         member = self._read(group._actors[key])
         return member.said[member.rounds[number].last].depth - 1 if number < len(member.rounds) else None

@@ -43,9 +43,7 @@ class StoreQuery(Generic[T]):
 
     def _run(self, ended: Promise[None], *arguments: Any) -> None:
         began = time.thread_time()
-        with contextlib.suppress(
-            KvActorsError
-        ):  # If the store is closed or unreadable, the last result stays.
+        with contextlib.suppress(KvActorsError):  # A closed or unreadable store keeps its last result.
             self._result = self._query(*arguments)
         self._rests_until = time.monotonic() + _REST_FACTOR * (time.thread_time() - began)
         ended.set(None)

@@ -43,10 +43,9 @@ class Worlds:
 
     def names(self) -> list[str]:
         """Returns the names of the worlds that are open or stored, each before its own forks."""
-        self._family.find(itertools.islice(self._given, 1))
-        rows = self._family.rows()
-        forks = [self._world_of(row["name"]) for row in rows if row["state"] != "closed"]
-        original = self._original is not None or any(row["state"] != "closed" for row in rows[:1])
+        members = self._family.find(itertools.islice(self._given, 1))
+        forks = [self._world_of(member.name) for member in members if member.state != "closed"]
+        original = self._original is not None or any(root.state != "closed" for root in members[:1])
         return [*[""] * original, *filter(None, forks)]
 
     def free_name(self) -> str:
@@ -80,16 +79,14 @@ class Worlds:
     def _first_ancestor(self, key: str) -> str | None:
         """Returns the name of the conversation in the original world that the member `key` descends from."""
         name: str | None = self._given[key].parent
-        seen, persistence = set(), self._ctx.persistence
+        seen, store = set(), self._ctx.persistence
         while name is not None and name.endswith(f"/{key}") and name not in seen:
             seen.add(name)
             if (actor := self._ctx.registry.get(name)) is not None:
                 name = actor.lineage.parent
             else:
-                stored = (
-                    persistence.database.summary(name) if persistence and is_stored(self._ctx, name) else None
-                )
-                name = stored.parent if stored else None
+                entry = store.database.summary(name) if store and is_stored(self._ctx, name) else None
+                name = entry.parent if entry else None
         return name
 
     def _world_of(self, name: str) -> str:

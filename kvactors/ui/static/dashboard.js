@@ -53,7 +53,7 @@ function dashboard(send) {
       "section",
       { ariaLabel: "Runtime" },
       h("div.row.head", {}, h("b.name", {}, picture.model), spacer, h("span.muted", {}, status)),
-      h("div", {}, picture.devices.map((device) => deviceLane(device, picture))),
+      h("div", {}, picture.devices.map((device) => deviceLane(device, link))),
       table(picture),
       failures.length > 0 && failureList(failures),
       banner,
