@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,15 +21,14 @@ from kvactors import sim
 from kvactors.api.runtime import open_runtime
 from kvactors.api.setting_keywords import SettingKeywords
 from kvactors.cli import flags
-from kvactors.cli.common import console, printable
+from kvactors.cli.common import console, note, printable
 from kvactors.cluster import open_cluster
 from kvactors.errors import InvalidRequest
 from kvactors.sim import summary
 from kvactors.sim.load import MAX_USERS, RESTLESS
-from kvactors.sim.run import Watcher
+from kvactors.sim.monitor import Watcher
 
 _LOAD, _GOAL = sim.Load(), sim.Goal()
-_notes = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 def _option(panel: str, help: str, *names: str) -> Any:
@@ -46,9 +44,7 @@ def simulate(
         Path | None,
         typer.Argument(help="ShareGPT, OpenAI-messages or MT-Bench. Default: a built-in scenario."),
     ] = None,
-    model: Annotated[str, typer.Option("--model", "-m", help="A hub id, a folder or an ONNX file.")] = (
-        flags.DEFAULT_MODEL
-    ),
+    model: flags.Model = flags.DEFAULT_MODEL,
     users: Annotated[
         str | None, _users("How many, or a sweep such as 1,4,16. Default: 8, or one for each in FILE.")
     ] = None,
@@ -80,7 +76,8 @@ def simulate(
         raise InvalidRequest("--workers and --address need --ray.")
     if html is not None:
         _check_target(html, file)
-    scripts = None if file is None else sim.read_scripts(file, on_bad=_warn if skip_bad else None)
+    on_bad = (lambda error: note(f"Skipped: {error}")) if skip_bad else None
+    scripts = None if file is None else sim.read_scripts(file, on_bad=on_bad)
     counts = [len(scripts) if scripts else _LOAD.users] if users is None else _counts(users)
     chances = _given(rewind=rewind, regenerate=regenerate, fork=fork, abandon=abandon)
     load = sim.Load(
@@ -110,7 +107,8 @@ def simulate(
 
 def _report(sweep: sim.Sweep, as_json: bool, html: Path | None) -> None:
     if as_json:
-        _print_json(sweep)
+        # This is ASCII, which no code page changes and in which nothing can drive a terminal.
+        print(json.dumps(msgspec.to_builtins(sweep), indent=2))
     else:
         _print_tables(sweep)
     if html is not None:
@@ -141,10 +139,6 @@ def _check_target(html: Path, file: Path | None) -> None:
         raise InvalidRequest(f"--html would overwrite {file}, the file to replay.")
 
 
-def _warn(error: InvalidRequest) -> None:
-    _notes.print(Text.assemble(("Skipped: ", "yellow"), printable(str(error))), soft_wrap=True)
-
-
 @contextmanager
 def _display() -> Iterator[Watcher]:
     """Shows progress on standard error, so that the report can be piped."""
@@ -169,14 +163,8 @@ def _display() -> Iterator[Watcher]:
         live.update(Group(bars, Text(status, "dim")))
 
     waiting = Text("Loading the model...", "dim")
-    with Live(waiting, console=_notes, transient=True, redirect_stdout=False) as live:
+    with Live(waiting, console=Console(stderr=True), transient=True, redirect_stdout=False) as live:
         yield watch
-
-
-def _print_json(sweep: sim.Sweep) -> None:
-    """Prints ASCII, which no code page changes and in which nothing can drive a terminal."""
-    json.dump(msgspec.to_builtins(sweep), sys.stdout, indent=2)
-    print()
 
 
 def _print_tables(sweep: sim.Sweep) -> None:

@@ -4,11 +4,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from kvactors.sim.report import Percentiles, Report, Sample, Sweep
+import numpy as np
+
+from kvactors.sim.report import Percentiles, Report, Sweep
 
 WIDTH, HEIGHT = 440, 220
 LEFT, RIGHT, TOP, BOTTOM = 50, 422, 10, 180
 Series = Mapping[str, Sequence[float]]
+Limit = tuple[str, float] | None
+"""A dashed line's name and height."""
 
 
 class Plot(NamedTuple):
@@ -17,8 +21,31 @@ class Plot(NamedTuple):
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     lines: dict[str, list[tuple[float, float]]]
-    limit: tuple[str, float] | None
+    limit: Limit
     dots: bool
+
+
+class _Axis(NamedTuple):
+    """The x axis that several plots share. It runs from 0 to `end`, and each series has a value at `xs`."""
+
+    label: str
+    xs: Sequence[float]
+    ticks: list[tuple[float, str]]
+    end: float
+    dots: bool = False
+
+    def plot(self, title: str, series: Series, limit: Limit = None) -> Plot:
+        y_ticks = _ticks(max(limit[1] if limit else 0, *map(max, series.values())))
+        x, y = _scale(self.end, LEFT, RIGHT), _scale(y_ticks[-1][0], BOTTOM, TOP)
+        return Plot(
+            title,
+            self.label,
+            [(x(at), label) for at, label in self.ticks],
+            [(y(at), label) for at, label in y_ticks],
+            {name: [(x(a), y(b)) for a, b in zip(self.xs, ys, strict=True)] for name, ys in series.items()},
+            limit and (limit[0], y(limit[1])),
+            self.dots,
+        )
 
 
 def sweep_plots(sweep: Sweep) -> list[Plot]:
@@ -32,10 +59,8 @@ def sweep_plots(sweep: Sweep) -> list[Plot]:
         names = Percentiles.__struct_fields__
         return {name: [getattr(getattr(run, measure), name) / unit for run in runs] for name in names}
 
-    def plot(title: str, series: Series, limit: tuple[str, float] | None = None) -> Plot:
-        ticks = [(index + 0.5, f"{run.load.users:,}") for index, run in enumerate(runs)]
-        return _plot(title, "users", [at for at, _ in ticks], ticks, len(runs), series, limit, dots=True)
-
+    ticks = [(index + 0.5, f"{run.load.users:,}") for index, run in enumerate(runs)]
+    plot = _Axis("users", [at for at, _ in ticks], ticks, len(runs), dots=True).plot
     rates = {
         "all": [run.requests_per_second for run in runs],
         "within the goal": [run.goodput for run in runs],
@@ -50,69 +75,34 @@ def sweep_plots(sweep: Sweep) -> list[Plot]:
 
 def run_plots(run: Report) -> list[Plot]:
     samples, ticks = run.timeline, _ticks(run.duration)
-
-    def plot(title: str, series: Series, limit: tuple[str, float] | None = None) -> Plot:
-        times = [sample.time for sample in samples]
-        return _plot(title, "seconds", times, _labelled(ticks), ticks[-1], series, limit, dots=False)
+    times, tokens = np.array([(sample.time, sample.tokens) for sample in samples]).T
+    plot = _Axis("seconds", times.tolist(), ticks, ticks[-1][0]).plot
 
     def of(unit: int = 1, **fields: str) -> Series:
         return {label: [getattr(s, name) / unit for s in samples] for label, name in fields.items()}
 
-    window = max(2.0, run.duration / 30)  # Prefill and decode take turns, which would show as noise.
-    rates = [_rate(samples[: index + 1], window) for index in range(len(samples))]
+    # A rate is taken over a window, as prefill and decode alternate, which would show as noise.
+    since = np.maximum(times - max(2.0, run.duration / 30), 0)
+    rates = (tokens - np.interp(since, times, tokens)) / (times - since)
     budget = sum(device.kv_budget for device in run.devices) / 2**20
     kv = of(2**20, device="kv_device", host="kv_host", disk="kv_disk")
     # A budget far above the use would flatten the lines.
-    near = budget < 4 * max(max(values) for values in kv.values())
+    near = budget < 4 * max(map(max, kv.values()))
     return [
         plot("Users and their requests", of(present="users_active", running="running", queued="queued")),
-        plot("Tokens a second", {"generated": rates}),
+        plot("Tokens a second", {"generated": rates.tolist()}),
         plot("KV held, MiB", kv, ("device budget", budget) if near else None),
         plot("Memory, MiB", of(2**20, resident="memory")),
     ]
-
-
-def _rate(samples: Sequence[Sample], window: float) -> float:
-    now = samples[-1]
-    then = next((s for s in reversed(samples) if s.time <= now.time - window), samples[0])
-    return (now.tokens - then.tokens) / (now.time - then.time) if now.time > then.time else 0.0
-
-
-def _plot(
-    title: str,
-    x_label: str,
-    xs: Sequence[float],
-    x_ticks: list[tuple[float, str]],
-    x_end: float,
-    series: Series,
-    limit: tuple[str, float] | None,
-    *,
-    dots: bool,
-) -> Plot:
-    y_ticks = _ticks(max(limit[1] if limit else 0, *(max(values) for values in series.values())))
-    x, y = _scale(x_end, LEFT, RIGHT), _scale(y_ticks[-1], BOTTOM, TOP)
-    return Plot(
-        title,
-        x_label,
-        [(x(at), label) for at, label in x_ticks],
-        [(y(at), label) for at, label in _labelled(y_ticks)],
-        {name: [(x(a), y(b)) for a, b in zip(xs, values, strict=True)] for name, values in series.items()},
-        limit and (limit[0], y(limit[1])),
-        dots,
-    )
 
 
 def _scale(end: float, low: int, high: int) -> Callable[[float], float]:
     return lambda value: round(low + (high - low) * value / end, 1)
 
 
-def _ticks(top: float) -> list[float]:
-    """Returns round values from 0 to `top` or a little more."""
+def _ticks(top: float) -> list[tuple[float, str]]:
+    """Returns round values from 0 to `top` or a little more, each with its label."""
     top = top or 1
     power = 10.0 ** math.floor(math.log10(top / 6))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 6 >= top * (1 - 1e-9))
-    return [step * index for index in range(math.ceil(top / step) + 1)]
-
-
-def _labelled(ticks: list[float]) -> list[tuple[float, str]]:
-    return [(tick, f"{tick:,g}") for tick in ticks]
+    return [(step * index, f"{step * index:,g}") for index in range(math.ceil(top / step) + 1)]

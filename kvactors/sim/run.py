@@ -14,14 +14,11 @@ from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
 from kvactors.sim.load import Load
 from kvactors.sim.metrics import Metrics
-from kvactors.sim.monitor import Monitor
-from kvactors.sim.report import Percentiles, Report, Sample, Sweep
+from kvactors.sim.monitor import Monitor, Watcher
+from kvactors.sim.report import Report, Sweep
 from kvactors.sim.scripts import Script, builtin_scripts
 from kvactors.sim.tool_support import fitted
 from kvactors.sim.user import User
-
-SAMPLE_SECONDS = 0.25
-Watcher = Callable[[Load, Sample], object]
 
 
 async def simulate(
@@ -32,24 +29,12 @@ async def simulate(
     scripts = builtin_scripts(load.users, load.seed) if scripts is None else _checked(scripts[: load.users])
     scripts = await fitted(scripts, runtime)
     metrics = Metrics(load.goal)
-    monitor = Monitor(runtime, metrics)
-
-    def look(*, final: bool = False) -> Sample:
-        sample = monitor.sample(final=final)
-        if on_sample is not None:
-            on_sample(load, sample)
-        return sample
-
-    async def watch() -> None:
-        while True:
-            look()
-            await anyio.sleep(SAMPLE_SECONDS)
-
+    monitor = Monitor(runtime, load, metrics, on_sample)
     async with anyio.create_task_group() as watching:
-        watching.start_soon(watch)
+        watching.start_soon(monitor.watch)
         await _admit(runtime, load, scripts, metrics)
         watching.cancel_scope.cancel()
-    return _report(runtime.model, load, metrics, monitor, look(final=True).time)
+    return monitor.report()
 
 
 async def sweep(
@@ -95,33 +80,3 @@ async def _admit(runtime: Runtime, load: Load, scripts: Sequence[Script], metric
                 await anyio.sleep_until(due)
                 due += rng.expovariate(load.rate)
             users.start_soon(User(number, script, load, metrics).visit, runtime)
-
-
-def _report(model: str, load: Load, metrics: Metrics, monitor: Monitor, duration: float) -> Report:
-    usage, requests = metrics.usage, metrics.replies + metrics.failed
-    return Report(
-        model=model,
-        load=load,
-        duration=duration,
-        users_finished=metrics.done - metrics.failed,
-        peak_users=metrics.peak_active,
-        requests=requests,
-        errors=dict(metrics.errors),
-        actions={habit: metrics.actions[habit] for habit in load.habits.__struct_fields__},
-        prompt_tokens=usage.prompt_tokens,
-        cached_tokens=usage.cached_tokens,
-        generated_tokens=usage.completion_tokens,
-        ttft=Percentiles.of(metrics.ttfts),
-        itl=Percentiles.of(metrics.gaps),
-        tokens_per_second=usage.completion_tokens / duration,
-        requests_per_second=metrics.replies / duration,
-        goodput=metrics.good / duration,
-        good_share=metrics.good / requests,
-        cache_hit_rate=usage.cached_tokens / max(1, usage.prompt_tokens),
-        start_memory=monitor.start_memory,
-        peak_memory=monitor.peak_memory,
-        devices=monitor.devices,
-        timeline=monitor.timeline,
-        started=monitor.started,
-        machine=monitor.machine,
-    )

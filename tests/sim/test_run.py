@@ -49,7 +49,7 @@ async def test_a_seed_fixes_what_users_do_and_get(opener):
 
 
 async def test_a_thousand_users_finish_within_the_budgets(opener, monkeypatch):
-    monkeypatch.setattr("kvactors.sim.run.SAMPLE_SECONDS", 0.02)
+    monkeypatch.setattr(monitor, "SAMPLE_SECONDS", 0.02)
     monkeypatch.setattr(monitor, "MAX_SAMPLES", 8)
     monkeypatch.setattr(monitor, "_memory", lambda: 0)  # Finding this process's children is slow.
     scripts = [script(f"{number} is the", "and") for number in range(1000)]
