@@ -78,7 +78,7 @@ def simulate(
         _check_target(html, file)
     on_bad = (lambda error: note(f"Skipped: {error}")) if skip_bad else None
     scripts = None if file is None else sim.read_scripts(file, on_bad=on_bad)
-    counts = [len(scripts) if scripts else _LOAD.users] if users is None else _counts(users)
+    counts = [min(len(scripts), MAX_USERS) if scripts else _LOAD.users] if users is None else _counts(users)
     chances = _given(rewind=rewind, regenerate=regenerate, fork=fork, abandon=abandon)
     load = sim.Load(
         rate=rate,

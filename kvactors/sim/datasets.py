@@ -1,5 +1,6 @@
 """Scripts from ShareGPT, OpenAI-messages and MT-Bench records."""
 
+import contextlib
 import json
 import logging
 import os
@@ -46,7 +47,7 @@ def read_scripts(
         raise InvalidRequest(f"{path} holds no conversations.")
     if omitted:
         logger.warning(
-            "%s has tools or calls that cannot be read, which are left out (%d in all). Line %d: %.200r",
+            "%s has tools or replies that cannot be read, which are left out (%d in all). Line %d: %.200r",
             path,
             len(omitted),
             *omitted[0],
@@ -78,7 +79,7 @@ def _is_record(value: Any) -> bool:
 def _script(record: Any, problems: list[str]) -> Script:
     """Makes a script of a record. Its replies are dropped, as the model writes its own, but end the turns.
 
-    Calls stay if results follow them. `problems` gets the reason for tools or calls that are left out.
+    Calls stay if results follow them. `problems` gets the reason for tools or replies that are left out.
     """
     items = _listed(record)
     if not isinstance(items, list):
@@ -86,12 +87,12 @@ def _script(record: Any, problems: list[str]) -> Script:
             'it needs a list under "messages" (OpenAI), "conversations" (ShareGPT) or "turns" (MT-Bench)'
         )
     system = _field(record, ("system", "system_prompt"))
-    opening = [_message({"role": "system", "content": system}, 0, problems)] if system else []
+    opening = _messages({"role": "system", "content": system}, 0, problems) if system else []
     turns: list[list[Said]] = []
     waiting: list[Said] = []
     replies: list[Said] = []
-    for number, item in enumerate(items, 1):
-        message = _message(item, number, problems)
+    said = [(item, each) for n, item in enumerate(items, 1) for each in _messages(item, n, problems)]
+    for item, message in said:
         waiting += _calling(replies) if message["role"] == "tool" else []
         replies = [*replies, message] if message["role"] == "assistant" else []
         if not turns and not waiting and message["role"] in ("system", "assistant"):
@@ -131,13 +132,15 @@ def _asks(messages: list[Said]) -> bool:
     return any(message["role"] != "system" for message in messages)
 
 
-def _message(item: Any, number: int, problems: list[str]) -> Said:
-    """Cleans one recorded message. A reply whose calls cannot be read is kept without them."""
+def _messages(item: Any, number: int, problems: list[str]) -> list[Said]:
+    """Cleans a recorded message, which may hold several. A reply that cannot be read still ends its turn."""
     try:
-        return clean_messages([item], recorded=True)[0]
+        return clean_messages([item], recorded=True)
     except InvalidRequest as error:
         cause = str(error).replace("Message 0", f"message {number}").removesuffix(".")
-        if not any(words in cause for words in ("tool call", " calls ")):
-            raise _BadRecord(cause) from None
-        problems.append(cause)
-        return {"role": "assistant", "content": ""}
+    with contextlib.suppress(InvalidRequest):
+        emptied = clean_messages([{"role": _field(item, _SPEAKERS), "content": ""}], recorded=True)
+        if emptied[0]["role"] == "assistant":
+            problems.append(cause)
+            return emptied
+    raise _BadRecord(cause)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from kvactors._base.chat_messages import clean_messages
 from kvactors._base.validation import checked
+from kvactors.api.blocking import BlockingRuntime
 from kvactors.api.runtime import Runtime
 from kvactors.errors import InvalidRequest
 from kvactors.sim.load import Load
@@ -22,10 +23,14 @@ from kvactors.sim.user import User
 
 
 async def simulate(
-    runtime: Runtime, load: Load, scripts: Sequence[Script] | None = None, *, on_sample: Watcher | None = None
+    runtime: Runtime | BlockingRuntime,
+    load: Load,
+    scripts: Sequence[Script] | None = None,
+    *,
+    on_sample: Watcher | None = None,
 ) -> Report:
     """Puts `load` on `runtime`. Users take `scripts` in order, and start over when they run out."""
-    load = checked(load, Load, "load")
+    runtime, load = runtime.aio, checked(load, Load, "load")
     scripts = builtin_scripts(load.users, load.seed) if scripts is None else _checked(scripts[: load.users])
     scripts = await fitted(scripts, runtime)
     metrics = Metrics(load.goal)

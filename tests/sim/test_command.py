@@ -53,6 +53,12 @@ def test_a_file_replays_whole_and_bad_records_can_be_skipped(run, tmp_path):
     assert "\x1b[2J" not in result.stderr
 
 
+def test_a_file_of_more_records_than_there_may_be_users_replays_its_start(run, tmp_path, monkeypatch):
+    monkeypatch.setitem(simulate.__wrapped__.__globals__, "MAX_USERS", 2)
+    (path := tmp_path / "chats.jsonl").write_text('{"turns": ["a"]}\n' * 3)
+    assert json.loads(run(path, "--json").stdout)["runs"][0]["users_finished"] == 2
+
+
 def test_a_sweep_as_tables_and_as_a_page_on_which_text_stays_text(run, tmp_path):
     page = tmp_path / "report.html"
     result = run("--users", "1,3", "--goal-ttft", 3600, "--goal-itl", 3600, "--html", page)

@@ -126,6 +126,12 @@ def test_tools_that_cannot_be_read_are_left_out_with_one_warning(read, caplog):
     assert "left out (2 in all). Line 3" in warning
 
 
+def test_a_message_of_several_results_and_a_question_is_kept_whole(read):
+    results = [{"type": "tool_result", "tool_use_id": name, "content": name} for name in "ab"]
+    (script,) = read(json.dumps([said("user", [*results, {"type": "text", "text": "So?"}])]))
+    assert [message["content"] for message in script.turns[0]] == ["a", "b", "So?"]
+
+
 def test_half_an_emoji_is_replaced(read):
     assert read(r'{"turns": ["a\ud83d"]}') == [Script([[said("user", "a\ufffd")]])]
 
@@ -142,6 +148,7 @@ BAD = {
     '{"turns": []}': "no message from a user",
     '{"turns": ["a", 5]}': "message 2 must be a dict",
     '{"messages": [{"role": "pirate", "content": "a"}]}': "message 1 has the unknown role 'pirate'",
+    '{"messages": [{"role": "user", "content": {"q": "Who calls me?"}}, "Hi"]}': "message 1 needs content th",
     '{"messages": [{"role": "user", "content": null}]}': "message 1 needs content",
 }
 

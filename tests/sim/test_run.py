@@ -25,7 +25,7 @@ def opener(tiny):
 
 async def test_the_report_agrees_with_the_runtime(rt):
     samples = []
-    report = await sim.simulate(rt.aio, replace(QUICK, users=5), on_sample=lambda _, now: samples.append(now))
+    report = await sim.simulate(rt, replace(QUICK, users=5), on_sample=lambda _, now: samples.append(now))
     (device,) = rt.stats().devices
     assert (report.users_finished, report.requests, report.errors, report.good_share) == (5, 15, {}, 1.0)
     assert report.generated_tokens == device.generated_tokens == report.devices[0].generated_tokens
