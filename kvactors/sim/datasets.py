@@ -28,7 +28,7 @@ class _BadRecord(Exception):
 def read_scripts(
     path: str | os.PathLike[str], *, on_bad: Callable[[InvalidRequest], object] | None = None
 ) -> list[Script]:
-    """One script for each conversation in the file. A bad record is raised, or else given to `on_bad`."""
+    """Returns a script for each conversation in the file. A bad record raises, or goes to `on_bad`."""
     path, scripts = Path(path), []
     omitted: list[tuple[int, str]] = []
     for record in read_records(path, _is_record, limit=MAX_FILE_BYTES):
@@ -56,7 +56,7 @@ def read_scripts(
 
 
 def _field(record: Any, names: tuple[str, ...]) -> Any:
-    """The first of `names` that `record` has a value for, in any case of letters."""
+    """Returns the value of the first of `names` that `record` has, in any case of letters."""
     fields = {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
     return next((fields[name] for name in names if fields.get(name) is not None), None)
 
@@ -68,7 +68,7 @@ def _listed(record: Any) -> Any:
 
 
 def _is_record(value: Any) -> bool:
-    """Whether `value` is one conversation. A collection of them may go by the same keys."""
+    """Returns whether `value` is one conversation. A collection of them may go by the same keys."""
     items = _listed(value)
     if not isinstance(items, list) or not items:
         return False

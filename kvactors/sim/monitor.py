@@ -103,6 +103,6 @@ class Monitor:
 def _memory() -> int:
     me, total = psutil.Process(), 0
     for process in (me, *me.children(recursive=True)):
-        with contextlib.suppress(psutil.Error):  # It has just ended.
+        with contextlib.suppress(psutil.Error):  # A child process has just ended.
             total += process.memory_info().rss
     return total

@@ -44,7 +44,7 @@ _FOLLOW_UPS = (
 
 
 def builtin_scripts(count: int, seed: int = 0) -> list[Script]:
-    """Visitors to a help desk. They share a system prompt and take three turns each."""
+    """Returns scripts for visitors to a help desk, who share a system prompt and take three turns each."""
     rng, scripts = random.Random(seed), []
     for _ in range(count):
         first = rng.choice(_OPENERS).format(n=rng.randint(10, 99), topic=rng.choice(_TOPICS))

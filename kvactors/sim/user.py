@@ -76,14 +76,14 @@ class User:
     async def _ask(self, chat: Conversation, prompt: str | None, patience: int | None = None) -> Reply:
         """Reads and times a reply, but no more than `patience` of its deltas."""
         sent, arrivals = time.perf_counter(), []
-        async with chat.stream(prompt, seed=self._rng.getrandbits(63)) as turn:
-            async for delta in turn:
+        async with chat.stream(prompt, seed=self._rng.getrandbits(63)) as stream:
+            async for delta in stream:
                 arrivals.append((time.perf_counter(), len(delta.tokens)))
                 self._metrics.tokens += len(delta.tokens)
                 if len(arrivals) == patience:
                     break
-        self._metrics.reply(sent, arrivals, turn.reply.usage)
-        return turn.reply
+        self._metrics.reply(sent, arrivals, stream.reply.usage)
+        return stream.reply
 
     def _does(self, habit: str) -> bool:
         does: bool = self._rng.random() < getattr(self._load.habits, habit)

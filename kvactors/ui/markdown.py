@@ -52,7 +52,7 @@ class _Parser(MarkdownIt):
 
 
 def _link_with_ending(state: rules_inline.StateInline, silent: bool) -> bool:
-    """The stock rule, which also records the `](address)` that is in the source but not in the text."""
+    """Runs the stock rule for links, and records the `](address)` that is in the source but not in the text."""
     start = state.pos
     if (matched := rules_inline.link(state, silent)) and not silent:
         state.tokens[-1].markup = state.src[state.src.rfind("](", start, state.pos) : state.pos]
@@ -118,7 +118,7 @@ def plain(text: str, offset: int = 0) -> Element:
 
 
 def _blocks(text: str, start: int) -> Iterator[tuple[int, Element]]:
-    """Each top-level block from `start` on, with its offset."""
+    """Yields each top-level block from `start` on, with its offset."""
     lines, tokens, first = [*_line_starts(text, start), len(text)], _parser.parse(text[start:]), 0
     for index, token in enumerate(tokens):
         if token.level == 0 and token.nesting <= 0:

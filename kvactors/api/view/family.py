@@ -110,7 +110,10 @@ class Family:
         return next((member for member in self._parents if member.id == key), None)
 
     def find(self, chats: Iterable[Chat]) -> list[Member]:
-        """A closed conversation stays if it is stored, is among `chats`, or has a descendant that stays."""
+        """Returns the family of `chats`, depth first.
+
+        A closed conversation stays if it is stored, is among `chats`, or has a descendant that stays.
+        """
         actors = [chat._actor for chat in chats]
         contexts = {id(actor.ctx): actor.ctx for actor in actors}
         self._names = {key: self._names.get(key) or _Names(ctx) for key, ctx in contexts.items()}

@@ -3,10 +3,10 @@ import { band, filterBox, legendKey, nameLabel, spacer, stateBadge, takeKey } fr
 import { cached, h } from "./dom.js";
 import { clamp, count, filterWords, folded, joined, plural, roomFor } from "./format.js";
 import { kvMarks } from "./kv_bar.js";
-import { justRedraw, rowSheet } from "./rows.js";
+import { justRedraw, ROW_STEPS, rowSheet } from "./rows.js";
 
 const ROWS_IN_SIGHT = 12;
-const ROW_STEPS = { ArrowDown: 1, ArrowUp: -1, PageDown: ROWS_IN_SIGHT, PageUp: -ROWS_IN_SIGHT, Home: -Infinity, End: Infinity };
+const TABLE_STEPS = { ...ROW_STEPS, PageDown: ROWS_IN_SIGHT, PageUp: -ROWS_IN_SIGHT };
 const COLUMNS = { name: "Actor", state: "State", device: "Device", queued: "Queue", kv: "KV length" };
 const TABLE_KEYS = [legendKey("shared", "shared"), legendKey("parked", "parked"), legendKey("missing", "not yet computed")];
 const STATE_ORDER = ["stalled", "decode", "prefill", "queued", "idle", "parked", "closed", "stored"];
@@ -138,7 +138,7 @@ export function actorTable(send) {
     }
 
     function onkeydown(event) {
-      const step = rows.length && takeKey(event, ROW_STEPS);
+      const step = rows.length && takeKey(event, TABLE_STEPS);
       const gone = Boolean(selected) && index < 0;
       if (step) select(rows[clamp(selectedAt + step - (gone && step > 0), 0, rows.length - 1)]);
     }
@@ -155,7 +155,8 @@ export function actorTable(send) {
     const filtered = filterWords(filter).length > 0;
     const box = filterBox("Filter", "Filter by name, meta, state or device", filter, refilter);
     const summary = h("span.muted", {}, tableSummary(all, rows, stored, filtered));
-    const aria = { ariaLabel: "Actors. Up and Down select one.", ariaRowCount: rows.length + 1, ariaActiveDescendant: sheet.id(index) };
+    const ariaLabel = "Actors. Up and Down select one.";
+    const aria = { ariaLabel, ariaRowCount: rows.length + 1, ariaActiveDescendant: sheet.id(index) };
     const style = `max-height: calc(${ROWS_IN_SIGHT} * var(--row))`;
     const grid = h(
       "div.grid",

@@ -2,7 +2,7 @@
 import { askingButton, band, nameLabel, takeKey, toolButton } from "./controls.js";
 import { cached, h } from "./dom.js";
 import { clamp, count, plural } from "./format.js";
-import { scrollToRow } from "./rows.js";
+import { ROW_STEPS, scrollToRow } from "./rows.js";
 
 const MAX_INDENT = 6;
 
@@ -32,7 +32,8 @@ function branchControls(chat, index, { longest, tabindex }, act) {
     disabled: disabled || current,
   });
   const verb = erase ? "Delete" : "Close";
-  const effect = erase ? "Erase this branch from the store" : `Close this branch${row.stored ? ". It stays in the store." : " for good"}`;
+  const closes = row.stored ? "Close this branch. It stays in the store." : "Close this branch for good";
+  const effect = erase ? "Erase this branch from the store" : closes;
   const close = askingButton("×", `${verb}?`, effect, () => act("closefork", { branch, erase }), {
     tabindex,
     key: branch,
@@ -44,7 +45,7 @@ function branchControls(chat, index, { longest, tabindex }, act) {
 }
 
 function stepAmongBranches(event) {
-  const step = takeKey(event, { ArrowDown: 1, ArrowUp: -1, Home: -Infinity, End: Infinity });
+  const step = takeKey(event, ROW_STEPS);
   if (!step) return;
   const picks = [...event.currentTarget.querySelectorAll(".kva-branch:enabled")];
   const index = picks.findIndex((pick) => pick.parentNode.contains(event.target));

@@ -72,10 +72,11 @@ export function filterBox(placeholder, ariaLabel, value, write) {
 
 /** A drop-down list of [value, label] pairs. `pick` gets the value that the user chooses. */
 export function picker(ariaLabel, choices, chosen, pick, more) {
-  const value = choices.findIndex(([each]) => each === chosen);
-  const onchange = ({ target }) => pick(choices[target.value][0]);
-  const options = choices.map(([, label], index) => h("option", { value: index }, label));
-  return h("select.input", { ariaLabel, value, onchange, ...more }, options);
+  const index = choices.findIndex(([value]) => value === chosen);
+  // Labels can repeat, so a choice goes by its index.
+  const after = (select) => select.selectedIndex === index || (select.selectedIndex = index);
+  const onchange = ({ target }) => pick(choices[target.selectedIndex][0]);
+  return h("select.input", { ariaLabel, after, onchange, ...more }, choices.map(([, label]) => h("option", {}, label)));
 }
 
 /** Returns what `meanings` has for the key that was pressed. If it has something, nothing else gets the key. */

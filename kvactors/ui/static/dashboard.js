@@ -12,29 +12,27 @@ function selectionBar({ chat, selected: { name, stored }, devices, jobs, link, c
   const usable = live && chat !== null && chat.state !== "closed";
 
   /** A button whose command waits is only aria-disabled, as `disabled` would take its focus. */
-  function waitingButton(label, title, command, device, disabled) {
+  function waitingButton(label, title, command, { device, disabled }) {
     const waits = jobs.some((job) => job.do === command && job.name === name && job.device === device);
     const ask = () => waits || send(command, { name, device });
     return button(waits ? `${label}: waiting` : label, title, ask, { ariaDisabled: waits, disabled });
   }
-  const targets = devices.filter((each) => usable && each.name !== chat.device && each.state !== "retired");
-  const moves = targets.map((each) => waitingButton(`Move to ${each.name}`, "Migrate it, and keep it there", "move", each.name));
+  const moves = devices
+    .filter((each) => usable && each.name !== chat.device && each.state !== "retired")
+    .map((each) => waitingButton(`Move to ${each.name}`, "Migrate it, and keep it there", "move", { device: each.name }));
+  const [select, close] = [(name) => () => send("select", { name }), (erase) => () => send("close", { name, erase })];
   const closes = stored ? "Free its memory. It stays in the store." : "End this conversation and free its KV";
   const closing = { key: name, classes: { danger: !stored }, disabled: !usable };
   const erasing = { key: name, kind: ".danger", disabled: !live || closed };
-  return h(
-    "div.row.selection",
-    {},
-    "Selected",
-    h("b.name", {}, name),
-    spacer,
-    h("span.row", {}, moves),
-    stored && !usable && button("Open", "Load it from the store", () => send("select", { name }), { disabled: !live || closed }),
-    waitingButton("Park", "Move its KV off the device until it is needed", "park", undefined, !usable || chat.state === "parked"),
-    askingButton("Close", !stored && "Close for good?", closes, () => send("close", { name }), closing),
-    stored && askingButton("Delete", "Delete for good?", "Erase it from the store", () => send("close", { name, erase: true }), erasing),
-    button("Hide", "Deselect", () => send("select", { name: null }), { disabled: !live }),
-  );
+  const parking = { disabled: !usable || chat.state === "parked" };
+  const buttons = [
+    stored && !usable && button("Open", "Load it from the store", select(name), { disabled: !live || closed }),
+    waitingButton("Park", "Move its KV off the device until it is needed", "park", parking),
+    askingButton("Close", !stored && "Close for good?", closes, close(false), closing),
+    stored && askingButton("Delete", "Delete for good?", "Erase it from the store", close(true), erasing),
+    button("Hide", "Deselect", select(null), { disabled: !live }),
+  ];
+  return h("div.row.selection", {}, "Selected", h("b.name", {}, name), spacer, h("span.row", {}, moves), buttons);
 }
 
 function failureList(failures) {

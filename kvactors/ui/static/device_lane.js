@@ -23,7 +23,8 @@ export function deviceLane(device, link) {
   const rate = (value) => `${count(value)} tok/s`;
   const remark = `last ${count((to - from) * device.sampleSeconds)} s of activity`;
   const speed = current ? `now ${rate(device.tokens_per_second)}` : "";
-  const names = [h("b.name", {}, device.name), stateBadge(link === "live" ? device.state : link), h("span.muted", {}, device.engine)];
+  const state = stateBadge(link === "live" ? device.state : link);
+  const names = [h("b.name", {}, device.name), state, h("span.muted", {}, device.engine)];
   const figures = [
     current && figure(count(device.running), "running", "Requests in the current step"),
     current && figure(count(device.queued), "queued", "Requests that wait for this device"),

@@ -2,7 +2,7 @@
 // description, so the focus, a selection and a scroll position outlast a redraw.
 // Text enters the page only as text nodes and attribute values.
 
-const SVG_TAGS = new Set(["svg", "path"]);
+const [SVG, SVG_TAGS] = ["http://www.w3.org/2000/svg", new Set(["svg", "path"])];
 
 /**
  * Describes an element, as in h("button.primary", { disabled, ariaLabel, onclick }, "Send").
@@ -40,7 +40,7 @@ export function mount(root, redraw) {
   /** A slot pairs a node of the page with the description that it last had. */
   function emptySlot({ tag }) {
     if (!tag) return { node: document.createTextNode(""), shown: "" };
-    const node = SVG_TAGS.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+    const node = SVG_TAGS.has(tag) ? document.createElementNS(SVG, tag) : document.createElement(tag);
     function handleEvent(event) {
       queueMicrotask(redraw);
       const result = this.shown.attributes[`on${event.type}`]?.(event);

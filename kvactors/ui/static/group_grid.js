@@ -51,7 +51,8 @@ export function groupGrid(send) {
   }
 
   function toolbar(group, shown) {
-    const only = h("input", { type: "checkbox", checked: onlyDiffering, onchange: ({ target }) => (onlyDiffering = target.checked) });
+    const onchange = ({ target }) => (onlyDiffering = target.checked);
+    const only = h("input", { type: "checkbox", checked: onlyDiffering, onchange });
     return h(
       "div.row.toolbar",
       {},
@@ -68,8 +69,9 @@ export function groupGrid(send) {
     const opened = jobs.findLast((job) => job.do === "opencell") ?? picture.cell;
     const open = (agent, round) => usable && send("opencell", { agent, round });
     const [words, narrowed] = [filterWords(filter), onlyDiffering && group.beside !== null];
-    const wanted = ({ name, cells }) => words.every((word) => folded(name).includes(word)) && (!narrowed || cells.some(differs));
-    const agents = group.agents.filter(wanted);
+    const agents = group.agents
+      .filter(({ name }) => words.every((word) => folded(name).includes(word)))
+      .filter(({ cells }) => !narrowed || cells.some(differs));
     const openedAt = agents.findIndex(({ name }) => name === opened?.agent);
 
     function onkeydown(event) {
@@ -98,9 +100,10 @@ export function groupGrid(send) {
     const headings = Array.from({ length: group.rounds }, (_, round) => roundHeading(group, round, !usable));
     const ariaLabel = "Replies by agent and round. The arrow keys open one.";
     const aria = { ariaLabel, ariaRowCount: agents.length + 1, ariaActiveDescendant: sheet.id(openedAt, opened?.round) };
+    const style = `--rounds: ${group.rounds || 1}`;
     const grid = h(
       "div.replies",
-      { role: "grid", tabindex: 0, dataHome: "", style: `--rounds: ${group.rounds || 1}`, onscroll: justRedraw, onkeydown, ...aria },
+      { role: "grid", tabindex: 0, dataHome: "", style, onscroll: justRedraw, onkeydown, ...aria },
       h("div.agent.rounds", { role: "row" }, h("div.agent-name", { role: "columnheader" }, "Agent"), headings),
       sheet.draw(agents, drawRow),
     );

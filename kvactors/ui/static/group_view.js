@@ -14,8 +14,9 @@ function groupHeading({ group, link, unheard }, disabled, send) {
   const besides = picker("Beside", others, beside, (name) => send("showworlds", { world, beside: name }), { disabled });
   const busy = link === "live" && agents.filter((agent) => agent.busy).length;
   const status = group.closed ? "closed" : unheard ? "waiting for the kernel" : busy && `${count(busy)} replying`;
+  const undo = () => send("undogroup", { revision });
   const buttons = [
-    button("Undo", "Undo the group's last rewind", () => send("undogroup", { revision }), { disabled: disabled || !group.canUndo }),
+    button("Undo", "Undo the group's last rewind", undo, { disabled: disabled || !group.canUndo }),
     button("Fork", "Fork the whole group as it is now", () => send("forkgroup", { revision, keep: null }), { disabled }),
   ];
   return h(

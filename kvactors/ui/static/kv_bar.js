@@ -27,10 +27,11 @@ function kvHeading({ tokens: { length }, kv, limit, usable, busy, compacted, can
   const share = { title: `${percent(length / limit)} of the context`, dataFull: length > 0.9 * limit };
   const gauge = h("div.gauge", { ...meter, ...share }, band("div.gauge-fill", 0, length, limit));
   const compacting = jobs.some((job) => job.do === "compact");
+  const compactable = usable && canCompact && !compacting;
   const compacts = "Replace all but the last two turns with a summary that the model writes";
   const undoes = compacted ? "Undo the compaction" : "Undo the last rewind";
   const buttons = [
-    button(compacting ? "Compacting…" : "Compact", compacts, () => act("compact"), { disabled: !usable || compacting || !canCompact }),
+    button(compacting ? "Compacting…" : "Compact", compacts, () => act("compact"), { disabled: !compactable }),
     button("Undo", undoes, () => act("undo"), { disabled: !usable || busy || !(canUndo || compacted) }),
     button("Fork", "Fork the whole conversation", () => act("fork", { to: length }), { disabled: !usable }),
   ];
@@ -131,7 +132,7 @@ export function kvBar(pane) {
     }
 
     const described = describeCut(at, total, inLog);
-    const range = { type: "range", min: 0, max: total, value: at, disabled, ariaLabel: SLIDER_LABEL, ariaValueText: described };
+    const range = { type: "range", min: 0, max: total, value: at, disabled, ariaLabel: SLIDER_LABEL };
     const track = h(
       "div.track",
       {},
@@ -143,7 +144,7 @@ export function kvBar(pane) {
     const bar = h(
       "div.bar",
       { onpointerdown, onpointermove, onpointerup, onpointerleave: abandon, onpointercancel: abandon },
-      h("input.slider", { ...range, oninput, onkeydown, onblur: () => dragging || peek(null) }),
+      h("input.slider", { ...range, ariaValueText: described, oninput, onkeydown, onblur: () => dragging || peek(null) }),
       track,
       h("div.thumb", { style: `left: ${(100 * Math.min(at, scale)) / scale}%` }),
     );

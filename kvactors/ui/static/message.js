@@ -56,7 +56,8 @@ function versionStepper({ index, versions }, shown, { usable }, { act }) {
   function arrow(label, title, n) {
     const exists = n >= 0 && n < versions;
     const onclick = () => exists && act("version", { index, n });
-    return button(label, title, null, { kind: ".quiet.step", ariaLabel: title, ariaDisabled: !exists, disabled: !usable, onclick });
+    const attributes = { type: "button", title, ariaLabel: title, ariaDisabled: !exists, disabled: !usable, onclick };
+    return h("button.button.quiet.step", attributes, label);
   }
   const place = h("span.place", {}, `${count(shown + 1)}/${count(versions)}`);
   const [back, on] = [arrow("‹", "Previous version", shown - 1), arrow("›", "Next version", shown + 1)];
@@ -72,13 +73,16 @@ function focusInMessage(event, selector) {
 function messageEditor(message, draft, { drafts, usable }, { act }) {
   const [key, { text, calls }] = [editKey(message), draft];
   const write = (field) => (typed) => drafts.set(key, { ...draft, [field]: typed });
-  const resend = () => usable && wholeText(draft).trim() && drafts.handOver([key], act("resend", { index: message.index, text, calls }));
+  function resend() {
+    if (usable && wholeText(draft).trim()) return drafts.handOver([key], act("resend", { index: message.index, text, calls }));
+  }
   function cancel(event) {
     drafts.set(key);
     focusInMessage(event, "[aria-label=Edit]");
   }
   const verb = message.role === "user" ? "Resend" : "Save";
-  const confirm = button(verb, "Make this a new version. The old one is kept.", resend, { kind: ".primary", disabled: !usable });
+  const title = "Make this a new version. The old one is kept.";
+  const confirm = button(verb, title, resend, { kind: ".primary", disabled: !usable });
   return h(
     "div.editor",
     { onkeydown: (event) => event.key === "Escape" && cancel(event) },
@@ -120,9 +124,9 @@ export function messageRow(message, draft, chat, pane) {
   const version = chat.jobs.findLast((job) => job.do === "version" && job.index === index)?.n ?? message.version;
   const place = `${chat.branch} ${depth}`;
   const unfolded = pane.unfolded.get(place);
-  const inputs = [pane, place, isLast, writing, cut, version, unfolded, JSON.stringify(draft), chat.usable, chat.live, chat.greedy];
+  const inputs = [place, isLast, writing, cut, version, unfolded, draft, chat.usable, chat.live, chat.greedy];
 
-  return cached(message, inputs, () => {
+  return cached(message, [pane, ...inputs], () => {
     const compare = () => pane.act("compare", { index, pair: version ? [version - 1, version] : [0, 1] });
     const head = h(
       "div.message-head",
@@ -138,9 +142,10 @@ export function messageRow(message, draft, chat, pane) {
       const partCut = cut > 0 && part.start >= 0 ? cut - part.start : Infinity;
       return messagePart(part, partCut, { growing: writing && part === parts.at(-1), unfolded, unfold });
     });
+    const data = { dataRole: role, dataWriting: writing, dataOutside: !message.span, dataDepth: depth };
     return h(
       "div.message",
-      { role: "article", ariaLabel: role, dataRole: role, dataWriting: writing, dataOutside: !message.span, dataDepth: depth },
+      { role: "article", ariaLabel: role, ...data },
       head,
       draft ? messageEditor(message, draft, chat, pane) : h("div.text", { classes: { dropped: cut === 0 } }, drawnParts),
       h("div.remark", {}, !writing && remarkOn(message, chat, isLast)),

@@ -2,6 +2,7 @@
 import { h } from "./dom.js";
 import { clamp } from "./format.js";
 
+export const ROW_STEPS = { ArrowDown: 1, ArrowUp: -1, Home: -Infinity, End: Infinity };
 const SPARE_ROWS = 5;
 const rowPixels = (element) => parseFloat(getComputedStyle(element).getPropertyValue("--row")) || 1;
 

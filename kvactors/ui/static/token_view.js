@@ -33,9 +33,10 @@ function cardContent([text, share, id, top = []], to, run, disabled) {
     const parts = [h("kbd", {}, `${rank + 1}`), h("code", {}, spelled(other)), h("span", {}, percent(chance))];
     return h("button.alternative", { type: "button", disabled, onclick: () => run("swap", { to, token }), ...look }, parts);
   });
+  const [rewind, fork] = [() => run("rewind", { to }), () => run("fork", { to })];
   const actions = [
-    button("Rewind here", "Go back to before this token. The rest is kept as a version.", () => run("rewind", { to }), { disabled }),
-    button("Fork here", "Fork before this token", () => run("fork", { to }), { disabled }),
+    button("Rewind here", "Go back to before this token. The rest is kept as a version.", rewind, { disabled }),
+    button("Fork here", "Fork before this token", fork, { disabled }),
   ];
   const head = h("div.row", {}, h("code", {}, spelled(text)), spacer, h("span.muted", {}, facts));
   return [head, ...alternatives, h("div.row", {}, actions)];

@@ -21,6 +21,7 @@ export function toolResults({ awaited, drafts, jobs, usable }, { act }) {
     const write = (text) => drafts.set(keys[index], { text });
     return h("div.result", {}, call, textBox(`Result of ${name}`, results[index], write, onenter, { disabled: !usable }));
   });
-  const resume = button("Continue", "Send the results, and let the model answer", submit, { kind: ".primary", disabled: !usable });
+  const title = "Send the results, and let the model answer";
+  const resume = button("Continue", title, submit, { kind: ".primary", disabled: !usable });
   return h("div.results", { role: "group", ariaLabel: "Tool calls that wait" }, h("div", {}, boxes), resume);
 }
