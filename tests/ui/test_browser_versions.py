@@ -177,6 +177,16 @@ def test_refused_text_stays_where_it_was_written(screen):
     expect(view.box).to_have_value(long)
 
 
+def test_typed_text_stays_when_the_tabs_storage_is_full(screen):
+    view = screen("chat")
+    fill = "for (let n = 2 ** 23; n >= 1; n /= 2) try { sessionStorage[n] = 'x'.repeat(n) } catch {}"
+    view.page.evaluate(f"() => {{ {fill} }}")
+    view.box.press_sequentially("A draft")
+    view.run("chat.generate('One')")
+    expect(view.messages).to_have_count(3)
+    expect(view.box).to_have_value("A draft")
+
+
 def test_double_clicks_act_once_and_closing_a_branch_asks(screen):
     view = screen(FORKED)
     view.button("Regenerate").dblclick(delay=120)

@@ -1,14 +1,25 @@
 // Text that the user has typed and not sent. It is kept in the tab's sessionStorage, so it outlasts a reload.
 import { joined } from "./format.js";
 
-function tabStorage() {
+// The storage may be full, or missing as in a sandboxed frame. What it refuses lasts as long as the page.
+const unstored = new Map();
+
+function readItem(item) {
   try {
-    return sessionStorage;
+    return unstored.get(item) ?? sessionStorage.getItem(item);
   } catch {
-    return {}; // A sandboxed frame has no storage.
+    return null;
   }
 }
-const draftStorage = tabStorage();
+
+function writeItem(item, json) {
+  unstored.set(item, json);
+  try {
+    sessionStorage.removeItem(item);
+    if (json !== "{}") sessionStorage.setItem(item, json);
+    unstored.delete(item);
+  } catch {}
+}
 
 /** Returns a message's or a draft's text, followed by its tool calls. */
 export const wholeText = ({ text, calls }) => joined("\n", text, calls);
@@ -19,14 +30,11 @@ export const wholeText = ({ text, calls }) => joined("\n", text, calls);
  */
 export function draftsOf(kernel, name) {
   const item = `kvactors ${kernel} ${name}`;
-  const all = () => JSON.parse(draftStorage[item] ?? "{}");
+  const all = () => JSON.parse(readItem(item) ?? "{}");
   const textOf = (key) => all()[key]?.text ?? "";
 
   /** Without `draft`, removes the one under `key`. */
-  function set(key, draft) {
-    draftStorage[item] = JSON.stringify({ ...all(), [key]: draft });
-    if (draftStorage[item] === "{}") delete draftStorage[item];
-  }
+  const set = (key, draft) => writeItem(item, JSON.stringify({ ...all(), [key]: draft }));
 
   /** Puts a draft ahead of anything that has been typed in its box since. */
   const giveBack = (key, draft) => set(key, { ...draft, text: joined("\n", draft?.text, textOf(key)) });
