@@ -52,7 +52,7 @@ class _Parser(MarkdownIt):
 
 
 def _link_with_ending(state: rules_inline.StateInline, silent: bool) -> bool:
-    """Runs the stock rule for links, and records the `](address)` that is in the source but not in the text."""
+    """Runs the stock rule for links, and records the `](address)` that only the source has."""
     start = state.pos
     if (matched := rules_inline.link(state, silent)) and not silent:
         state.tokens[-1].markup = state.src[state.src.rfind("](", start, state.pos) : state.pos]
