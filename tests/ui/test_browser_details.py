@@ -165,6 +165,33 @@ def test_focus_stays_where_one_goes_on(screen):
     expect(view.root.get_by_role("grid")).to_be_focused()
 
 
+def test_the_transcript_follows_a_reply_until_it_is_scrolled_and_a_selection_stays(screen):
+    view = screen("for n in range(12): chat.append(f'Line {n}')\nDashboard(rt, selected=chat)")
+    scroller = view.root.locator(".kva-scroller")
+    at_end = "el => el.scrollTop > 0 && el.scrollHeight - el.scrollTop - el.clientHeight < 2"
+
+    def let_it_grow():
+        length = view.value("len(chat.tokens)") + 20
+        view.page.wait_for_function(f"parseInt(document.querySelector('.kva-length').textContent) > {length}")
+
+    view.run("chat.submit('Go on', max_tokens=7000, logit_bias={chat.encode('a')[0]: 100})")
+    let_it_grow()
+    assert scroller.evaluate(at_end)
+    run = view.messages.last.locator(".kva-prose span")
+    run.evaluate("el => getSelection().setBaseAndExtent(el.firstChild, 0, el.firstChild, 3)")
+    top = scroller.evaluate("el => (el.scrollTop -= 10, el.scrollTop)")
+    let_it_grow()
+    assert (scroller.evaluate("el => el.scrollTop"), view.page.evaluate("`${getSelection()}`")) == (
+        top,
+        "aaa",
+    )
+
+    view.button("Hide").click()
+    expect(scroller).to_have_count(0)
+    view.root.get_by_role("row").last.click()
+    assert scroller.evaluate(at_end)
+
+
 def test_the_table_counts_each_press_filters_by_words_and_scrolls_to_the_selected(screen):
     view = screen(CROWD)
     rows, selected = (

@@ -69,8 +69,9 @@ export function chatPane(send) {
   }
 
   /** Scrolls to the message at `depth` if that is new, or to a cut that the bar previews, or with the end. */
-  function scroll(scroller, depth) {
-    noteScroll(scroller);
+  function scroll(scroller, isNew, depth) {
+    if (isNew) [following, revealed] = [true, null];
+    else noteScroll(scroller);
     const offset = (element) => element.getClientRects()[0]?.top - scroller.getBoundingClientRect().top;
     const place = `${chat.branch} ${depth} ${!chat.comparison}`;
     const row = place !== revealed && scroller.querySelector(`[data-depth="${depth}"]`);
@@ -111,14 +112,14 @@ export function chatPane(send) {
     if (pane.at > chat.tokens.length) pane.at = null;
     const kv = bar(chat); // This comes first, as it moves a preview that lies under the pointer.
     const log = chat.comparison ? compareView(chat, pane) : showsTokens ? tokens(chat) : transcript(chat, pane);
-    const scrolling = { onscroll: ({ target }) => noteScroll(target), after: (scroller) => scroll(scroller, depth) };
+    const after = (scroller, isNew) => scroll(scroller, isNew, depth);
     return h(
       "section.chat",
       { ariaLabel: `Conversation ${chat.name}` },
       heading(picture.unheard),
       showsOptions && options(chat),
       showsOptions && banner,
-      h("div.scroller", scrolling, log, waitingList(chat)),
+      h("div.scroller", { onscroll: ({ target }) => noteScroll(target), after }, log, waitingList(chat)),
       composer(chat, pane),
       !showsOptions && banner,
       kv,
