@@ -10,6 +10,7 @@ from typing import Any
 import anywidget
 import traitlets
 
+from kvactors._base.validation import checked
 from kvactors.api import notebook
 from kvactors.errors import KvActorsError
 from kvactors.ui import assets
@@ -52,7 +53,7 @@ class LiveWidget(anywidget.AnyWidget):
         super().__init__(**traits)
         self._own_layout = None if "layout" in traits else self.layout
         self._refresh()
-        self.on_msg(lambda _, content, buffers: _ui_loop.start(self, partial(self._receive, dict(content))))
+        self.on_msg(lambda _, content, buffers: _ui_loop.start(self, partial(self._receive, content)))
         self._wake()
         notebook.note_view(self, handle)
 
@@ -98,7 +99,8 @@ class LiveWidget(anywidget.AnyWidget):
         finally:
             self._watching = False
 
-    async def _receive(self, command: Command) -> None:
+    async def _receive(self, content: object) -> None:
+        command = checked(content, Command, "command", prose=True)  # Typed text may hold half an emoji.
         self._heard, ticket = True, command.pop("ticket", "")
         if command["do"] == "sync":
             self._send_whole()

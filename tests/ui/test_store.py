@@ -49,6 +49,8 @@ def test_the_dashboard_lists_finds_opens_closes_and_deletes(restarted, show, mon
     assert listed(front) == restarted.stored()[::-1][:10]
     assert listed(front, pages=2) == restarted.stored()[::-1]
     assert listed(front, "istanbul ferr") == ["root"]
+    front.send("search", words="half an emoji \ud83d", pages=1)
+    until(lambda: front.picture["stored"]["words"] == "half an emoji \ufffd")
     assert restarted.conversations == []
 
     assert front.succeeds(front.send("select", name="root"))

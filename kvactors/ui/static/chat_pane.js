@@ -109,7 +109,7 @@ export function chatPane(send) {
   return (picture, banner, depth) => {
     if (picture.chat.branch !== chat?.branch) [pane.at, following] = [null, true];
     chat = asShown(picture);
-    if (pane.at > chat.tokens.length) pane.at = null;
+    if (pane.at > chat.tokens.length || !chat.usable) pane.at = null;
     const kv = bar(chat); // This comes first, as it moves a preview that lies under the pointer.
     const log = chat.comparison ? compareView(chat, pane) : showsTokens ? tokens(chat) : transcript(chat, pane);
     const after = (scroller, isNew) => scroll(scroller, isNew, depth);
