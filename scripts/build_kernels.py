@@ -28,7 +28,7 @@ FLAGS = [
     *("-fno-exceptions", "-fno-rtti", "-fvisibility=hidden", "-Wall", "-Wextra"),
 ]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_AVX512 = [*_AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
+_AVX512 = [*_AVX2, "-mprfchw", *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
 
 
 class BuildError(Exception):

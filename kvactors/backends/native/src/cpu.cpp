@@ -1,6 +1,10 @@
 // Which instruction sets this processor and its operating system support.
 #include "step.h"
 
+#ifndef __x86_64__
+const bool STREAMS_PAST_CACHES = false;
+#endif
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 
@@ -14,6 +18,8 @@ struct Registers {
 bool has(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
 }  // namespace
+
+const bool STREAMS_PAST_CACHES = Registers(0, 0).b == signature_AMD_ebx;
 
 // Returns their names, best first.
 KV_EXPORT const char* kv_instruction_sets() {

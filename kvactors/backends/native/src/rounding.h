@@ -23,7 +23,7 @@ constexpr int rotation_block(int count) { return min(count & -count, MOST_ROTATE
 template <int COUNT>
 KV_INLINE void butterflies(Floats (&v)[COUNT]) {
     KV_UNROLL for (int distance = 1; distance < COUNT; distance *= 2) {
-        KV_UNROLL for (int i = 0; i < COUNT; i++) {
+        KV_EACH (i, COUNT) {
             if (i & distance) continue;
             const Floats a = v[i], b = v[i | distance];
             v[i] = a + b, v[i | distance] = a - b;
@@ -37,16 +37,16 @@ KV_INLINE void transform_runs(float* x, int count) {
     constexpr int VECTORS = SIZE / LANES;
     for (int at = 0; at < count; at += SIZE) {
         Floats v[VECTORS];
-        KV_UNROLL for (int i = 0; i < VECTORS; i++) {
+        KV_EACH (i, VECTORS) {
             v[i] = widen(x + at + i * LANES);
             if (SIGNED) v[i] *= widen(SIGNS.of + at % MOST_ROTATED + i * LANES);
         }
         KV_UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
             const Floats sign = to_floats(Words((lane_numbers() & distance) != 0) | 1);
-            KV_UNROLL for (int i = 0; i < VECTORS; i++) v[i] = fma(v[i], sign, swapped(v[i], distance));
+            KV_EACH (i, VECTORS) v[i] = fma(v[i], sign, swapped(v[i], distance));
         }
         butterflies(v);
-        KV_UNROLL for (int i = 0; i < VECTORS; i++) store(x + at + i * LANES, v[i]);
+        KV_EACH (i, VECTORS) store(x + at + i * LANES, v[i]);
     }
 }
 
@@ -56,9 +56,9 @@ KV_INLINE void join_runs(float* x, int count) {
     for (float* block = x; block < x + count; block += 64 * RUNS) {
         for (int at = 0; at < 64; at += LANES) {
             Floats v[RUNS];
-            KV_UNROLL for (int i = 0; i < RUNS; i++) v[i] = widen(block + 64 * i + at);
+            KV_EACH (i, RUNS) v[i] = widen(block + 64 * i + at);
             butterflies(v);
-            KV_UNROLL for (int i = 0; i < RUNS; i++) store(block + 64 * i + at, v[i]);
+            KV_EACH (i, RUNS) store(block + 64 * i + at, v[i]);
         }
     }
 }

@@ -46,6 +46,10 @@ struct Rows {
     __attribute__((always_inline)) float* operator[](int64_t row) const { return data + row * pitch; }
 };
 
+// Whether to prefetch what is read once as non-temporal. AMD's cores then keep it out of L3, at full speed.
+// Intel's would skip L2, and with it the prefetcher that they need to stream.
+extern const bool STREAMS_PAST_CACHES;
+
 struct Pool;
 using Task = void (*)(const void* body, int item, int thread);
 void run_in_parallel(Pool* pool, int count, Task task, const void* body);

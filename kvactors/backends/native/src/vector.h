@@ -14,6 +14,8 @@
 #include KV_HEADER
 
 #define KV_UNROLL _Pragma("GCC unroll 16")
+// A short loop over registers, which is unrolled.
+#define KV_EACH(index, count) KV_UNROLL for (int index = 0; index < (count); index++)
 #define KV_LAMBDA __attribute__((always_inline))
 
 namespace {
@@ -39,7 +41,7 @@ KV_INLINE Floats clamp(Floats x, Floats low, Floats high) { return smaller(large
 
 KV_INLINE Ints lane_numbers() {
     Ints numbers = {};
-    KV_UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+    KV_EACH (i, LANES) numbers[i] = i;
     return numbers;
 }
 
@@ -86,7 +88,7 @@ struct Series {
     KV_INLINE float sum() const {
         Series folded = *this;
         KV_UNROLL for (int half = PARTS / 2; half; half /= 2) {
-            KV_UNROLL for (int i = 0; i < half; i++) folded.parts[i] += folded.parts[i + half];
+            KV_EACH (i, half) folded.parts[i] += folded.parts[i + half];
         }
         return lane_sum(folded.parts[0]);
     }
@@ -100,33 +102,54 @@ KV_INLINE Floats times_power(Floats y, Floats x) {
 }
 #endif
 
+// A function that takes an array changes it in place. It works on the vectors side by side, so that their
+// latencies overlap.
+
 // Within 3e-7 of 2^x for x <= 120, and exact for integers. It is 0 below -60, which keeps slow subnormal
 // numbers out of later sums.
-KV_INLINE Floats exp2(Floats x) {
+template <int COUNT>
+KV_INLINE void exp2(Floats (&x)[COUNT]) {
     constexpr float taylor[] = {1, 0.693147181f, 0.240226507f, 0.0555041087f, 9.618129e-3f, 1.333356e-3f};
-    const Floats shifted = x + ROUNDER, rest = x - (shifted - ROUNDER);
-    Floats series = splat(1.540353e-4f);
-    KV_UNROLL for (int i = 5; i >= 0; i--) series = fma(series, rest, splat(taylor[i]));
-    return x < -60.f ? Floats{} : Floats(Words(series) + (Words(shifted) << 23));
+    Floats rests[COUNT], series[COUNT];
+    KV_EACH (v, COUNT) rests[v] = x[v] - (x[v] + ROUNDER - ROUNDER), series[v] = splat(1.540353e-4f);
+    KV_EACH (i, 6)
+        KV_EACH (v, COUNT) series[v] = fma(series[v], rests[v], splat(taylor[5 - i]));
+    KV_EACH (v, COUNT)
+        x[v] = x[v] < -60.f ? Floats{} : Floats(Words(series[v]) + (Words(x[v] + ROUNDER) << 23));
 }
-KV_INLINE Floats exp(Floats x) { return exp2(x * LOG2_E); }
-KV_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp2(smaller(x * -LOG2_E, splat(60.f)))); }
 
 enum Activation : int64_t { IDENTITY, SILU, GELU, SIGMOID };
 
-KV_INLINE Floats activate(Activation activation, Floats x) {
-    if (activation == IDENTITY) return x;
-    // GELU's x (1 + tanh(u)) / 2 equals x sigmoid(2u).
-    const Floats gate =
-        sigmoid(activation == GELU ? x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)) : x);
-    return activation == SIGMOID ? gate : x * gate;
+template <int COUNT>
+KV_INLINE void activate(Activation activation, Floats (&x)[COUNT]) {
+    if (activation == IDENTITY) return;
+    Floats gates[COUNT];
+    KV_EACH (v, COUNT) gates[v] = x[v];
+    if (activation == GELU) {  // GELU's x (1 + tanh(u)) / 2 equals x sigmoid(2u).
+        KV_EACH (v, COUNT) gates[v] *= fma(x[v] * x[v], splat(0.0713548163f), splat(1.59576912f));
+    }
+    KV_EACH (v, COUNT) gates[v] = smaller(gates[v] * -LOG2_E, splat(60.f));
+    exp2(gates);
+    KV_EACH (v, COUNT) gates[v] = 1.f / (1.f + gates[v]);
+    KV_EACH (v, COUNT) x[v] = activation == SIGMOID ? gates[v] : x[v] * gates[v];
 }
+
+KV_INLINE Floats exp2(Floats x) {
+    Floats one[] = {x};
+    return exp2(one), one[0];
+}
+KV_INLINE Floats activate(Activation activation, Floats x) {
+    Floats one[] = {x};
+    return activate(activation, one), one[0];
+}
+KV_INLINE Floats exp(Floats x) { return exp2(x * LOG2_E); }
+KV_INLINE Floats sigmoid(Floats x) { return activate(SIGMOID, x); }
 
 // What RMSNorm multiplies by.
 inline float inverse_rms(const float* x, int count, float epsilon) {
     Series squares;
     for (int at = 0; at < count; at += 16) {
-        KV_UNROLL for (int i = 0; i < Series::PARTS; i++) {
+        KV_EACH (i, Series::PARTS) {
             const Floats value = load_some(x + at + i * LANES, count - at - i * LANES);
             squares.parts[i] = fma(value, value, squares.parts[i]);
         }

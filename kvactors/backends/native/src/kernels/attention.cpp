@@ -8,8 +8,8 @@
 namespace {
 
 constexpr int SPAN = 2 * PAGE, SEGMENT = 8 * SPAN;
-constexpr int TEAM = 24;  // How many queries share one pass over the pages.
-constexpr int BAND = 8;
+constexpr int TEAM = 48;  // How many queries share one pass over the pages. A multiple of 16.
+constexpr int BAND = 4;   // How many neighbouring teams take one head before the next.
 constexpr size_t MOST_WAITING = 64 << 20;  // Bytes of softmaxes that wait to be merged.
 constexpr float UNSEEN = -1e30f;
 
@@ -80,6 +80,7 @@ void read_head(const Heads& heads, int row, int head, int size, float* to) {
     const float* x = heads.x[row] + head * heads.stride;
     const float norm = heads.epsilon < 0 ? 1 : inverse_rms(x, size, float(heads.epsilon));
     for (int at = 0; at < round_up(size, 32); at += LANES) {
+        __builtin_prefetch(x + 4 * heads.x.pitch + at);  // The rows have often left L2.
         const Floats value = load_some(x + at, size - at) * norm;
         store(to + at, heads.gains ? value * load_some(heads.gains + head * size + at, size - at) : value);
     }
@@ -99,10 +100,10 @@ struct Team {
     uint32_t starts[TEAM];
     // Logarithms are to base 2. `tops` is taken from a span's scores, and `mosts` is its largest in the
     // segment.
-    alignas(64) float tops[32], mosts[32], old_shares[32], new_shares[32];
+    alignas(64) float tops[TEAM], mosts[TEAM], old_shares[TEAM], new_shares[TEAM];
     alignas(64) float scores[TEAM][SPAN];
     uint8_t bytes[TEAM][SPAN];
-    Series totals[TEAM], span_totals[TEAM];
+    Series totals[TEAM];
     float *queries, *sums;  // [size][width]
 };
 
@@ -222,20 +223,19 @@ __attribute__((noinline)) void score(Team& team, int first, const Span& span) {
         const auto page = [&](int v) KV_LAMBDA { return (column + v * LANES) / PAGE; };
         const auto slot = [&](int v) KV_LAMBDA { return (column + v * LANES) % PAGE; };
         Vector sums[R][V];
-        KV_UNROLL for (int r = 0; r < R; r++) {
-            KV_UNROLL for (int v = 0; v < V; v++) sums[r][v] =
-                Vector(splat(B::IN_BYTES ? team.starts[first + r] : 0u));
+        KV_EACH (r, R) {
+            KV_EACH (v, V) sums[r][v] = Vector(splat(B::IN_BYTES ? team.starts[first + r] : 0u));
         }
         _Pragma("GCC unroll 1") for (int step = 0; step < width / B::STEP; step++) {
             Vector keys[V];
-            KV_UNROLL for (int v = 0; v < V; v++) {
+            KV_EACH (v, V) {
                 const int at = step * PITCH + slot(v) * B::LANE_BYTES;
                 keys[v] = B::read(span.blocks[page(v)] + at);
                 if (v * LANES * B::LANE_BYTES % 64 == 0) __builtin_prefetch(span.next[page(v)] + at, 0, 2);
             }
-            KV_UNROLL for (int r = 0; r < R; r++) {
+            KV_EACH (r, R) {
                 const Vector query = Vector(splat(load<uint32_t>(queries + r * width + step)));
-                KV_UNROLL for (int v = 0; v < V; v++) {
+                KV_EACH (v, V) {
                     if constexpr (B::IN_BYTES)
                         sums[r][v] = dot(sums[r][v], keys[v], query);
                     else
@@ -243,8 +243,8 @@ __attribute__((noinline)) void score(Team& team, int first, const Span& span) {
                 }
             }
         }
-        KV_UNROLL for (int v = 0; v < V; v++) {
-            KV_UNROLL for (int r = 0; r < R; r++) {
+        KV_EACH (v, V) {
+            KV_EACH (r, R) {
                 float* to = team.scores[first + r] + column + v * LANES;
                 if constexpr (B::IN_BYTES) {
                     const auto& scales = B::scales(span.blocks[page(v)], width);
@@ -264,82 +264,96 @@ template <int COUNT>
 KV_INLINE void rough_exp2(Floats (&x)[COUNT]) {
     constexpr float terms[] = {0.9999252f, 0.6958334f, 0.2260673f, 0.0780246f}, unit = 0x1p-100f;
     Floats rests[COUNT], series[COUNT];
-    KV_UNROLL for (int v = 0; v < COUNT; v++) rests[v] = fraction(x[v]), series[v] = splat(terms[3] * unit);
-    KV_UNROLL for (int i = 2; i >= 0; i--) {
-        KV_UNROLL for (int v = 0; v < COUNT; v++) series[v] =
-            fma(series[v], rests[v], splat(terms[i] * unit));
+    KV_EACH (v, COUNT) rests[v] = fraction(x[v]), series[v] = splat(terms[3] * unit);
+    KV_EACH (i, 3) {
+        KV_EACH (v, COUNT) series[v] = fma(series[v], rests[v], splat(terms[2 - i] * unit));
     }
-    KV_UNROLL for (int v = 0; v < COUNT; v++) x[v] = times_power(series[v], x[v]);
+    KV_EACH (v, COUNT) x[v] = times_power(series[v], x[v]);
 }
 
 // Turns the scores of the span that begins at position `start` into weights, of which the largest is 1 or
 // 255.
 template <class B, bool MASKED>
-void weigh(Team& team, const Span& span, int start) {
-    constexpr int VECTORS = SPAN / LANES;
-    const auto seen = [&](int q, int v) KV_LAMBDA {
+struct Weighing {
+    static constexpr int VECTORS = SPAN / LANES, TOGETHER = ceil_div(8, VECTORS);
+    Team& team;
+    const Span& span;
+    int start;
+
+    // `x` where query q sees the positions of vector v, and `other` elsewhere.
+    KV_INLINE Floats if_seen(int q, int v, Floats x, Floats other) const {
+        if (!MASKED) return x;
         const Ints positions = lane_numbers() + (start + v * LANES);
-        return (positions >= team.first[q]) & (positions <= team.last[q]);
-    };
-    for (int first = 0; first < team.size; first += 3) {
-        Floats tops[3];
-        KV_UNROLL for (int v = 0; v < VECTORS; v++) {
-            KV_UNROLL for (int i = 0; i < 3; i++) {
-                const int q = min(first + i, team.size - 1);
-                Floats scores = widen(team.scores[q] + v * LANES);
-                if (MASKED) scores = seen(q, v) ? scores : splat(UNSEEN);
-                tops[i] = v ? larger(tops[i], scores) : scores;
+        return (positions >= team.first[q]) & (positions <= team.last[q]) ? x : other;
+    }
+
+    // Every COUNT-th lane from i on has part of the largest score of query `first` + i.
+    template <int COUNT>
+    KV_INLINE Floats largest_scores(int first) const {
+        if constexpr (COUNT == 1) {
+            Floats top = {};
+            KV_EACH (v, VECTORS) {
+                const Floats scores = if_seen(first, v, widen(team.scores[first] + v * LANES), splat(UNSEEN));
+                top = v ? larger(top, scores) : scores;
             }
-        }
-        KV_UNROLL for (int distance = LANES / 2; distance; distance /= 2) {
-            KV_UNROLL for (Floats& top : tops) top = larger(top, swapped(top, distance));
-        }
-        KV_UNROLL for (int i = 0; i < 3; i++) {
-            // The margin keeps the rounding of a huge score from taking its weight past 255.
-            const float top = tops[i][0],
-                        margin = MASKED && top == UNSEEN ? 0 : __builtin_fabsf(top) * 0x1p-22f;
-            team.tops[min(first + i, team.size - 1)] =
-                B::IN_BYTES ? top - (HEADROOM + 7.9943f - margin) : top;
+            return top;
+        } else {
+            constexpr int HALF = COUNT / 2;
+            const Floats a = largest_scores<HALF>(first);
+            const Floats b = first + HALF < team.size ? largest_scores<HALF>(first + HALF) : a;
+            const Ints upper = (lane_numbers() & HALF) != 0;
+            return larger(upper ? b : a, swapped(upper ? a : b, HALF));
         }
     }
-    for (int q = 0; q < team.size; q++) {
-        Series total;
-        const float top = team.tops[q];
-        Floats some[4];  // They are computed side by side, so that their latencies overlap.
-        KV_UNROLL for (int v = 0; v < VECTORS; v++) {
-            if (v % 4 == 0) {
-                KV_UNROLL for (int i = 0; i < 4; i++) {
-                    const Floats below = widen(team.scores[q] + (v + i) * LANES) - top;
-                    some[i] = B::IN_BYTES ? larger(Floats{}, below) : exp2(below);
+
+    template <int R>
+    KV_INLINE void weigh(int first) const {
+        Floats weights[R * VECTORS];
+        KV_EACH (i, R * VECTORS) {
+            const int q = first + i / VECTORS;
+            const Floats below = widen(team.scores[q] + i % VECTORS * LANES) - team.tops[q];
+            weights[i] = B::IN_BYTES ? larger(Floats{}, below) : below;
+        }
+        B::IN_BYTES ? rough_exp2(weights) : exp2(weights);
+        Series totals[R];
+        KV_EACH (v, VECTORS)
+            KV_EACH (r, R) {
+                const int q = first + r;
+                const Floats weight = if_seen(q, v, weights[r * VECTORS + v], Floats{});
+                Floats& total = totals[r].parts[v % Series::PARTS];
+                if constexpr (B::IN_BYTES) {
+                    narrow(team.bytes[q] + v * LANES, Words(weight + ROUNDER));
+                    const auto& scales = B::scales(span.blocks[v * LANES / PAGE], span.width);
+                    total =
+                        fma(weight, if_seen(q, v, widen(scales.value_inverses + v * LANES % PAGE), Floats{}),
+                            total);
+                } else {
+                    store(team.scores[q] + v * LANES, weight), total += weight;
                 }
-                if (B::IN_BYTES) rough_exp2(some);
             }
-            Floats weights = some[v % 4];
-            if (MASKED) weights = seen(q, v) ? weights : Floats{};
-            Floats& part = total.parts[v % Series::PARTS];
-            if constexpr (B::IN_BYTES) {
-                narrow(team.bytes[q] + v * LANES, Words(weights + ROUNDER));
-                const auto& scales = B::scales(span.blocks[v * LANES / PAGE], span.width);
-                const Floats inverses = widen(scales.value_inverses + v * LANES % PAGE);
-                part = fma(weights, MASKED ? (seen(q, v) ? inverses : Floats{}) : inverses, part);
-            } else {
-                store(team.scores[q] + v * LANES, weights), part += weights;
+        KV_EACH (r, R)
+            KV_EACH (i, Series::PARTS) {
+                Floats& total = team.totals[first + r].parts[i];
+                total = fma(totals[r].parts[i], splat(team.new_shares[first + r]),
+                            total * team.old_shares[first + r]);
             }
+    }
+
+    __attribute__((noinline)) void run() const {
+        for (int q = 0; q < team.size; q += LANES) {
+            Floats top = largest_scores<LANES>(q);
+            // The margin keeps the rounding of a huge score from taking its weight past 255.
+            if (B::IN_BYTES)
+                top -= HEADROOM + 7.9943f - (top == UNSEEN ? Floats{} : magnitude(top) * 0x1p-22f);
+            const Floats old = widen(team.mosts + q), most = larger(old, top);
+            store(team.tops + q, top), store(team.mosts + q, most);
+            store(team.old_shares + q, exp2(old - most)), store(team.new_shares + q, exp2(top - most));
         }
-        team.span_totals[q] = total;
+        int q = 0;
+        for (; q + TOGETHER <= team.size; q += TOGETHER) weigh<TOGETHER>(q);
+        if (q < team.size) weigh<1>(q);
     }
-    for (int q = 0; q < team.size; q += LANES) {
-        const Floats old = widen(team.mosts + q), top = widen(team.tops + q), most = larger(old, top);
-        store(team.mosts + q, most);
-        store(team.old_shares + q, exp2(old - most)), store(team.new_shares + q, exp2(top - most));
-    }
-    for (int q = 0; q < team.size; q++) {
-        KV_UNROLL for (int i = 0; i < Series::PARTS; i++) {
-            Floats& total = team.totals[q].parts[i];
-            total = fma(team.span_totals[q].parts[i], splat(team.new_shares[q]), total * team.old_shares[q]);
-        }
-    }
-}
+};
 
 // Adds a span's weighted values to the sums of R queries, for V vectors of channels from `channel` on.
 template <class B, int R, int V>
@@ -353,15 +367,15 @@ __attribute__((noinline)) void gather(Team& team, int first, const Span& span, i
         const char *from = span.blocks[page] + offset, *next = span.next[page] + offset;
         _Pragma("GCC unroll 1") for (int step = page * STEPS; step < (page + 1) * STEPS; step++) {
             Vector values[V];
-            KV_UNROLL for (int v = 0; v < V; v++) {
+            KV_EACH (v, V) {
                 const int at = v * LANES * B::LANE_BYTES;
                 values[v] = B::read(from + at);
                 if (at % 64 == 0) __builtin_prefetch(next + at, 0, 2);
                 if constexpr (B::IN_BYTES && CODE_BIAS) bias[v] = dot(bias[v], Words{}, values[v]);
             }
             from += pitch, next += pitch;
-            KV_UNROLL for (int r = 0; r < R; r++) {
-                KV_UNROLL for (int v = 0; v < V; v++) {
+            KV_EACH (r, R) {
+                KV_EACH (v, V) {
                     if constexpr (B::IN_BYTES) {
                         sums[r][v] = dot(sums[r][v], splat(load<uint32_t>(team.bytes[first + r] + 4 * step)),
                                          values[v]);
@@ -376,7 +390,7 @@ __attribute__((noinline)) void gather(Team& team, int first, const Span& span, i
     KV_UNROLL for (int r = 0; r < R; r++, to += width) {
         const Floats old_share = splat(team.old_shares[first + r]),
                      new_share = splat(team.new_shares[first + r]);
-        KV_UNROLL for (int v = 0; v < V; v++) {
+        KV_EACH (v, V) {
             Floats sum;
             if constexpr (B::IN_BYTES)
                 sum = to_floats(sums[r][v] - bias[v]);
@@ -406,7 +420,7 @@ void attend_span(Team& team, const Span& span, int start) {
     for_each_tile(team.size,
                   [&](int first, auto size) { score<B, decltype(size)::value>(team, first, span); });
     const bool whole = team.first[team.size - 1] <= start && start + SPAN - 1 <= team.last[0];
-    whole ? weigh<B, false>(team, span, start) : weigh<B, true>(team, span, start);
+    whole ? Weighing<B, false>{team, span, start}.run() : Weighing<B, true>{team, span, start}.run();
     for_each_tile(team.size, [&](int first, auto size) {
         constexpr int R = decltype(size)::value;
         int at = 0;
@@ -431,8 +445,9 @@ void merge(float* softmax, int width, const float* sums, const Tail& other) {
         for (int at = 0; at < width; at += LANES) store(softmax + at, widen(sums + at));
         return void((tail.most = other.most, tail.total = other.total));
     }
+    const Floats gap = splat(tail.most - other.most), lesser = exp2(-magnitude(gap));
+    const Floats own = gap > 0.f ? splat(1.f) : lesser, share = gap > 0.f ? lesser : splat(1.f);
     const float most = tail.most > other.most ? tail.most : other.most;
-    const Floats own = exp2(splat(tail.most - most)), share = exp2(splat(other.most - most));
     for (int at = 0; at < width; at += LANES) {
         store(softmax + at, fma(widen(sums + at), share, widen(softmax + at) * own));
     }
@@ -482,7 +497,7 @@ struct Attention {
             return block_at(op.cache, step, token, min(max(page, first / PAGE), last / PAGE), head);
         };
         __builtin_memset(team.sums, 0, team.size * width * sizeof(float));
-        for (int q = 0; q < round_up(team.size, LANES); q++) team.mosts[q] = team.tops[q] = UNSEEN;
+        for (int q = 0; q < round_up(team.size, LANES); q++) team.mosts[q] = UNSEEN;
         for (int q = 0; q < team.size; q++) team.totals[q] = Series();
         const int end = min(last + 1, (segment + 1) * SEGMENT);
         for (int start = max(segment * SEGMENT, first / SPAN * SPAN); start < end; start += SPAN) {

@@ -54,7 +54,11 @@ struct Prefetcher {
     int bytes;
 
     KV_INLINE void advance() {
-        for (int at = 0; at < bytes; at += 64) __builtin_prefetch(next + at, 0, 2);
+        if (STREAMS_PAST_CACHES) {
+            for (int at = 0; at < bytes; at += 64) __builtin_prefetch(next + at, 0, 0);
+        } else {
+            for (int at = 0; at < bytes; at += 64) __builtin_prefetch(next + at, 0, 2);
+        }
         next += bytes;
     }
 };
@@ -67,9 +71,10 @@ float read_row(const Linear& op, const float* x, const float* factors, int width
     const int inputs = int(op.matrix.inputs);
     Series squares;
     for (int first = 0; first < width; first += 16) {
-        KV_UNROLL for (int i = 0; i < Series::PARTS; i++) {
+        KV_EACH (i, Series::PARTS) {
             const int at = first + i * LANES;
             Floats value = load_some(x + at, inputs - at);
+            if (!i) __builtin_prefetch(x + op.x.pitch + at);  // The next row has often left L2.
             if (gain) {
                 squares.parts[i] = fma(value, value, squares.parts[i]);
                 value *= load_some(gain + at, inputs - at);
@@ -113,7 +118,7 @@ template <class F, int R, int V>
 KV_INLINE void keep(uint8_t* copy, int block, int line, int column, const Words (&words)[V]) {
     if (!UNPACKS<F> || 2 * R <= F::ROWS || !copy) return;
     uint8_t* to = copy + HEADER + size_t(block) * F::Unpacked::SPAN_BYTES + line * LINE + 4 * column;
-    KV_UNROLL for (int v = 0; v < V; v++) store(to + 4 * v * LANES, words[v]);
+    KV_EACH (v, V) store(to + 4 * v * LANES, words[v]);
 }
 
 // The three `multiply` take R rows through V vectors of a panel's outputs, from `column` on.
@@ -126,20 +131,20 @@ KV_INLINE void multiply(const uint8_t* panel, int column, const Input<BY_ROW>* x
     for (int block = 0; block < blocks; block++, x += R) {
         ahead.advance();
         F weights[V];
-        KV_UNROLL for (int v = 0; v < V; v++) weights[v] = Layout<F>::block(panel, block, column + v * LANES);
-        KV_UNROLL for (int step = 0; step < STEPS; step++) {
+        KV_EACH (v, V) weights[v] = Layout<F>::block(panel, block, column + v * LANES);
+        KV_EACH (step, STEPS) {
             Words codes[V];
-            KV_UNROLL for (int v = 0; v < V; v++) codes[v] = weights[v].codes(step);
+            KV_EACH (v, V) codes[v] = weights[v].codes(step);
             keep<F, R>(copy, block, step, column, codes);
-            KV_UNROLL for (int r = 0; r < R; r++) {
+            KV_EACH (r, R) {
                 const Words bytes = four_bytes(x[r].bytes, step);
                 Words* to = sums[step % CHAINS][r];
-                KV_UNROLL for (int v = 0; v < V; v++) to[v] = dot(to[v], codes[v], bytes);
+                KV_EACH (v, V) to[v] = dot(to[v], codes[v], bytes);
             }
         }
     }
-    KV_UNROLL for (int r = 0; r < R; r++) {
-        KV_UNROLL for (int v = 0; v < V; v++) {
+    KV_EACH (r, R) {
+        KV_EACH (v, V) {
             const Words sum = CHAINS == 2 ? sums[0][r][v] + sums[CHAINS - 1][r][v] : sums[0][r][v];
             store(y[r] + column + v * LANES, to_floats(sum + rows[r].start));
         }
@@ -153,40 +158,39 @@ KV_INLINE void multiply(const uint8_t* panel, int column, const Input<BY_BLOCK>*
     for (int block = 0; block < blocks; block++, x += R) {
         ahead.advance();
         F weights[V];
-        KV_UNROLL for (int v = 0; v < V; v++) weights[v] = Layout<F>::block(panel, block, column + v * LANES);
-        KV_UNROLL for (int group = 0; group < BLOCK / F::GROUP; group++) {
+        KV_EACH (v, V) weights[v] = Layout<F>::block(panel, block, column + v * LANES);
+        KV_EACH (group, BLOCK / F::GROUP) {
             Words sums[R][V];
-            KV_UNROLL for (int r = 0; r < R; r++) {
-                KV_UNROLL for (int v = 0; v < V; v++) sums[r][v] =
-                    F::ZERO ? splat(x[r].starts[group]) : Words{};
+            KV_EACH (r, R) {
+                KV_EACH (v, V) sums[r][v] = F::ZERO ? splat(x[r].starts[group]) : Words{};
             }
-            KV_UNROLL for (int i = 0; i < F::GROUP / 4; i++) {
+            KV_EACH (i, F::GROUP / 4) {
                 const int step = group * F::GROUP / 4 + i;
                 Words codes[V];
-                KV_UNROLL for (int v = 0; v < V; v++) codes[v] = weights[v].codes(step);
+                KV_EACH (v, V) codes[v] = weights[v].codes(step);
                 keep<F, R>(copy, block, step, column, codes);
-                KV_UNROLL for (int r = 0; r < R; r++) {
+                KV_EACH (r, R) {
                     const Words bytes = four_bytes(x[r].bytes, step);
-                    KV_UNROLL for (int v = 0; v < V; v++) {
+                    KV_EACH (v, V) {
                         Words& sum = sums[r][v];
                         sum = F::BITS == 8 ? dot(sum, codes[v], bytes) : dot_small(sum, codes[v], bytes);
                     }
                 }
             }
-            KV_UNROLL for (int v = 0; v < V; v++) {
+            KV_EACH (v, V) {
                 const Floats scale = weights[v].scale(group),
                              minimum = F::ZERO ? Floats{} : weights[v].minimum();
                 keep<F, R>(copy, block, STEPS + group, column + v * LANES, {Words(scale)});
                 if (!F::ZERO) keep<F, R>(copy, block, STEPS + 1, column + v * LANES, {Words(minimum)});
-                KV_UNROLL for (int r = 0; r < R; r++) {
+                KV_EACH (r, R) {
                     totals[r][v] = fma(to_floats(sums[r][v]), scale * x[r].scale, totals[r][v]);
                     if (!F::ZERO) totals[r][v] = fma(minimum, splat(x[r].sum), totals[r][v]);
                 }
             }
         }
     }
-    KV_UNROLL for (int r = 0; r < R; r++) {
-        KV_UNROLL for (int v = 0; v < V; v++) store(y[r] + column + v * LANES, totals[r][v]);
+    KV_EACH (r, R) {
+        KV_EACH (v, V) store(y[r] + column + v * LANES, totals[r][v]);
     }
 }
 
@@ -197,16 +201,16 @@ KV_INLINE void multiply(const uint8_t* panel, int column, const Input<NOT_ROUNDE
     for (int block = 0; block < blocks; block++, x += R) {
         ahead.advance();
         _Pragma("GCC unroll 1") for (int input = 0; input < BLOCK; input++) {
-            KV_UNROLL for (int v = 0; v < V; v++) {
+            KV_EACH (v, V) {
                 const Floats weights = Layout<F>::block(panel, block, column + v * LANES).weights(input);
-                KV_UNROLL for (int r = 0; r < R; r++) {
+                KV_EACH (r, R) {
                     totals[r][v] = fma(weights, splat(x[r].values[input]), totals[r][v]);
                 }
             }
         }
     }
-    KV_UNROLL for (int r = 0; r < R; r++) {
-        KV_UNROLL for (int v = 0; v < V; v++) store(y[r] + column + v * LANES, totals[r][v]);
+    KV_EACH (r, R) {
+        KV_EACH (v, V) store(y[r] + column + v * LANES, totals[r][v]);
     }
 }
 
@@ -222,25 +226,43 @@ __attribute__((noinline)) void multiply_tile(const uint8_t* panel, const Input<F
     }
 }
 
+// A tile's part of y is a line or two in each row, which no processor would foresee.
+KV_INLINE void prefetch_outputs(const Linear& op, int index, const Row* rows, int count) {
+    const int width = op.gate == IDENTITY ? PANEL : PANEL / 2;
+    for (int r = 0; r < count; r++) {
+        const float* y = op.y[rows[r].index] + index * width;
+        __builtin_prefetch(y, 1), __builtin_prefetch(y + width - 1, 1);
+    }
+}
+
 // Applies the scales, the bias and the gate, and writes a tile's results to y.
 template <bool GATED>
 void finish(const Linear& op, const uint8_t* panel, int index, const Row* rows, int count,
             const Results* results) {
-    constexpr int WIDTH = GATED ? PANEL / 2 : PANEL;
+    constexpr int WIDTH = GATED ? PANEL / 2 : PANEL, TOGETHER = GATED ? ceil_div(ACCUMULATORS, 4) : 1;
     const Rows y = {op.y.data + index * WIDTH, op.y.pitch};
     const Activation gate = op.gate;
     const bool adds = op.adds;
     for (int at = 0, left = int(op.outputs) - index * WIDTH; at < WIDTH; at += LANES, left -= LANES) {
         const float* header = reinterpret_cast<const float*>(panel) + at;
         const Floats scale = widen(header), bias = widen(header + PANEL);
-        for (int r = 0; r < count; r++) {
-            Floats value = fma(widen(results[r] + at) * rows[r].scale, scale, bias);
-            if (GATED) {
-                const Floats up = widen(results[r] + WIDTH + at) * rows[r].scale;
-                value = activate(gate, value) * fma(up, widen(header + WIDTH), widen(header + WIDTH + PANEL));
+        for (int first = 0; first < count; first += TOGETHER) {
+            Floats values[TOGETHER];
+            KV_EACH (i, TOGETHER) {
+                const int r = min(first + i, count - 1);
+                values[i] = fma(widen(results[r] + at) * rows[r].scale, scale, bias);
             }
-            float* to = y[rows[r].index] + at;
-            store_some(to, adds ? value + load_some(to, left) : value, left);
+            if (GATED) activate(gate, values);
+            KV_EACH (i, TOGETHER) {
+                const int r = first + i;
+                if (r >= count) break;
+                if (GATED) {
+                    const Floats up = widen(results[r] + WIDTH + at) * rows[r].scale;
+                    values[i] *= fma(up, widen(header + WIDTH), widen(header + WIDTH + PANEL));
+                }
+                float* to = y[rows[r].index] + at;
+                store_some(to, adds ? values[i] + load_some(to, left) : values[i], left);
+            }
         }
     }
 }
@@ -318,6 +340,7 @@ void run_format(const Linear& op, Step& step) {
             alignas(64) Results results[MOST];
             const Row* first = rows + tile->first;
             const In* x = rounded + size_t(tile->first) * blocks;
+            prefetch_outputs(op, index, first, tile->rows);
             with_constant<MOST>(tile->rows, [&](auto size) KV_LAMBDA {
                 constexpr int R = decltype(size)::value;
                 if (copy && tile != own)

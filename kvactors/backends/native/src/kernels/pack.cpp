@@ -26,7 +26,7 @@ void pack_panel(Int8, const float* rows, int width, const float* inverses, const
         for (int row = 0; row < PANEL; row++) {
             uint8_t bytes[BLOCK], *to = panel + HEADER + at * PANEL + 4 * row;
             to_bytes(rows + row * width + at, BLOCK, inverses[row], bytes);
-            KV_UNROLL for (int step = 0; step < STEPS; step++) {
+            KV_EACH (step, STEPS) {
                 store(to + step * LINE, load<uint32_t>(bytes + 4 * step) ^ 0x80808080);
             }
         }
@@ -36,7 +36,7 @@ void pack_panel(Int8, const float* rows, int width, const float* inverses, const
 // One input's weights for LANES outputs.
 KV_INLINE Floats gather(const float* rows, int width, int column, int input) {
     Floats weights = {};
-    KV_UNROLL for (int i = 0; i < LANES; i++) weights[i] = rows[(column + i) * width + input];
+    KV_EACH (i, LANES) weights[i] = rows[(column + i) * width + input];
     return weights;
 }
 
@@ -160,8 +160,7 @@ KV_INLINE void unpack(const F& block, int lane, float* to) {
                 if (!F::ZERO) minimum = block.minimum()[lane];
             }
             const uint32_t codes = block.codes(step)[lane];
-            KV_UNROLL for (int i = 0; i < 4; i++)* to++ =
-                (float(codes >> 8 * i & 255) - zero) * scale + minimum;
+            KV_EACH (i, 4) *to++ = (float(codes >> 8 * i & 255) - zero) * scale + minimum;
         }
     }
 }

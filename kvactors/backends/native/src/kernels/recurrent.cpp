@@ -103,14 +103,14 @@ void run(const Delta& op, Step& step) {
                 Floats recalled[V] = {}, read[V] = {}, overlap = {};
                 for (int k = 0; k < size; k++) {
                     overlap = fma(splat(key[k]), splat(query[k]), overlap);
-                    KV_UNROLL for (int v = 0; v < V; v++) {
+                    KV_EACH (v, V) {
                         const Floats entry = widen(old + k * COLUMNS + column + v * LANES);
                         recalled[v] = fma(entry, splat(key[k]), recalled[v]);
                         read[v] = fma(entry, splat(query[k]), read[v]);
                     }
                 }
                 Floats change[V];
-                KV_UNROLL for (int v = 0; v < V; v++) {
+                KV_EACH (v, V) {
                     const int at = start + column + v * LANES;
                     change[v] =
                         (load_some(op.values[row] + head * values + at, values - at) - recalled[v] * decay) *
@@ -120,7 +120,7 @@ void run(const Delta& op, Step& step) {
                 }
                 for (int k = 0; k < size; k++) {
                     const Floats weight = splat(key[k]);
-                    KV_UNROLL for (int v = 0; v < V; v++) {
+                    KV_EACH (v, V) {
                         const int at = k * COLUMNS + column + v * LANES;
                         store(state + at, fma(change[v], weight, widen(old + at) * decay));
                     }

@@ -76,7 +76,7 @@ KV_INLINE double total(int size, Term term) {
     for (int start = 0; start < size; start += 1024) {
         Series run;
         for (int at = start; at < min(start + 1024, size); at += 16) {
-            KV_UNROLL for (int i = 0; i < Series::PARTS; i++) run.parts[i] += term(at + i * LANES);
+            KV_EACH (i, Series::PARTS) run.parts[i] += term(at + i * LANES);
         }
         sum += run.sum();
     }
