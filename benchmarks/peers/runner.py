@@ -1,5 +1,6 @@
 """Runs the measured processes, one at a time, in interleaved rounds."""
 
+import compileall
 import os
 import platform
 import subprocess
@@ -74,6 +75,7 @@ def run(plan: Plan, path: Path) -> Results:
     """Writes the results to `path` after every process, so that an interrupted run keeps what it has."""
     # OpenVINO and NNCF send usage statistics from a background thread unless they believe they are in CI.
     os.environ.update(CI="true", NNCF_CI="1")
+    compileall.compile_dir(ROOT / "kvactors", quiet=1)  # As pip has done for the peers.
     results = Results(_machine(), plan.threads, plan.prompts)
     for model in filter(plan.entrants, plan.models):
         files = download(model)
