@@ -128,8 +128,7 @@ class InputProcessor:
         """Raises if a conversation that was read back does not suit this model."""
         self.check_tokens(record.history.log.tokens)
         for node in (*record.history.nodes(), *record.history.tips):
-            self.check_tokens(node.splice.tokens)
-            self.check_tokens(node.splice.base.tokens if node.splice.base else ())
+            self.check_tokens(list(node.splice.every_token()))
         self.check_options(record.options)
 
     def _check_encoder_input(self, tokens: list[int] | None) -> None:

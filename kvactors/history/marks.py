@@ -7,6 +7,7 @@ and tell a compacted context from the whole one.
 
 import hashlib
 from collections.abc import Iterator
+from itertools import chain
 
 import msgspec
 
@@ -27,12 +28,8 @@ def find_mark(history: History, mark: str) -> tuple[History, int]:
         return history.at(None), 0
     nodes, count = history.nodes(), int(length) if length.isdecimal() and len(length) < 19 else 0
     node = next((each for each in nodes if _id(each) == own), None)
-    if node is None:  # The reply that was last may have been continued since.
-        versions = (history.at(each) for each in nodes if _id(each.parent) == parent)
-        states: Iterator[History] = iter(sorted(versions, key=lambda state: len(state.log.tokens)))
-    else:
-        states = _states_at(history, node, nodes)
-    for state in states:
+    versions = [each for each in nodes if _id(each.parent) == parent]  # The reply may have been continued.
+    for state in chain(_states_at(history, node, nodes) if node else (), _states_in(history, versions)):
         if _digest(state.log.tokens[:count]) == digest:
             return state, count
     if node is None:
@@ -50,6 +47,16 @@ def _states_at(history: History, node: TreeNode, nodes: list[TreeNode]) -> Itera
     for child in (*history.tips, *nodes):
         if child.parent is node and child.splice.base:
             yield history.added_to(child)
+
+
+def _states_in(history: History, versions: list[TreeNode]) -> Iterator[History]:
+    """Yields the log of each of a reply's `versions`, shortest first, and then their earlier contexts."""
+    yield from sorted(map(history.at, versions), key=lambda state: len(state.log.tokens))
+    for node in versions:
+        splice = node.splice
+        while splice.earlier:
+            splice = msgspec.structs.replace(splice.earlier, version=versions[-1].splice.version + 1)
+            yield history.at(TreeNode(node.parent, splice))
 
 
 def _id(node: TreeNode | None) -> str:

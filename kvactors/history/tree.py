@@ -11,7 +11,7 @@ first, a *bookmark* keeps it: a tip that has a base and no message.
 import hashlib
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, takewhile
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -40,22 +40,20 @@ class Splice(msgspec.Struct, frozen=True, omit_defaults=True):
     """For a node, its rank by age among its siblings."""
     base: "Splice | None" = None
     """For a node, the context that it was added to, unless that was its parent's own log."""
+    earlier: "Splice | None" = None
+    """For a reply that was continued in a changed context, its splice before that. Marks may point there."""
 
     @classmethod
-    def of(
-        cls,
-        log: Transcript,
-        keep: int,
-        stop: int,
-        dropped: int,
-        version: int = 0,
-        base: "Splice | None" = None,
-    ) -> "Splice":
+    def of(cls, log: Transcript, keep: int, stop: int, dropped: int, **of_node: Any) -> "Splice":
         """Returns the splice that ends a log as the first `stop` entries of `log` do."""
         entries = log.entries[keep:stop]
         end = log.entries[stop].start if stop < len(log.entries) else None
         tokens = log.tokens[entries[0].start : end] if entries else ()
-        return cls(keep, entries, tokens, dropped, version, base)
+        return cls(keep, entries, tokens, dropped, **of_node)
+
+    def every_token(self) -> Iterator[int]:
+        """Yields its own tokens, and those of the splices that it holds."""
+        return chain(self.tokens, *(each.every_token() for each in (self.base, self.earlier) if each))
 
     def onto(self, node: "TreeNode | None") -> Transcript:
         """Returns the log that this splice makes of `node`'s."""
@@ -227,30 +225,33 @@ class History(NamedTuple):
         known = same = len(old)
         while same and (same > len(new) or old[same - 1] is not new[same - 1]):
             same -= 1
-        head, keep, version = self.head, min(self.kept, same), 0
+        head, keep, version, base, earlier = self.head, min(self.kept, same), 0, self._base, None
         # A message that the template only spells anew keeps its node. The next node's splice has that.
         respelled = len(new) > known > 0 and old[-1].message() == new[known - 1].message()
         if head is not None and same < known and not respelled:
+            earlier = head.splice if base else head.splice.earlier
             keep, version, base = min(keep, head.splice.keep), head.splice.version, head.splice.base
             head, known = head.parent, known - 1
-        else:
-            base = self._base
         for index in range(known, len(new)):
             taken = {child.splice.version for _, child in _through(head, self.tips)}
             if taken and (version in taken or known == len(old)):
                 version = max(taken) + 1
-            head = TreeNode(head, Splice.of(log, keep, index + 1, self.dropped, version, base))
-            keep, version, base = index + 1, 0, None
+            splice = Splice.of(
+                log, keep, index + 1, self.dropped, version=version, base=base, earlier=earlier
+            )
+            head, keep, version, base, earlier = TreeNode(head, splice), index + 1, 0, None, None
         return History(log, head, keep, self.dropped, self.tips)
 
     def narrowed(self, log: Transcript) -> "History":
         """Takes `log`, which lacks older messages, as the context. They stay on the path."""
+        if log is self.log:
+            return self
         dropped = self.dropped + len(self.log.entries) - len(log.entries)
-        return self if log is self.log else self._replace(log=log, kept=0, dropped=dropped)
+        tips = self._left() if self._base else self.tips  # A bookmark keeps the context for its marks.
+        return self._replace(log=log, kept=0, dropped=dropped, tips=tips)
 
     def bookmarked(self) -> "History":
-        """Keeps the context within reach of its marks, as a compaction is about to replace it."""
-        return self._replace(tips=self._left()) if self._base else self
+        return self
 
     def uncompacted(self, *, keep: bool) -> "History":
         """Goes back to the head's own log. With `keep`, the compacted contexts stay as bookmarks."""
@@ -356,7 +357,7 @@ class History(NamedTuple):
             version = gone[-1].splice.version
         else:
             version = 1 + max((child.splice.version for _, child in _through(head, tips)), default=-1)
-        head = TreeNode(head, Splice.of(log, kept, len(new), dropped, version, base))
+        head = TreeNode(head, Splice.of(log, kept, len(new), dropped, version=version, base=base))
         return History(log, head, len(new), dropped, tips)
 
     def _tips_after_cut(self, first: TreeNode, keep: bool) -> tuple[TreeNode, ...]:

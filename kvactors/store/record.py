@@ -47,6 +47,8 @@ def read_node(parent: TreeNode | None, splice: Splice, source: bytes = b"") -> T
     _check(splice, parent, node.depth)
     if splice.base:
         _check(splice.base, parent, node.depth - 1)
+    if splice.earlier:
+        read_node(parent, splice.earlier)
     return node
 
 

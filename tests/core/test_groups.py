@@ -128,6 +128,40 @@ def test_a_mark_outlasts_a_continued_reply_an_overflow_and_a_compaction(start):
         assert logs(town) == expected
 
 
+@pytest.mark.parametrize("compact, room", [(False, 100), (True, 4), (True, 100)])
+def test_a_mark_on_a_reply_that_is_continued_in_a_changed_context(start, tmp_path, compact, room):
+    town = found(rt := start(max_context=200, store=tmp_path))
+    town.ask(kv.SetOptions(on_overflow="drop_oldest"))
+    for _ in range(5):
+        town.generate("Speak.")
+    marks = [(town.mark(), logs(town))]
+    if compact:
+        town.ask(kv.Compact("Well.", 3))
+        marks.append((town.mark(), logs(town)))
+    assert bool(town.generate(max_tokens=room)["ann"].usage.dropped_messages) == (room == 100)
+    assert len(town["ann"].alternatives(-1)) == 1 or (compact, room) == (True, 100)
+    marks.append((town.mark(), logs(town)))
+    town.close()
+    town = rt.group(map(rt.open, NAMES))
+    for mark, expected in marks * 2:
+        town.rewind(mark)
+        assert logs(town) == expected
+    assert len(town["ann"].alternatives(-1)) <= len(marks)
+
+
+def test_a_mark_on_a_compacted_reply_that_is_both_answered_and_continued(start):
+    town = found(start())
+    talk(town, 2)
+    town.generate("Speak.")
+    town.append("News.")
+    town.ask(kv.Rewind(keep=True))
+    town.ask(kv.Compact("Well.", 1))
+    mark, expected = town.mark(), logs(town)
+    town.generate()
+    town.rewind(mark)
+    assert logs(town) == expected
+
+
 def test_forks_and_marks_last_across_a_store_and_a_checkpoint(start, tmp_path):
     town = found(rt := start(store=tmp_path / "store"))
     talk(town, 1)
