@@ -117,7 +117,9 @@ class Supervisor:
             except KeyboardInterrupt:  # A second one ends the wait, and the closing goes on by itself.
                 self.shut_down()
                 raise
-            self.shut_down()
+            finally:
+                if self._ended.done():  # This joins the thread, also for a task that was cancelled meanwhile.
+                    self.shut_down()
 
     def shut_down(self) -> None:
         """Closes, and blocks until that is done. It also suits a start that failed or was interrupted."""

@@ -194,7 +194,7 @@ class BlockingGroup(GroupBase[BlockingConversation]):
         self.close()
 
 
-class _WatchedExit:
+class WatchedExit:
     """An `__exit__` that notes its bound method, which a `with` statement holds until its block ends.
 
     Ctrl-C can land as `__exit__` begins, before its first line. The method's release then closes the runtime.
@@ -203,18 +203,23 @@ class _WatchedExit:
     def __init__(self, method: Callable[..., None]) -> None:
         self._method = method
 
-    def __get__(self, runtime: "BlockingRuntime | None", owner: type | None = None) -> Callable[..., None]:
-        bound: Callable[..., None] = self._method.__get__(runtime, owner)
-        if runtime is not None:
-            runtime._exit = weakref.ref(bound)
+    def __get__(self, manager: Any, owner: type | None = None) -> Callable[..., None]:
+        bound: Callable[..., None] = self._method.__get__(manager, owner)
+        if manager is not None:
+            manager._exit = weakref.ref(bound)
         return bound
+
+
+def close_after_block(manager: object, runtime: RuntimeBase) -> None:
+    """Ties `runtime` to the block that `manager`, which has a WatchedExit, is entering."""
+    if (bound := getattr(manager, "_exit", None)) and bound():  # Otherwise no `with` statement is the caller.
+        runtime._supervisor.blocks.append(bound)
 
 
 class BlockingRuntime(RuntimeBase[BlockingConversation]):
     """A model on its devices, from `start`. Any thread may use it."""
 
     _handle = BlockingConversation
-    _exit: weakref.ref[Any] | None = None
 
     def __init__(self, supervisor: Supervisor) -> None:
         super().__init__(supervisor)
@@ -274,11 +279,10 @@ class BlockingRuntime(RuntimeBase[BlockingConversation]):
         return BlockingGroup(self._supervisor, self.aio.group(members)._actors)
 
     def __enter__(self) -> Self:
-        if self._exit and self._exit():  # Otherwise no `with` statement is the caller.
-            self._supervisor.blocks.append(self._exit)
+        close_after_block(self, self)
         return self
 
-    @_WatchedExit
+    @WatchedExit
     def __exit__(self, *exception: object) -> None:
         self.close()
 

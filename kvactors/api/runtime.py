@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, asyn
 from functools import partial
 from typing import Any, Generic, Literal, Unpack, overload
 
+import anyio.lowlevel
 from typing_extensions import TypeVar
 
 from kvactors._base.chat_messages import clean_messages, clean_prompt
@@ -225,7 +226,7 @@ class Runtime(RuntimeBase[Conversation]):
             raise InvalidRequest("There are no messages to answer.")
         chat = await self._one_off(*from_openai_chat(history, options))
         if streamed:
-            return Completion(chat._actor)
+            return Completion(chat)
         async with chat:
             return await chat.generate()
 
@@ -313,6 +314,9 @@ def open_runtime(model: Any, **settings: Unpack[SettingKeywords]) -> AbstractAsy
 @asynccontextmanager
 async def running(handle: type[R], make_workers: MakeWorkers, settings: SettingKeywords) -> AsyncIterator[R]:
     supervisor = Supervisor(Settings.parse(settings))
+    # anyio imports its backend on first use. That must precede the imports of our threads: Ctrl-C in a
+    # thread that is waiting for Python's import lock leaves it held, and every other import then hangs.
+    await anyio.lowlevel.checkpoint()
     try:
         runtime = handle(await in_new_thread(partial(supervisor.start, make_workers)))
         yield runtime

@@ -10,7 +10,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextvars import ContextVar
 from functools import partial
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import anyio
 from msgspec.structs import replace
@@ -35,6 +35,9 @@ from kvactors.errors import InvalidRequest, KvActorsError, TimedOut
 from kvactors.events import call_back
 from kvactors.messages import Generate
 from kvactors.replies import Delta, Reply
+
+if TYPE_CHECKING:
+    from kvactors.api.conversation import ConversationBase
 
 T = TypeVar("T")
 _open_streams: ContextVar[tuple["weakref.ref[Turn]", ...]] = ContextVar("open_streams", default=())
@@ -145,10 +148,10 @@ class Completion(Turn[Value]):
     Like OpenAI's streams, it can also be read with no `with` block.
     """
 
-    def __init__(self, actor: Actor) -> None:
-        super().__init__(actor, Envelope(Generate(), None, streamed=True))
-        Pending(actor, self._envelope).then_close()
-        weakref.finalize(self, _close_soon, actor).atexit = False
+    def __init__(self, chat: "ConversationBase") -> None:
+        super().__init__(chat._actor, Envelope(Generate(), None, streamed=True))
+        Pending(self._actor, self._envelope).then_close()
+        close_when_dropped(self, chat)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -325,6 +328,11 @@ class Sent:
 def _replies(envelope: Envelope) -> list[Reply]:
     result = envelope.outcome.result()
     return [result] if isinstance(result, Reply) else list(result or ())
+
+
+def close_when_dropped(owner: object, chat: "ConversationBase") -> None:
+    """Has `chat` close when nothing refers to `owner` any more."""
+    weakref.finalize(owner, _close_soon, chat._actor).atexit = False
 
 
 def _close_soon(actor: Actor) -> None:

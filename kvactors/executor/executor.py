@@ -14,7 +14,7 @@ import openvino as ov
 
 from kvactors._base.validation import checked
 from kvactors.api import model_buffers, model_sources
-from kvactors.api.blocking import BlockingConversation, start
+from kvactors.api.blocking import BlockingConversation, WatchedExit, close_after_block, start
 from kvactors.api.conversation import ConversationBase
 from kvactors.api.model_buffers import Buffer
 from kvactors.api.request_checks import RequestChecks
@@ -203,22 +203,35 @@ class Executor:
 
     def shutdown(self) -> None:
         """Takes no more requests, waits for those it has, and stops the runtime. It can be repeated."""
-        self._stop_accepting()
-        self._responses.close()
-        self.runtime.close()
-        if self._kv_events is not None:
-            self._kv_events.close()
+        try:
+            self._stop_accepting()
+            self._responses.drain()
+        finally:
+            self._close()
 
     def __enter__(self) -> Self:
         self._check_open()
+        close_after_block(self, self.runtime)
         return self
 
+    @WatchedExit
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if kind is not None:  # An error or Ctrl-C should not wait for replies that nobody will read.
+        if kind is None:
+            self.shutdown()
+        else:  # An error or Ctrl-C should not wait for replies that nobody will read.
+            self._close()
+
+    def _close(self) -> None:
+        """Cancels the requests that are left, and stops the runtime."""
+        try:
             self._stop_accepting()
             for pending in self._pending.copy().values():
                 pending.cancel()
-        self.shutdown()
+        finally:
+            self.runtime.close()
+            self._responses.close()
+            if self._kv_events is not None:
+                self._kv_events.close()
 
     def _stop_accepting(self) -> None:
         with self._admission:

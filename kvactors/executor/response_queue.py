@@ -84,9 +84,12 @@ class ResponseQueue:
                 if not missing or time.monotonic() >= deadline:
                     return [self._take(request_id) for request_id in ids]
 
-    def close(self) -> None:
-        """Waits for every request to finish. Those who are waiting still get what they wait for."""
+    def drain(self) -> None:
+        """Waits for every request to finish."""
         self._drained.block(lambda: not self._unfinished)
+
+    def close(self) -> None:
+        """Those who are waiting still get the responses that are here."""
         self.closed = True
         self._any.announce()
 

@@ -1,7 +1,6 @@
 """A session with ONNX Runtime's shape, on one conversation."""
 
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -11,9 +10,10 @@ from kvactors._base.sequences import common_prefix
 from kvactors._base.threads import run_blocking
 from kvactors._base.validation import refuse_unknown
 from kvactors.api import onnx_facts
-from kvactors.api.blocking import BlockingRuntime, start
+from kvactors.api.blocking import BlockingRuntime, WatchedExit, close_after_block, start
 from kvactors.api.onnx_facts import PAST, TOKEN_INPUTS, NodeArg
 from kvactors.api.runtime import Runtime
+from kvactors.api.stream import close_when_dropped
 from kvactors.errors import InvalidRequest
 from kvactors.ort import probe
 from kvactors.ort.feed import Feed
@@ -57,20 +57,18 @@ class InferenceSession:
         try:
             if hasattr(self._options, "add_initializer"):
                 probe.refuse_initializers(self._options, onnx_facts.weight_names(runtime))
+            self._signature = onnx_facts.signature(runtime)
             self._chat = run_blocking(runtime.spawn(temporary=True))
         except BaseException:
             if not shared:
                 run_blocking(runtime.close())
             raise
-        self._signature = onnx_facts.signature(runtime)
         self._lock = threading.Lock()
         self._last_run: list[int] = []
         """The tokens as the last run left them. A rewind since then has only dropped some."""
         self._feeds_back = False
         self._owned = self._chat if shared else runtime
-        # Code written for ONNX Runtime never closes a session; it drops it.
-        self._finalizer = weakref.finalize(self, _close_in_background, self._owned)
-        self._finalizer.atexit = False
+        close_when_dropped(self, self._chat)  # Code written for ONNX Runtime never closes a session.
 
     def get_inputs(self) -> list[NodeArg]:
         return [arg._replace(shape=list(arg.shape)) for arg in self._signature.inputs]
@@ -127,12 +125,14 @@ class InferenceSession:
 
     def close(self) -> None:
         """Frees the KV cache, and the model unless the runtime is shared. It can be repeated."""
-        self._finalizer.detach()
         run_blocking(self._owned.close())
 
     def __enter__(self) -> Self:
+        if isinstance(self._owned, Runtime):
+            close_after_block(self, self._owned)
         return self
 
+    @WatchedExit
     def __exit__(self, *exception: object) -> None:
         self.close()
 
@@ -217,8 +217,3 @@ def _start(source: Any, arguments: dict[str, Any]) -> BlockingRuntime:
         if {(each if isinstance(each, str) else each.name).upper() for each in devices} == {"CPU"}:
             arguments.setdefault("kv_precision", "f32")
     return start(model, **arguments)
-
-
-def _close_in_background(owned: Any) -> None:
-    """Closes in a new thread, as the garbage collector may run in one that closing waits for."""
-    threading.Thread(target=lambda: run_blocking(owned.close()), name="kvactors-close", daemon=True).start()

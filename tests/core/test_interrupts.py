@@ -2,12 +2,15 @@
 
 import contextlib
 import gc
+import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import pytest
 
 import kvactors as kv
+from kvactors.executor.response_queue import ResponseQueue
 from kvactors.models import load_model
 from tests.helpers import until
 
@@ -108,3 +111,47 @@ def test_looking_at_a_runtimes_exit_does_not_close_it(quick):
         stack.enter_context(quick)
         assert not quick._supervisor._unwanted
     assert quick.closed
+
+
+@pytest.mark.filterwarnings("ignore:coroutine")
+@pytest.mark.parametrize("door", [kv.Executor, kv.ort.InferenceSession])
+def test_a_second_ctrl_c_closes_the_runtime_of_an_executor_or_a_session(tiny, hashed, door):
+    before, kept = ours(), []
+    for again in range(6):
+        with pytest.raises(KeyboardInterrupt) as raised, Interrupter(0, again) as second, door(tiny):
+            sys.setprofile(second.on_call)
+            raise KeyboardInterrupt
+        assert isinstance(raised.value.__context__, KeyboardInterrupt)
+        kept.append(raised)
+        until(lambda: ours() <= before)
+
+
+def test_ctrl_c_while_an_executor_waits_to_shut_down_cancels_its_requests(tiny, hashed, monkeypatch):
+    before, executor = ours(), kv.Executor(tiny)
+    monkeypatch.setattr(ResponseQueue, "drain", Mock(side_effect=KeyboardInterrupt))
+    executor.enqueue_request(kv.Request([5, 6], 100, end_id=-1))
+    with pytest.raises(KeyboardInterrupt):
+        executor.shutdown()
+    assert ours() <= before
+    with pytest.raises(kv.Closed):
+        executor.await_responses()
+
+
+def test_open_runtime_imports_nothing_in_the_callers_thread_while_its_own_threads_start(tiny):
+    """Ctrl-C in a thread that waits for the import lock leaves the lock held."""
+    program = """
+import sys, threading, trio, kvactors as kv
+
+class Spy:
+    def find_spec(self, name, *_):
+        if threading.active_count() > 1 and threading.current_thread() is threading.main_thread():
+            print(name)
+
+async def main():
+    async with kv.open_runtime(sys.argv[1], devices=["CPU"]):
+        pass
+
+sys.meta_path.insert(0, Spy())
+trio.run(main)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program, tiny], text=True, timeout=120) == ""
