@@ -98,7 +98,7 @@ async def compact(actor: Actor, message: messages.Compact, envelope: Envelope) -
             return Outcome(reply, realign=True, replies=[reply])
         summary = reply.content.strip()
     step = partial(PromptBuilder.compacted, summary=SUMMARY_HEADING + summary, keep_turns=keep_turns)
-    history = await actor.ctx.processor.compose(step, before.bookmarked(), actor.options, summary)
+    history = await actor.ctx.processor.compose(step, before, actor.options, summary)
     usage = replace(reply.usage, dropped_messages=history.lost_since(before))
     reply = replace(reply, text=reply.text or summary, content=summary, usage=usage, seed=None)
     written = [reply] if message.summary is None else []
