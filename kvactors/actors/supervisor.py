@@ -11,14 +11,21 @@ from typing import Any, Protocol, Self
 
 import anyio
 
-from kvactors._base.threads import Promise, ThreadPool, loop_caller, start_thread, until_done, wait_shielded
+from kvactors._base.threads import (
+    Promise,
+    ThreadPool,
+    loop_caller,
+    start_thread,
+    stop_if_closed,
+    until_done,
+    wait_shielded,
+)
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.input_processor import InputProcessor
 from kvactors.actors.name_queue import NameQueue
 from kvactors.actors.registry import Registry
 from kvactors.actors.verbs import VERBS
 from kvactors.engine.sequence import SequenceFactory
-from kvactors.errors import Closed
 from kvactors.events import EventLog
 from kvactors.models import Model
 from kvactors.settings import Settings
@@ -82,7 +89,7 @@ class Supervisor:
         """Blocks until the devices are ready. The model loads in this thread, so Ctrl-C stops a download."""
         self.group = make_workers(self._settings, self._events)
         atexit.register(self.shut_down)
-        start_thread(self._run, "kvactors-supervisor")
+        start_thread(self._run, "kvactors-supervisor", lambda: self.closed)
         self._started.result()
         return self
 
@@ -140,10 +147,9 @@ class Supervisor:
         try:
             with ExitStack() as resources:
                 try:
-                    if not self.closed:
-                        self.group.start()
-                    if self.closed:
-                        raise Closed("The runtime's start was interrupted.")
+                    stop_if_closed()
+                    self.group.start()
+                    stop_if_closed()
                     anyio.run(self._main, resources)
                 finally:
                     self.group.stop()

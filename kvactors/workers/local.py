@@ -5,6 +5,7 @@ from typing import Any
 import anyio
 
 from kvactors._base.fair_pool import FairPool
+from kvactors._base.threads import stop_if_closed
 from kvactors.backends.devices import DevicePlanner
 from kvactors.backends.select import skip_unable
 from kvactors.engine.sequence import SequenceFactory
@@ -67,6 +68,7 @@ class LocalWorkers:
         A device that was only detected may fail, unless all do.
         """
         failed = [(worker, error) for worker in self.workers if (error := worker.ready.error())]
+        stop_if_closed()
         if len(failed) == len(self.workers) or any(worker.plan.required for worker, _ in failed):
             raise failed[0][1]
         for worker, error in failed:
