@@ -70,6 +70,13 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     seeds: tuple[int, int] | None = None
     """For a reply that was not drawn with the usual seed: that and its own, which a continuation takes."""
 
+    @property
+    def is_own_reply(self) -> bool:
+        """An assistant's message that has a name is another speaker's."""
+        if self.role == RAW:
+            return self.stop - self.body > self.given
+        return self.role == "assistant" and "name" not in (self.fields or ())
+
     def message(self) -> dict[str, Any]:
         return {"role": self.role, "content": self.content, **(deepcopy(self.fields) if self.fields else {})}
 

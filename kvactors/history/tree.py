@@ -73,12 +73,15 @@ class Splice(msgspec.Struct, frozen=True, omit_defaults=True):
 class TreeNode:
     """One message, with the log that ended in it as a splice onto its parent's."""
 
-    __slots__ = ("_id", "_source", "depth", "parent", "splice")
+    __slots__ = ("_id", "_source", "depth", "parent", "replies", "splice")
 
     def __init__(self, parent: "TreeNode | None", splice: Splice, source: bytes = b"") -> None:
         """`source` is what a stored splice was decoded from. A later release might encode it otherwise."""
         self.parent, self.splice, self._source, self._id = parent, splice, source, b""
         self.depth: int = 1 if parent is None else parent.depth + 1
+        self.replies: int = parent.replies if parent else 0
+        """How many of the conversation's own replies the path has, up to and including this node."""
+        self.replies += bool(splice.entries) and self.entry.is_own_reply
 
     @property
     def entry(self) -> Entry:
