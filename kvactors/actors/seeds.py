@@ -10,9 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvactors._base.chat_messages import RAW
-from kvactors.history.transcript import Entry
-from kvactors.history.tree import History, ancestry
+from kvactors.history.tree import History
 from kvactors.options import Options
 
 _PROCESS_SEED = secrets.randbits(63)
@@ -70,11 +68,4 @@ def noise_seed(seed: int, number: int) -> int:
 
 def reply_number(prompt: History) -> int:
     """Counts the conversation's own replies before the one that `prompt` opens or continues."""
-    return sum(_is_own_reply(node.entry) for node in ancestry(prompt.head and prompt.head.parent))
-
-
-def _is_own_reply(entry: Entry) -> bool:
-    """An assistant's message that has a name is another speaker's."""
-    if entry.role == RAW:
-        return entry.stop - entry.body > entry.given
-    return entry.role == "assistant" and "name" not in (entry.fields or ())
+    return prompt.head.parent.replies if prompt.head and prompt.head.parent else 0
