@@ -253,9 +253,6 @@ class History(NamedTuple):
         tips = self._left() if self._base else self.tips  # A bookmark keeps the context for its marks.
         return self._replace(log=log, kept=0, dropped=dropped, tips=tips)
 
-    def bookmarked(self) -> "History":
-        return self
-
     def uncompacted(self, *, keep: bool) -> "History":
         """Goes back to the head's own log. With `keep`, the compacted contexts stay as bookmarks."""
         plain = self.at(self.head)

@@ -4,11 +4,11 @@ import itertools
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kvactors._base.threads import Promise, start_thread
 from kvactors.errors import Closed, SnapshotError, as_error
@@ -16,6 +16,7 @@ from kvactors.store import catalog, receipts, recovery, sqlite, tables
 from kvactors.store.catalog import StoredConversation
 from kvactors.store.record import Origin, Record
 
+T = TypeVar("T")
 _LISTED_AT_ONCE = 2000
 """A listing lets commits through after this many conversations."""
 
@@ -59,8 +60,10 @@ class Database:
         return list(self._serials)
 
     def read(self, name: str) -> Record | None:
-        with self._reading(f"read {name!r} from") as db:
-            return tables.read(db, name) if name in self._serials else None
+        def read(db: sqlite3.Connection) -> Record | None:
+            return tables.read(db, name, self._serials[name]) if name in self else None
+
+        return self._reading(f"read {name!r} from", read)
 
     def catalog(self, search: str = "") -> list[StoredConversation]:
         """Lists every conversation, or those that match `search`. It reads only what has changed."""
@@ -92,7 +95,8 @@ class Database:
             self._closed = True
             self._changes.put(None)
         self._thread.join()
-        with self._using, self._resources:
+        with self._using, self._resources, suppress(ValueError):
+            self._check_files()  # The folder may be another store's by now.
             if self._receipts_added:
                 self._rewrite_receipts()
             self._mark(tables.CLOSED)
@@ -100,10 +104,19 @@ class Database:
     def _connection(self) -> sqlite3.Connection:
         if self._db is None:
             recovery.install(self._folder)
-            self._db = sqlite.connect(self._folder / recovery.FILE)
+            self._db = sqlite.connect(path := self._folder / recovery.FILE)
+            self._inode = path.stat().st_ino
             self._rewrite_receipts()
             self._mark(tables.OPEN)
         return self._db
+
+    def _check_files(self) -> None:
+        """SQLite goes on committing to a file that was removed, which no later start would read."""
+        path = self._folder / recovery.FILE
+        if self._db is not None and not (path.exists() and path.stat().st_ino == self._inode):
+            raise ValueError(f"its {path.name} was removed or replaced while it was open")
+        if not (self._folder / recovery.LOG).exists():
+            self._disconnect()  # Closing moves the removed log's commits into the database.
 
     def _mark(self, application_id: int) -> None:
         """Writes the id into the database file itself, where it outlasts the loss of all other files."""
@@ -116,12 +129,17 @@ class Database:
             self._db.close()
             self._db = None
 
-    @contextmanager
-    def _reading(self, verb: str) -> Iterator[sqlite3.Connection]:
+    def _reading(self, verb: str, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Repairs the database's own structure, but leaves damaged text, which a commit may still mend."""
         with self._using, sqlite.store_errors(f"{verb} the store {self._folder}"):
             self._check_open()
-            with sqlite.transaction(db := self._connection()):
-                yield db
+            try:
+                return work(self._connection())
+            except sqlite3.Error as error:
+                if not sqlite.is_damage(error):
+                    raise
+                self._repair([], error)
+            return work(self._connection())
 
     def _adopt(self, serials: dict[str, int]) -> None:
         self._serials = serials
@@ -130,11 +148,13 @@ class Database:
         """The catalog. An entry is None until it has been read since the conversation's last commit."""
 
     def _list(self, names: list[str]) -> dict[str, StoredConversation]:
-        with self._reading("list") as db:
+        def read(db: sqlite3.Connection) -> dict[str, StoredConversation]:
             states = tables.read_states(db, names)
             entries = {name: catalog.listed(name, states.get(name)) for name in names if name in self}
             self._listed |= entries
-        return entries
+            return entries
+
+        return self._reading("list", read)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -160,6 +180,7 @@ class Database:
     def _commit(self, group: list[_Change]) -> None:
         try:
             with self._using, sqlite.store_errors(f"write to the store {self._folder}"):
+                self._check_files()
                 try:
                     self._write(group)
                 except sqlite.Damaged as error:
@@ -185,8 +206,8 @@ class Database:
     def _write(self, group: list[_Change]) -> None:
         origin, changed, sound = self._origin, dict[str, int](), set[bytes]()
 
-        def is_stored(name: str) -> bool:
-            return changed.get(name, self._serials.get(name, receipts.DELETED)) != receipts.DELETED
+        def serial_of(name: str) -> int:
+            return changed.get(name, self._serials.get(name, receipts.DELETED))
 
         with sqlite.transaction(db := self._connection()):
             for change in group:
@@ -194,11 +215,11 @@ class Database:
                     next(self._next_serial), time.time(), origin.model, origin.tokenizer_fingerprint
                 )
                 for record in change.records:
-                    if not (change.only_new and is_stored(record.name)):
+                    if not change.only_new or serial_of(record.name) == receipts.DELETED:
                         tables.put(db, record, stamp, sound)
                         changed[record.name] = stamp.serial
-                if change.deleted is not None and is_stored(change.deleted):
-                    tables.delete(db, change.deleted, sound)
+                if change.deleted is not None and serial_of(change.deleted) != receipts.DELETED:
+                    tables.delete(db, change.deleted, serial_of(change.deleted), sound)
                     changed[change.deleted] = receipts.DELETED
             if deleted := {name: serial for name, serial in changed.items() if serial == receipts.DELETED}:
                 receipts.append(self._folder, deleted, sync=True)
@@ -223,6 +244,9 @@ class Database:
     def _repair(self, group: list[_Change], cause: Exception) -> None:
         """Rebuilds the database. The group's own nodes mend those that they share with others."""
         nodes = (node for change in group for record in change.records for node in record.history.nodes())
+        with suppress(sqlite3.Error), sqlite.read_only(self._folder / recovery.FILE) as reader:
+            reader.execute("PRAGMA user_version")  # The last connection would copy the log's damage in.
+            self._disconnect()
         self._disconnect()
         spare = {node.id: tables.node_value(node) for node in nodes}
         self._adopt(recovery.rebuild(self._folder, self._origin, self._serials, spare, cause))

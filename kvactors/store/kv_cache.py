@@ -141,7 +141,8 @@ class StoredKv:
             if manifest := _read_manifest(path):
                 self._add(path.name, manifest.files((path.name, path.stat().st_size)))
                 self._index(path.name, manifest, warm=False)
-        for path in set(self._folder.iterdir()) - {self._folder / name for name, _ in self._users}:
+        present = {path for path in self._folder.iterdir() if path.is_file()}
+        for path in present - {self._folder / name for name, _ in self._users}:
             path.unlink()
         room = (self._size + shutil.disk_usage(self._folder).free) // 4
         self._budget = parse_size(self._given_budget, min(DEFAULT_BUDGET, room))

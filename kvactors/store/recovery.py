@@ -19,15 +19,15 @@ from kvactors.store.record import Origin, Record
 from kvactors.store.sqlite import Damaged
 
 logger = logging.getLogger("kvactors")
-FILE = "conversations.db"
+FILE, LOG = "conversations.db", "conversations.db-wal"
 REPLACED = "replaced"
 """The folder that keeps a damaged database, for recovery by hand, until the next delete."""
-_LOG, _REBUILT, _SCRATCH = f"{FILE}-wal", "conversations.rebuilt", "conversations.scratch"
+_UNFINISHED, _REBUILT, _SCRATCH = "conversations.new", "conversations.rebuilt", "conversations.scratch"
 _SIGNATURE = b"SQLite format 3\0\x10\0\2\2\0\x40\x20\x20"
 """The start of every store's database: pages of 4,096 bytes, and a write-ahead log."""
 _LOG_SIGNATURE = b"\x37\x7f\x06"
 _LOG_LOST = (
-    f"it was not closed, and {_LOG} and {receipts.FILE} are lost, so any conversation may lack messages"
+    f"it was not closed, and {LOG} and {receipts.FILE} are lost, so any conversation may lack messages"
 )
 
 Receipts = dict[str, int] | None
@@ -47,7 +47,7 @@ def prepare(folder: Path, origin: Origin) -> dict[str, int]:
     """Creates, migrates or repairs the database, as it needs. Returns `tables.serials`."""
     install(folder)
     path, acknowledged = folder / FILE, receipts.read(folder)
-    if not path.exists() and not acknowledged and not (folder / _LOG).exists():
+    if not path.exists() and not acknowledged and not (folder / LOG).exists():
         _build(folder, _Salvage({}).contents({}))
         install(folder)
     if (version := _version(path)) > tables.VERSION:
@@ -69,7 +69,6 @@ def rebuild(
     """Replaces the database, which must be closed. `spare` has nodes that may stand in for damaged ones."""
     with _contents(folder, acknowledged, spare, folder / _SCRATCH) as (contents, is_old):
         lost = _build(folder, contents, origin)
-    shutil.rmtree(folder / migration.KV, ignore_errors=True)
     erase_replaced(folder)
     install(folder)
     if is_old and not lost:
@@ -90,7 +89,7 @@ def back_up(folder: Path, target: Path) -> tuple[int, dict[str, str]]:
     Returns how many were copied, and why each of the others could not be read.
     """
     with sqlite.store_errors(f"back up the store {folder}"):
-        if not any((folder / name).exists() for name in (FILE, _LOG, _REBUILT, receipts.FILE)):
+        if not any((folder / name).exists() for name in (FILE, LOG, _REBUILT, receipts.FILE)):
             raise ValueError(f"it has no {FILE}")
         if target.exists() and any(target.iterdir()):
             raise ValueError(f"{target} is not empty")
@@ -105,8 +104,9 @@ def back_up(folder: Path, target: Path) -> tuple[int, dict[str, str]]:
 
 
 def erase_replaced(folder: Path) -> None:
-    """Erases the copies of earlier databases, also one that a killed migration left."""
-    for copy in (folder / REPLACED, folder / _SCRATCH):
+    """Erases the copies of earlier databases, and what a killed repair or migration left."""
+    (folder / _UNFINISHED).unlink(missing_ok=True)
+    for copy in (folder / REPLACED, folder / _SCRATCH, folder / migration.KV):
         if copy.exists():
             shutil.rmtree(copy)
 
@@ -129,7 +129,7 @@ def _application_id(path: Path) -> int:
 
 def _lost_log_and_receipts(folder: Path, acknowledged: Receipts) -> bool:
     """Whether commits may be gone with nothing left to name them, as in a copy of an open store's file."""
-    has_log = _header(folder / _LOG).startswith(_LOG_SIGNATURE)
+    has_log = _header(folder / LOG).startswith(_LOG_SIGNATURE)
     return _application_id(folder / FILE) == tables.OPEN and not has_log and acknowledged is None
 
 
@@ -158,7 +158,7 @@ def _contents(
     """Gives what can be read of the database, and whether that has an earlier format."""
     with ExitStack() as stack:
         found = _Salvage(spare)
-        for path in (folder / FILE, folder / _LOG):
+        for path in (folder / FILE, folder / LOG):
             if path.exists() and path.stat().st_size:
                 with path.open("rb") as file:
                     found.scan(stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
@@ -227,7 +227,7 @@ class _Salvage:
 
 def _build(folder: Path, contents: tables.Contents, origin: Origin | None = None) -> dict[str, str]:
     """Writes a whole new database beside the old one. Returns why each conversation that it lacks is lost."""
-    path, lost, sound = folder / "conversations.new", {}, set[bytes]()
+    path, lost, sound = folder / _UNFINISHED, {}, set[bytes]()
     path.unlink(missing_ok=True)
     path.touch(0o600)  # SQLite gives its other files the same mode.
     try:
@@ -261,7 +261,7 @@ def install(folder: Path) -> None:
     if not (folder / _REBUILT).exists():
         return
     (folder / f"{FILE}-shm").unlink(missing_ok=True)
-    for name in (_LOG, migration.RESPONSES, FILE):
+    for name in (LOG, migration.RESPONSES, FILE):
         if (folder / name).exists():
             (folder / REPLACED).mkdir(0o700, exist_ok=True)
             (folder / name).replace(folder / REPLACED / name)

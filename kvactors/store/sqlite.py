@@ -55,13 +55,18 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
+def is_damage(error: sqlite3.Error) -> bool:
+    """Whether the files' content caused `error`, and not the disk, a permission or another program."""
+    name = getattr(error, "sqlite_errorname", "")
+    return name == "SQLITE_IOERR_SHORT_READ" or not name.startswith(_NOT_DAMAGE)
+
+
 @contextmanager
 def noticing_damage() -> Iterator[None]:
-    """Turns SQLite's errors into `Damaged`, unless the disk, a permission or another program caused them."""
     try:
         yield
     except sqlite3.Error as error:
-        if getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE):
+        if not is_damage(error):
             raise
         raise Damaged(error) from None
 

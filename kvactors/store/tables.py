@@ -5,7 +5,7 @@ Nothing is returned, built upon or erased before it has matched its checksum; ot
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from sqlite3 import Connection
+from sqlite3 import Connection, DatabaseError
 from typing import NamedTuple
 
 import msgspec
@@ -123,8 +123,9 @@ def read_states(db: Connection, names: Sequence[str]) -> dict[str, bytes]:
     return states
 
 
-def read(db: Connection, name: str) -> Record:
-    """Reads a conversation that is known to have been stored."""
+def read(db: Connection, name: str, serial: int) -> Record:
+    """Reads a conversation whose last commit is known to be `serial`."""
+    _row_of(db, name, serial)
     encoded = read_states(db, [name]).get(name)
     if encoded is None or (state := msgspec.msgpack.decode(encoded, type=State)).name != name:
         raise Damaged("its latest state was lost")
@@ -179,9 +180,9 @@ def put_lost(db: Connection, name: str, serial: int) -> None:
     db.execute("INSERT INTO conversations (name, serial) VALUES (?, ?)", (name, serial))
 
 
-def delete(db: Connection, name: str, sound: set[bytes]) -> None:
-    if (conversation := _erase_state(db, name)) is None:
-        raise Damaged("a conversation is missing from its index")
+def delete(db: Connection, name: str, serial: int, sound: set[bytes]) -> None:
+    conversation = _row_of(db, name, serial)
+    _erase_state(db, name)
     _set_tips(db, conversation, (), sound)
     db.execute("DELETE FROM conversations WHERE id = ?", (conversation,))
 
@@ -192,6 +193,14 @@ def state_key(value: bytes) -> bytes:
 
 def node_value(node: TreeNode) -> bytes:
     return (node.parent.id if node.parent else NO_PARENT) + node.encoded()
+
+
+def _row_of(db: Connection, name: str, serial: int) -> int:
+    """Returns the id of a conversation's row. SQLite gives an old row if its log is damaged while open."""
+    row = db.execute("SELECT id FROM conversations WHERE name = ? AND serial = ?", (name, serial)).fetchone()
+    if row is None:
+        raise DatabaseError("it lacks commits that were acknowledged")
+    return int(row[0])
 
 
 def _erase_state(db: Connection, name: str) -> int | None:
@@ -208,14 +217,29 @@ def _node_cell(db: Connection, node: bytes) -> int:
     return row[0] if row else 0
 
 
+def _reaches(db: Connection, conversation: int, node: bytes) -> bool:
+    """Whether a tip of the conversation lies just below `node`, as after a rewind or a regenerate."""
+    found = db.execute(
+        "WITH RECURSIVE below (id) AS "
+        "(SELECT ? UNION ALL SELECT nodes.id FROM below JOIN nodes ON parent = below.id LIMIT 64) "
+        "SELECT 1 FROM below CROSS JOIN tips ON node = id AND conversation = ?",
+        (node, conversation),
+    )
+    return bool(found.fetchall())
+
+
 def _set_tips(db: Connection, conversation: int, ends: Iterable[TreeNode], sound: set[bytes]) -> None:
     tips = {tip.id: tip for tip in ends}
     before = {node for (node,) in db.execute("SELECT node FROM tips WHERE conversation = ?", (conversation,))}
     for added in tips.keys() - before:
+        looked = not before
         for node in ancestry(tips[added]):
             if node.id in before or node.id in sound:
                 break
             if cell := _node_cell(db, node.id):  # Another conversation wrote it, maybe long ago.
+                if not looked and _reaches(db, conversation, node.id):
+                    break
+                looked = True
                 cells.read(db, node.id, cell)
             else:
                 cell = cells.write(db, node.id, node_value(node))

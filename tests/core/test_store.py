@@ -127,6 +127,7 @@ def test_kv_is_shared_bounded_and_only_a_cache(start, folder):
         for number in range(5):
             root.fork(name=f"fork{number}")
     assert sum(path.stat().st_size == PAGE_BYTES for path in kv_files(folder)) == 10
+    (folder / "kv-cache-2" / "@eaDir").mkdir()  # A file server's thumbnails
     for harmed in ("*.kvblock", "*.manifest"):
         for path in folder.rglob(harmed):
             path.write_bytes(b"junk" * 50)
@@ -212,7 +213,7 @@ def test_no_deleted_text_lingers_however_the_pages_were_shuffled(tmp_path):
             )
             kept.append(number)
             if draw.random() < 0.6:
-                tables.delete(db, str(kept.pop(draw.randrange(len(kept)))), set())
+                tables.delete(db, str(kept.pop(draw.randrange(len(kept)))), stamp.serial, set())
     assert set(map(int, set(re.findall(rb"<<(\d+)>>", on_disk(tmp_path))))) == set(kept)
 
 

@@ -1,6 +1,7 @@
 """Damages a store's files in a few hundred seeded ways."""
 
 import mmap
+import os
 import random
 import shutil
 import sqlite3
@@ -309,6 +310,73 @@ def test_a_store_is_marked_open_from_its_start_to_its_close(tmp_path, caplog):
         assert (opens(DB, LOG), "has no receipts" in caplog.text) == (ann, True)
     caplog.clear()
     assert (opens(DB), caplog.text) == (ann, "")
+
+
+@pytest.fixture
+def open_store(tmp_path):
+    """An open database whose last commits are only in its log, and its records."""
+    records = {f"user{n}": record(f"user{n}", said(History(), f"SAID {n}")) for n in range(6)}
+    with closing(Database(tmp_path / "store", ORIGIN)) as database:
+        database.put(*records.values()).result()
+        database.delete("user5").result()
+        records = {name: record(name, said(records[name].history, "more")) for name in database.names()}
+        database.put(*records.values()).result()
+        database._db.execute("PRAGMA shrink_memory")  # A large store is not all in SQLite's cache.
+        yield database, tmp_path / "store", records
+
+
+@pytest.mark.parametrize("first", ["read", "put", "delete"])
+def test_an_open_store_whose_logs_index_is_damaged_gives_nothing_stale(open_store, first):
+    database, folder, records = open_store
+    with (folder / f"{DB}-shm").open("r+b") as file:
+        file.seek(136)
+        file.write(bytes(32768 - 136))
+    if first == "put":
+        records["user0"] = record("user0", said(records["user0"].history, "again"))
+        database.put(records["user0"]).result()
+    elif first == "delete":
+        database.delete(records.pop("user0").name).result()
+    assert readable(database, records) == set(records)
+
+
+def test_an_open_store_whose_log_is_cut_takes_new_conversations(open_store):
+    database, folder, _ = open_store
+    os.truncate(folder / LOG, 100)
+    database.put(record("new", said(History(), "Hello"))).result()
+    assert database.read("new").history.head.entry.content == "Hello"
+
+
+def test_an_open_store_acknowledges_no_commit_to_a_removed_file(open_store, tmp_path):
+    database, folder, records = open_store
+    (folder / LOG).unlink()
+    database.put(record("new", History())).result()
+    write(tmp_path / "killed", contents(folder))
+    assert sorted(texts(tmp_path / "killed")[0]) == ["new", *records]
+    shutil.rmtree(folder)
+    Database(folder, ORIGIN).close()
+    with pytest.raises(kv.StoreError, match="removed or replaced"):
+        database.put(record("newer", History())).result()
+    database.close()
+    assert texts(folder) == ({}, [])
+
+
+def test_a_delete_erases_what_a_killed_repair_or_migration_left(open_store):
+    database, folder, _ = open_store
+    (folder / "kv-cache-1").mkdir()
+    for path in (left := [folder / "conversations.new", folder / "kv-cache-1" / "index"]):
+        path.write_bytes(b"SAID 0")
+    database.delete("user0").result()
+    assert not any(path.exists() for path in left)
+
+
+def test_another_version_does_not_read_the_whole_history_again(open_store, monkeypatch):
+    database, history, reads = open_store[0], History(), []
+    for number in range(100):
+        history = said(history, str(number))
+    database.put(record("long", history)).result()
+    monkeypatch.setattr(cells, "read", lambda *given: reads.append(given))
+    database.put(record("long", history.without_turns(2, keep=False))).result()
+    assert not reads
 
 
 def test_a_lone_database_file_that_is_cut_short_shows_that_names_may_be_lost(stores, tmp_path):
