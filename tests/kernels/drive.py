@@ -13,7 +13,7 @@ from kvactors.kvcache.base import PageTable, Row, Segment, SequenceCache
 class Native:
     def __init__(self, model, precision="int8", threads=1, context=2**30, budget=2**28):
         self.weights, spec = packed_weights(model, threads), model.built.spec
-        self.pages = NativePages(spec, precision, budget, context, self.weights.index.wide_kv)
+        self.pages = NativePages(spec, precision, budget, context, self.weights.index)
         self.runner = NativeRunner(spec, self.weights, self.pages, threads)
         self.free = itertools.count()
 

@@ -37,6 +37,21 @@ def key_biases_everywhere(tensors, at):
     tensors[f"{at}.self_attn.k_proj.bias"][::3] = 200
 
 
+def key_and_query_biases(tensors, at):
+    key_biases(tensors, at)
+    tensors[f"{at}.self_attn.q_proj.bias"][15::16] = 20
+
+
+def key_norm_gains(tensors, at):
+    tensors[f"{at}.self_attn.k_norm.weight"][[6, 11]] = 300, 0
+    tensors[f"{at}.self_attn.q_norm.weight"][6] = 1 / 300
+
+
+def final_norm_gains(tensors, _):
+    tensors["model.norm.weight"][:] = 0.05
+    tensors["model.norm.weight"][[1, 2, 40, 41]] = 0, 15, 15, 0
+
+
 def huge_activations(tensors, at):
     tensors[f"{at}.mlp.up_proj.weight"][[3, 77]] *= 1000
     tensors[f"{at}.mlp.down_proj.weight"][:, [3, 77]] /= 1000
@@ -73,7 +88,7 @@ def planted(folder, plant, **config):
             plant(tensors, f"model.layers.{layer}")
         return tensors
 
-    edit_tensors(write_tiny_model(folder, model_type="qwen2", **config), edit)
+    edit_tensors(write_tiny_model(folder, **{"model_type": "qwen2"} | config), edit)
     return load_model(folder)
 
 
@@ -89,6 +104,7 @@ def divergences(model):
     [
         key_biases,
         key_biases_everywhere,
+        key_and_query_biases,
         huge_activations,
         huge_values,
         norm_gains,
@@ -115,9 +131,25 @@ def test_a_tied_embedding_is_looked_up_unrounded_if_the_first_scores_are_sensiti
     assert "unrounded" in " ".join(rounding_report(model))
 
 
+def test_a_tied_embedding_is_looked_up_unrounded_if_balancing_the_head_blurs_it(tmp_path):
+    for plant in None, final_norm_gains:
+        model = planted(tmp_path / str(bool(plant)), plant, tie_word_embeddings=True)
+        assert packed_weights(model).index.wide_embedding == bool(plant)
+
+
+def test_a_huge_gain_in_the_keys_norm_does_no_more_harm_than_to_openvinos_int8(tmp_path):
+    ours, stock = divergences(planted(tmp_path, key_norm_gains, model_type="qwen3"))
+    assert ours < stock
+
+
 @pytest.mark.parametrize(
     ("plant", "line"),
-    [(key_biases, "KV kept in f16"), (key_biases, "Kept wider"), (huge_values, "values would be off")],
+    [
+        (key_biases, "KV kept in f16"),
+        (key_biases, "Kept wider"),
+        (key_and_query_biases, "KV kept in f32"),
+        (huge_values, "values would be off"),
+    ],
 )
 def test_the_report_tells_what_was_kept_wider(plant, line, tmp_path):
     assert line in " ".join(rounding_report(planted(tmp_path, plant)))

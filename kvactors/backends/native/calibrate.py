@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kvactors.backends.native.formats import Rounding, round_matrix
 from kvactors.backends.native.library import Program, Step
 from kvactors.backends.native.lowering import balance_name
-from kvactors.backends.native.operations import Attend, Format, Heads, Linear, Remember
+from kvactors.backends.native.operations import Attend, Format, Heads, Linear, Precision, Remember
 from kvactors.backends.native.pack import Choices, Sample
 from kvactors.backends.native.pages import PAGE, NativePages
 from kvactors.backends.native.runner import NativeRunner
@@ -32,9 +32,12 @@ PRIOR_ROWS = 16
 WIDER = {Format.int4: (0.2, Format.int8), Format.int8: (0.04, Format.f16)}
 """The relative error of a matrix's outputs above which it takes the next format."""
 MOST_SCORE_ERROR = 0.15
-"""In nats. A layer whose attention scores would be further off in bytes keeps its KV in f16."""
+"""In nats. A layer whose attention scores would be further off in bytes keeps its KV in f16 or f32."""
 MOST_VALUE_ERROR = 0.04
 """The same for the error of a value's typical channel, relative to that channel."""
+MOST_LOOKUP_NOISE = 1.5
+"""If balancing a tied head makes its rows this many times noisier, tokens are looked up in another table."""
+_F16_NOISE = 2**-11
 _BYTE_NOISE = 2.6 / 127 / 12**0.5
 """Rounding a rotated head to bytes adds this share of its root mean square to each channel."""
 
@@ -62,6 +65,9 @@ def calibrate(
             if origin in samples and op.matrix.format in WIDER:
                 choices.roundings[origin] = _choose_rounding(op, origin[0], samples[origin], index, threads)
             if op.y.base is lowering.logits:
+                if spec.tied and origin in choices.roundings:
+                    noise = _row_noise(samples[origin], choices.roundings[origin][0])
+                    index.wide_embedding = noise > MOST_LOOKUP_NOISE
                 break
         elif isinstance(op, Remember):
             remembered = op
@@ -139,6 +145,12 @@ def _error(x: Floats, weights: Floats, rounding: Rounding, threads: int) -> floa
     return float(np.sqrt(shares.mean()))
 
 
+def _row_noise(sample: Sample, rounding: Rounding) -> float:
+    """How many times further off the rounded weights themselves are for having been balanced."""
+    squares = np.float32(1) if rounding.factors is None else np.square(rounding.factors)
+    return float(np.sqrt((sample.columns[0] / squares).sum() * squares.mean()))
+
+
 def _choose_kv(layer: Attention, remember: Remember, attend: Attend, choices: Choices, index: Index) -> None:
     """Balances the keys against the queries, and widens the KV if bytes will not do even so."""
     heads, size = layer.kv_heads, layer.head_size
@@ -146,11 +158,14 @@ def _choose_kv(layer: Attention, remember: Remember, attend: Attend, choices: Ch
     queries = _energy(attend.queries, layer.heads, size).reshape(heads, -1, size).mean(axis=1)
     factors = _balance(queries, keys)
     lengths = (queries / np.square(factors)).sum(axis=1) * (keys * np.square(factors)).sum(axis=1)
-    score_error = abs(layer.scale) * _BYTE_NOISE * np.sqrt(2 * lengths.mean() / size)
+    # A cache of bytes spreads its noise over a head. The QKV matrix's noise, and f16's, follow each channel.
+    by_channel = abs(layer.scale) * np.sqrt((queries * keys).sum(axis=1).mean())
+    score_error = _BYTE_NOISE * max(abs(layer.scale) * np.sqrt(2 * lengths.mean() / size), by_channel)
     value_error = _BYTE_NOISE * np.sqrt((values.mean(axis=1) / (np.median(values, axis=1) + 1e-300)).mean())
     choices.vectors[balance_name(layer)], name = factors.astype(np.float32), layer.qkv.name
     if score_error > MOST_SCORE_ERROR:
-        index.wide_kv[name] = f"scores would be off by {score_error:.2f} nats"
+        kind = Precision.f32 if _F16_NOISE * by_channel > MOST_SCORE_ERROR else Precision.f16
+        index.wide_kv[name] = kind, f"scores would be off by {score_error:.2f} nats"
         # Scores that are so sensitive feel the rounding of the queries' and keys' own matrix as much.
         for key, (rounding, *_) in choices.roundings.items():
             if key[0] == name and rounding.format in WIDER:
@@ -158,7 +173,7 @@ def _choose_kv(layer: Attention, remember: Remember, attend: Attend, choices: Ch
                 index.widened.setdefault(name, "rounding would move its attention scores too far")
                 index.errors.pop(name, None)
     elif value_error > MOST_VALUE_ERROR:
-        index.wide_kv[name] = f"values would be off by {value_error:.1%}"
+        index.wide_kv[name] = Precision.f16, f"values would be off by {value_error:.1%}"
 
 
 def _with_format(rounding: Rounding, kind: Format) -> Rounding:

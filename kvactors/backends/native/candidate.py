@@ -39,7 +39,7 @@ class NativeCandidate(Candidate):
             ov.Core().set_property("CPU", properties)  # The kernels need none, but a wrong one is refused.
         threads = int(properties.get("INFERENCE_NUM_THREADS", 0)) or self.plan.threads or host.cpu_count()
         weights = packed_weights(self.model, threads)
-        pages = NativePages(spec, precision, budget, self.model.max_context, weights.index.wide_kv)
+        pages = NativePages(spec, precision, budget, self.model.max_context, weights.index)
         runner = NativeRunner(spec, weights, pages, threads, self.settings.watchdog)
         layout = f"native{VERSION}/{weights.index.digest}/{precision}/{pages.window_bytes}"
         return Backend(replace(self, kernels_note=library().isa)._paged_cache(pages, layout, budget), runner)

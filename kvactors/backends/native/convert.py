@@ -23,7 +23,7 @@ from kvactors.models.files import file_digest, stamp
 from kvactors.models.hf_config import text_part
 from kvactors.models.model import Built, Model
 
-VERSION = 8
+VERSION = 9
 """Raise this with any change to the packed bytes or to what the kernels compute from them."""
 _DATA, _INDEX = "packed.bin", "packed.json"
 _FORMATS = {"int8": Format.int8, "int4": Format.int4, "int4-sym": Format.int4}
@@ -65,7 +65,8 @@ def rounding_report(model: Model) -> list[str]:
     if index.wide_embedding:
         lines.append("Tokens are looked up in an unrounded table.")
     lines += (f"Kept wider: {name}, whose {why}." for name, why in index.widened.items())
-    return lines + [f"KV kept in f16: {name}, whose {why}." for name, why in index.wide_kv.items()]
+    lines += (f"KV kept in {kind.name}: {name}, whose {why}." for name, (kind, why) in index.wide_kv.items())
+    return lines
 
 
 def packed_folder(model: Model, threads: int | None = None) -> Path:
@@ -120,7 +121,7 @@ def _convert(built: Built, openings: list[int], folder: Path, threads: int) -> N
         final.choices = calibrate(built.spec, unbalanced, first.samples, openings, threads, final.index)
         # A wide table takes space but no time. Sensitive scores magnify the embedding's error above all.
         sensitive = any(layer.qkv.name in final.index.widened for layer in built.spec.attentions[:1])
-        final.index.wide_embedding = sensitive or (built.weights == "int8" and not built.spec.tied)
+        final.index.wide_embedding |= sensitive or (built.weights == "int8" and not built.spec.tied)
         pack(final)
     final.index.digest = file_digest(folder / _DATA)
     (folder / _INDEX).write_bytes(msgspec.json.encode(final.index))

@@ -1,12 +1,13 @@
 """Where each attention layer's keys and values lie in a page of the native KV cache."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from kvactors.backends.native.formats import round_up
 from kvactors.backends.native.operations import Cache, Precision
+from kvactors.backends.native.weights import Index
 from kvactors.backends.pages import MappedPages
 from kvactors.kvcache.base import Bytes
 from kvactors.models.spec import Attention, Decoder
@@ -32,12 +33,13 @@ class NativePages(MappedPages):
     page_tokens = PAGE
 
     def __init__(
-        self, spec: Decoder, precision: str, budget: int = 0, context: int = 0, wide: Collection[str] = ()
+        self, spec: Decoder, precision: str, budget: int = 0, context: int = 0, index: Index | None = None
     ) -> None:
-        """`wide` names the layers that must not be int8. A window as long as `context` needs no own pages."""
+        """`index` may widen a layer's precision. A window as long as `context` needs no own pages."""
+        least = {name: kind for name, (kind, _) in index.wide_kv.items()} if index else {}
 
         def precision_of(layer: Attention) -> Precision:
-            return Precision.f16 if precision == "int8" and layer.qkv.name in wide else Precision[precision]
+            return max(Precision[precision], least.get(layer.qkv.name, Precision.int8))
 
         def layout(layers: list[Attention]) -> np.dtype[np.void]:
             blocks = ((each, block_layout(each.head_size, precision_of(each))) for each in layers)

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from kvactors.backends.native.library import Unavailable
-from kvactors.backends.native.operations import Format, Matrix
+from kvactors.backends.native.operations import Format, Matrix, Precision
 from kvactors.kvcache.base import Bytes
 from kvactors.models.sources import Floats, Source
 from kvactors.models.spec import Projection
@@ -63,8 +63,8 @@ class Index(msgspec.Struct):
     """For each matrix that was rounded, the relative error of its outputs on the calibration text."""
     widened: dict[str, str] = {}
     """The matrices that got more bits, with the reason."""
-    wide_kv: dict[str, str] = {}
-    """The attention layers whose KV is f16 in place of int8, with the reason."""
+    wide_kv: dict[str, tuple[Precision, str]] = {}
+    """The attention layers whose KV must not be int8: the least precision, and the reason."""
     wide_embedding: bool = False
     """Whether tokens are looked up in a table of f16."""
 
