@@ -93,7 +93,16 @@ def test_a_snapshot_from_the_other_kernels_loads_and_is_computed_anew(tiny, tmp_
             oracle.check(loaded)
 
 
-def test_a_converted_folder_needs_no_packing_unless_its_own_is_damaged(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("packed.bin", lambda data: bytes(len(data))),
+        ("packed.json", lambda data: data.replace(b"[[0,", b"[[8,")),
+    ],
+)
+def test_a_converted_folder_needs_no_packing_unless_its_own_is_damaged(
+    tiny, tmp_path, monkeypatch, warnings, name, damage
+):
     def logits(model):
         with kv.start(model, kernels="native") as rt:
             return rt.spawn().feed(ids(5))
@@ -102,9 +111,11 @@ def test_a_converted_folder_needs_no_packing_unless_its_own_is_damaged(tiny, tmp
     monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path / "cache"))
     assert np.array_equal(logits(folder), expected)
     assert not list((tmp_path / "cache").rglob("packed.bin"))
-    packed = folder / "native" / "packed.bin"
-    packed.write_bytes(bytes(packed.stat().st_size))
+    assert not warnings()
+    packed = folder / "native" / name
+    packed.write_bytes(damage(packed.read_bytes()))
     np.testing.assert_allclose(logits(folder), expected, atol=1)
+    assert "damaged" in warnings()[0]
 
 
 def test_damaged_packed_weights_are_packed_again(tmp_path):

@@ -1,5 +1,6 @@
 """Converts a model for the kernels, once: it is packed, calibrated, and then packed for good."""
 
+import logging
 import shutil
 import statistics
 import tempfile
@@ -19,7 +20,7 @@ from kvactors.backends.native.pages import NativePages
 from kvactors.backends.native.weights import Index, PackedWeights
 from kvactors.errors import ModelError
 from kvactors.models.cache import cached, remembered
-from kvactors.models.files import file_digest, stamp
+from kvactors.models.files import digest, file_digest, stamp
 from kvactors.models.hf_config import text_part
 from kvactors.models.model import Built, Model
 
@@ -27,6 +28,8 @@ VERSION = 9
 """Raise this with any change to the packed bytes or to what the kernels compute from them."""
 _DATA, _INDEX = "packed.bin", "packed.json"
 _FORMATS = {"int8": Format.int8, "int4": Format.int4, "int4-sym": Format.int4}
+
+logger = logging.getLogger("kvactors")
 
 
 def built_for_kernels(model: Model) -> Built:
@@ -72,8 +75,10 @@ def rounding_report(model: Model) -> list[str]:
 def packed_folder(model: Model, threads: int | None = None) -> Path:
     """Returns the folder with the packed weights, converting the model into the cache if need be."""
     built = built_for_kernels(model)
-    if built.packed and _is_intact(built.packed, model, built):
-        return built.packed
+    if built.packed:
+        if _is_intact(built.packed, model, built):
+            return built.packed
+        logger.warning("%s is damaged or outdated, so replies may differ. Convert anew.", built.packed)
     start = text_part(built.config).get("bos_token_id", model.generation.get("bos_token_id"))
     openings = sorted({*model.eos_tokens, *([start] if start in range(model.vocab_size) else ())})
     try:
@@ -95,11 +100,14 @@ def _is_intact(folder: Path, model: Model, built: Built) -> bool:
         index, data = _read_index(folder), folder / _DATA
         if (index.version, index.fingerprint) != (VERSION, built.fingerprint):
             return False
-        return bool(
-            remembered(model.name, str(data), stamp([data]), lambda: file_digest(data)) == index.digest
-        )
+        contents = remembered(model.name, str(data), stamp([data]), lambda: file_digest(data))
+        return _digest(contents, index) == index.digest
     except (OSError, ValueError):
         return False
+
+
+def _digest(contents: str, index: Index) -> str:
+    return digest(contents, msgspec.to_builtins([index.entries, index.wide_kv, index.wide_embedding]))
 
 
 def _read_index(folder: Path) -> Index:
@@ -123,5 +131,5 @@ def _convert(built: Built, openings: list[int], folder: Path, threads: int) -> N
         sensitive = any(layer.qkv.name in final.index.widened for layer in built.spec.attentions[:1])
         final.index.wide_embedding |= sensitive or (built.weights == "int8" and not built.spec.tied)
         pack(final)
-    final.index.digest = file_digest(folder / _DATA)
+    final.index.digest = _digest(file_digest(folder / _DATA), final.index)
     (folder / _INDEX).write_bytes(msgspec.json.encode(final.index))

@@ -58,7 +58,7 @@ class Index(msgspec.Struct):
     """The model's."""
     entries: dict[str, list[Entry]] = {}
     digest: str = ""
-    """Of the file's bytes."""
+    """Of the file's bytes, and of the fields that say how to use them."""
     errors: dict[str, float] = {}
     """For each matrix that was rounded, the relative error of its outputs on the calibration text."""
     widened: dict[str, str] = {}
