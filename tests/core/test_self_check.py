@@ -203,6 +203,19 @@ def test_a_native_crash_is_a_verdict_and_is_kept(tiny, monkeypatch):
             kv.start(graph, tokenizer=tiny, devices=[device])
 
 
+def hang(candidate):
+    time.sleep(600)
+
+
+def test_a_check_that_hangs_is_ended(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path))
+    monkeypatch.setattr(verdicts, "_run_trials", hang)
+    monkeypatch.setattr("kvactors.backends.check.isolation._WATCHDOGS", 0.002)
+    device = kv.Device("NPU", properties={"NPUW_DEVICES": "CPU", "MAX_PROMPT_LEN": 128})
+    with pytest.raises(kv.ModelError, match=r"NPU cannot run.*hung"):
+        kv.start(tiny, devices=[device])
+
+
 def test_compiled_models_are_evicted_by_age_and_size(tmp_path, monkeypatch):
     monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path))
     monkeypatch.setattr(compiled_cache, "MAX_BYTES", 2_500_000)

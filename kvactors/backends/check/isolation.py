@@ -24,11 +24,13 @@ T = TypeVar("T")
 _STOPPED = ("SIGINT", "SIGTERM", "SIGKILL", "SIGHUP")
 """Signals that come from the user or from a lack of memory, and say nothing about the device."""
 _CONTROL_C_EXIT = 0xC000013A
+_WATCHDOGS = 15
+"""The child's time limit, as a multiple of `watchdog`. An NPU compiles a large model for many minutes."""
 _CHILD = f"import {__name__} as module; module.serve()"
 
 
 class Crashed(Exception):
-    """The child died in native code."""
+    """The child died or hung in native code."""
 
 
 def in_child(function: Callable[[StockCandidate], T], candidate: StockCandidate) -> T:
@@ -36,13 +38,17 @@ def in_child(function: Callable[[StockCandidate], T], candidate: StockCandidate)
     with tempfile.TemporaryDirectory(prefix="kvactors-") as name:
         folder = Path(name)
         (folder / "call").write_bytes(pickle.dumps((function, _picklable(candidate, folder))))
-        child = subprocess.run(
-            [sys.executable, "-P", "-c", _CHILD, name],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(at).absolute()) for at in sys.path)},
-            check=False,
-        )
+        try:
+            child = subprocess.run(
+                [sys.executable, "-P", "-c", _CHILD, name],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(at).absolute()) for at in sys.path)},
+                check=False,
+                timeout=_WATCHDOGS * candidate.settings.watchdog,
+            )
+        except subprocess.TimeoutExpired as late:
+            raise Crashed(f"it hung the process that checked it for {late.timeout:.0f} s") from None
         if (folder / "answer").exists():
             answer: T | Exception = pickle.loads((folder / "answer").read_bytes())
             if isinstance(answer, Exception):
