@@ -12,6 +12,8 @@ EFFICIENT_STEPS = 512
 """Efficient work queues as if it had come this many steps later."""
 TIME_SLICE = 256
 """After this many steps of decoding, a running sequence is preempted for one that waits."""
+SEAT_WAIT = 3
+"""Where tenants outnumber the seats, one that has had none for this many steps takes the longest held."""
 HEADROOM = 32
 """Tokens that each running sequence should be able to add before another is admitted."""
 
@@ -150,7 +152,7 @@ class Queues:
         tenant.seats, tenant.seated_at = tenant.seats + 1, self.now
         sequence.root.served = max(sequence.root.served, tenant.virtual_now)
         sequence.replayed += max(0, sequence.reached - slot.length)
-        sequence.decoded, sequence.phase, self.changed[sequence] = 0, "prefill", None
+        sequence.phase, self.changed[sequence] = "prefill", None
         return True
 
     def _promised(self, joining: Sequence) -> int:
@@ -172,10 +174,23 @@ class Queues:
             return True
         for sequence in able:
             if sequence.decoded >= TIME_SLICE and (rank := self.now + _handicap(sequence)) > waiting.rank:
-                sequence.rank = rank
+                sequence.rank, sequence.decoded = rank, 0
                 self.preempt(sequence)
                 return True
+        if able and not admitted and self._is_owed_seat(waiting):
+            self.preempt(able[0])
+            return True
         return False
+
+    def _is_owed_seat(self, waiting: Sequence) -> bool:
+        """Seats change hands quickly only where that costs nothing: all who take turns keep their KV."""
+        tenant, capabilities = self.waiting[waiting], self.cache.capabilities
+        if tenant.seats or self.now - tenant.seated_at < SEAT_WAIT or waiting.efficient:
+            return False
+        if len(self.running) < capabilities.active or not capabilities.shares:
+            return False
+        rivals = [*self.running, *(each.first() for each in self._tenants.values() if each.waiting)]
+        return sum(self.cache.cost(len(each.tokens) + HEADROOM) for each in rivals) <= capabilities.budget
 
 
 def _handicap(sequence: Sequence) -> int:

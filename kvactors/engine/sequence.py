@@ -49,7 +49,7 @@ class Sequence:
         self.weight = 2.0 ** max(-4, min(job.options.priority, 4))
         """The sequence's share of its tenant's service, by its priority."""
         self.decoded = 0
-        """Decoding steps since the sequence was last admitted."""
+        """Decoding steps in the sequence's present time slice."""
         self.served = 0.0
         """The job's virtual time, kept on the `root`: the service received, divided by `weight`."""
         self._parent: Sequence | None = None

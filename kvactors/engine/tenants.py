@@ -25,7 +25,8 @@ class Tenant:
         self._serials = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
-        serial = self.waiting[sequence] = next(self._serials)
+        # Among equal ranks, one that was preempted comes before those that have yet to start.
+        serial = self.waiting[sequence] = next(self._serials) * (-1 if sequence.reached else 1)
         self._entries[serial] = sequence
         heapq.heappush(self._heap, (sequence.rank, serial))
 

@@ -215,6 +215,22 @@ def test_tenants_get_equal_shares_however_many_jobs_they_have(model, engine):
     assert served[True] == served[False]
 
 
+@pytest.mark.parametrize("seats", [1, 2])
+def test_tenants_that_outnumber_the_seats_start_at_once_and_share_equally(model, hashed, seats):
+    driver = Driver(model, max_batch=seats)
+    for n in range(1, 33):
+        driver.add(n, generate([5 + n], 1000, cache_salt=str(n % seats)))
+    for _ in range(10):
+        driver.step()
+    driver.add(0, generate(ids(70), 1000, cache_salt="new"))
+    for _ in range(120):
+        driver.step()
+    served = [0 in batch for batch in driver.batches[10:]]
+    assert served.index(True) < 5
+    assert sum(served) == pytest.approx(120 * seats / (seats + 1), rel=0.1)
+    assert len({n for batch in driver.batches for n in batch}) == seats + 1
+
+
 def test_by_default_a_prompt_takes_smaller_chunks_beside_a_reply(model, monkeypatch):
     driver, sizes, forward = Driver(model), [], NativeRunner.forward
 
