@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
+from kvactors._base.threads import stop_if_closed
 from kvactors.backends.candidate import Candidate
 from kvactors.backends.check.verdicts import verdict_on
 from kvactors.backends.compile import compile_properties
@@ -75,6 +76,7 @@ def _first_that_works(model: Model, plan: DevicePlan, settings: Settings) -> Bac
     ways = candidates(model, plan, settings)
     passed_over: list[_PassedOver] = []
     for candidate in ways:
+        stop_if_closed()
         if obstacle := candidate.obstacle():
             passed_over.append(_PassedOver(candidate, obstacle, tried=False))
             continue
@@ -106,6 +108,7 @@ def _checked(candidate: Candidate, *, last: bool) -> Backend:
     verdict = verdict_on(candidate)
     if not (verdict.passed or (last and verdict.usable)):
         raise Fault(f"the self-check rejects it, as {verdict}. `kvactors doctor` checks again")
+    stop_if_closed()
     backend = candidate.build()
     if verdict.failed:
         logger.warning("%s will replay, as %s.", candidate.plan.label, verdict)

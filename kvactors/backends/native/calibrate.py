@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from kvactors._base.threads import stop_if_closed
 from kvactors.backends.native.formats import Rounding, round_matrix
 from kvactors.backends.native.library import Program, Step
 from kvactors.backends.native.lowering import balance_name
@@ -60,6 +61,7 @@ def calibrate(
     step = Step(*runner.describe([Row(SequenceCache(), text, LENGTH) for text in texts], tables))
     choices, lowering = Choices(first), runner.lowering
     for place, op in enumerate(lowering.operations):
+        stop_if_closed()
         origin = lowering.origins[place]
         if isinstance(op, Linear):
             if origin in samples and op.matrix.format in WIDER:
@@ -95,6 +97,7 @@ def _write_texts(runner: NativeRunner, openings: Sequence[int]) -> list[list[int
     starts = [*(list(openings) * TEXTS)[: TEXTS - 2], *(int(draw) % vocabulary for draw in draws[:TEXTS])]
     texts, tables, slot = [[start] for start in starts[:TEXTS]], _tables(runner, 1), SequenceCache()
     for position in range(LENGTH - 1):
+        stop_if_closed()
         slot.length = position
         logits = runner.forward([Row(slot, text[-1:], 1) for text in texts], tables)
         for at, (text, row) in enumerate(zip(texts, logits, strict=True), position * TEXTS):

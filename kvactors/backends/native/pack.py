@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kvactors._base.threads import stop_if_closed
 from kvactors.backends.native.formats import (
     GGML,
     PANEL,
@@ -161,6 +162,7 @@ class Packer:
         self._pending += bytes(-len(self._pending) % 64)
         start = self._file.tell() + len(self._pending)
         for piece in pieces:
+            stop_if_closed()
             self._pending += piece.data
             # Written in whole huge pages, the file is also cached and mapped in them.
             if whole := len(self._pending) // _HUGE_PAGE * _HUGE_PAGE:

@@ -10,6 +10,7 @@ from pathlib import Path
 import openvino as ov
 import openvino.opset13 as ops
 
+from kvactors._base.threads import stop_if_closed
 from kvactors.models.ir import facts_of, record_facts, write_ir
 from kvactors.models.model import ROWS_TENSOR, SYMMETRIC_GROUP
 from kvactors.models.rope import Rope
@@ -104,6 +105,7 @@ class Builder(StatefulParts):
         return _named(floats(self.source.read(tensor), rank=3), tensor.name)
 
     def matrix(self, projection: Projection) -> Matrix:
+        stop_if_closed()
         sensitive = projection.sensitive
         if self.compressor.weights == "int4-sym":  # Intel's format for NPUs has 4 bits in every layer.
             sensitive = sensitive and projection.rows == self.decoder.vocab_size
