@@ -1,5 +1,6 @@
 """Ctrl-C at each line of a start, a use and a close gives KeyboardInterrupt, and leaves no lock or thread."""
 
+import _thread
 import contextlib
 import gc
 import subprocess
@@ -10,6 +11,8 @@ from unittest.mock import Mock
 import pytest
 
 import kvactors as kv
+from kvactors.actors.supervisor import Supervisor
+from kvactors.backends.native.pack import Packer
 from kvactors.executor.response_queue import ResponseQueue
 from kvactors.models import load_model
 from tests.helpers import until
@@ -17,6 +20,13 @@ from tests.helpers import until
 WATCHED = ("actors", "api", "threads.py", "local.py")
 STRIDE = 7
 """Every place takes 10 s. Set it to 1 after changing how a runtime starts or closes."""
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine")  # Recording it would keep the runtime alive.
+
+
+@pytest.fixture(autouse=True)
+def collect_interrupted_coroutines():
+    yield
+    gc.collect()  # Otherwise they would warn in a later test.
 
 
 class Interrupter:
@@ -56,7 +66,6 @@ def ours():
     return {thread for thread in threading.enumerate() if thread.name.startswith("kvactors")}
 
 
-@pytest.mark.filterwarnings("ignore:coroutine")  # Recording it would keep the runtime alive.
 @pytest.mark.parametrize("twice", [False, True], ids=["once", "twice"])
 def test_ctrl_c_at_any_moment(tiny, hashed, tmp_path, twice):
     model, before = load_model(tiny), ours()
@@ -82,7 +91,6 @@ def test_ctrl_c_at_any_moment(tiny, hashed, tmp_path, twice):
         assert "ann" in rt.stored()
 
 
-@pytest.mark.filterwarnings("ignore:coroutine")
 @pytest.mark.parametrize("first", ["in the block", "in the start"])
 def test_a_second_ctrl_c_closes_a_runtime_that_a_traceback_still_holds(tiny, hashed, monkeypatch, first):
     model, before, kept = load_model(tiny), ours(), []
@@ -113,7 +121,6 @@ def test_looking_at_a_runtimes_exit_does_not_close_it(quick):
     assert quick.closed
 
 
-@pytest.mark.filterwarnings("ignore:coroutine")
 @pytest.mark.parametrize("door", [kv.Executor, kv.ort.InferenceSession])
 def test_a_second_ctrl_c_closes_the_runtime_of_an_executor_or_a_session(tiny, hashed, door):
     before, kept = ours(), []
@@ -155,3 +162,21 @@ sys.meta_path.insert(0, Spy())
 trio.run(main)
 """
     assert subprocess.check_output([sys.executable, "-c", program, tiny], text=True, timeout=120) == ""
+
+
+def test_ctrl_c_stops_a_first_conversion(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path))
+    closing, shut_down, finish = threading.Event(), Supervisor.shut_down, Packer.finish
+
+    def press_ctrl_c(packer):
+        _thread.interrupt_main()
+        closing.wait(60)
+        finish(packer)
+
+    monkeypatch.setattr(Packer, "finish", press_ctrl_c)
+    monkeypatch.setattr(Supervisor, "shut_down", lambda self: (closing.set(), shut_down(self)))
+    before = ours()
+    with pytest.raises(KeyboardInterrupt):
+        kv.start(tiny, devices=["CPU"], kernels="native")
+    assert ours() <= before
+    assert not list(tmp_path.rglob("packed.bin"))
