@@ -41,8 +41,8 @@ def read_only(path: Path) -> closing[sqlite3.Connection]:
 
 
 def check(db: sqlite3.Connection, schema: Sequence[str]) -> None:
-    """Raises unless the database was made by the statements of `schema`, and its structure is sound."""
-    if {sql for (sql,) in db.execute("SELECT sql FROM sqlite_master")} != {None, *schema}:
+    """Raises unless the database has the tables and indexes of `schema`, and its structure is sound."""
+    if set(schema) - {sql for (sql,) in db.execute("SELECT rtrim(sql, '\n') FROM sqlite_master")}:
         raise Damaged("its schema is wrong")
     if (finding := db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
         raise Damaged(finding.splitlines()[-1])

@@ -216,6 +216,13 @@ def released(tmp_path):
     return data, expected
 
 
+def test_a_version_1_store_opens_whole_after_sqlites_own_upkeep(released, tmp_path):
+    write(folder := tmp_path / "store", {DB: released[0]})
+    with closing(sqlite3.connect(folder / DB)) as db:
+        db.executescript("VACUUM; ANALYZE")
+    assert texts(folder) == (released[1], [])
+
+
 def test_a_version_1_store_opens_whole_whatever_befell_its_first_page(released, tmp_path):
     (data, expected), folder, draw = released, tmp_path / "store", random.Random(0)
     firsts = [bytes(PAGE), draw.randbytes(PAGE), data[PAGE : 2 * PAGE]]
