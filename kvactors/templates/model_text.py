@@ -28,6 +28,7 @@ class ModelText:
         self.end_of_turn = [token for token in marker[-1:] if token in loaded.control_ids]
         # gpt-oss closes its reasoning with the marker that closes a user's message.
         self.eos_tokens = frozenset([*eos_tokens, *self.end_of_turn]) - self.reply_format.markers.keys()
+        _ = loaded.fingerprint  # It reads the whole vocabulary, which would stall the first load or save.
 
     def writer(self, tools: bool) -> LogWriter:
         return self._with_tools if tools else self._plain

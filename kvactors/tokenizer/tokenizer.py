@@ -165,10 +165,8 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A digest that is equal for tokenizers whose ids mean the same."""
-        digest = hashlib.sha256()
-        for token in range(self.backend.get_vocab_size()):
-            digest.update((self.backend.id_to_token(token) or "").encode() + b"\0")
-        return digest.hexdigest()[:32]
+        names = map(self.backend.id_to_token, range(self.backend.get_vocab_size()))
+        return hashlib.sha256("".join([f"{name or ''}\0" for name in names]).encode()).hexdigest()[:32]
 
     def _encoding(self, text: str, controls: bool) -> Any:
         # Unlike encode, encode_batch lets go of the GIL.
