@@ -11,15 +11,8 @@ from typing import Any, Protocol, Self
 
 import anyio
 
-from kvactors._base.threads import (
-    Promise,
-    ThreadPool,
-    loop_caller,
-    start_thread,
-    stop_if_closed,
-    until_done,
-    wait_shielded,
-)
+from kvactors._base.own_threads import start_thread, stop_if_closed
+from kvactors._base.threads import Promise, ThreadPool, loop_caller, until_done, wait_shielded
 from kvactors.actors.context import RuntimeContext
 from kvactors.actors.input_processor import InputProcessor
 from kvactors.actors.name_queue import NameQueue

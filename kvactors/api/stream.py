@@ -17,15 +17,8 @@ from msgspec.structs import replace
 
 from kvactors._base.misuse import warn_if_on_loop
 from kvactors._base.option_keywords import Value
-from kvactors._base.threads import (
-    News,
-    Promise,
-    in_runtime_thread,
-    run_blocking,
-    until_done,
-    wait,
-    wait_shielded,
-)
+from kvactors._base.own_threads import in_runtime_thread
+from kvactors._base.threads import News, Promise, run_blocking, until_done, wait, wait_shielded
 from kvactors.actors import lifecycle
 from kvactors.actors.actor import Actor
 from kvactors.actors.callbacks import Callbacks

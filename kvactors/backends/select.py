@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
-from kvactors._base.threads import stop_if_closed
+from kvactors._base.own_threads import stop_if_closed
 from kvactors.backends.candidate import Candidate
 from kvactors.backends.check.verdicts import verdict_on
 from kvactors.backends.compile import compile_properties

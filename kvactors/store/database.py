@@ -10,7 +10,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
-from kvactors._base.threads import Promise, start_thread
+from kvactors._base.own_threads import start_thread
+from kvactors._base.threads import Promise
 from kvactors.errors import Closed, SnapshotError, as_error
 from kvactors.store import catalog, receipts, recovery, sqlite, tables
 from kvactors.store.catalog import StoredConversation

@@ -5,7 +5,7 @@ from typing import Any
 import anyio
 
 from kvactors._base.fair_pool import FairPool
-from kvactors._base.threads import stop_if_closed
+from kvactors._base.own_threads import stop_if_closed
 from kvactors.backends.devices import DevicePlanner
 from kvactors.backends.select import skip_unable
 from kvactors.engine.sequence import SequenceFactory

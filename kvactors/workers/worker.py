@@ -9,7 +9,8 @@ from queue import SimpleQueue
 from threading import Lock
 
 from kvactors._base.fair_pool import FairPool
-from kvactors._base.threads import Promise, start_thread
+from kvactors._base.own_threads import start_thread
+from kvactors._base.threads import Promise
 from kvactors.backends.inference import CANCEL_GRACE
 from kvactors.backends.runner import Fault, Stuck, gist
 from kvactors.engine.engine import Engine

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvactors._base.threads import stop_if_closed
+from kvactors._base.own_threads import stop_if_closed
 from kvactors.backends.native.formats import Rounding, round_matrix
 from kvactors.backends.native.library import Program, Step
 from kvactors.backends.native.lowering import balance_name

@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvactors._base.threads import stop_if_closed
+from kvactors._base.own_threads import stop_if_closed
 from kvactors.backends.native.formats import (
     GGML,
     PANEL,

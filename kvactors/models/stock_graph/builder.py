@@ -10,7 +10,7 @@ from pathlib import Path
 import openvino as ov
 import openvino.opset13 as ops
 
-from kvactors._base.threads import stop_if_closed
+from kvactors._base.own_threads import stop_if_closed
 from kvactors.models.ir import facts_of, record_facts, write_ir
 from kvactors.models.model import ROWS_TENSOR, SYMMETRIC_GROUP
 from kvactors.models.rope import Rope
