@@ -48,6 +48,7 @@ def test_a_page_has_landed_when_its_write_returns(paged):
     """With OpenCL buffers most of these reads see the page as it was before."""
     pages, generator = paged.cache.pool.pages, np.random.default_rng(0)
     seen = np.empty(pages.page_bytes, np.uint8)
+    pages.prepare(0)
     for _ in range(50):
         pages.write(0, data := generator.integers(0, 60, pages.page_bytes, np.uint8))
         pages.read(0, seen)
