@@ -76,7 +76,7 @@ def doctor(
     ] = "auto",
     json: Annotated[bool, typer.Option("--json", help="Print a hardware report as JSON.")] = False,
     threads: Annotated[
-        int | None, typer.Option(help="CPU threads in all. Default: OpenVINO's choice.")
+        int | None, typer.Option(help="CPU threads in all. Default: one for each core.")
     ] = None,
 ) -> None:
     """Check on each device that rewind, fork, park and batching match a fresh run."""
