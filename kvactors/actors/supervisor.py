@@ -70,7 +70,10 @@ class Supervisor:
 
     def __init__(self, settings: Settings) -> None:
         self.closed = False
-        """Setting it closes the runtime within a tick. Ctrl-C can keep a call from starting, but not that."""
+        """Setting it closes the runtime within a tick.
+
+        Clean-up code sets it before calling `close` or `shut_down`, as a second Ctrl-C can skip a call.
+        """
         self.blocks: list[weakref.ref[Any]] = []
         """For each `with` block around the runtime, an object that lives until the block ends."""
         self._settings, self._events, self._pid = settings, EventLog(settings.on_event), os.getpid()

@@ -291,10 +291,8 @@ class BlockingRuntime(RuntimeBase[BlockingConversation]):
 def start(model: Any, **settings: Unpack[SettingKeywords]) -> BlockingRuntime:
     """Load `model` (a hub id, a folder or an openvino.Model) and run it until it is closed or out of use."""
     warn_if_on_loop()
-    supervisor, workers = (
-        Supervisor(parsed := Settings.parse(settings)),
-        functools.partial(LocalWorkers, model),
-    )
+    parsed = Settings.parse(settings)
+    supervisor, workers = Supervisor(parsed), functools.partial(LocalWorkers, model)
     try:
         return notebook.start_runtime(lambda: BlockingRuntime(supervisor.start(workers)), parsed.store)
     except BaseException:  # A notebook keeps the traceback, and with it the runtime.

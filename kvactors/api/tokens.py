@@ -40,6 +40,5 @@ async def count_prompt_tokens(rt: Runtime, messages: list[dict[str, Any]], chang
     history = await processor.compose(
         lambda builder: builder.appended(messages), History(), options, messages, limit=MAX_INT
     )
-    return len(
-        (await processor.compose(PromptBuilder.carried_on, history, options, limit=MAX_INT)).log.tokens
-    )
+    prompt = await processor.compose(PromptBuilder.carried_on, history, options, limit=MAX_INT)
+    return len(prompt.log.tokens)

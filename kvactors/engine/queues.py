@@ -13,7 +13,7 @@ EFFICIENT_STEPS = 512
 TIME_SLICE = 256
 """After this many steps of decoding, a running sequence is preempted for one that waits."""
 SEAT_WAIT = 3
-"""Where tenants outnumber the seats, one that has had none for this many steps takes the longest held."""
+"""A tenant with no seat for this many steps preempts the sequence that has been running longest."""
 HEADROOM = 32
 """Tokens that each running sequence should be able to add before another is admitted."""
 

@@ -140,10 +140,8 @@ def read(path: Path, *, kv: bool = True) -> Snapshot:
 
 def _image(path: Path, header: Header, inline: Bytes) -> KvImage | None:
     data = blocks.read(path.parent, header.kv_blocks) if header.kv_blocks else inline
-    tokens, key = (
-        list(header.transcript.tokens[: header.kv_length]),
-        CacheKey(header.options.cache_salt or ""),
-    )
+    tokens = list(header.transcript.tokens[: header.kv_length])
+    key = CacheKey(header.options.cache_salt or "")
     return None if data is None else KvImage(header.kv_layout, tokens, data, key)
 
 

@@ -232,14 +232,14 @@ def _set_tips(db: Connection, conversation: int, ends: Iterable[TreeNode], sound
     tips = {tip.id: tip for tip in ends}
     before = {node for (node,) in db.execute("SELECT node FROM tips WHERE conversation = ?", (conversation,))}
     for added in tips.keys() - before:
-        looked = not before
+        may_rejoin = bool(before)  # Whether the first stored node may lie on one of its earlier paths.
         for node in ancestry(tips[added]):
             if node.id in before or node.id in sound:
                 break
             if cell := _node_cell(db, node.id):  # Another conversation wrote it, maybe long ago.
-                if not looked and _reaches(db, conversation, node.id):
+                if may_rejoin and _reaches(db, conversation, node.id):
                     break
-                looked = True
+                may_rejoin = False
                 cells.read(db, node.id, cell)
             else:
                 cell = cells.write(db, node.id, node_value(node))

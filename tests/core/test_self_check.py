@@ -210,7 +210,7 @@ def hang(candidate):
 def test_a_check_that_hangs_is_ended(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path))
     monkeypatch.setattr(verdicts, "_run_trials", hang)
-    monkeypatch.setattr("kvactors.backends.check.isolation._WATCHDOGS", 0.002)
+    monkeypatch.setattr("kvactors.backends.check.isolation._TIME_LIMIT_FACTOR", 0.002)
     device = kv.Device("NPU", properties={"NPUW_DEVICES": "CPU", "MAX_PROMPT_LEN": 128})
     with pytest.raises(kv.ModelError, match=r"NPU cannot run.*hung"):
         kv.start(tiny, devices=[device])

@@ -24,7 +24,7 @@ T = TypeVar("T")
 _STOPPED = ("SIGINT", "SIGTERM", "SIGKILL", "SIGHUP")
 """Signals that come from the user or from a lack of memory, and say nothing about the device."""
 _CONTROL_C_EXIT = 0xC000013A
-_WATCHDOGS = 15
+_TIME_LIMIT_FACTOR = 15
 """The child's time limit, as a multiple of `watchdog`. An NPU compiles a large model for many minutes."""
 _CHILD = f"import {__name__} as module; module.serve()"
 
@@ -45,7 +45,7 @@ def in_child(function: Callable[[StockCandidate], T], candidate: StockCandidate)
                 capture_output=True,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(at).absolute()) for at in sys.path)},
                 check=False,
-                timeout=_WATCHDOGS * candidate.settings.watchdog,
+                timeout=_TIME_LIMIT_FACTOR * candidate.settings.watchdog,
             )
         except subprocess.TimeoutExpired as late:
             raise Crashed(f"it hung the process that checked it for {late.timeout:.0f} s") from None

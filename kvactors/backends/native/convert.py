@@ -101,12 +101,13 @@ def _is_intact(folder: Path, model: Model, built: Built) -> bool:
         if (index.version, index.fingerprint) != (VERSION, built.fingerprint):
             return False
         contents = remembered(model.name, str(data), stamp([data]), lambda: file_digest(data))
-        return _digest(contents, index) == index.digest
+        return _packing_digest(contents, index) == index.digest
     except (OSError, ValueError):
         return False
 
 
-def _digest(contents: str, index: Index) -> str:
+def _packing_digest(contents: str, index: Index) -> str:
+    """Joins the data file's digest with the parts of the index that say how to read it."""
     return digest(contents, msgspec.to_builtins([index.entries, index.wide_kv, index.wide_embedding]))
 
 
@@ -127,9 +128,9 @@ def _convert(built: Built, openings: list[int], folder: Path, threads: int) -> N
         final = packer(file)
         unbalanced = PackedWeights(scratch, first.index)
         final.choices = calibrate(built.spec, unbalanced, first.samples, openings, threads, final.index)
-        # A wide table takes space but no time. Sensitive scores magnify the embedding's error above all.
+        # An f16 embedding costs disk space but no time, and sensitive attention magnifies int8's error.
         sensitive = any(layer.qkv.name in final.index.widened for layer in built.spec.attentions[:1])
         final.index.wide_embedding |= sensitive or (built.weights == "int8" and not built.spec.tied)
         pack(final)
-    final.index.digest = _digest(file_digest(folder / _DATA), final.index)
+    final.index.digest = _packing_digest(file_digest(folder / _DATA), final.index)
     (folder / _INDEX).write_bytes(msgspec.json.encode(final.index))

@@ -57,12 +57,7 @@ class Lowering:
         spec = self._spec
         x = self._x = self._buffer("residual", spec.hidden_size)
         self._carried.append(x)
-        table = Product(((spec.embedding,),), least="int8")
-        if self._weights.index.wide_embedding:  # The suffix keeps it apart from a tied head.
-            table = Product(
-                ((spec.embedding._replace(parts={f"{table.name}#wide": spec.vocab_size}),),), least="f16"
-            )
-        self._embed(table, x, scale=spec.embedding_scale)
+        self._embed(self._embedding_table(), x, scale=spec.embedding_scale)
         if extra := spec.layer_embeddings:
             embeddings = self._linear(x, extra.projection, "layer embeddings")
             self._normalise(embeddings, extra.norm, embeddings)
@@ -217,6 +212,13 @@ class Lowering:
         elif layer.shared:
             self._add_to_residual(self._gated(layer.shared, norm), layer.shared.down, None)
         self._add(ops.Combine(results, shares, x, hidden, chosen, Activation.identity))
+
+    def _embedding_table(self) -> Product:
+        """An f16 table has a name of its own, as a tied head stays int8 under the embedding's name."""
+        table = self._spec.embedding
+        if not self._weights.index.wide_embedding:
+            return Product(((table,),), least="int8")
+        return Product(((table._replace(parts={f"{table.name}#wide": table.rows}),),), least="f16")
 
     def _embed(self, table: Product, y: Floats, **options: Any) -> None:
         matrices = self._weights.matrices(table)

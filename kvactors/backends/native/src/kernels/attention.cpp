@@ -275,7 +275,8 @@ KV_INLINE void rough_exp2(Floats (&x)[COUNT]) {
 // 255.
 template <class B, bool MASKED>
 struct Weighing {
-    static constexpr int VECTORS = SPAN / LANES, TOGETHER = ceil_div(8, VECTORS);
+    static constexpr int VECTORS = SPAN / LANES;
+    static constexpr int INTERLEAVED = ceil_div(8, VECTORS);  // Queries whose latencies overlap.
     Team& team;
     const Span& span;
     int start;
@@ -350,8 +351,8 @@ struct Weighing {
             store(team.old_shares + q, exp2(old - most)), store(team.new_shares + q, exp2(top - most));
         }
         int q = 0;
-        for (; q + TOGETHER <= team.size; q += TOGETHER) weigh<TOGETHER>(q);
-        if (q < team.size) weigh<1>(q);
+        for (; q + INTERLEAVED <= team.size; q += INTERLEAVED) weigh<INTERLEAVED>(q);
+        for (; q < team.size; q++) weigh<1>(q);
     }
 };
 

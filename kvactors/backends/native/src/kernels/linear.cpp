@@ -239,21 +239,22 @@ KV_INLINE void prefetch_outputs(const Linear& op, int index, const Row* rows, in
 template <bool GATED>
 void finish(const Linear& op, const uint8_t* panel, int index, const Row* rows, int count,
             const Results* results) {
-    constexpr int WIDTH = GATED ? PANEL / 2 : PANEL, TOGETHER = GATED ? ceil_div(ACCUMULATORS, 4) : 1;
+    constexpr int WIDTH = GATED ? PANEL / 2 : PANEL;
+    constexpr int INTERLEAVED = GATED ? ceil_div(ACCUMULATORS, 4) : 1;  // Rows whose latencies overlap.
     const Rows y = {op.y.data + index * WIDTH, op.y.pitch};
     const Activation gate = op.gate;
     const bool adds = op.adds;
     for (int at = 0, left = int(op.outputs) - index * WIDTH; at < WIDTH; at += LANES, left -= LANES) {
         const float* header = reinterpret_cast<const float*>(panel) + at;
         const Floats scale = widen(header), bias = widen(header + PANEL);
-        for (int first = 0; first < count; first += TOGETHER) {
-            Floats values[TOGETHER];
-            KV_EACH (i, TOGETHER) {
+        for (int first = 0; first < count; first += INTERLEAVED) {
+            Floats values[INTERLEAVED];
+            KV_EACH (i, INTERLEAVED) {
                 const int r = min(first + i, count - 1);
                 values[i] = fma(widen(results[r] + at) * rows[r].scale, scale, bias);
             }
             if (GATED) activate(gate, values);
-            KV_EACH (i, TOGETHER) {
+            KV_EACH (i, INTERLEAVED) {
                 const int r = first + i;
                 if (r >= count) break;
                 if (GATED) {
