@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvactors._base.own_threads import stop_if_closed
 from kvactors.backends.native.formats import (
@@ -14,19 +13,18 @@ from kvactors.backends.native.formats import (
     PANEL,
     Rounding,
     input_factors,
-    pad_rows,
     rearrange,
     round_matrix,
     round_up,
 )
 from kvactors.backends.native.operations import Format, Matrix
+from kvactors.backends.native.runs import block_runs, float_runs
 from kvactors.backends.native.weights import Entry, Index, PackedWeights, Product
 from kvactors.kvcache.base import Bytes
 from kvactors.models.sources import Blocks, Floats, Source
 from kvactors.models.spec import Projection
 
 _HUGE_PAGE = 2 * 2**20
-_RUN_VALUES = 1 << 19
 _SAMPLED_ROWS = 256
 
 
@@ -124,7 +122,7 @@ class Packer:
         yield (factors := input_factors(rounding, parts[0].columns))
         # An odd stride meets every kind of row, however heads and gates alternate.
         stride, sampled = sum(part.rows for part in parts) // _SAMPLED_ROWS | 1, []
-        for rows, bias in self._runs(parts, chain.from_iterable(map(self._source.matrix, parts)), gated):
+        for rows, bias in float_runs(self._source, parts, gated):
             sampled.append(rows[::stride].copy())
             yield round_matrix(rows, bias, rounding, self._threads).data[len(factors) :]
         if not self.choices:
@@ -137,26 +135,8 @@ class Packer:
     def _rearranged(self, parts: Sequence[Projection], gated: bool) -> Iterator[Bytes]:
         stored: list[Blocks] = [blocks for part in parts for blocks in self._source.blocks(part) or ()]
         yield input_factors(Rounding(Format[stored[0].type]), parts[0].columns)
-        for rows, bias in self._runs(parts, (blocks.data for blocks in stored), gated):
+        for rows, bias in block_runs(self._source, parts, gated, stored):
             yield rearrange(stored[0]._replace(data=rows), bias)
-
-    def _runs(
-        self, parts: Sequence[Projection], arrays: Iterable[NDArray[Any]], gated: bool
-    ) -> Iterator[tuple[NDArray[Any], Floats]]:
-        """Regroups a matrix's rows into runs of whole panels, each with its biases."""
-        biases = [self._source.bias(part) if part.bias else np.zeros(part.rows, np.float32) for part in parts]
-        bias = np.concatenate([each for each in biases if each is not None])
-        if gated:
-            arrays, bias = [_interleaved(np.concatenate(list(arrays)))], _interleaved(bias)
-        size, done = round_up(_RUN_VALUES // parts[0].columns + 1, PANEL), 0
-        held: list[NDArray[Any]] = []
-        for array in arrays:
-            while len(array):
-                room = size - sum(map(len, held))
-                held, array = [*held, array[:room]], array[room:]
-                if (count := sum(map(len, held))) in (size, len(bias) - done):
-                    yield np.concatenate(held), bias[done : done + count]
-                    held, done = [], done + count
 
     def _write(self, pieces: Iterable[Bytes]) -> tuple[int, int]:
         self._pending += bytes(-len(self._pending) % 64)
@@ -169,11 +149,3 @@ class Packer:
                 self._file.write(memoryview(self._pending)[:whole])
                 del self._pending[:whole]
         return start, self._file.tell() + len(self._pending)
-
-
-def _interleaved(rows: NDArray[Any]) -> NDArray[Any]:
-    """Alternates half a panel of the first half's rows with as many of the second's."""
-    halves = [
-        pad_rows(half, PANEL // 2).reshape(-1, PANEL // 2, *rows.shape[1:]) for half in np.split(rows, 2)
-    ]
-    return np.stack(halves, axis=1).reshape(-1, *rows.shape[1:])

@@ -1,9 +1,8 @@
 """What every source of weights offers to a lowering."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +31,18 @@ class Blocks(NamedTuple):
     """A factor on the values that the blocks decode to."""
 
 
+def stacked_rows(
+    parts: Sequence[tuple[int, Callable[[int, int], NDArray[Any]]]], start: int, stop: int
+) -> NDArray[Any]:
+    """A slice of a stack of matrices. Each part is its number of rows, and what reads a slice of them."""
+    pieces = []
+    for count, read in parts:
+        if start < count and stop > 0:
+            pieces.append(read(max(start, 0), min(stop, count)))
+        start, stop = start - count, stop - count
+    return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
+
+
 class Source(ABC):
     """A model's tensors, under the names that its spec uses. Files are opened only when they are needed."""
 
@@ -56,8 +67,14 @@ class Source(ABC):
 
     def matrix(self, projection: Projection) -> Iterator[Floats]:
         """Yields runs of whole rows."""
-        runs = chain.from_iterable(map(self._runs, projection.weights))
-        return runs if projection.scale == 1 else (run * np.float32(projection.scale) for run in runs)
+        step = max(RUN_VALUES // projection.columns, 1)
+        return (self.rows(projection, start, start + step) for start in range(0, projection.rows, step))
+
+    def rows(self, projection: Projection, start: int, stop: int) -> Floats:
+        rows = stacked_rows(
+            [(tensor.shape[0], partial(self._rows, tensor)) for tensor in projection.weights], start, stop
+        )
+        return rows if projection.scale == 1 else rows * np.float32(projection.scale)
 
     def blocks(self, projection: Projection) -> list[Blocks] | None:
         """Each part of the matrix as it is stored, or None unless all of them are quantised."""
@@ -75,7 +92,7 @@ class Source(ABC):
         return (self.read(norm.weight) + np.float32(norm.offset)) * np.float32(norm.scale)
 
     def read(self, tensor: Tensor) -> Floats:
-        return np.concatenate(list(self._runs(tensor)))
+        return self._rows(tensor, 0, tensor.shape[0])
 
     def ties(self, spec: Decoder) -> bool:
         """Whether the LM head is the embedding. As in transformers, a stored head outranks the config."""
@@ -105,11 +122,8 @@ class Source(ABC):
             raise self.refusal(f"stores {name} as {list(shape)}, but its config implies {list(tensor.shape)}")
         return name
 
-    def _runs(self, tensor: Tensor) -> Iterator[Floats]:
-        name, rows = self._stored_name(tensor), tensor.shape[0]
-        step = max(RUN_VALUES // math.prod(tensor.shape[1:]), 1)
-        for start in range(0, rows, step):
-            run = self.stored_rows(name, start, min(start + step, rows))
-            if not np.isfinite(run).all():
-                raise self.refusal(f"has NaN or infinity in {name}")
-            yield run
+    def _rows(self, tensor: Tensor, start: int, stop: int) -> Floats:
+        name = self._stored_name(tensor)
+        if not np.isfinite(rows := self.stored_rows(name, start, stop)).all():
+            raise self.refusal(f"has NaN or infinity in {name}")
+        return rows

@@ -1,6 +1,5 @@
 """Reads the weights back out of an IR that `stock_graph/` wrote, for a folder that has no others."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,8 +27,8 @@ class ConvertedGraph(Source):
     def shapes(self) -> dict[str, Shape]:
         return dict(tensors(self._spec))
 
-    def matrix(self, projection: Projection) -> Iterator[Floats]:
-        return super().matrix(projection._replace(scale=1))
+    def rows(self, projection: Projection, start: int, stop: int) -> Floats:
+        return super().rows(projection._replace(scale=1), start, stop)
 
     def blocks(self, projection: Projection) -> list[Blocks] | None:
         return super().blocks(projection._replace(scale=1))
