@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from kvactors._base.own_threads import stop_if_closed
 from kvactors.backends.native.formats import Rounding, round_matrix
 from kvactors.backends.native.library import Program, Step
-from kvactors.backends.native.lowering import balance_name
+from kvactors.backends.native.lowering import Lowering, balance_name
 from kvactors.backends.native.operations import Attend, Format, Heads, Linear, Precision, Remember
-from kvactors.backends.native.pack import Choices, Sample
+from kvactors.backends.native.pack import Choices, Key, Sample
 from kvactors.backends.native.pages import PAGE, NativePages
 from kvactors.backends.native.runner import NativeRunner
 from kvactors.backends.native.weights import Index, PackedWeights
@@ -26,6 +26,8 @@ from kvactors.models.spec import Attention, Decoder
 Doubles = NDArray[np.float64]
 
 TEXTS, LENGTH = 8, 64
+MOST_REPEATS = 4
+"""Of a token in a text. A model that falls into a loop would show little of itself."""
 MOST_WEIGHT = 30
 """A row of inputs counts as at most this many times the median's length. A text's first is far longer."""
 PRIOR_ROWS = 16
@@ -36,8 +38,6 @@ MOST_SCORE_ERROR = 0.15
 """In nats. A layer whose attention scores would be further off in bytes keeps its KV in f16 or f32."""
 MOST_VALUE_ERROR = 0.04
 """The same for the error of a value's typical channel, relative to that channel."""
-MOST_LOOKUP_NOISE = 1.5
-"""If balancing a tied head makes its rows this many times noisier, tokens are looked up in another table."""
 _F16_NOISE = 2**-11
 _BYTE_NOISE = 2.6 / 127 / 12**0.5
 """Rounding a rotated head to bytes adds this share of its root mean square to each channel."""
@@ -47,19 +47,14 @@ _BYTE_NOISE = 2.6 / 127 / 12**0.5
 def calibrate(
     spec: Decoder,
     first: PackedWeights,
-    samples: dict[tuple[str, int], Sample],
-    openings: Sequence[int],
+    samples: dict[Key, Sample],
+    texts: list[list[int]],
     threads: int,
     index: Index,
 ) -> Choices:
     """`first` is the model, rounded without balancing. What is measured goes into `index`."""
-    count = TEXTS * LENGTH
-    pages = NativePages(spec, "f16", count // PAGE * NativePages(spec, "f16").page_bytes)
-    runner = NativeRunner(spec, first, pages, threads, rows=count)
-    texts = _write_texts(runner, openings)
-    tables = _tables(runner, LENGTH)  # They own the recurrent states that the step points to.
-    step = Step(*runner.describe([Row(SequenceCache(), text, LENGTH) for text in texts], tables))
-    choices, lowering = Choices(first), runner.lowering
+    lowering, step, _states = reading(spec, first, "f16", texts)
+    choices = Choices(first)
     for place, op in enumerate(lowering.operations):
         stop_if_closed()
         origin = lowering.origins[place]
@@ -67,9 +62,6 @@ def calibrate(
             if origin in samples and op.matrix.format in WIDER:
                 choices.roundings[origin] = _choose_rounding(op, origin[0], samples[origin], index, threads)
             if op.y.base is lowering.logits:
-                if spec.tied and origin in choices.roundings:
-                    noise = _row_noise(samples[origin], choices.roundings[origin][0])
-                    index.wide_embedding = noise > MOST_LOOKUP_NOISE
                 break
         elif isinstance(op, Remember):
             remembered = op
@@ -77,6 +69,24 @@ def calibrate(
             _choose_kv(origin, remembered, op, choices, index)
         Program([op], threads).run(step)
     return choices
+
+
+def reading(
+    spec: Decoder, weights: PackedWeights, precision: str, texts: list[list[int]], index: Index | None = None
+) -> tuple[Lowering, Step, list[PageTable]]:
+    """One step over all the texts. The tables own the recurrent states that it points to."""
+    runner = _runner(spec, weights, precision, index)
+    tables = _tables(runner, LENGTH)
+    step = Step(*runner.describe([Row(SequenceCache(), text, LENGTH) for text in texts], tables))
+    return runner.lowering, step, tables
+
+
+def _runner(
+    spec: Decoder, weights: PackedWeights, precision: str, index: Index | None = None, threads: int = 1
+) -> NativeRunner:
+    budget = TEXTS * LENGTH // PAGE * NativePages(spec, precision, index=index).page_bytes
+    pages = NativePages(spec, precision, budget, index=index)
+    return NativeRunner(spec, weights, pages, threads, rows=TEXTS * LENGTH)
 
 
 def _tables(runner: NativeRunner, length: int) -> list[PageTable]:
@@ -88,10 +98,13 @@ def _tables(runner: NativeRunner, length: int) -> list[PageTable]:
     return tables
 
 
-def _write_texts(runner: NativeRunner, openings: Sequence[int]) -> list[list[int]]:
+@np.errstate(all="ignore")
+def write_texts(
+    spec: Decoder, weights: PackedWeights, openings: Sequence[int], threads: int
+) -> list[list[int]]:
     """Samples at temperature 1. Most texts start from one of `openings`, and two from arbitrary tokens."""
-    vocabulary = runner.lowering.logits.shape[1]
-    draws = np.frombuffer(hashlib.shake_128().digest(4 * (vocabulary + TEXTS * LENGTH)), "<u4")
+    runner, vocabulary = _runner(spec, weights, "f16", threads=threads), spec.vocab_size
+    draws = _draws(vocabulary + TEXTS * LENGTH)
     # Rounding to 1/64 hides the last bits of the logarithms.
     noise = (np.rint(-64 * np.log(-np.log((draws + 0.5) / 2**32))) / 64).astype(np.float32)
     starts = [*(list(openings) * TEXTS)[: TEXTS - 2], *(int(draw) % vocabulary for draw in draws[:TEXTS])]
@@ -101,8 +114,20 @@ def _write_texts(runner: NativeRunner, openings: Sequence[int]) -> list[list[int
         slot.length = position
         logits = runner.forward([Row(slot, text[-1:], 1) for text in texts], tables)
         for at, (text, row) in enumerate(zip(texts, logits, strict=True), position * TEXTS):
-            text.append(int((row + noise[at : at + vocabulary]).argmax()))
+            scores = row + noise[at : at + vocabulary]
+            scores[[token for token in text if text.count(token) >= MOST_REPEATS]] = -np.inf
+            text.append(int(scores.argmax()))
     return texts
+
+
+def arbitrary_texts(spec: Decoder) -> list[list[int]]:
+    texts: list[list[int]] = (_draws(TEXTS * LENGTH) % spec.vocab_size).reshape(TEXTS, LENGTH).tolist()
+    return texts
+
+
+def _draws(count: int) -> NDArray[np.uint32]:
+    """Unlike NumPy's random numbers, these are the same in every version."""
+    return np.frombuffer(hashlib.shake_128().digest(4 * count), "<u4")
 
 
 def _choose_rounding(op: Linear, name: str, sample: Sample, index: Index, threads: int) -> list[Rounding]:
@@ -132,7 +157,7 @@ def _choose_rounding(op: Linear, name: str, sample: Sample, index: Index, thread
             break
         index.widened.setdefault(name, f"outputs would be off by {error:.1%}")
         kind = WIDER[kind][1]
-    return [_with_format(each, kind) for each in roundings]
+    return [each.to(kind) for each in roundings]
 
 
 def _error(x: Floats, weights: Floats, rounding: Rounding, threads: int) -> float:
@@ -144,14 +169,10 @@ def _error(x: Floats, weights: Floats, rounding: Rounding, threads: int) -> floa
     ]
     Program(products, threads).run(Step.of_rows(len(x)))
     exact, rounded = results.astype(np.float64)
-    shares = np.square(rounded - exact).sum(axis=1) / (np.square(exact).sum(axis=1) + 1e-300)
+    lengths = np.square(exact).sum(axis=1)
+    # A padding token's embedding may be zero, and so may all that follows from it.
+    shares = np.square(rounded - exact).sum(axis=1) / (lengths + np.median(lengths) / 100 + 1e-300)
     return float(np.sqrt(shares.mean()))
-
-
-def _row_noise(sample: Sample, rounding: Rounding) -> float:
-    """How many times further off the rounded weights themselves are for having been balanced."""
-    squares = np.float32(1) if rounding.factors is None else np.square(rounding.factors)
-    return float(np.sqrt((sample.columns[0] / squares).sum() * squares.mean()))
 
 
 def _choose_kv(layer: Attention, remember: Remember, attend: Attend, choices: Choices, index: Index) -> None:
@@ -172,15 +193,11 @@ def _choose_kv(layer: Attention, remember: Remember, attend: Attend, choices: Ch
         # Scores that are so sensitive feel the rounding of the queries' and keys' own matrix as much.
         for key, (rounding, *_) in choices.roundings.items():
             if key[0] == name and rounding.format in WIDER:
-                choices.roundings[key] = [_with_format(rounding, WIDER[rounding.format][1])]
+                choices.roundings[key] = [rounding.to(WIDER[rounding.format][1])]
                 index.widened.setdefault(name, "rounding would move its attention scores too far")
                 index.errors.pop(name, None)
     elif value_error > MOST_VALUE_ERROR:
         index.wide_kv[name] = Precision.f16, f"values would be off by {value_error:.1%}"
-
-
-def _with_format(rounding: Rounding, kind: Format) -> Rounding:
-    return Rounding(kind) if kind == Format.f16 else rounding._replace(format=kind)
 
 
 def _energy(heads: Heads, count: int, size: int) -> Doubles:

@@ -11,20 +11,21 @@ from typing import IO
 import msgspec
 
 from kvactors.backends import host
-from kvactors.backends.native.calibrate import calibrate
+from kvactors.backends.native.calibrate import calibrate, write_texts
 from kvactors.backends.native.library import Unavailable, library
 from kvactors.backends.native.lowering import Lowering
 from kvactors.backends.native.operations import Format
-from kvactors.backends.native.pack import Packer
+from kvactors.backends.native.pack import Choices, Packer
 from kvactors.backends.native.pages import NativePages
 from kvactors.backends.native.weights import Index, PackedWeights
+from kvactors.backends.native.widen import widen
 from kvactors.errors import ModelError
 from kvactors.models.cache import cached, remembered
 from kvactors.models.files import digest, file_digest, stamp
 from kvactors.models.hf_config import text_part
 from kvactors.models.model import Built, Model
 
-VERSION = 9
+VERSION = 10
 """Raise this with any change to the packed bytes or to what the kernels compute from them."""
 _DATA, _INDEX = "packed.bin", "packed.json"
 _FORMATS = {"int8": Format.int8, "int4": Format.int4, "int4-sym": Format.int4}
@@ -65,6 +66,10 @@ def rounding_report(model: Model) -> list[str]:
     if errors := index.errors:
         median, worst = statistics.median(errors.values()), max(errors, key=errors.__getitem__)
         lines.append(f"Rounding error: {median:.1%} at the median, {errors[worst]:.1%} in {worst}.")
+    if index.divergence:
+        lines.append(
+            "KL divergence on a short text: {:g}, against {:g} on OpenVINO.".format(*index.divergence)
+        )
     if index.wide_embedding:
         lines.append("Tokens are looked up in an unrounded table.")
     lines += (f"Kept wider: {name}, whose {why}." for name, why in index.widened.items())
@@ -116,21 +121,26 @@ def _read_index(folder: Path) -> Index:
 
 
 def _convert(built: Built, openings: list[int], folder: Path, threads: int) -> None:
-    def packer(file: IO[bytes]) -> Packer:
-        return Packer(built.source, file, Index(VERSION, built.fingerprint), _FORMATS[built.weights], threads)
+    def pack(file: IO[bytes], index: Index, choices: Choices | None = None) -> Packer:
+        """Packing again only ever widens, so it overwrites all that the file had."""
+        file.seek(0)
+        index.entries.clear()
+        packer = Packer(built.source, file, index, _FORMATS[built.weights], threads, choices)
+        Lowering(built.spec, packer, NativePages(built.spec, "f16").caches, rows=1)
+        packer.finish()
+        return packer
 
-    def pack(writer: Packer) -> None:
-        Lowering(built.spec, writer, NativePages(built.spec, "f16").caches, rows=1)
-        writer.finish()
-
-    with tempfile.TemporaryFile(dir=folder) as scratch, (folder / _DATA).open("wb") as file:
-        pack(first := packer(scratch))
-        final = packer(file)
+    # An f16 embedding of its own costs disk space, but no time.
+    index = Index(VERSION, built.fingerprint, wide_embedding=built.weights == "int8" and not built.spec.tied)
+    with tempfile.TemporaryFile(dir=folder) as scratch, (folder / _DATA).open("w+b") as file:
+        first = pack(scratch, Index(VERSION, built.fingerprint))
         unbalanced = PackedWeights(scratch, first.index)
-        final.choices = calibrate(built.spec, unbalanced, first.samples, openings, threads, final.index)
-        # An f16 embedding costs disk space but no time, and sensitive attention magnifies int8's error.
-        sensitive = any(layer.qkv.name in final.index.widened for layer in built.spec.attentions[:1])
-        final.index.wide_embedding |= sensitive or (built.weights == "int8" and not built.spec.tied)
-        pack(final)
-    final.index.digest = _packing_digest(file_digest(folder / _DATA), final.index)
-    (folder / _INDEX).write_bytes(msgspec.json.encode(final.index))
+        texts = write_texts(built.spec, unbalanced, openings, threads)
+        choices = calibrate(built.spec, unbalanced, first.samples, texts, threads, index)
+        # A new mapping lets go of the pages that calibration read.
+        choices.first = unbalanced = PackedWeights(scratch, first.index)
+        products = pack(file, index, choices).products
+        if widen(built, PackedWeights(file, index), products, choices, texts, threads):
+            pack(file, index, choices)
+    index.digest = _packing_digest(file_digest(folder / _DATA), index)
+    (folder / _INDEX).write_bytes(msgspec.json.encode(index))

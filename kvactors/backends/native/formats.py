@@ -25,6 +25,10 @@ class Rounding(NamedTuple):
     mean: Floats | None = None
     """Of the inputs."""
 
+    def to(self, kind: Format) -> "Rounding":
+        """f16 needs no balance."""
+        return Rounding(kind) if kind == Format.f16 else self._replace(format=kind)
+
 
 def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
@@ -43,13 +47,18 @@ def input_factors(rounding: Rounding, inputs: int) -> Bytes:
     return factors.view(np.uint8)
 
 
+def packed_bytes(kind: Format, rows: int, inputs: int) -> int:
+    unit, bits = _ROUNDED[kind]
+    width = round_up(inputs, unit)
+    return 4 * width + round_up(rows, PANEL) * (8 + int(width * bits) // 8)
+
+
 def round_matrix(weights: Floats, bias: Floats, rounding: Rounding, threads: int = 1) -> Matrix:
     rows, inputs = weights.shape
     factors = input_factors(rounding, inputs)
-    panel_bytes = 8 * PANEL + int(len(factors) // 4 * PANEL * _ROUNDED[rounding.format][1]) // 8
-    data = np.empty(len(factors) + round_up(rows, PANEL) // PANEL * panel_bytes, np.uint8)
+    data = np.empty(packed_bytes(rounding.format, rows, inputs), np.uint8)
     data[: len(factors)] = factors
-    headers = data[len(factors) :].view(np.float32).reshape(-1, panel_bytes // 4)
+    headers = data[len(factors) :].view(np.float32).reshape(round_up(rows, PANEL) // PANEL, -1)
     headers[:, PANEL : 2 * PANEL] = pad_rows(bias, PANEL).reshape(-1, PANEL)
     matrix = Matrix(data, len(data), rounding.format, inputs, rows)
     mean = np.zeros(inputs, np.float32) if rounding.mean is None else rounding.mean

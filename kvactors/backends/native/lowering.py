@@ -47,7 +47,7 @@ class Lowering:
         """The buffers that live from one layer to the next."""
         self.operations: list[Operation] = []
         self.origins: dict[int, Any] = {}
-        """By an operation's place: a Linear's product name and place in it, or the layer that attends."""
+        """By an operation's place: a Linear's `Key`, an Embed's table, or the layer that attends."""
         self.state_bytes = 0
         """The size of a sequence's recurrent state."""
         self.logits = np.empty((rows, spec.vocab_size), np.float32)
@@ -224,7 +224,7 @@ class Lowering:
         matrices = self._weights.matrices(table)
         if [matrix.rows for matrix in matrices] != [self._spec.vocab_size]:
             raise Unavailable(f"the packed {table.name} has another shape than the model's")
-        self._add(ops.Embed(y, matrices[0], **options))
+        self._add(ops.Embed(y, matrices[0], **options), table.experts[0][0])
 
     def _add_to_residual(self, x: Floats, projection: Projection, norm: Norm | None) -> None:
         if norm:

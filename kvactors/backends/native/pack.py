@@ -26,6 +26,8 @@ from kvactors.models.spec import Projection
 
 _HUGE_PAGE = 2 * 2**20
 _SAMPLED_ROWS = 256
+Key = tuple[str, int]
+"""A product's name, and a matrix's place in it."""
 
 
 class Sample(NamedTuple):
@@ -42,8 +44,8 @@ class Choices:
     """What calibration changes in the first packing."""
 
     first: PackedWeights
-    roundings: dict[tuple[str, int], list[Rounding]] = field(default_factory=dict)
-    """By the product's name and the matrix's place in it. There is one for each expert."""
+    roundings: dict[Key, list[Rounding]] = field(default_factory=dict)
+    """One for each expert."""
     vectors: dict[str, Floats] = field(default_factory=dict)
 
 
@@ -51,13 +53,19 @@ class Packer:
     """Stands in for the weights while a model is lowered, and writes each as it is asked for."""
 
     def __init__(
-        self, source: Source, file: IO[bytes], index: Index, narrowest: Format, threads: int
+        self,
+        source: Source,
+        file: IO[bytes],
+        index: Index,
+        narrowest: Format,
+        threads: int,
+        choices: Choices | None,
     ) -> None:
         self._source, self._file, self._narrowest, self._threads = source, file, narrowest, threads
         self._pending = bytearray()
-        self.index = index
-        self.choices: Choices | None = None
-        self.samples: dict[tuple[str, int], Sample] = {}
+        self.index, self.choices = index, choices
+        self.samples: dict[Key, Sample] = {}
+        self.products: dict[str, Product] = {}
 
     def vector(self, name: str, size: int, read: Callable[[Source], Floats]) -> Floats:
         if name not in self.index.entries:
@@ -68,6 +76,7 @@ class Packer:
 
     def matrices(self, product: Product) -> list[Matrix]:
         if product.name not in self.index.entries:
+            self.products[product.name] = product
             pieces = enumerate(self._split_by_format(product))
             self.index.entries[product.name] = [self._pack(place, product, *piece) for place, piece in pieces]
         entries = self.index.entries[product.name]
@@ -117,7 +126,7 @@ class Packer:
         return Entry(*self._write(pieces), kind, rows)
 
     def _rounded(
-        self, key: tuple[str, int], parts: Sequence[Projection], gated: bool, rounding: Rounding
+        self, key: Key, parts: Sequence[Projection], gated: bool, rounding: Rounding
     ) -> Iterator[Bytes]:
         yield (factors := input_factors(rounding, parts[0].columns))
         # An odd stride meets every kind of row, however heads and gates alternate.

@@ -67,6 +67,8 @@ class Index(msgspec.Struct):
     """The attention layers whose KV must not be int8: the least precision, and the reason."""
     wide_embedding: bool = False
     """Whether tokens are looked up in a table of f16."""
+    divergence: tuple[float, float] | None = None
+    """From the unrounded model on the calibration text, in nats: the kernels' and OpenVINO's."""
 
 
 class PackedWeights:

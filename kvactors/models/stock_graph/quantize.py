@@ -67,17 +67,13 @@ class Compressor:
     def matrix(self, blocks: Iterable[Floats], shape: tuple[int, int], *, sensitive: bool = False) -> Matrix:
         """With 4 bits, a `sensitive` matrix, or one that does not divide into groups, stays int8."""
         rows, columns = shape
-        kind = self.weights
-        if _TYPES[kind].bitwidth == 4 and (sensitive or columns % INT4_GROUP):
-            kind = "int8"
-        group = {"int4": INT4_GROUP, "int4-sym": None if self._by_row else SYMMETRIC_GROUP}.get(kind)
-        row = [columns] if group is None else [columns // group, group]
+        kind, row = _layout(self.weights, columns, sensitive, self._by_row)
         start = self._scratch.seek(-self._scratch.tell() % 64, 1)
         extras = []
         for block in blocks:
             values, *rest = _ENCODERS[kind](block.reshape(len(block), *row))
             # Through the file and not the map, a full disk is an OSError instead of a crash.
-            self._scratch.write(values.tobytes())
+            self._scratch.write((_pack(values) if _TYPES[kind].bitwidth == 4 else values).tobytes())
             extras.append(rest)
         self._scratch.flush()
         stored = self._mapped[start : self._scratch.tell()]
@@ -87,6 +83,25 @@ class Compressor:
             None if scales is None else ops.constant(scales),
             None if zeros is None else _constant(_pack(zeros), list(zeros.shape), ov.Type.u4, shared=False),
         )
+
+
+def as_rounded(block: Floats, weights: str, sensitive: bool) -> Floats:
+    """The values that a graph of whole-number `weights` has in place of some rows."""
+    kind, row = _layout(weights, block.shape[1], sensitive, by_row=False)
+    codes, scales, *zeros = _ENCODERS[kind](block.reshape(len(block), *row))
+    values: Floats = codes.astype(np.float32)
+    if zeros:
+        values -= zeros[0]
+    values *= scales.astype(np.float32)
+    return values.reshape(block.shape)
+
+
+def _layout(kind: str, columns: int, sensitive: bool, by_row: bool) -> tuple[str, list[int]]:
+    """The format that a matrix gets, and the shape of its rows."""
+    if _TYPES[kind].bitwidth == 4 and (sensitive or columns % INT4_GROUP):
+        kind = "int8"
+    group = {"int4": INT4_GROUP, "int4-sym": None if by_row else SYMMETRIC_GROUP}.get(kind)
+    return kind, [columns] if group is None else [columns // group, group]
 
 
 def _constant(data: NDArray[np.uint8], shape: list[int], element: ov.Type, *, shared: bool) -> ov.Node:
@@ -99,8 +114,8 @@ def _half(values: Floats) -> NDArray[np.float16]:
     return values.astype(np.float16)
 
 
-def _pack(nibbles: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    flat = nibbles.reshape(-1)
+def _pack(nibbles: NDArray[Any]) -> NDArray[np.uint8]:
+    flat = nibbles.reshape(-1).view(np.uint8) & 15
     if flat.size % 2:
         flat = np.append(flat, np.uint8(0))
     return (flat[0::2] | (flat[1::2] << 4)).astype(np.uint8, copy=False)
@@ -120,7 +135,7 @@ def _int4(groups: Floats) -> tuple[NDArray[Any], ...]:
     step = scales.astype(np.float32)
     zeros = np.rint(-low / step).clip(0, 15)
     values = (np.rint(groups / step) + zeros).clip(0, 15)
-    return _pack(values.astype(np.uint8)), scales, zeros.astype(np.uint8)
+    return values.astype(np.uint8), scales, zeros.astype(np.uint8)
 
 
 def _int4_symmetric(groups: Floats) -> tuple[NDArray[Any], ...]:
@@ -138,7 +153,7 @@ def _int4_symmetric(groups: Floats) -> tuple[NDArray[Any], ...]:
     ]
     errors = [np.square(codes(scales) * scales - groups).sum(axis=-1, keepdims=True) for scales in tried]
     best = np.choose(np.argmin(errors, axis=0), tried)
-    return _pack(codes(best).astype(np.int8).view(np.uint8) & 15), best
+    return codes(best).astype(np.int8), best
 
 
 _ENCODERS = {
