@@ -120,9 +120,10 @@ def write_texts(
     return texts
 
 
-def arbitrary_texts(spec: Decoder) -> list[list[int]]:
-    texts: list[list[int]] = (_draws(TEXTS * LENGTH) % spec.vocab_size).reshape(TEXTS, LENGTH).tolist()
-    return texts
+def scrambled(texts: list[list[int]], vocabulary: int) -> list[list[int]]:
+    """Arbitrary tokens after each text's first."""
+    others = (_draws(len(texts) * LENGTH) % vocabulary).reshape(-1, LENGTH).tolist()
+    return [text[:1] + other[1:] for text, other in zip(texts, others, strict=True)]
 
 
 def _draws(count: int) -> NDArray[np.uint32]:

@@ -35,11 +35,12 @@ class Changes(NamedTuple):
 
 
 class Divergence(NamedTuple):
-    """From the unrounded model, in nats."""
+    """From the unrounded model."""
 
-    mean: float
-    typical: float
-    """The square of the mean root. A few positions can decide `mean`, so luck moves this far less."""
+    kl: float
+    """The mean, in nats. A few positions can decide it."""
+    noise: float
+    """The variance of the logits' errors at a typical position. It shows harm that the text was spared."""
 
 
 class Trials:
@@ -121,8 +122,9 @@ class Trials:
 def _divergence(logits: Floats, exact: Floats) -> Divergence:
     """Three digits hide those in which machines' `exp` and `log` differ."""
     pairs = zip(map(_logprobs, exact), map(_logprobs, logits), strict=True)
-    each = np.abs(np.nan_to_num([(np.exp(p) * (p - q)).sum() for p, q in pairs], nan=1e9, posinf=1e9))
-    return Divergence(float(f"{each.mean():.3g}"), float(f"{np.sqrt(each).mean() ** 2:.3g}"))
+    each = [((np.exp(p) * (p - q)).sum(), (p - q).std()) for p, q in pairs]
+    kl, deviation = np.nan_to_num(np.mean(each, axis=0), nan=1e9, posinf=1e9)
+    return Divergence(float(f"{kl:.3g}"), float(f"{deviation**2:.3g}"))
 
 
 def _logprobs(logits: Floats) -> NDArray[np.float64]:

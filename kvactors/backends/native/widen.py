@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from kvactors.backends.native.calibrate import arbitrary_texts
+from kvactors.backends.native.calibrate import scrambled
 from kvactors.backends.native.operations import Format, Precision
 from kvactors.backends.native.pack import Choices
 from kvactors.backends.native.trial import Changes, Divergence, Trials
@@ -54,7 +54,7 @@ def widen(
         return False
     small = sum(part.rows * part.columns for part in projections(built.spec.layers)) < SMALL_WEIGHTS
     if small:  # What it writes may be unlike anything that it is given.
-        texts = [*texts[::2], *arbitrary_texts(built.spec)[::2]]
+        texts = [*texts[::2], *scrambled(texts[::2], built.spec.vocab_size)]
     trials, index = Trials(built, weights, products, texts, threads), weights.index
     if not small and trials.is_untrained():  # It serves only to time a trained model of its shape.
         return False
@@ -66,8 +66,7 @@ def widen(
         """Of OpenVINO's divergence, if `more` were widened too."""
         if (key := frozenset([*wide, *more])) not in found:
             found[key] = trials.native(_changes([*wide, *more], choices))
-        limits = (min(each, most) + 1e-12 for each in stock)
-        return max(ours / limit for ours, limit in zip(found[key], limits, strict=True))
+        return max(found[key].kl / (min(stock.kl, most) + 1e-12), found[key].noise / (stock.noise + 1e-12))
 
     while share() > MARGIN and (parts := _parts(built, choices, index, wide)):
         wide += _fewest(parts, share, MARGIN)
@@ -76,7 +75,7 @@ def widen(
         if not (parts := [part for part in _parts(built, choices, index, wide) if part.what != "kv"]):
             break
         wide += _fewest(parts, share, SMALL_MARGIN)
-    index.divergence = found[frozenset(wide)].mean, stock.mean
+    index.divergence = found[frozenset(wide)].kl, stock.kl
     made = _changes(wide, choices)
     choices.roundings |= made.roundings
     for name, _ in made.roundings:
