@@ -167,6 +167,6 @@ class DevicePlanner:
             raise InvalidRequest(f"The device {device.name!r} {problem}. This machine has: {present}.")
 
 
-def plan_devices(settings: Settings, sharers: int = 1) -> list[DevicePlan]:
+def plan_devices(settings: Settings) -> list[DevicePlan]:
     """Plans all devices, for a caller that has no model by which to skip any."""
-    return DevicePlanner(settings, sharers).plans()
+    return DevicePlanner(settings).plans()

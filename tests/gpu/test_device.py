@@ -10,7 +10,7 @@ import openvino as ov
 import pytest
 
 import kvactors as kv
-from kvactors.backends.devices import plan_devices
+from kvactors.backends.devices import DevicePlanner
 from kvactors.backends.paged import PagedRunner
 from kvactors.backends.select import build_backend
 from kvactors.models import convert_model, load_model
@@ -41,7 +41,7 @@ def test_the_doctor_passes_both_engines_and_nothing_replays(small):
 def paged(small):
     """A backend with a budget larger than the device."""
     settings = Settings.parse({"devices": ["GPU"], "engine": "paged"} | SLOW | {"kv_budget": "1000TB"})
-    return build_backend(load_model(small), plan_devices(settings, 4096)[0], settings)
+    return build_backend(load_model(small), DevicePlanner(settings, 4096).plans()[0], settings)
 
 
 def test_a_page_has_landed_when_its_write_returns(paged):
@@ -59,7 +59,7 @@ def test_a_worker_has_its_share_of_the_memory_less_the_weights(small, paged):
     share = ov.Core().get_property("GPU", "GPU_DEVICE_TOTAL_MEM_SIZE") // 4096
     weights = (convert_model(small) / "openvino_model.bin").stat().st_size
     assert share // 2 < paged.cache.capabilities.budget < share - weights // 2
-    (plan,) = plan_devices(Settings(devices=["GPU"]), 4096)
+    (plan,) = DevicePlanner(Settings(devices=["GPU"]), 4096).plans()
     assert plan.budget_beside(4000) == plan.kv_budget - 1000 <= share // 4
 
 
