@@ -10,7 +10,7 @@ from tests.tiny_hybrids import HYBRIDS, write_hybrid
 NAMES = [*VARIANTS, *HYBRIDS, *FAMILIES]
 
 
-@pytest.fixture(scope="package", autouse=True)
+@pytest.fixture(scope="module")
 def narrow(tmp_path_factory):
     """A tiny model is mostly widened to f16. Here it stays as narrow as a trained one."""
     with pytest.MonkeyPatch.context() as patch:
@@ -21,7 +21,7 @@ def narrow(tmp_path_factory):
 
 @pytest.fixture
 def widening(tmp_path, monkeypatch):
-    """Conversion as users get it."""
+    """Conversion as users get it, into a cache of the test's own."""
     monkeypatch.setenv("KVACTORS_CACHE", str(tmp_path / "widened"))
     monkeypatch.setattr(convert, "widen", widen)
 

@@ -24,6 +24,8 @@ from tests.kernels.outliers import (
 )
 from tests.kernels.reference import Reference
 
+pytestmark = pytest.mark.usefixtures("narrow")
+
 
 @pytest.mark.parametrize(("name", "weights"), [("qwen3_5_moe", "int8"), ("awkward-sizes", "int4")])
 def test_the_bytes_depend_on_no_instruction_set_or_thread_count(

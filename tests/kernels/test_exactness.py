@@ -11,6 +11,8 @@ from kvactors.backends.cost_model import StepCostModel
 from tests.conftest import SMOLLM
 from tests.helpers import exactly, ids
 
+pytestmark = pytest.mark.usefixtures("narrow")
+
 # One of each family. Between them they have every feature, weight format and precision.
 CASES = {
     "llama-biases-mqa": {"kv_precision": "f16"},

@@ -25,6 +25,8 @@ from tests.kernels.drive import Log, Native
 from tests.kernels.reference import Reference, attend
 from tests.models.drive import some_tokens
 
+pytestmark = pytest.mark.usefixtures("narrow")
+
 TOKENS = some_tokens(600)
 """More than one call takes, and than one segment of attention."""
 

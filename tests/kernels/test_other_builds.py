@@ -20,6 +20,7 @@ from tests.kernels.drive import Log, Native
 from tests.models.drive import some_tokens
 
 pytestmark = [
+    pytest.mark.usefixtures("narrow"),
     pytest.mark.kernels,
     pytest.mark.timeout(1800),
     pytest.mark.skipif(

@@ -7,6 +7,7 @@ from kvactors.backends.native import trial, widen
 from kvactors.backends.native.convert import packed_weights, rounding_report
 from kvactors.backends.native.operations import Format
 from kvactors.models import load_model
+from tests.conftest import SMOLLM
 from tests.kernels import outliers
 from tests.kernels.conftest import NAMES
 from tests.kernels.drive import Native, divergence
@@ -83,6 +84,12 @@ def test_a_large_model_that_rounds_better_as_it_is_stays_narrow(tmp_path, as_tra
     index = packed_weights(planted(tmp_path / "model", outliers.cancelled_norm_gains)).index
     assert index.divergence[0] < index.divergence[1] / 4
     assert (index.widened, index.wide_kv) == ({}, {})
+
+
+def test_smollm2_is_more_accurate_than_on_openvino_with_nothing_widened():
+    index = packed_weights(load_model(SMOLLM)).index
+    assert index.divergence[0] < widen.MARGIN * index.divergence[1]
+    assert (index.widened, index.wide_kv, index.wide_embedding) == ({}, {}, False)
 
 
 def test_a_large_model_that_guesses_at_random_stays_narrow(tmp_path, as_large):

@@ -21,7 +21,7 @@ from kvactors.models.spec import Projection
 from kvactors.models.stock_graph.quantize import as_rounded
 
 UNTRAINED_ENTROPY = 0.65
-"""As a share of a uniform guess's. Trained models have less than 0.4 on their own texts."""
+"""As a share of a uniform guess's. SmolLM2 and Granite have less than 0.4 on their own texts."""
 
 
 class Changes(NamedTuple):
@@ -59,6 +59,7 @@ class Trials:
         self._memory = np.empty(0, np.uint8)
         self._exact = self._unrounded_logits("f32", lambda rows, _: rows)
 
+    @np.errstate(all="ignore")
     def is_untrained(self) -> bool:
         entropy = np.mean([-(np.exp(row) * row).sum() for row in map(_logprobs, self._exact[::8])])
         return bool(entropy > UNTRAINED_ENTROPY * np.log(self._built.spec.vocab_size))

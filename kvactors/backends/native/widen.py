@@ -82,7 +82,8 @@ def widen(
         index.widened.setdefault(name, _WHY)
         index.errors.pop(name, None)
     index.wide_kv |= {name: (kind, _WHY) for name, kind in made.kv.items()}
-    index.wide_embedding |= bool(made.tables)
+    # A tied head that was widened is an unrounded table already.
+    index.wide_embedding |= any((name, 0) not in made.roundings for name in made.tables)
     return bool(wide)
 
 
