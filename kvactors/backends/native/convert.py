@@ -122,8 +122,8 @@ def _read_index(folder: Path) -> Index:
 
 def _convert(built: Built, openings: list[int], folder: Path, threads: int) -> None:
     def pack(file: IO[bytes], index: Index, choices: Choices | None = None) -> Packer:
-        """Packing again only ever widens, so it overwrites all that the file had."""
         file.seek(0)
+        file.truncate()
         index.entries.clear()
         packer = Packer(built.source, file, index, _FORMATS[built.weights], threads, choices)
         Lowering(built.spec, packer, NativePages(built.spec, "f16").caches, rows=1)
