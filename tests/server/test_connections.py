@@ -59,7 +59,7 @@ def test_a_disconnect_cancels_what_runs_and_what_is_queued(held, stream):
         for path, body in BODIES.items():
             limit = {"max_tokens": 5000} if path == TEXT else {}
             stack.enter_context(live.raw(path, **body, **ENDLESS, **limit, stream=stream))
-        until(lambda: len(live.rt.conversations) == 4)
+        until(lambda: sum(each.running + each.queued for each in live.rt.stats().devices) == 4)
         steps.release(20)
         until(lambda: live.metric("kvactors_steps_total") == 20)
         assert live.metric("kvactors_sequences_queued") > 0
