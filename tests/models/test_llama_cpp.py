@@ -149,7 +149,9 @@ def test_a_trained_model_has_the_same_ids_and_is_as_close(tmp_path):
     tokenizer = Tokenizer.load(load_model(path).tokenizer)
     assert_same_ids(path, tokenizer)
     assert tokenizer.fingerprint == Tokenizer.load(folder).fingerprint
-    assert_as_close_as_the_oracle(folder, path, [tokenizer.encode(TEXTS[0])[:200]])
+    # Over one passage, the luck of rounding moves the ratio by more than the limit allows.
+    passages = [tokenizer.encode(text)[at : at + 200] for text in TEXTS[:2] for at in range(0, 1000, 200)]
+    assert_as_close_as_the_oracle(folder, path, passages)
 
 
 @pytest.mark.parametrize(
