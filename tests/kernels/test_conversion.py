@@ -13,6 +13,7 @@ from tests.kernels.outliers import (
     cancelled_norm_gains,
     divergences,
     huge_activations,
+    huge_residual,
     huge_residual_channel,
     huge_values,
     key_and_query_biases,
@@ -55,6 +56,13 @@ def test_the_bytes_depend_on_no_instruction_set_or_thread_count(
 def test_calibration_alone_copes_with_these_outliers_better_than_openvinos_int8(plant, tmp_path):
     ours, stock = divergences(planted(tmp_path, plant))
     assert ours < stock
+
+
+@pytest.mark.parametrize(("plant", "ratio"), [(None, 1.75), (huge_residual, 1.1)])
+def test_rounding_the_inputs_costs_little_where_openvinos_int8_is_unharmed(plant, ratio, tmp_path):
+    """Such random weights leave little to balance, and OpenVINO rounds neither the inputs nor the KV."""
+    ours, stock = divergences(planted(tmp_path, plant))
+    assert ours < ratio * stock
 
 
 def test_a_huge_gain_in_the_keys_norm_does_no_more_harm_than_to_openvinos_int8(tmp_path):
