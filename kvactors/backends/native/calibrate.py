@@ -53,7 +53,7 @@ def calibrate(
     index: Index,
 ) -> Choices:
     """`first` is the model, rounded without balancing. What is measured goes into `index`."""
-    lowering, step, _states = reading(spec, first, "f16", texts)
+    lowering, step, _states = prefill_step(spec, first, "f16", texts)
     choices = Choices(first)
     for place, op in enumerate(lowering.operations):
         stop_if_closed()
@@ -71,7 +71,7 @@ def calibrate(
     return choices
 
 
-def reading(
+def prefill_step(
     spec: Decoder, weights: PackedWeights, precision: str, texts: list[list[int]], index: Index | None = None
 ) -> tuple[Lowering, Step, list[PageTable]]:
     """One step over all the texts. The tables own the recurrent states that it points to."""

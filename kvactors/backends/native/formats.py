@@ -1,6 +1,6 @@
 """Turns rows of weights into the panels that src/formats.h describes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +64,15 @@ def round_matrix(weights: Floats, bias: Floats, rounding: Rounding, threads: int
     mean = np.zeros(inputs, np.float32) if rounding.mean is None else rounding.mean
     Program([Pack(matrix, pad_rows(weights, PANEL), mean)], threads).run(Step.of_rows(1))
     return matrix
+
+
+def round_runs(
+    runs: Iterable[tuple[Floats, Floats]], inputs: int, rounding: Rounding, threads: int
+) -> Iterator[Bytes]:
+    """Yields the bytes of one matrix, from runs of whole panels' rows and their biases."""
+    yield (factors := input_factors(rounding, inputs))
+    for rows, bias in runs:
+        yield round_matrix(rows, bias, rounding, threads).data[len(factors) :]
 
 
 class _Decoded(NamedTuple):

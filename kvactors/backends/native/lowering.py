@@ -214,7 +214,7 @@ class Lowering:
         self._add(ops.Combine(results, shares, x, hidden, chosen, Activation.identity))
 
     def _embedding_table(self) -> Product:
-        """An f16 table has a name of its own, as a tied head stays int8 under the embedding's name."""
+        """An f16 table has a name of its own, as a tied head is packed under the embedding's name."""
         table = self._spec.embedding
         if not self._weights.index.wide_embedding:
             return Product(((table,),), least="int8")

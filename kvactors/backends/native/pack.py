@@ -14,11 +14,11 @@ from kvactors.backends.native.formats import (
     Rounding,
     input_factors,
     rearrange,
-    round_matrix,
+    round_runs,
     round_up,
 )
 from kvactors.backends.native.operations import Format, Matrix
-from kvactors.backends.native.runs import block_runs, float_runs
+from kvactors.backends.native.runs import Runs, block_runs, float_runs
 from kvactors.backends.native.weights import Entry, Index, PackedWeights, Product
 from kvactors.kvcache.base import Bytes
 from kvactors.models.sources import Blocks, Floats, Source
@@ -128,12 +128,15 @@ class Packer:
     def _rounded(
         self, key: Key, parts: Sequence[Projection], gated: bool, rounding: Rounding
     ) -> Iterator[Bytes]:
-        yield (factors := input_factors(rounding, parts[0].columns))
         # An odd stride meets every kind of row, however heads and gates alternate.
         stride, sampled = sum(part.rows for part in parts) // _SAMPLED_ROWS | 1, []
-        for rows, bias in float_runs(self._source, parts, gated):
-            sampled.append(rows[::stride].copy())
-            yield round_matrix(rows, bias, rounding, self._threads).data[len(factors) :]
+
+        def runs() -> Runs:
+            for rows, bias in float_runs(self._source, parts, gated):
+                sampled.append(rows[::stride].copy())
+                yield rows, bias
+
+        yield from round_runs(runs(), parts[0].columns, rounding, self._threads)
         if not self.choices:
             rows = np.concatenate(sampled)
             squares = np.square(rows, dtype=np.float64)

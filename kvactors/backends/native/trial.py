@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvactors._base.own_threads import stop_if_closed
-from kvactors.backends.native.calibrate import reading
-from kvactors.backends.native.formats import Rounding, input_factors, packed_bytes, round_matrix
+from kvactors.backends.native.calibrate import prefill_step
+from kvactors.backends.native.formats import Rounding, packed_bytes, round_runs
 from kvactors.backends.native.library import Program
 from kvactors.backends.native.operations import Embed, Format, Linear, Matrix, Precision
 from kvactors.backends.native.pack import Key
@@ -40,7 +40,7 @@ class Divergence(NamedTuple):
     kl: float
     """The mean, in nats. A few positions can decide it."""
     noise: float
-    """The variance of the logits' errors at a typical position. It shows harm that the text was spared."""
+    """The variance of the logits' errors at a typical position. It counts unlikely tokens too."""
 
 
 class Trials:
@@ -57,7 +57,7 @@ class Trials:
         self._built, self._weights, self._products = built, weights, products
         self._texts, self._threads = texts, threads
         self._memory = np.empty(0, np.uint8)
-        self._exact = self._unrounded_logits("f32", lambda rows, _: rows)
+        self._exact = self._f16_logits("f32", lambda rows, _: rows)
 
     @np.errstate(all="ignore")
     def is_untrained(self) -> bool:
@@ -67,13 +67,13 @@ class Trials:
     def stock(self) -> Divergence:
         """The divergence on OpenVINO, which rounds the weights but not their inputs, and has f16 KV."""
         kind = self._built.weights.removesuffix("-sym")  # The asymmetric format is the more accurate.
-        logits = self._unrounded_logits("f16", lambda rows, part: as_rounded(rows, kind, part.sensitive))
+        logits = self._f16_logits("f16", lambda rows, part: as_rounded(rows, kind, part.sensitive))
         return _divergence(logits, self._exact)
 
     def native(self, changes: Changes) -> Divergence:
         return _divergence(self._logits("int8", changes, lambda rows, _: rows), self._exact)
 
-    def _unrounded_logits(self, precision: str, edit: Callable[[Floats, Projection], Floats]) -> Floats:
+    def _f16_logits(self, precision: str, edit: Callable[[Floats, Projection], Floats]) -> Floats:
         every = {(name, 0): [Rounding(Format.f16)] * len(it.experts) for name, it in self._products.items()}
         return self._logits(precision, Changes(every, {}, set(self._products)), edit)
 
@@ -83,7 +83,7 @@ class Trials:
         index = self._weights.index
         wide_kv = index.wide_kv | {name: (kind, "") for name, kind in changes.kv.items()}
         index = msgspec.structs.replace(index, wide_kv=wide_kv)
-        lowering, step, _states = reading(self._built.spec, self._weights, precision, self._texts, index)
+        lowering, step, _states = prefill_step(self._built.spec, self._weights, precision, self._texts, index)
         for place, op in enumerate(lowering.operations):
             stop_if_closed()
             origin = lowering.origins[place]
@@ -111,11 +111,11 @@ class Trials:
         if len(self._memory) < size:
             self._memory = np.empty(size, np.uint8)
         for parts, rounding in zip(product.experts, roundings, strict=True):
-            skipped = 0  # Each run comes with the factors, which a matrix has once.
-            for rows, bias in float_runs(self._built.source, parts, product.gated):
-                data = round_matrix(edit(rows, parts[0]), bias, rounding, self._threads).data[skipped:]
+            runs = float_runs(self._built.source, parts, product.gated)
+            edited = ((edit(rows, parts[0]), bias) for rows, bias in runs)
+            for data in round_runs(edited, packed.inputs, rounding, self._threads):
                 self._memory[at : at + len(data)] = data
-                at, skipped = at + len(data), len(input_factors(rounding, packed.inputs))
+                at += len(data)
         return packed._replace(data=self._memory[:size], bytes=size, format=kind)
 
 

@@ -22,9 +22,10 @@ MOST_DIVERGENCE = {"int8": 0.1, "int4": 1, "int4-sym": 1}
 """In nats. OpenVINO's counts as no more than this, so that a model which it damages is mended too."""
 SMALL_WEIGHTS = 10**7
 """In a model whose layers have fewer, the measure is rougher still, and more bits cost next to no time."""
-SMALL_MARGIN, SMALL_MOST = 0.3, 0.2
+SMALL_MARGIN, SMALL_CAP_SHARE = 0.3, 0.2
 """So its matrices are widened to this margin, and it gets this share of MOST_DIVERGENCE."""
 _TYPICAL_TOKENS = 1024
+"""The context at which a layer's KV is weighed against a matrix."""
 _WHY = "rounding would move the logits too far"
 
 
@@ -38,7 +39,7 @@ class Part(NamedTuple):
     cost: int
     """The bytes that a step reads of it."""
     noise: float = 1
-    """Its mean square, to tell a part from its like in other layers."""
+    """The mean square of its relative rounding error. It ranks the layers' parts of one kind."""
 
 
 def widen(
@@ -58,23 +59,23 @@ def widen(
     trials, index = Trials(built, weights, products, texts, threads), weights.index
     if not small and trials.is_untrained():  # It serves only to time a trained model of its shape.
         return False
-    most = MOST_DIVERGENCE[built.weights] * (SMALL_MOST if small else 1)
+    most = MOST_DIVERGENCE[built.weights] * (SMALL_CAP_SHARE if small else 1)
     stock, wide = trials.stock(), list[Part]()
     found: dict[frozenset[Part], Divergence] = {}
 
-    def share(more: Sequence[Part] = ()) -> float:
-        """Of OpenVINO's divergence, if `more` were widened too."""
+    def ratio(more: Sequence[Part] = ()) -> float:
+        """The kernels' divergence over OpenVINO's, if `more` were widened too."""
         if (key := frozenset([*wide, *more])) not in found:
             found[key] = trials.native(_changes([*wide, *more], choices))
         return max(found[key].kl / (min(stock.kl, most) + 1e-12), found[key].noise / (stock.noise + 1e-12))
 
-    while share() > MARGIN and (parts := _parts(built, choices, index, wide)):
-        wide += _fewest(parts, share, MARGIN)
+    while ratio() > MARGIN and (parts := _parts(built, choices, index, wide)):
+        wide += _fewest(parts, ratio, MARGIN)
     # A wider KV would cost even a small model half of its room for conversations.
-    while small and share() > SMALL_MARGIN:
+    while small and ratio() > SMALL_MARGIN:
         if not (parts := [part for part in _parts(built, choices, index, wide) if part.what != "kv"]):
             break
-        wide += _fewest(parts, share, SMALL_MARGIN)
+        wide += _fewest(parts, ratio, SMALL_MARGIN)
     index.divergence = found[frozenset(wide)].kl, stock.kl
     made = _changes(wide, choices)
     choices.roundings |= made.roundings
